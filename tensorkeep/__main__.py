@@ -1,0 +1,3 @@
+from tensorkeep.tools.cli import main
+
+main()

@@ -1,0 +1,91 @@
+"""The element types, known by name so that listing a checkpoint never imports ml_dtypes."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tensorkeep.errors import UnsupportedFormatError
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+
+STRING = "string"
+VARIANT = "variant"
+#: Held in memory as object arrays of bytes.
+VARIABLE_LENGTH = frozenset({STRING, VARIANT})
+
+_NUMPY = {
+    name: np.dtype(name).itemsize
+    for name in (
+        *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+        *("float16", "float32", "float64", "complex64", "complex128"),
+    )
+}
+_ML_DTYPES = {"bfloat16": 2} | dict.fromkeys(
+    (
+        *("int2", "int4", "uint2", "uint4", "float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn"),
+        *("float8_e3m4", "float8_e4m3", "float8_e4m3b11fnuz", "float8_e4m3fn", "float8_e4m3fnuz"),
+        *("float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"),
+    ),
+    1,
+)
+#: Bytes an element, for every fixed-size dtype. Types narrower than a byte take a whole one.
+ITEM_SIZES = _NUMPY | _ML_DTYPES
+
+#: TensorFlow's quantized types, and the integers that hold them.
+QUANTIZED = {
+    "qint8": "int8",
+    "qint16": "int16",
+    "qint32": "int32",
+    "quint8": "uint8",
+    "quint16": "uint16",
+}
+
+
+@cache
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name in VARIABLE_LENGTH:
+        return np.dtype(object)
+    if name in _NUMPY:
+        return np.dtype(name)
+    import ml_dtypes
+
+    if not hasattr(ml_dtypes, name):
+        raise UnsupportedFormatError(f"This ml_dtypes has no {name}. Upgrade ml_dtypes.")
+    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+    return dtype
+
+
+@cache
+def dtype_name(dtype: np.dtype[Any]) -> str | None:
+    """Return our name for a NumPy dtype of either byte order, or None if it cannot be stored."""
+    if dtype.kind in "OSUT":
+        return STRING
+    return dtype.name if dtype.name in ITEM_SIZES else None
+
+
+def as_strings(array: Array) -> Array:
+    """Return an object array of bytes, with text as UTF-8. Raises ValueError for anything else."""
+    out = np.empty(array.size, object)
+    for position, item in enumerate(array.ravel().tolist()):
+        if not isinstance(item, bytes | str):
+            raise ValueError(f"it holds a {type(item).__name__} where text or bytes must be")
+        out[position] = str.encode(item) if isinstance(item, str) else bytes(item)
+    return out.reshape(array.shape)
+
+
+def byte_view(array: Array) -> memoryview:
+    """Return the memory of a C-contiguous array of fixed-size elements, without a copy."""
+    assert array.flags.c_contiguous, "reshape would copy, and writes to the copy would be lost"
+    return array.reshape(-1).view(np.uint8).data
+
+
+def stored_bytes(array: Array) -> memoryview:
+    """Return the elements in C order and little-endian, copying only if they are not already."""
+    if not array.dtype.isnative:
+        # Swapping, unlike casting, keeps every bit of a NaN.
+        unit = array.itemsize // (2 if array.dtype.kind == "c" else 1)
+        array = np.ascontiguousarray(array).reshape(-1).view(f"u{unit}").byteswap()
+    return byte_view(np.ascontiguousarray(array))

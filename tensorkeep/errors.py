@@ -1,0 +1,146 @@
+"""Every error and warning of tensorkeep.
+
+Each error is a `CheckpointError` and also the fitting builtin. Its message names the file, the
+key, the cause and the next step; its attributes hold the same facts for programs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from tensorkeep.text import printable
+
+
+class CheckpointError(Exception):
+    """Base of every error of ours. `path` is the file at fault, `keys` the tensors concerned."""
+
+    def __init__(self, message: str, *, path: str | None = None, keys: Iterable[str] = ()) -> None:
+        super().__init__("\n".join(map(printable, message.split("\n"))))
+        self.path = path
+        self.keys = tuple(keys)
+
+    @property
+    def key(self) -> str | None:
+        """The first of `keys`, if there is one."""
+        return self.keys[0] if self.keys else None
+
+    def __str__(self) -> str:
+        # KeyError would quote the message, and OSError would rewrite it.
+        return str(self.args[0])
+
+
+class CheckpointNotFoundError(CheckpointError, FileNotFoundError, ValueError):
+    """No checkpoint is at the path. Also a ValueError, which TensorFlow's Saver raises."""
+
+
+class CheckpointExistsError(CheckpointError, FileExistsError):
+    """Something that may not be replaced is at the target."""
+
+
+class CorruptCheckpointError(CheckpointError, ValueError):
+    """A file of a checkpoint is damaged, cut short, missing or from another save.
+
+    `problem` is what is wrong with the file at `path`, without the keys or the advice.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        path: str | None = None,
+        keys: Iterable[str] = (),
+        problem: str | None = None,
+    ) -> None:
+        super().__init__(message, path=path, keys=keys)
+        self.problem = problem or message
+
+
+class UnsupportedFormatError(CheckpointError, ValueError):
+    """A format, a format version or a feature of one that this release cannot read or write."""
+
+
+class AmbiguousError(CheckpointError, ValueError):
+    """A path or a name could mean several things, which `candidates` lists."""
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        path: str | None = None,
+        keys: Iterable[str] = (),
+        candidates: Iterable[str] = (),
+    ) -> None:
+        super().__init__(message, path=path, keys=keys)
+        self.candidates = tuple(candidates)
+
+
+class MissingKeyError(CheckpointError, KeyError):
+    """The checkpoint does not hold what was asked for."""
+
+
+class NoObjectGraphError(MissingKeyError, ValueError):
+    """An object-based checkpoint was needed, and this one is name-based."""
+
+
+@dataclass(frozen=True, slots=True)
+class Mismatch:
+    """One reason why one variable cannot be restored."""
+
+    kind: Literal["missing", "ambiguous", "shape", "dtype"]
+    name: str
+    keys: tuple[str, ...]
+    message: str
+
+
+class MismatchError(CheckpointError, ValueError):
+    """The variables do not fit the checkpoint; `mismatches` has every reason. None was changed."""
+
+    def __init__(
+        self, message: str, *, path: str | None = None, mismatches: Iterable[Mismatch] = ()
+    ) -> None:
+        self.mismatches = tuple(mismatches)
+        super().__init__(message, path=path, keys=(k for m in self.mismatches for k in m.keys))
+
+
+class MissingVariablesError(MismatchError, MissingKeyError):
+    """A `MismatchError` in which at least one variable has no stored value."""
+
+
+class InterruptedRestoreError(CheckpointError, RuntimeError):
+    """A restore failed after its checks had passed; `changed` names the variables that it set."""
+
+    def __init__(
+        self, message: str, *, path: str | None = None, changed: Iterable[str] = ()
+    ) -> None:
+        super().__init__(message, path=path)
+        self.changed = tuple(changed)
+
+
+class InvalidArgumentError(CheckpointError, ValueError):
+    """An argument has a value that cannot be honoured."""
+
+
+class InvalidTypeError(InvalidArgumentError, TypeError):
+    """An argument, or a leaf of a tree, has a type that cannot be used."""
+
+
+class FailedPreconditionError(CheckpointError, RuntimeError):
+    """The call is valid, but not in this state: the session is closed, say."""
+
+
+class ResourceExhaustedError(CheckpointError, MemoryError):
+    """There is not enough memory."""
+
+
+class StorageError(CheckpointError, OSError):
+    """The file system refused: a full disk, no permission, an I/O error. `errno` tells which."""
+
+    def __init__(self, message: str, *, path: str | None = None, errno: int | None = None) -> None:
+        super().__init__(message, path=path)
+        self.errno = errno
+
+
+class CheckpointWarning(UserWarning):
+    """Base of every warning of ours."""

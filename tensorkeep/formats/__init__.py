@@ -1,0 +1,19 @@
+"""Bytes to tensors and back. A format is one module behind `Reader`, `Writer` and `Format`."""
+
+from tensorkeep.formats.index import Index, Origin
+from tensorkeep.formats.reader import Reader, ReadItem
+from tensorkeep.formats.registry import Format
+from tensorkeep.formats.storage import Storage
+from tensorkeep.formats.writer import Block, WriteOptions, Writer
+
+__all__ = [
+    "Block",
+    "Format",
+    "Index",
+    "Origin",
+    "ReadItem",
+    "Reader",
+    "Storage",
+    "WriteOptions",
+    "Writer",
+]

@@ -1,0 +1,187 @@
+"""What a bundle's index says: each tensor's dtype and shape, and where its pieces are stored.
+
+The empty key holds the header. A sliced tensor has an entry that lists its slices, and each slice
+has an entry of its own under `slice_key`. Anything that cannot be true raises ValueError.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from tensorkeep import dtypes, protos
+from tensorkeep.errors import UnsupportedFormatError
+from tensorkeep.regions import Region, find_overlap
+from tensorkeep.tensors import TensorInfo
+
+VERSION = 1
+
+#: TensorFlow's DataType numbers. 20, a resource handle, is never saved.
+DTYPES = {
+    1: "float32",
+    2: "float64",
+    3: "int32",
+    4: "uint8",
+    5: "int16",
+    6: "int8",
+    7: "string",
+    8: "complex64",
+    9: "int64",
+    10: "bool",
+    11: "qint8",
+    12: "quint8",
+    13: "qint32",
+    14: "bfloat16",
+    15: "qint16",
+    16: "quint16",
+    17: "uint16",
+    18: "complex128",
+    19: "float16",
+    21: "variant",
+    22: "uint32",
+    23: "uint64",
+    24: "float8_e5m2",
+    25: "float8_e4m3fn",
+    26: "float8_e4m3fnuz",
+    27: "float8_e4m3b11fnuz",
+    28: "float8_e5m2fnuz",
+    29: "int4",
+    30: "uint4",
+    31: "int2",
+    32: "uint2",
+    33: "float4_e2m1fn",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """A tensor, or a slice of one, stored in C order under one (masked) checksum."""
+
+    region: Region
+    shard: int
+    offset: int
+    nbytes: int
+    checksum: int
+
+
+@dataclass(frozen=True, slots=True)
+class Entries:
+    shards: int
+    tensors: dict[str, TensorInfo]
+    pieces: dict[str, list[Piece]]
+
+
+def parse_entries(table: Iterable[tuple[bytes, bytes]], path: str) -> Entries:
+    records = dict(table)
+    if b"" not in records:
+        raise ValueError("it has no header")
+    entries = Entries(_shard_count(records.pop(b""), path), {}, {})
+    slice_keys = set()
+    # Slices sort first, and are told from tensors by being listed: a name can begin with 0 too.
+    for raw_key in reversed(records):
+        if raw_key in slice_keys:
+            continue
+        key = protos.to_text(raw_key)
+        try:
+            entry = protos.parse("BundleEntry", records[raw_key])
+            info = _info(entry, key, path)
+            stored = [(entry, Region.whole(info.shape))] if not entry.slices else []
+            for extents in map(_extents, entry.slices):
+                stored_key = slice_key(raw_key, extents)
+                if stored_key not in records:
+                    raise ValueError("a slice that it lists has no entry")
+                slice_keys.add(stored_key)
+                part = protos.parse("BundleEntry", records[stored_key])
+                region = _region(extents, info)
+                if part.dtype != entry.dtype or _shape(part) != region.shape:
+                    raise ValueError(f"its slice {region} has another dtype or shape")
+                stored.append((part, region))
+            pieces = [_piece(part, region, info, entries.shards) for part, region in stored]
+            if len(pieces) > 1 and (both := find_overlap([piece.region for piece in pieces])):
+                raise ValueError(f"its slices {both[0]} and {both[1]} overlap")
+        except UnsupportedFormatError:
+            raise
+        except ValueError as error:
+            raise ValueError(f"the entry of {key!r} is wrong: {error}") from error
+        entries.tensors[key], entries.pieces[key] = info, pieces
+    return Entries(entries.shards, dict(reversed(entries.tensors.items())), entries.pieces)
+
+
+def _shard_count(data: bytes, path: str) -> int:
+    header = protos.parse("BundleHeader", data)
+    if header.endianness:
+        raise UnsupportedFormatError(
+            f"{path}: it was written on a big-endian machine, which this release does not read. "
+            "Restore and save it with TensorFlow on a little-endian one.",
+            path=path,
+        )
+    if header.version.min_consumer > VERSION or VERSION in header.version.bad_consumers:
+        raise UnsupportedFormatError(
+            f"{path}: it has bundle version {header.version.producer}, and this release reads "
+            f"version {VERSION}. Upgrade tensorkeep.",
+            path=path,
+        )
+    if header.num_shards < 1:
+        raise ValueError("its header counts no data files")
+    return int(header.num_shards)
+
+
+def _shape(entry: Any) -> tuple[int, ...]:
+    if entry.shape.unknown_rank:
+        raise ValueError("its rank is unknown")
+    return tuple(dim.size for dim in entry.shape.dim)
+
+
+def _info(entry: Any, key: str, path: str) -> TensorInfo:
+    name = DTYPES.get(entry.dtype)
+    if name is None:
+        raise UnsupportedFormatError(
+            f"{path}: {key!r} has TensorFlow dtype number {entry.dtype}, which this release does "
+            "not know. Upgrade tensorkeep.",
+            path=path,
+            keys=[key],
+        )
+    if name in dtypes.QUANTIZED:
+        return TensorInfo(dtypes.QUANTIZED[name], _shape(entry), name)
+    return TensorInfo(name, _shape(entry))
+
+
+def _piece(entry: Any, region: Region, info: TensorInfo, shards: int) -> Piece:
+    if not 0 <= entry.shard_id < shards or entry.offset < 0:
+        raise ValueError("it lies outside the data files")
+    itemsize = info.itemsize
+    # Each string takes at least the one byte of its length.
+    if entry.size < region.size if itemsize is None else entry.size != region.size * itemsize:
+        raise ValueError(f"{entry.size} bytes cannot be {info.dtype} of shape {region.shape}")
+    return Piece(region, entry.shard_id, entry.offset, entry.size, entry.crc32c)
+
+
+def _extents(stored: Any) -> list[tuple[int, int]]:
+    """Return (start, length) for each axis, with length -1 for the whole of it."""
+    return [(e.start, e.length if e.HasField("length") else -1) for e in stored.extent]
+
+
+def _region(extents: list[tuple[int, int]], info: TensorInfo) -> Region:
+    if len(extents) == len(info.shape):
+        sides = (full if n == -1 else n for (_, n), full in zip(extents, info.shape, strict=True))
+        region = Region(tuple(start for start, _ in extents), tuple(sides))
+        if region.fits(info.shape):
+            return region
+    raise ValueError(f"a slice lies outside its shape {info.shape}")
+
+
+def slice_key(key: bytes, extents: list[tuple[int, int]]) -> bytes:
+    """Return the table key of a slice: 0, the name, the rank and the extents in OrderedCode."""
+    escapes = {0x00: b"\x00\xff", 0xFF: b"\xff\x00"}
+    name = b"".join(escapes.get(byte, bytes([byte])) for byte in key)
+    rank = bytes([1, len(extents)]) if extents else b"\x00"
+    numbers = b"".join(_ordered_signed(number) for extent in extents for number in extent)
+    return b"\x00" + name + b"\x00\x01" + rank + numbers
+
+
+def _ordered_signed(number: int) -> bytes:
+    """Encode in n bytes, big-endian two's complement, with the top n bits inverted."""
+    length = (~number if number < 0 else number).bit_length() // 7 + 1
+    marker = ((1 << length) - 1) << (7 * length)
+    return ((number % (1 << 8 * length)) ^ marker).to_bytes(length, "big")

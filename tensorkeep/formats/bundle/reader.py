@@ -1,0 +1,184 @@
+"""Read tensors from a bundle.
+
+A piece has one checksum for all of its bytes. So even a small region costs a pass over each piece
+that it touches, though never more memory than one block.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+
+import numpy as np
+
+from tensorkeep.dtypes import Array, byte_view
+from tensorkeep.errors import CorruptCheckpointError, UnsupportedFormatError
+from tensorkeep.executor import Steps, Task, batches
+from tensorkeep.formats.bundle import elements
+from tensorkeep.formats.bundle.entries import Piece, parse_entries
+from tensorkeep.formats.bundle.locate import data_path, index_path
+from tensorkeep.formats.bundle.table import read_table
+from tensorkeep.formats.checksums import masked
+from tensorkeep.formats.index import Index, Origin
+from tensorkeep.formats.reader import Reader, ReadItem, damage, filling, scatter
+from tensorkeep.formats.storage import InputFile, Storage
+from tensorkeep.regions import BLOCK_BYTES, Region, covers
+
+_Job = tuple[str, Piece, list[ReadItem]]
+
+_WRONG_CHECKSUM = "the data fails its checksum, so it is damaged or from another save"
+
+
+class BundleReader(Reader):
+    sequential = True
+
+    def __init__(self, format: str, storage: Storage, prefix: str) -> None:
+        path = index_path(prefix)
+        try:
+            with storage.open(path) as file:
+                entries = parse_entries(read_table(file), path)
+        except (FileNotFoundError, EOFError) as error:
+            raise damage(path, "the index is missing or cut short") from error
+        except UnsupportedFormatError:
+            raise
+        except ValueError as error:
+            raise damage(path, f"the index is damaged: {error}") from error
+        origin = Origin(format=format, framework="tensorflow")
+        super().__init__(format, prefix, Index(entries.tensors, origin=origin))
+        self._storage = storage
+        self._shards = entries.shards
+        self._pieces = entries.pieces
+        self._sizes: dict[int, int] = {}
+
+    def nbytes(self, key: str) -> int:
+        return sum(piece.nbytes for piece in self._pieces[key])
+
+    def check_size(self, key: str, region: Region) -> None:
+        pieces = self._pieces[key]
+        whole = len(pieces) == 1 and pieces[0].region.shape == self.tensors[key].shape
+        if not whole and not covers([piece.region for piece in pieces], region):
+            saved = ", ".join(str(piece.region) for piece in pieces[:8])
+            problem = f"only the slices {saved} were saved, which do not cover {region}"
+            raise damage(index_path(self.path), problem, [key])
+        for piece in pieces:
+            end = piece.offset + piece.nbytes
+            if self._sizes.get(piece.shard, -1) < end and (whole or piece.region.intersect(region)):
+                size = self._storage.size(self._data_path(piece))
+                if size is None or size < end:
+                    raise self._short(key, piece)
+                self._sizes[piece.shard] = size
+
+    def read_tasks(self, items: Sequence[ReadItem]) -> Iterable[Task]:
+        by_key = defaultdict(list)
+        for item in items:
+            by_key[item.key].append(item)
+        jobs: list[_Job] = []
+        for key, wanted in by_key.items():
+            for piece in self._pieces[key]:
+                region = piece.region
+                meeting = [i for i in wanted if i.region == region or i.region.intersect(region)]
+                if meeting:
+                    jobs.append((key, piece, meeting))
+        jobs.sort(key=lambda job: (job[1].shard, job[1].offset))
+        for batch, nbytes in batches(jobs, lambda job: job[1].nbytes, BLOCK_BYTES):
+            yield Task(self._run(batch), nbytes, min(nbytes, BLOCK_BYTES))
+
+    def _run(self, jobs: Sequence[_Job]) -> Steps:
+        with closing(_OpenShard(self._storage)) as shard:
+            for key, piece, items in jobs:
+                info = self.tensors[key]
+                if info.itemsize is None:
+                    scatter(self._read_elements(shard, key, piece), piece.region, items)
+                    yield piece.nbytes
+                    continue
+                cursor = _Cursor(piece)
+                for slab in piece.region.slabs(info.itemsize):
+                    with filling(slab, items) as block:
+                        self._advance(shard, key, cursor, block)
+                    yield block.nbytes
+
+    def stream(self, key: str, regions: Sequence[Region]) -> Iterator[Array]:
+        info = self.info(key)
+        whole = Region.whole(info.shape)
+        if len(regions) == 1 or list(regions) != whole.slabs(info.itemsize):
+            yield from super().stream(key, regions)
+            return
+        # What consecutive slabs share with a box is consecutive in that box too, so however the
+        # tensor is sliced, each piece is read once from start to end.
+        self.check_size(key, whole)
+        cursors = [_Cursor(piece) for piece in self._pieces[key]]
+        with closing(_OpenShard(self._storage)) as shard:
+            for slab in regions:
+                items = [ReadItem(key, slab, np.empty(slab.shape, info.numpy_dtype))]
+                for cursor in cursors:
+                    if (shared := slab.intersect(cursor.piece.region)) is not None:
+                        with filling(shared, items) as block:
+                            self._advance(shard, key, cursor, block)
+                yield items[0].out
+
+    def _advance(self, shard: _OpenShard, key: str, cursor: _Cursor, out: Array) -> None:
+        """Read a piece's next bytes into `out`, and check the piece if they are its last."""
+        piece = cursor.piece
+        try:
+            file = shard.open(self._data_path(piece))
+            offset = piece.offset + cursor.done
+            cursor.checksum = file.read_into(offset, byte_view(out), cursor.checksum)
+        except (FileNotFoundError, EOFError) as error:
+            raise self._short(key, piece) from error
+        cursor.done += out.nbytes
+        if cursor.done == piece.nbytes and masked(cursor.checksum) != piece.checksum:
+            raise damage(file.path, _WRONG_CHECKSUM, [key])
+
+    def _read_elements(self, shard: _OpenShard, key: str, piece: Piece) -> Array:
+        path = self._data_path(piece)
+        try:
+            data = shard.open(path).read(piece.offset, piece.nbytes)
+        except (FileNotFoundError, EOFError) as error:
+            raise self._short(key, piece) from error
+        try:
+            found, checksum = elements.decode(self.tensors[key].dtype, data, piece.region.size)
+        except ValueError as error:
+            problem = f"the data is damaged or from another save: {error}"
+            raise damage(path, problem, [key]) from error
+        if masked(checksum) != piece.checksum:
+            raise damage(path, _WRONG_CHECKSUM, [key])
+        return np.array(found, object).reshape(piece.region.shape)
+
+    def _data_path(self, piece: Piece) -> str:
+        return data_path(self.path, piece.shard, self._shards)
+
+    def _short(self, key: str, piece: Piece) -> CorruptCheckpointError:
+        path = self._data_path(piece)
+        size = self._storage.size(path)
+        if size is None:
+            return damage(path, "this data file is missing", [key])
+        return damage(path, f"it has {size} bytes, so it is cut short or from another save", [key])
+
+
+class _Cursor:
+    """How far a piece has been read, and the checksum up to there."""
+
+    def __init__(self, piece: Piece) -> None:
+        self.piece = piece
+        self.done = 0
+        self.checksum = 0
+
+
+class _OpenShard:
+    """The data file that one task used last. A bundle can have more than a process may open."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._file: InputFile | None = None
+
+    def open(self, path: str) -> InputFile:
+        if self._file is None or self._file.path != path:
+            self.close()
+            self._file = self._storage.open(path)
+        return self._file
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+            self._file = None

@@ -1,0 +1,108 @@
+"""Read the sorted table (LevelDB's format) that a bundle keeps its index in.
+
+    file    data blocks | meta-index block | index block | footer
+    footer  handle of the meta-index | handle of the index | zeros up to 40 bytes | magic
+    handle  varint offset | varint size
+    block   contents | u8 compression (0 none, 1 snappy) | u32 masked crc(contents, compression)
+    entry   varint bytes shared with the last key | varint new bytes | varint value size | both
+
+A block's contents are its entries, then u32 restart offsets, then their count. The values of the
+index block are the handles of the data blocks. Anything malformed raises ValueError.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tensorkeep.formats.checksums import crc32c, masked
+from tensorkeep.formats.storage import InputFile
+
+MAGIC = bytes.fromhex("57fb808b247547db")
+_FOOTER_BYTES = 48
+_TRAILER_BYTES = 5
+#: A snappy copy of 3 bytes gives at most 64.
+_MAX_SNAPPY_RATIO = 22
+#: Keys are prefix-compressed, so a small file could otherwise spell out any amount of text.
+_MAX_KEY_BYTES = 1 << 30
+
+
+def read_varint(data: bytes, position: int) -> tuple[int, int]:
+    """Return the number at `position` and the position after it."""
+    value = 0
+    for count, byte in enumerate(data[position : position + 10]):
+        value |= (byte & 0x7F) << (7 * count)
+        if byte < 0x80:
+            return value, position + count + 1
+    raise ValueError("a number is cut short")
+
+
+def has_magic(file: InputFile) -> bool:
+    return file.size >= _FOOTER_BYTES and file.read(file.size - len(MAGIC), len(MAGIC)) == MAGIC
+
+
+def read_table(file: InputFile) -> Iterator[tuple[bytes, bytes]]:
+    """Give every key and value in order, with every byte of the file checked."""
+    if not has_magic(file):
+        raise ValueError("it does not end as an index does, so it is cut short or not an index")
+    footer = file.read(file.size - _FOOTER_BYTES, _FOOTER_BYTES - len(MAGIC))
+    _, position = _block(file, footer, 0)
+    index, position = _block(file, footer, position)
+    if any(footer[position:]):
+        raise ValueError("its footer is damaged")
+    previous, key_bytes = None, 0
+    for _, handle in _entries(index):
+        for key, value in _entries(_block(file, handle, 0)[0]):
+            key_bytes += len(key)
+            if key_bytes > _MAX_KEY_BYTES:
+                raise ValueError("its keys take more than 1 GiB")
+            if previous is not None and key <= previous:
+                raise ValueError("its keys are out of order")
+            previous = key
+            yield key, value
+
+
+def _block(file: InputFile, handle: bytes, position: int) -> tuple[bytes, int]:
+    """Return the block whose handle is at `position`, and the position after the handle."""
+    offset, position = read_varint(handle, position)
+    size, position = read_varint(handle, position)
+    if offset + size + _TRAILER_BYTES > file.size - _FOOTER_BYTES:
+        raise ValueError(f"the block at byte {offset} runs past the end of the file")
+    raw = file.read(offset, size + _TRAILER_BYTES)
+    if masked(crc32c(memoryview(raw)[:-4])) != int.from_bytes(raw[-4:], "little"):
+        raise ValueError(f"the block at byte {offset} fails its checksum")
+    contents, compression = raw[:size], raw[size]
+    if compression > 1:
+        raise ValueError(f"the block at byte {offset} has unknown compression {compression}")
+    return (_unsnap(contents) if compression else contents), position
+
+
+def _unsnap(data: bytes) -> bytes:
+    import cramjam
+
+    if read_varint(data, 0)[0] > _MAX_SNAPPY_RATIO * len(data):
+        raise ValueError("a compressed block declares an impossible size")
+    try:
+        return bytes(cramjam.snappy.decompress_raw(data))
+    except cramjam.DecompressionError as error:
+        raise ValueError("a compressed block is malformed") from error
+
+
+def _entries(block: bytes) -> Iterator[tuple[bytes, bytes]]:
+    end = len(block) - 4 - 4 * int.from_bytes(block[-4:], "little")
+    if end < 0:
+        raise ValueError("a block is too short")
+    key, position = b"", 0
+    while position < end:
+        shared, fresh, size = block[position : position + 3]
+        if shared | fresh | size < 0x80:
+            position += 3
+        else:
+            shared, position = read_varint(block, position)
+            fresh, position = read_varint(block, position)
+            size, position = read_varint(block, position)
+        value_at = position + fresh
+        if shared > len(key) or value_at + size > end:
+            raise ValueError("an entry runs past the end of its block")
+        key = key[:shared] + block[position:value_at]
+        position = value_at + size
+        yield key, block[value_at:position]

@@ -1,0 +1,20 @@
+"""CRC-32C, plain and with the mask that TensorFlow and LevelDB put on stored checksums."""
+
+from __future__ import annotations
+
+import google_crc32c
+
+Bytes = bytes | bytearray | memoryview
+
+
+def crc32c(data: Bytes, running: int = 0) -> int:
+    """Return the checksum of `data`, carrying on from the checksum of what came before it."""
+    if not len(data):
+        return running
+    # The library releases the GIL only for memory that is read-only.
+    checksum: int = google_crc32c.extend(running, memoryview(data).toreadonly())
+    return checksum
+
+
+def masked(checksum: int) -> int:
+    return (((checksum >> 15) | (checksum << 17)) + 0xA282EAD8) & 0xFFFFFFFF

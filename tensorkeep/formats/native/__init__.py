@@ -1,0 +1,46 @@
+"""The native format: zarr v3 arrays and one manifest. docs/format.md specifies it."""
+
+from __future__ import annotations
+
+import os
+
+from tensorkeep.formats.index import Index
+from tensorkeep.formats.native import folders
+from tensorkeep.formats.reader import Reader, damage
+from tensorkeep.formats.registry import Format
+from tensorkeep.formats.storage import Storage
+from tensorkeep.formats.writer import WriteOptions, Writer
+
+__all__: list[str] = []
+
+
+class _Native(Format):
+    name = "native"
+    writable = True
+
+    def locate(self, storage: Storage, path: str) -> list[str]:
+        folder, name = os.path.split(path)
+        if name == folders.MANIFEST and storage.kind(path) == "file":
+            path = folder or os.curdir
+        if folders.has_manifest(storage, path):
+            return [path]
+        if folders.data_folders(storage, path):
+            problem = "the manifest is missing: it was lost, or the first save here never finished"
+            raise damage(folders.manifest_path(path), problem)
+        return []
+
+    def open(self, storage: Storage, path: str) -> Reader:
+        from tensorkeep.formats.native.reader import NativeReader
+
+        return NativeReader(storage, path)
+
+    def create(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> Writer:
+        from tensorkeep.formats.native.writer import NativeWriter
+
+        return NativeWriter(storage, path, index, options)
+
+    def delete(self, storage: Storage, path: str) -> None:
+        folders.delete_checkpoint(storage, path)
+
+
+NATIVE = _Native()

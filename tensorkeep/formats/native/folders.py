@@ -1,0 +1,120 @@
+"""The directory of a native checkpoint: which files are ours, and when they may be deleted.
+
+Each save fills a data folder of its own and holds a lock on it until it has committed or failed.
+A folder that nobody locks and the manifest does not name can therefore never be needed again.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from contextlib import ExitStack
+
+from tensorkeep.errors import CheckpointError, CheckpointExistsError
+from tensorkeep.formats.native import manifest
+from tensorkeep.formats.native.manifest import ARRAY_NAME, FOLDER_NAME
+from tensorkeep.formats.storage import Storage
+from tensorkeep.text import quoted
+
+MANIFEST = "tensorkeep.json"
+#: tensorstore stages a chunk under the suffix .__lock.
+_ARRAY_FILE = re.compile(r"zarr\.json|c(\.\d+)*(\.__lock)?")
+
+
+def manifest_path(path: str) -> str:
+    return os.path.join(path, MANIFEST)
+
+
+def data_folders(storage: Storage, path: str) -> list[str]:
+    return [name for name in storage.names(path) if FOLDER_NAME.fullmatch(name)]
+
+
+def has_manifest(storage: Storage, path: str) -> bool:
+    """Tell whether `path` has a manifest, whole or damaged, and not just a file of that name."""
+    file = manifest_path(path)
+    return storage.kind(file) == "file" and (
+        storage.read(file, len(manifest.MAGIC)) == manifest.MAGIC
+        or bool(data_folders(storage, path))
+    )
+
+
+def live_folder(storage: Storage, path: str) -> str | None:
+    """Return the folder that the manifest names, or None if there is no manifest."""
+    file = manifest_path(path)
+    return None if storage.kind(file) is None else manifest.folder_of(storage, file)
+
+
+def check_target(storage: Storage, path: str, *, overwrite: bool) -> None:
+    """Refuse a target that is neither vacant nor a checkpoint that may be replaced."""
+    if has_manifest(storage, path):
+        if not overwrite:
+            raise already_exists(path)
+        return
+    if storage.kind(path) in ("file", "other"):
+        problem = "this is a file, and a native checkpoint is a directory"
+    elif foreign := [name for name in storage.names(path) if not FOLDER_NAME.fullmatch(name)]:
+        problem = f"this directory is not a native checkpoint, and holds {quoted(foreign, 3)}"
+    else:
+        return
+    raise CheckpointExistsError(
+        f"{path}: {problem}. Nothing was changed, since overwriting replaces only a checkpoint "
+        "of the same format. Choose a new path or an empty directory.",
+        path=path,
+    )
+
+
+def already_exists(path: str) -> CheckpointExistsError:
+    return CheckpointExistsError(
+        f"{path}: a checkpoint is already there. Choose another path, or replace it with "
+        "overwrite=True (--overwrite).",
+        path=path,
+    )
+
+
+def claim_folder(storage: Storage, path: str, locks: ExitStack, name: str) -> None:
+    """Make a data folder, locked for as long as `locks` is open."""
+    folder = os.path.join(path, name)
+    while storage.kind(folder) is None:  # Another save may sweep it before the lock is taken.
+        storage.make_directory(folder)
+        locks.enter_context(storage.lock(folder, wait=True))
+
+
+def sweep(storage: Storage, path: str, replaced: str | None) -> None:
+    """Delete the data that was replaced, and what killed saves left behind."""
+    for name in data_folders(storage, path):
+        with storage.lock(os.path.join(path, name), wait=False) as abandoned:
+            # Where there are no locks, only a folder that was once committed is known to be idle.
+            if (abandoned or name == replaced) and name != live_folder(storage, path):
+                delete_folder(storage, os.path.join(path, name))
+
+
+def delete_folder(storage: Storage, folder: str) -> None:
+    """Delete the files that we write, by name. Anything else stays, and no link is followed."""
+    if storage.is_link(folder):
+        return
+    for name in storage.names(folder):
+        child = os.path.join(folder, name)
+        if name == MANIFEST:
+            storage.remove(child)
+        elif ARRAY_NAME.fullmatch(name) and not storage.is_link(child):
+            for file in filter(_ARRAY_FILE.fullmatch, storage.names(child)):
+                storage.remove(os.path.join(child, file))
+            storage.remove_if_empty(child)
+    storage.remove_if_empty(folder)
+
+
+def folder_to_replace(storage: Storage, path: str) -> str | None:
+    """As `live_folder`, but a damaged manifest names nothing."""
+    try:
+        return live_folder(storage, path)
+    except CheckpointError:
+        return None
+
+
+def delete_checkpoint(storage: Storage, path: str) -> None:
+    if has_manifest(storage, path):
+        replaced = folder_to_replace(storage, path)
+        storage.remove(manifest_path(path))
+        storage.sync([path])
+        sweep(storage, path, replaced)
+        storage.remove_if_empty(path)

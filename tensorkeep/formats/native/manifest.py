@@ -1,0 +1,251 @@
+"""The manifest of a native checkpoint, to JSON and back.
+
+It begins with a fixed envelope, which every version keeps:
+
+    {"format":"tensorkeep","crc32c":"XXXXXXXX",
+
+The eight hexadecimal digits are the checksum of every byte after the envelope. A manifest that
+passes it may still be hostile, so everything that could steer a read is checked here.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from tensorkeep import dtypes
+from tensorkeep.errors import InvalidArgumentError, UnsupportedFormatError
+from tensorkeep.formats.checksums import crc32c
+from tensorkeep.formats.index import Index, Origin
+from tensorkeep.formats.native import arrays
+from tensorkeep.formats.native.arrays import ZarrArray
+from tensorkeep.formats.reader import damage
+from tensorkeep.formats.storage import Storage
+from tensorkeep.regions import Region, covers, find_overlap
+from tensorkeep.tensors import TensorInfo
+from tensorkeep.tree import check_skeleton
+
+VERSION = 1
+MAGIC = b'{"format":"tensorkeep","crc32c":"'
+MAX_BYTES = 1 << 30
+FOLDER_NAME = re.compile(r"data-[0-9a-f]{32}")
+ARRAY_NAME = re.compile(r"[0-9]{1,20}(-[0-9]{1,20})?")
+#: Before a string or variant tensor's bytes comes a u64 length for each element.
+LENGTH_BYTES = 8
+
+_ENVELOPE_BYTES = len(MAGIC) + len('XXXXXXXX",')
+
+
+@dataclass(frozen=True, slots=True)
+class StoredArray:
+    array: ZarrArray
+    metadata_checksum: int
+    chunk_checksums: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Packed:
+    """A tensor stored as a span of a byte array."""
+
+    array: str
+    offset: int
+    nbytes: int
+    checksum: int
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """A region of a tensor stored as an array of its own."""
+
+    array: str
+    region: Region
+
+
+Location = Packed | tuple[Piece, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Manifest:
+    folder: str
+    index: Index
+    arrays: Mapping[str, StoredArray]
+    locations: Mapping[str, Location]
+
+
+def encode(manifest: Manifest, path: str) -> bytes:
+    index = manifest.index
+    document = {
+        "version": VERSION,
+        "folder": manifest.folder,
+        "tensors": [_tensor_json(k, v, manifest.locations[k]) for k, v in index.tensors.items()],
+        "arrays": {name: _array_json(stored) for name, stored in sorted(manifest.arrays.items())},
+        **({"tree": index.tree[0]} if index.tree else {}),
+        "metadata": index.metadata,
+        "origin": asdict(index.origin),
+    }
+    text = json.dumps(document, separators=(",", ":"), ensure_ascii=False, allow_nan=False)
+    if not text.isascii() and (pair := re.search("[\ud800-\udbff][\udc00-\udfff]", text)):
+        raise InvalidArgumentError(
+            f"{path}: some text holds the surrogate pair {pair[0]!r}, which JSON would turn into "
+            "another character. Nothing was changed. Store that text as bytes.",
+            path=path,
+        )
+    # What backslashreplace writes for a lone surrogate is also its JSON escape.
+    body = text[1:].encode("utf-8", "backslashreplace") + b"\n"
+    if _ENVELOPE_BYTES + len(body) > MAX_BYTES:
+        raise InvalidArgumentError(
+            f"{path}: the manifest would be over 1 GiB. Nothing was changed. "
+            "Store long lists, text and bytes as arrays.",
+            path=path,
+        )
+    return _envelope(body) + body
+
+
+def _envelope(body: bytes) -> bytes:
+    return b'%s%08x",' % (MAGIC, crc32c(body))
+
+
+def _tensor_json(key: str, info: TensorInfo, location: Location) -> dict[str, Any]:
+    entry: dict[str, Any] = {"key": key, "dtype": info.dtype, "shape": info.shape}
+    if info.tf_dtype:
+        entry["tf_dtype"] = info.tf_dtype
+    if isinstance(location, Packed):
+        entry["packed"] = [location.array, location.offset, location.nbytes, location.checksum]
+    else:
+        entry["pieces"] = [{"array": p.array, "start": p.region.start} for p in location]
+    return entry
+
+
+def _array_json(stored: StoredArray) -> dict[str, Any]:
+    return {
+        "dtype": stored.array.dtype,
+        "shape": stored.array.shape,
+        "chunk_shape": stored.array.chunk_shape,
+        "compression": stored.array.compression,
+        "metadata_crc32c": stored.metadata_checksum,
+        "chunk_crc32c": stored.chunk_checksums,
+    }
+
+
+def _document(storage: Storage, path: str) -> dict[str, Any]:
+    try:
+        with storage.open(path) as file:
+            if file.size > MAX_BYTES:
+                raise damage(path, "the manifest is over the limit of 1 GiB")
+            data = file.read(0, file.size)
+    except (FileNotFoundError, EOFError) as error:
+        raise damage(path, "the manifest is missing or cut short") from error
+    if data[:_ENVELOPE_BYTES] != _envelope(data[_ENVELOPE_BYTES:]):
+        raise damage(path, "the manifest fails its checksum, so it is damaged or was edited")
+    try:
+        document: dict[str, Any] = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise damage(path, "the manifest is not valid JSON") from error
+    if document.get("version") != VERSION:
+        raise UnsupportedFormatError(
+            f"{path}: it has format version {document.get('version')!r}, and this release reads "
+            f"version {VERSION}. Upgrade tensorkeep.",
+            path=path,
+        )
+    if not isinstance(folder := document.get("folder"), str) or not FOLDER_NAME.fullmatch(folder):
+        raise damage(path, f"the manifest is invalid: {folder!r} is not a data folder")
+    return document
+
+
+def folder_of(storage: Storage, path: str) -> str:
+    return str(_document(storage, path)["folder"])
+
+
+def read(storage: Storage, path: str) -> Manifest:
+    document = _document(storage, path)
+    key = None
+    try:
+        stored = {name: _array(name, entry) for name, entry in document["arrays"].items()}
+        tensors, locations = dict[str, TensorInfo](), dict[str, Location]()
+        for entry in document["tensors"]:
+            key = entry["key"]
+            _require(type(key) is str and key not in tensors, "a key is repeated or is not text")
+            tensors[key] = info = TensorInfo(entry["dtype"], entry["shape"], entry.get("tf_dtype"))
+            if "packed" in entry:
+                locations[key] = _packed(Packed(*entry["packed"]), info, stored)
+            else:
+                locations[key] = _pieces(entry["pieces"], info, stored)
+        key = None
+        tree = (document["tree"],) if "tree" in document else ()
+        for skeleton in tree:
+            check_skeleton(skeleton, tensors)
+        metadata = document["metadata"]
+        check_skeleton(metadata, {})
+        _require(metadata is None or "dict" in metadata, "its metadata is not a dict")
+        index = Index(tensors, tree, metadata, _origin(document["origin"]))
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        problem = error if isinstance(error, ValueError) else repr(error)
+        keys = [key] if isinstance(key, str) else []
+        raise damage(path, f"the manifest is invalid: {problem}", keys) from error
+    return Manifest(document["folder"], index, stored, locations)
+
+
+def _require(condition: object, problem: str) -> None:
+    if not condition:
+        raise ValueError(problem)
+
+
+def _numbers(values: Any, least: int = 0) -> tuple[int, ...]:
+    _require(all(type(n) is int and least <= n < 2**63 for n in values), "a number is out of range")
+    return tuple(values)
+
+
+def _array(name: str, entry: Any) -> StoredArray:
+    _require(ARRAY_NAME.fullmatch(name), f"{name!r} is not the name of an array")
+    shape, chunk_shape = _numbers(entry["shape"]), _numbers(entry["chunk_shape"], 1)
+    array = ZarrArray(name, entry["dtype"], shape, chunk_shape, entry["compression"])
+    _require(array.compression in arrays.COMPRESSIONS, f"array {name} has unknown compression")
+    _require(1 <= len(shape) == len(chunk_shape) <= arrays.MAX_RANK, f"array {name}: wrong rank")
+    _require(array.chunk_bytes <= arrays.MAX_CHUNK_BYTES, f"array {name} has chunks over 256 MiB")
+    checksums = _numbers(entry["chunk_crc32c"])
+    _require(len(checksums) == math.prod(array.grid), f"array {name} needs a checksum a chunk")
+    return StoredArray(array, entry["metadata_crc32c"], checksums)
+
+
+def _packed(packed: Packed, info: TensorInfo, stored: Mapping[str, StoredArray]) -> Packed:
+    array = stored[packed.array].array
+    _numbers((packed.offset, packed.nbytes))
+    _require(array.dtype == "uint8" and len(array.shape) == 1, "a pack is not an array of bytes")
+    _require(packed.offset + packed.nbytes <= array.shape[0], "a tensor lies outside its pack")
+    if info.dtype in dtypes.VARIABLE_LENGTH:
+        _require(packed.nbytes >= LENGTH_BYTES * info.size, "a tensor has too few bytes")
+    else:
+        _require(packed.nbytes == info.nbytes, "a tensor's size does not fit its shape")
+    return packed
+
+
+def _pieces(entries: Any, info: TensorInfo, stored: Mapping[str, StoredArray]) -> tuple[Piece, ...]:
+    pieces = []
+    for entry in entries:
+        array = stored[entry["array"]].array
+        region = Region(_numbers(entry["start"]), array.shape)
+        _require(array.dtype == arrays.zarr_dtype(info.dtype), "a piece has another dtype")
+        _require(region.fits(info.shape), "a piece lies outside its tensor")
+        pieces.append(Piece(array.name, region))
+    regions = [piece.region for piece in pieces]
+    tiled = not find_overlap(regions) and covers(regions, Region.whole(info.shape))
+    _require(tiled, "a tensor's pieces do not make up its shape")
+    return tuple(pieces)
+
+
+def _origin(entry: Any) -> Origin:
+    origin = Origin(
+        format=entry["format"],
+        framework=entry["framework"],
+        order=tuple(entry["order"]),
+        layer_names=dict(entry["layer_names"]),
+        ties=tuple(map(tuple, entry["ties"])),
+    )
+    texts = [origin.format or "", origin.framework or "", *origin.order]
+    texts += [*origin.layer_names.values(), *(key for tie in origin.ties for key in tie)]
+    _require(all(type(text) is str for text in texts), "its origin is not all text")
+    return origin

@@ -1,0 +1,34 @@
+"""A whole tensor as a span of bytes, for the packs that small tensors and strings share.
+
+fixed-size elements   C order, little-endian
+strings and variants  u64 length of each element | the bytes of each
+"""
+
+from __future__ import annotations
+
+import itertools
+
+import numpy as np
+
+from tensorkeep.dtypes import Array, stored_bytes
+from tensorkeep.formats.native.manifest import LENGTH_BYTES
+from tensorkeep.tensors import TensorInfo
+
+
+def to_span(values: Array) -> memoryview:
+    if values.dtype != object:
+        return stored_bytes(values)
+    elements = values.ravel().tolist()
+    return memoryview(b"".join([np.array(list(map(len, elements)), "<u8").tobytes(), *elements]))
+
+
+def from_span(span: memoryview, info: TensorInfo) -> Array:
+    """Return the tensor, which may share `span`'s memory. Raises ValueError if it cannot be."""
+    if info.itemsize is not None:
+        return np.ndarray(info.shape, info.numpy_dtype, span)
+    lengths = np.frombuffer(span, "<u8", info.size).tolist()
+    bounds = list(itertools.accumulate(lengths, initial=LENGTH_BYTES * info.size))
+    if bounds[-1] != len(span):
+        raise ValueError("the lengths of its strings do not add up")
+    elements = [span[a:b].tobytes() for a, b in itertools.pairwise(bounds)]
+    return np.array(elements, object).reshape(info.shape)

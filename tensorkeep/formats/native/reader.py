@@ -1,0 +1,195 @@
+"""Read a native checkpoint: only the chunks concerned, each checked against the manifest."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
+
+import numpy as np
+
+from tensorkeep.dtypes import Array, byte_view
+from tensorkeep.errors import CorruptCheckpointError
+from tensorkeep.executor import Task
+from tensorkeep.formats.checksums import crc32c
+from tensorkeep.formats.native import folders, manifest, packing
+from tensorkeep.formats.native.arrays import METADATA_FILE, ZarrArray
+from tensorkeep.formats.native.chunks import BadChunkError, check_file_size, chunk_path, chunks_of
+from tensorkeep.formats.native.manifest import Packed, Piece
+from tensorkeep.formats.reader import Reader, ReadItem, damage, describe_damage, filling, scatter
+from tensorkeep.formats.storage import Storage
+from tensorkeep.regions import BLOCK_BYTES, Region, Shape
+
+_MAX_METADATA_BYTES = 64 << 20
+
+
+class NativeReader(Reader):
+    def __init__(self, storage: Storage, path: str) -> None:
+        self._manifest = manifest.read(storage, folders.manifest_path(path))
+        super().__init__("native", path, self._manifest.index)
+        self._storage = storage
+        self._folder = os.path.join(path, self._manifest.folder)
+
+    @cached_property
+    def _users(self) -> dict[str, list[str]]:
+        """From each array's name to the keys that are stored in it."""
+        users = defaultdict(list)
+        for key, location in self._manifest.locations.items():
+            for part in [location] if isinstance(location, Packed) else location:
+                users[part.array].append(key)
+        return users
+
+    def _array(self, name: str) -> ZarrArray:
+        return self._manifest.arrays[name].array
+
+    def nbytes(self, key: str) -> int:
+        location = self._manifest.locations[key]
+        return location.nbytes if isinstance(location, Packed) else super().nbytes(key)
+
+    def check_size(self, key: str, region: Region) -> None:
+        if self.nbytes(key) <= 8 * BLOCK_BYTES:
+            return
+        location = self._manifest.locations[key]
+        if isinstance(location, Packed):
+            chunks = self._chunks([self._whole(location.array)], None)
+        else:
+            chunks = self._chunks(location, region)
+        for array, cell, _ in chunks:
+            with self._blaming(array, cell, [key]):
+                check_file_size(array, self._storage.size(chunk_path(self._folder, array, cell)))
+
+    def _whole(self, name: str) -> Piece:
+        return Piece(name, Region.whole(self._array(name).shape))
+
+    def _chunks(
+        self, pieces: Iterable[Piece], within: Region | None
+    ) -> Iterator[tuple[ZarrArray, Shape, Region]]:
+        """Give the array, the cell and the tensor's region for each chunk that meets `within`."""
+        for piece in pieces:
+            array = self._array(piece.array)
+            for chunk in piece.region.tiles(array.chunk_shape, within):
+                yield array, array.cell(chunk, piece.region), chunk
+
+    def read_tasks(self, items: Sequence[ReadItem]) -> Iterable[Task]:
+        by_pack: dict[str, list[tuple[Packed, ReadItem]]] = defaultdict(list)
+        by_chunk: dict[tuple[ZarrArray, Shape, Region], list[ReadItem]] = defaultdict(list)
+        for item in items:
+            location = self._manifest.locations[item.key]
+            if isinstance(location, Packed):
+                by_pack[location.array].append((location, item))
+            else:
+                for chunk in self._chunks(location, item.region):
+                    by_chunk[chunk].append(item)
+        for (array, cell, region), wanted in by_chunk.items():
+            fill = partial(self._fill, array, cell, region, wanted)
+            yield Task.of(fill, region.size * array.itemsize, array.chunk_bytes)
+        for name, members in by_pack.items():
+            nbytes = sum(packed.nbytes for packed, _ in members)
+            yield Task.of(partial(self._unpack, name, members), nbytes, self._array(name).shape[0])
+
+    def _fill(self, array: ZarrArray, cell: Shape, region: Region, items: list[ReadItem]) -> None:
+        keys = list({item.key: None for item in items})
+        if _is_prefix(region.shape, array.chunk_shape):
+            with filling(region, items) as block:
+                self._read_chunk(array, cell, block, keys)
+        else:
+            padded = np.empty(array.chunk_shape, items[0].out.dtype)
+            self._read_chunk(array, cell, padded, keys)
+            scatter(Region.whole(region.shape).view(padded), region, items)
+
+    def _read_chunk(self, array: ZarrArray, cell: Shape, out: Array, keys: Sequence[str]) -> None:
+        with self._blaming(array, cell, keys):
+            checksum = chunks_of(self._storage, self._folder, array).read(cell, byte_view(out))
+            if checksum != self._manifest.arrays[array.name].chunk_checksums[array.number(cell)]:
+                raise BadChunkError("this chunk is not the one that was saved here")
+
+    def _read_pack(self, name: str) -> memoryview:
+        data = np.empty(self._array(name).shape, np.uint8)
+        for array, cell, region in self._chunks([self._whole(name)], None):
+            self._read_chunk(array, cell, region.view(data), self._users[name])
+        return data.data
+
+    def _unpack(self, name: str, members: Sequence[tuple[Packed, ReadItem]]) -> None:
+        """Read some of a pack's tensors. Damage to the others does not stand in their way."""
+        array = self._array(name)
+        keys = list({item.key: None for _, item in members})
+        if array.grid != (1,):
+            start, data = 0, self._read_pack(name)
+        elif len(keys) == len(self._users[name]):
+            try:
+                start, data = 0, self._read_pack(name)
+            except CorruptCheckpointError:
+                self._read_members(array, members, keys)  # This names the very tensors, if it can.
+                raise
+        else:
+            start, data = self._read_members(array, members, keys)
+        for packed, item in members:
+            info = self.tensors[item.key]
+            span = data[packed.offset - start : packed.offset - start + packed.nbytes]
+            try:
+                values = packing.from_span(span, info)
+            except ValueError as error:
+                raise damage(
+                    chunk_path(self._folder, array, (0,)), str(error), [item.key]
+                ) from error
+            scatter(values, Region.whole(info.shape), [item])
+
+    def _read_members(
+        self, array: ZarrArray, members: Sequence[tuple[Packed, ReadItem]], keys: list[str]
+    ) -> tuple[int, memoryview]:
+        """Return the offset and the bytes of the span that holds `members`, each one checked."""
+        start = min(packed.offset for packed, _ in members)
+        stop = max(packed.offset + packed.nbytes for packed, _ in members)
+        data = np.empty(stop - start, np.uint8).data
+        with self._blaming(array, (0,), keys):
+            chunks_of(self._storage, self._folder, array).read_span((0,), start, data)
+        wrong = [
+            item.key
+            for packed, item in members
+            if crc32c(data[packed.offset - start :][: packed.nbytes]) != packed.checksum
+        ]
+        if wrong:
+            problem = "the data fails its checksum, so it is damaged or from another save"
+            raise self._damage(chunk_path(self._folder, array, (0,)), problem, wrong)
+        return start, data
+
+    def check_tasks(self) -> Iterable[Task]:
+        locations = self._manifest.locations.values()
+        for name in sorted({each.array for each in locations if isinstance(each, Packed)}):
+            # A read of only some of a pack's tensors passes over its padding and trailer.
+            yield Task.of(partial(self.borrow, self._users[name]), 0, self._array(name).shape[0])
+        for name in self._manifest.arrays:
+            yield Task.of(partial(self._check_metadata, name))
+
+    def _check_metadata(self, name: str) -> None:
+        path = os.path.join(self._folder, name, METADATA_FILE)
+        try:
+            checksum = crc32c(self._storage.read(path, _MAX_METADATA_BYTES))
+        except (FileNotFoundError, EOFError):
+            checksum = None
+        if checksum != self._manifest.arrays[name].metadata_checksum:
+            state = "missing" if checksum is None else "damaged"
+            problem = f"this file is {state}; tensorkeep can load without it, but zarr tools cannot"
+            raise self._damage(path, problem, self._users.get(name, ()))
+
+    @contextmanager
+    def _blaming(self, array: ZarrArray, cell: Shape, keys: Sequence[str]) -> Iterator[None]:
+        try:
+            yield
+        except BadChunkError as error:
+            raise self._damage(chunk_path(self._folder, array, cell), str(error), keys) from error
+
+    def _damage(self, path: str, problem: str, keys: Sequence[str]) -> CorruptCheckpointError:
+        if folders.folder_to_replace(self._storage, self.path) in (self._manifest.folder, None):
+            return damage(path, problem, keys)
+        problem = "the checkpoint was replaced after it was opened, and this file is gone"
+        message = f"{describe_damage(path, problem, keys)} Open it again."
+        return CorruptCheckpointError(message, path=path, keys=keys, problem=problem)
+
+
+def _is_prefix(shape: Shape, chunk_shape: Shape) -> bool:
+    """Tell whether a chunk's elements come first in its file, with all its padding after them."""
+    axis = next((a for a, side in enumerate(shape) if side != 1), len(shape))
+    return shape[axis + 1 :] == chunk_shape[axis + 1 :]

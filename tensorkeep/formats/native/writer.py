@@ -1,0 +1,179 @@
+"""Write a native checkpoint, with one commit point.
+
+Data goes into a fresh folder and is synced. The manifest is then replaced in one rename, and only
+after that is durable is the old data deleted. At every instant the path holds the whole old
+checkpoint or the whole new one.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+import warnings
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+
+from tensorkeep.dtypes import ITEM_SIZES, stored_bytes
+from tensorkeep.errors import CheckpointError, CheckpointWarning, InvalidArgumentError
+from tensorkeep.executor import batches
+from tensorkeep.formats.checksums import crc32c
+from tensorkeep.formats.index import Index
+from tensorkeep.formats.native import arrays, folders, manifest, packing
+from tensorkeep.formats.native.arrays import ZarrArray
+from tensorkeep.formats.native.chunks import chunk_path, chunks_of
+from tensorkeep.formats.native.manifest import Location, Manifest, Packed, Piece, StoredArray
+from tensorkeep.formats.storage import Storage
+from tensorkeep.formats.writer import Block, WriteOptions, Writer
+from tensorkeep.regions import Region, Shape, slab_shape
+
+#: Tensors below this size are packed: a folder and two synced files would cost more than the data.
+PACK_BELOW_BYTES = 256 << 10
+_PACK_BYTES = 4 << 20
+_ALIGNMENT = 64
+
+
+class NativeWriter(Writer):
+    def __init__(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> None:
+        if options.compression not in arrays.COMPRESSIONS:
+            raise InvalidArgumentError(
+                f"{path}: {options.compression!r} is not a compression. Use 'zstd' or None.",
+                path=path,
+            )
+        super().__init__(path, index, options)
+        folders.check_target(storage, path, overwrite=options.overwrite)
+        self._storage = storage
+        self._name = f"data-{os.urandom(16).hex()}"
+        self._folder = os.path.join(path, self._name)
+        self._numbers = {key: number for number, key in enumerate(index.tensors)}
+        self._locations: dict[str, Location] = {}
+        self._arrays: dict[str, _GrowingArray] = {}
+        self._chunks: dict[tuple[str, Region], tuple[_GrowingArray, Shape]] = {}
+        for key in index.tensors:
+            if not self._is_packed(key):
+                self._lay_out(key)
+        self._locks = ExitStack()
+        self._publishing = False
+        self._made = storage.make_directories(path)
+        try:
+            folders.claim_folder(storage, path, self._locks, self._name)
+        except BaseException:
+            self.abort()
+            raise
+
+    def _is_packed(self, key: str) -> bool:
+        info = self.index.tensors[key]
+        nbytes = info.nbytes
+        if not nbytes or not 1 <= len(info.shape) <= arrays.MAX_RANK:
+            return True
+        return nbytes < PACK_BELOW_BYTES and len(self.pieces(key)) == 1
+
+    def regions(self, key: str) -> Sequence[Region]:
+        if self._is_packed(key):
+            return [Region.whole(self.index.tensors[key].shape)]
+        return super().regions(key)
+
+    def _lay_out(self, key: str) -> None:
+        info = self.index.tensors[key]
+        assert info.itemsize is not None
+        pieces = []
+        for count, region in enumerate(piece for piece in self.pieces(key) if piece.size):
+            name = f"{self._numbers[key]}-{count}" if count else str(self._numbers[key])
+            array = self._add_array(name, arrays.zarr_dtype(info.dtype), region.shape, key)
+            for chunk in region.slabs(info.itemsize):
+                self._chunks[key, chunk] = array, array.zarr.cell(chunk, region)
+            pieces.append(Piece(name, region))
+        self._locations[key] = tuple(pieces)
+
+    def _add_array(self, name: str, dtype: str, shape: Shape, key: str | None) -> _GrowingArray:
+        chunk_shape = slab_shape(shape, ITEM_SIZES[dtype])
+        zarr = ZarrArray(name, dtype, shape, chunk_shape, self.options.compression)
+        self._arrays[name] = _GrowingArray(self._storage, self._folder, zarr, key)
+        return self._arrays[name]
+
+    def _write(self, blocks: Sequence[Block]) -> None:
+        spans = []
+        for block in blocks:
+            if (place := self._chunks.get((block.key, block.region))) is not None:
+                place[0].write(place[1], stored_bytes(block.values))
+            else:
+                spans.append((block.key, packing.to_span(block.values)))
+        for members, _ in batches(spans, lambda member: len(member[1]) + _ALIGNMENT, _PACK_BYTES):
+            self._write_pack(members)
+
+    def _write_pack(self, members: Sequence[tuple[str, memoryview]]) -> None:
+        name = str(self._numbers[members[0][0]])
+        data = bytearray()
+        for key, span in members:
+            data += bytes(-len(data) % _ALIGNMENT)
+            self._locations[key] = Packed(name, len(data), len(span), crc32c(span))
+            data += span
+        view = memoryview(data or b"\0")  # A zarr chunk cannot be empty.
+        array = self._add_array(name, "uint8", (len(view),), None)
+        (side,) = array.zarr.chunk_shape
+        for place, start in enumerate(range(0, len(view), side)):
+            array.write((place,), view[start : start + side])
+
+    def _commit(self) -> None:
+        storage = self._storage
+        stored = {name: array.finish() for name, array in self._arrays.items()}
+        data = manifest.encode(Manifest(self._name, self.index, stored, self._locations), self.path)
+        staged = folders.manifest_path(self._folder)
+        with storage.create(staged) as file:
+            file.write(data)
+        written = [path for array in self._arrays.values() for path in array.paths]
+        # A new directory lasts only if the entry in its parent does.
+        parents = map(os.path.dirname, self._made)
+        storage.sync([*written, self._folder, self.path, *parents])
+
+        replaced = folders.folder_to_replace(storage, self.path)
+        self._publishing = True
+        try:
+            target = folders.manifest_path(self.path)
+            storage.publish(staged, target, replace=self.options.overwrite)
+        except FileExistsError:
+            raise folders.already_exists(self.path) from None
+        self._locks.close()
+        try:
+            folders.sweep(storage, self.path, replaced)
+        except CheckpointError as error:
+            message = f"{self.path} was saved, but the data that it replaced remains: {error}"
+            warnings.warn(message, CheckpointWarning, stacklevel=2)
+
+    def _abort(self) -> None:
+        # If anything here fails the folder stays, for the next save to sweep.
+        with self._locks, suppress(CheckpointError):
+            if not self._publishing or folders.live_folder(self._storage, self.path) != self._name:
+                folders.delete_folder(self._storage, self._folder)
+                for directory in self._made:
+                    self._storage.remove_if_empty(directory)
+
+
+class _GrowingArray:
+    """An array whose chunks arrive from any threads. It is made on disk with the first."""
+
+    def __init__(self, storage: Storage, folder: str, zarr: ZarrArray, key: str | None) -> None:
+        self.zarr = zarr
+        self.paths: list[str] = []
+        self._storage = storage
+        self._folder = folder
+        self._metadata = zarr.metadata_bytes(key)
+        self._checksums: dict[int, int] = {}
+        self._lock = threading.Lock()
+
+    def write(self, cell: Shape, data: memoryview) -> None:
+        with self._lock:
+            if not self.paths:
+                directory = os.path.join(self._folder, self.zarr.name)
+                self._storage.make_directory(directory)
+                with self._storage.create(os.path.join(directory, arrays.METADATA_FILE)) as file:
+                    file.write(self._metadata)
+                self.paths += [file.path, directory]
+        checksum = chunks_of(self._storage, self._folder, self.zarr).write(cell, data)
+        with self._lock:
+            self._checksums[self.zarr.number(cell)] = checksum
+            self.paths.append(chunk_path(self._folder, self.zarr, cell))
+
+    def finish(self) -> StoredArray:
+        checksums = tuple(self._checksums[n] for n in range(math.prod(self.zarr.grid)))
+        return StoredArray(self.zarr, crc32c(self._metadata), checksums)

@@ -1,0 +1,175 @@
+"""The reading half of the narrow waist."""
+
+from __future__ import annotations
+
+import difflib
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorkeep.dtypes import Array
+from tensorkeep.errors import (
+    CorruptCheckpointError,
+    InvalidArgumentError,
+    MissingKeyError,
+    ResourceExhaustedError,
+)
+from tensorkeep.executor import INLINE, Executor, Task
+from tensorkeep.formats.index import Index
+from tensorkeep.regions import Region
+from tensorkeep.tensors import TensorInfo
+from tensorkeep.text import quoted
+
+
+@dataclass(frozen=True, slots=True)
+class ReadItem:
+    """Put `region` of the tensor `key` into `out`, which has its shape and dtype."""
+
+    key: str
+    region: Region
+    out: Array
+
+
+class Reader(ABC):
+    """An open checkpoint. Every method is thread-safe.
+
+    A format implements `read_tasks`. Whatever checksums it has are checked before a task ends, so
+    a value is right once its read has returned; after a failure, `out` holds nothing of use.
+    """
+
+    #: Whether a tensor must be read to its end to be checked, so that one pass over it with
+    #: `stream` is much cheaper than a read for each region.
+    sequential = False
+
+    def __init__(self, format: str, path: str, index: Index) -> None:
+        self.format = format
+        self.path = path
+        self.index = index
+
+    @abstractmethod
+    def read_tasks(self, items: Sequence[ReadItem]) -> Iterable[Task]:
+        """Plan the reading of `items`, which have been checked, as tasks for any threads."""
+
+    def check_tasks(self) -> Iterable[Task]:
+        """Plan the checks of whatever reading every tensor would leave unchecked."""
+        return ()
+
+    def check_size(self, key: str, region: Region) -> None:  # noqa: B027
+        """Raise if the files cannot hold what the index declares. Called before allocating."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release any open files."""
+
+    @property
+    def tensors(self) -> Mapping[str, TensorInfo]:
+        return self.index.tensors
+
+    def info(self, key: str) -> TensorInfo:
+        if key in self.tensors:
+            return self.tensors[key]
+        nearest = difflib.get_close_matches(str(key), self.tensors)
+        hint = f"The nearest are {quoted(nearest)}." if nearest else "List them with `inspect`."
+        raise MissingKeyError(
+            f"{self.path}: {key!r} is not among its keys. {hint}", path=self.path, keys=[key]
+        )
+
+    def nbytes(self, key: str) -> int:
+        """Return the size of a tensor's values. For strings this includes their stored lengths."""
+        return self.tensors[key].nbytes or 0
+
+    def item(self, key: str, region: Region | None = None, out: Array | None = None) -> ReadItem:
+        """Check a request, and allocate its result unless `out` is given."""
+        info = self.info(key)
+        if region is None:
+            region = Region.whole(info.shape)
+        elif not region.fits(info.shape):
+            raise InvalidArgumentError(
+                f"{self.path}: {region} is outside {key!r}, which has shape {info.shape}.",
+                path=self.path,
+                keys=[key],
+            )
+        self.check_size(key, region)
+        dtype = info.numpy_dtype
+        if out is None:
+            try:
+                out = np.empty(region.shape, dtype)
+            except (MemoryError, ValueError) as error:
+                raise ResourceExhaustedError(
+                    f"{self.path}: {key!r} ({info.dtype}, shape {region.shape}) does not fit in "
+                    "memory. Read it a region at a time.",
+                    path=self.path,
+                    keys=[key],
+                ) from error
+        elif (out.shape, out.dtype) != (region.shape, dtype) or not out.flags.writeable:
+            raise InvalidArgumentError(
+                f"{self.path}: to read {key!r}, out must be a writable {dtype} array of shape "
+                f"{region.shape}; it is {out.dtype} of shape {out.shape}.",
+                path=self.path,
+                keys=[key],
+            )
+        return ReadItem(key, region, out)
+
+    def fill(self, items: Sequence[ReadItem], executor: Executor = INLINE) -> list[Array]:
+        """Read `items` and return their arrays."""
+        executor.run(self.read_tasks(items))
+        return [item.out for item in items]
+
+    def read(self, key: str, region: Region | None = None, out: Array | None = None) -> Array:
+        """Return `region` of the tensor (all of it by default), in `out` or in a new array."""
+        return self.fill([self.item(key, region, out)])[0]
+
+    def borrow(self, keys: Sequence[str]) -> list[Array]:
+        """Return whole tensors, in any strides and byte order, for a caller that only looks."""
+        return self.fill([self.item(key) for key in keys])
+
+    def stream(self, key: str, regions: Sequence[Region]) -> Iterator[Array]:
+        """Give each of `regions` in turn, as `borrow` would.
+
+        Given all of a tensor's slabs, a `sequential` reader makes one pass and may find damage only
+        at the last. The caller must not commit to earlier ones until the stream has ended.
+        """
+        for region in regions:
+            yield self.read(key, region)
+
+
+@contextmanager
+def filling(region: Region, items: Sequence[ReadItem]) -> Iterator[Array]:
+    """Give contiguous memory to read `region` into, whose values then reach `items`.
+
+    Where it can be, that is the destination itself, and nothing is copied.
+    """
+    first = items[0]
+    if len(items) == 1 and (first.region == region or first.region.intersect(region) == region):
+        view = region.view(first.out, first.region)
+        if view.flags.c_contiguous:
+            yield view
+            return
+    block = np.empty(region.shape, first.out.dtype)
+    yield block
+    scatter(block, region, items)
+
+
+def scatter(values: Array, region: Region, items: Iterable[ReadItem]) -> None:
+    """Copy `values`, which hold `region`, into each of `items` that wants some of them."""
+    for item in items:
+        if item.region == region:
+            item.out[...] = values
+        elif (shared := region.intersect(item.region)) is not None:
+            shared.view(item.out, item.region)[...] = shared.view(values, region)
+
+
+DAMAGE_ADVICE = "Copy the checkpoint again from its source or a backup."
+
+
+def damage(path: str, problem: str, keys: Iterable[str] = ()) -> CorruptCheckpointError:
+    """Return the error for a file that has `problem`, on which the tensors `keys` depend."""
+    keys = list(keys)
+    message = f"{describe_damage(path, problem, keys)} {DAMAGE_ADVICE}"
+    return CorruptCheckpointError(message, path=path, keys=keys, problem=problem)
+
+
+def describe_damage(path: str, problem: str, keys: Sequence[str]) -> str:
+    return f"{path}: {problem}." + (f" This affects {quoted(keys, 50)}." if keys else "")

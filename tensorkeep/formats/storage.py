@@ -1,0 +1,295 @@
+"""Every file-system operation of every format.
+
+Failures of the file system leave here as `StorageError`. The exceptions are FileNotFoundError and
+EOFError on reading and FileExistsError on publishing, whose meaning only the format knows.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import io
+import os
+import re
+import stat
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, partial
+from typing import Literal
+
+from tensorkeep.errors import (
+    CheckpointError,
+    InvalidArgumentError,
+    InvalidTypeError,
+    StorageError,
+    UnsupportedFormatError,
+)
+from tensorkeep.executor import Executor, Task
+from tensorkeep.formats.checksums import Bytes, crc32c
+
+PathLike = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+
+#: Moved at a time, so that the checksum finds the bytes still in the processor's cache.
+_STRIDE_BYTES = 1 << 20
+
+_NEXT_STEPS = {
+    errno.ENOSPC: "Free some space or choose another disk.",
+    errno.EACCES: "Check its permissions and those of its folders.",
+    errno.EROFS: "Choose a place that can be written to.",
+}
+
+
+def storage_for(path: PathLike) -> tuple[Storage, str]:
+    """Return the storage that holds `path`, and the path as text."""
+    if sys.byteorder != "little":
+        raise UnsupportedFormatError("tensorkeep runs on little-endian machines only.")
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise InvalidTypeError(f"A path must be text, bytes or path-like, not {path!r:.60}.")
+    text = os.fsdecode(path)
+    if not text or "\0" in text:
+        raise InvalidArgumentError(f"{text!r} is not a path.")
+    if re.match(r"[A-Za-z][\w+.-]+(://|::)", text):
+        raise UnsupportedFormatError(
+            f"{text}: this release reads and writes local paths only, not URLs. "
+            "Copy the files to a disk, or mount the store.",
+            path=text,
+        )
+    return Storage(), os.path.expanduser(text)
+
+
+@contextlib.contextmanager
+def _doing(action: str, path: str, passing: tuple[type[OSError], ...] = ()) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, (CheckpointError, *passing)):
+            raise
+        next_step = _NEXT_STEPS.get(error.errno or 0, "Check the path and the disk.")
+        raise StorageError(
+            f"{path}: could not {action}: {error.strerror or error}. {next_step}",
+            path=path,
+            errno=error.errno,
+        ) from error
+
+
+class InputFile:
+    """An open file, for one thread."""
+
+    def __init__(self, path: str, raw: io.FileIO) -> None:
+        self.path = path
+        self.size = os.fstat(raw.fileno()).st_size
+        self._raw = raw
+
+    def read_into(self, offset: int, out: memoryview, checksum: int = 0) -> int:
+        """Fill `out` from `offset`, and return the CRC-32C carried on from `checksum`."""
+        with _doing("read", self.path):
+            self._raw.seek(offset)
+            while len(out):
+                count = self._raw.readinto(out[:_STRIDE_BYTES])
+                if not count:
+                    raise EOFError(self.path)
+                checksum = crc32c(out[:count], checksum)
+                out = out[count:]
+        return checksum
+
+    def read(self, offset: int, size: int) -> bytes:
+        if offset < 0 or offset + size > self.size:
+            raise EOFError(self.path)
+        data = bytearray(size)
+        self.read_into(offset, memoryview(data))
+        return bytes(data)
+
+    def close(self) -> None:
+        self._raw.close()
+
+    def __enter__(self) -> InputFile:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class OutputFile:
+    """A new file, for one thread. It is durable only after `Storage.sync`."""
+
+    def __init__(self, path: str, raw: io.FileIO) -> None:
+        self.path = path
+        self._raw = raw
+
+    def write(self, data: Bytes, checksum: int = 0) -> int:
+        """Append `data`, and return the CRC-32C carried on from `checksum`."""
+        rest = memoryview(data)
+        with _doing("write", self.path):
+            while len(rest):
+                count = self._raw.write(rest[:_STRIDE_BYTES])
+                checksum = crc32c(rest[:count], checksum)
+                rest = rest[count:]
+        return checksum
+
+    def __enter__(self) -> OutputFile:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _write_back()(self._raw.fileno())
+        with _doing("write", self.path):
+            self._raw.close()
+
+
+@cache
+def _write_back() -> Callable[[int], object]:
+    """Return a function that sets the disk writing a file, so that a later sync waits less."""
+    if sys.platform == "linux":
+        import ctypes
+
+        call = getattr(ctypes.CDLL(None), "sync_file_range", None)
+        if call is not None:
+            whole, start_only = ctypes.c_int64(0), 2
+            return lambda descriptor: call(descriptor, whole, whole, start_only)
+    return lambda descriptor: None
+
+
+class Storage:
+    """The local file system. Relative paths keep their meaning if the process changes directory."""
+
+    def __init__(self) -> None:
+        try:
+            self._base = os.getcwd()
+        except OSError:
+            self._base = ""
+
+    def absolute(self, path: str) -> str:
+        return os.path.join(self._base, path)
+
+    def _stat(self, path: str) -> os.stat_result | None:
+        with _doing("look at it", path):
+            try:
+                return os.stat(self.absolute(path))
+            except ValueError:  # Text from a checkpoint that no file could be called.
+                return None
+            except OSError as error:
+                if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.EINVAL):
+                    return None
+                raise
+
+    def kind(self, path: str) -> Literal["file", "directory", "other"] | None:
+        status = self._stat(path)
+        if status is None:
+            return None
+        if stat.S_ISDIR(status.st_mode):
+            return "directory"
+        return "file" if stat.S_ISREG(status.st_mode) else "other"
+
+    def is_link(self, path: str) -> bool:
+        return os.path.islink(self.absolute(path))
+
+    def size(self, path: str) -> int | None:
+        status = self._stat(path)
+        return None if status is None else status.st_size
+
+    def names(self, directory: str) -> list[str]:
+        """Return the sorted names in `directory`, or none if there is no such directory."""
+        if self.kind(directory) != "directory":
+            return []
+        with _doing("list it", directory):
+            try:
+                return sorted(os.listdir(self.absolute(directory)))
+            except FileNotFoundError:
+                return []
+
+    def open(self, path: str) -> InputFile:
+        if self.kind(path) != "file":  # Opening a pipe would wait for ever.
+            raise FileNotFoundError(path)
+        with _doing("read", path, (FileNotFoundError,)):
+            return InputFile(path, io.FileIO(self.absolute(path)))
+
+    def read(self, path: str, limit: int) -> bytes:
+        """Return the first `limit` bytes of a file, or all of a shorter one."""
+        with self.open(path) as file:
+            return file.read(0, min(limit, file.size))
+
+    def create(self, path: str) -> OutputFile:
+        with _doing("create it", path):
+            return OutputFile(path, io.FileIO(self.absolute(path), "x"))
+
+    def make_directory(self, path: str) -> None:
+        with _doing("create it", path):
+            os.mkdir(self.absolute(path))
+
+    def make_directories(self, path: str) -> list[str]:
+        """Make `path` and its parents. Return those that were missing, innermost first."""
+        missing = []
+        folder = path.rstrip(os.sep)
+        while folder and self.kind(folder) is None:
+            missing.append(folder)
+            folder = os.path.dirname(folder)
+        with _doing("create it", path):
+            os.makedirs(self.absolute(path), exist_ok=True)
+        return missing
+
+    def sync(self, paths: Iterable[str]) -> None:
+        """Make files durable, and the names in directories."""
+        Executor().run(Task.of(partial(self._sync, path)) for path in paths)
+
+    def _sync(self, path: str, *, barrier: bool = False) -> None:
+        directory = self.kind(path) == "directory"
+        if directory and sys.platform == "win32":
+            return
+        with _doing("sync it", path):
+            mode = os.O_RDWR if sys.platform == "win32" else os.O_RDONLY
+            descriptor = os.open(self.absolute(path), mode)
+            try:
+                os.fsync(descriptor)
+                if sys.platform == "darwin" and barrier:  # There fsync stops at the drive's cache.
+                    import fcntl
+
+                    with contextlib.suppress(OSError):
+                        fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            except OSError as error:
+                # Some network file systems have no sync for directories.
+                if not directory or error.errno not in (errno.EINVAL, errno.ENOTSUP):
+                    raise
+            finally:
+                os.close(descriptor)
+
+    def publish(self, staged: str, path: str, *, replace: bool) -> None:
+        """Give the file `staged` the name `path`, atomically and durably."""
+        self._sync(staged, barrier=True)
+        source, target = self.absolute(staged), self.absolute(path)
+        with _doing("commit it", path, (FileExistsError,)):
+            if not replace:
+                try:
+                    os.link(source, target)  # Unlike a rename, this fails if another writer won.
+                except OSError as error:
+                    if os.path.lexists(target):
+                        raise FileExistsError(path) from error
+                    replace = True  # This file system has no hard links.
+                else:
+                    os.unlink(source)
+            if replace:
+                os.replace(source, target)
+        self._sync(os.path.dirname(path), barrier=True)
+
+    def remove(self, path: str) -> None:
+        with _doing("delete it", path), contextlib.suppress(FileNotFoundError):
+            os.unlink(self.absolute(path))
+
+    def remove_if_empty(self, directory: str) -> None:
+        with contextlib.suppress(OSError):
+            os.rmdir(self.absolute(directory))
+
+    @contextlib.contextmanager
+    def lock(self, directory: str, *, wait: bool) -> Iterator[bool]:
+        """Hold a lock that ends with the process. Gives False if it is taken or unsupported."""
+        with contextlib.ExitStack() as stack:
+            held = False
+            if sys.platform != "win32":
+                import fcntl
+
+                with contextlib.suppress(OSError):
+                    descriptor = os.open(self.absolute(directory), os.O_RDONLY | os.O_DIRECTORY)
+                    stack.callback(os.close, descriptor)
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+                    # Closing would not release it if the process has forked meanwhile.
+                    stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+                    held = True
+            yield held

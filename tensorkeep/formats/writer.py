@@ -1,0 +1,142 @@
+"""The writing half of the narrow waist."""
+
+from __future__ import annotations
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+from tensorkeep import dtypes
+from tensorkeep.dtypes import Array
+from tensorkeep.errors import FailedPreconditionError, InvalidArgumentError
+from tensorkeep.formats.index import Index
+from tensorkeep.regions import Region, covers, find_overlap
+from tensorkeep.text import quoted
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class WriteOptions:
+    overwrite: bool = False
+    compression: str | None = None
+    #: For tensors that arrive as separate parts, the regions of those parts.
+    pieces: Mapping[str, Sequence[Region]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    """The `values` of one region of one tensor, in any strides and byte order."""
+
+    key: str
+    region: Region
+    values: Array
+
+
+class Writer(ABC):
+    """A checkpoint in the making, which nobody sees until `commit`.
+
+    Its tensors are declared when it is made. Each is then written as the regions that `regions`
+    gives, every one exactly once. As a context manager it aborts unless it was committed.
+    """
+
+    #: Whether the regions of a tensor must arrive in order, from one thread.
+    sequential = False
+
+    def __init__(self, path: str, index: Index, options: WriteOptions) -> None:
+        self.path = path
+        self.index = index
+        self.options = options
+        self._lock = threading.Lock()
+        self._open = True
+        self._broken = False
+        for key, pieces in options.pieces.items():
+            shape = index.tensors[key].shape
+            inside = all(piece.fits(shape) for piece in pieces)
+            if not inside or find_overlap(pieces) or not covers(pieces, Region.whole(shape)):
+                raise self._invalid(key, f"has parts that do not make up its shape {shape}")
+        self._pending = {key: set(self.regions(key)) for key in index.tensors}
+
+    @abstractmethod
+    def _write(self, blocks: Sequence[Block]) -> None: ...
+
+    @abstractmethod
+    def _commit(self) -> None: ...
+
+    @abstractmethod
+    def _abort(self) -> None:
+        """Remove what was written, unless a failed `_commit` has already made it the checkpoint."""
+
+    def pieces(self, key: str) -> Sequence[Region]:
+        return self.options.pieces.get(key) or [Region.whole(self.index.tensors[key].shape)]
+
+    def regions(self, key: str) -> Sequence[Region]:
+        """Return the regions in which this writer takes the tensor."""
+        itemsize = self.index.tensors[key].itemsize
+        return [slab for piece in self.pieces(key) for slab in piece.slabs(itemsize)]
+
+    def write(self, blocks: Sequence[Block]) -> None:
+        """Store `blocks`, keeping no reference to them. Small tensors are best given together."""
+        with self._lock:
+            self._require_open()
+            try:
+                for block in blocks:
+                    self._claim(block)
+            except BaseException:
+                self._broken = True
+                raise
+        try:
+            self._write(blocks)
+        except BaseException:
+            self._broken = True
+            raise
+
+    def _claim(self, block: Block) -> None:
+        key, values = block.key, block.values
+        if block.region not in self._pending.get(key, ()):
+            raise self._invalid(key, f"has no region {block.region} left to write")
+        declared = self.index.tensors[key].dtype
+        if declared in dtypes.VARIABLE_LENGTH:
+            fits = values.dtype == object
+        else:
+            fits = dtypes.dtype_name(values.dtype) == declared
+        if not fits or values.shape != block.region.shape:
+            raise self._invalid(
+                key,
+                f"takes {declared} of shape {block.region.shape} at {block.region}, "
+                f"not {values.dtype} of shape {values.shape}",
+            )
+        self._pending[key].remove(block.region)
+
+    def commit(self) -> None:
+        """Make the checkpoint durable and visible. No `write` may still be running."""
+        self._require_open()
+        missing = [key for key, regions in self._pending.items() if regions]
+        if missing or self._broken:
+            cause = "a write failed" if self._broken else f"{quoted(missing)} not fully written"
+            raise FailedPreconditionError(
+                f"{self.path}: cannot commit: {cause}. Nothing was changed.",
+                path=self.path,
+                keys=missing,
+            )
+        self._commit()
+        self._open = False
+
+    def abort(self) -> None:
+        """Leave the path as it was. Does nothing after a commit or an abort."""
+        if self._open:
+            self._open = False
+            self._abort()
+
+    def _require_open(self) -> None:
+        if not self._open:
+            raise FailedPreconditionError(f"{self.path}: this writer has finished.", path=self.path)
+
+    def _invalid(self, key: str, problem: str) -> InvalidArgumentError:
+        return InvalidArgumentError(f"{self.path}: {key!r} {problem}.", path=self.path, keys=[key])
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.abort()

@@ -1,0 +1,87 @@
+"""The graph of objects that an object-based TensorFlow checkpoint was saved from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from types import MappingProxyType
+
+from tensorkeep import protos
+from tensorkeep.protos import to_text
+
+#: What follows a variable's object path in its key.
+VARIABLE_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
+
+
+@dataclass(frozen=True, slots=True)
+class Attribute:
+    """A value of an object. `full_name` is its variable's name, which may be empty or shared.
+
+    `key` need not be in the checkpoint: a lookup table's `table` is stored as `table-keys` and
+    `table-values`.
+    """
+
+    name: str
+    full_name: str
+    key: str
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """On an optimizer's node: its state `name` for the node `variable` is the node `node`."""
+
+    variable: int
+    name: str
+    node: int
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    """An object. `children` goes from each edge's name to a node's number."""
+
+    children: Mapping[str, int] = field(default_factory=dict)
+    attributes: tuple[Attribute, ...] = ()
+    slots: tuple[Slot, ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "children", MappingProxyType(dict(self.children)))
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class ObjectGraph:
+    """Node 0 is the root. A tied variable is one node with several edges, and cycles can occur."""
+
+    nodes: tuple[Node, ...]
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> ObjectGraph:
+        """Parse TensorFlow's TrackableObjectGraph message. Raises ValueError if it is malformed."""
+        nodes = tuple(
+            Node(
+                {to_text(edge.local_name): edge.node_id for edge in node.children},
+                tuple(
+                    Attribute(to_text(a.name), to_text(a.full_name), to_text(a.checkpoint_key))
+                    for a in node.attributes
+                ),
+                tuple(
+                    Slot(s.original_node_id, to_text(s.slot_name), s.slot_node_id)
+                    for s in node.slot_variables
+                ),
+            )
+            for node in protos.parse("ObjectGraph", data).nodes
+        )
+        for number, node in enumerate(nodes):
+            linked = [
+                *node.children.values(),
+                *(n for s in node.slots for n in (s.variable, s.node)),
+            ]
+            if not all(0 <= other < len(nodes) for other in linked):
+                raise ValueError(f"node {number} refers to a node that does not exist")
+        return cls(nodes)
+
+    def attributes(self) -> Iterator[Attribute]:
+        """Give every attribute, in node order."""
+        return (attribute for node in self.nodes for attribute in node.attributes)
+
+    def __repr__(self) -> str:
+        return f"<ObjectGraph of {len(self.nodes)} nodes>"

@@ -1,0 +1,107 @@
+"""The few protobuf messages of TensorFlow's files.
+
+They are declared in a private descriptor pool, so that tensorkeep and TensorFlow import together,
+and built on first use, so that no generated code ties us to a protobuf version.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+# message: its fields as "number [repeated] type name"
+_SCHEMA = {
+    "Dim": ["1 int64 size"],
+    "Shape": ["2 repeated Dim dim", "3 bool unknown_rank"],
+    "Extent": ["1 int64 start", "2 int64 length"],
+    "Slice": ["1 repeated Extent extent"],
+    "Versions": ["1 int32 producer", "2 int32 min_consumer", "3 repeated int32 bad_consumers"],
+    "BundleHeader": ["1 int32 num_shards", "2 int32 endianness", "3 Versions version"],
+    "BundleEntry": [
+        "1 int32 dtype",
+        "2 Shape shape",
+        "3 int32 shard_id",
+        "4 int64 offset",
+        "5 int64 size",
+        "6 fixed32 crc32c",
+        "7 repeated Slice slices",
+    ],
+    # Text is declared as bytes, because protobuf's backends disagree about invalid UTF-8.
+    "CheckpointState": [
+        "1 bytes model_checkpoint_path",
+        "2 repeated bytes all_model_checkpoint_paths",
+        "3 repeated double all_model_checkpoint_timestamps",
+        "4 double last_preserved_timestamp",
+    ],
+    "Edge": ["1 int32 node_id", "2 bytes local_name"],
+    "Attribute": ["1 bytes name", "2 bytes full_name", "3 bytes checkpoint_key"],
+    "Slot": ["1 int32 original_node_id", "2 bytes slot_name", "3 int32 slot_node_id"],
+    "Node": [
+        "1 repeated Edge children",
+        "2 repeated Attribute attributes",
+        "3 repeated Slot slot_variables",
+    ],
+    "ObjectGraph": ["1 repeated Node nodes"],
+}
+
+
+@cache
+def _pool() -> Any:
+    from google.protobuf import descriptor_pb2, descriptor_pool
+
+    kinds: Any = descriptor_pb2.FieldDescriptorProto
+    file = descriptor_pb2.FileDescriptorProto(name="tensorkeep.proto", package="tensorkeep")
+    for message_name, fields in _SCHEMA.items():
+        message = file.message_type.add(name=message_name)
+        for declaration in fields:
+            number, *repeated, kind, name = declaration.split()
+            label = kinds.LABEL_REPEATED if repeated else kinds.LABEL_OPTIONAL
+            field = message.field.add(name=name, number=int(number), label=label)
+            if kind in _SCHEMA:
+                field.type, field.type_name = kinds.TYPE_MESSAGE, f".tensorkeep.{kind}"
+            else:
+                field.type = getattr(kinds, f"TYPE_{kind.upper()}")
+    pool = descriptor_pool.DescriptorPool()
+    pool.AddSerializedFile(file.SerializeToString())
+    return pool
+
+
+@cache
+def message_class(name: str) -> Any:
+    from google.protobuf import message_factory
+
+    return message_factory.GetMessageClass(_pool().FindMessageTypeByName(f"tensorkeep.{name}"))
+
+
+@cache
+def _decode_error() -> type[Exception]:
+    from google.protobuf.message import DecodeError
+
+    return DecodeError
+
+
+def parse(name: str, data: bytes) -> Any:
+    """Parse a binary message. Raises ValueError if `data` is not one."""
+    try:
+        return message_class(name).FromString(data)
+    except _decode_error() as error:
+        raise ValueError(f"it is not a valid {name} message") from error
+
+
+def parse_text(name: str, text: str) -> Any:
+    """Parse a text message. Raises ValueError, with the line and column, if `text` is not one."""
+    from google.protobuf import text_format
+
+    try:
+        return text_format.Merge(text, message_class(name)())
+    except text_format.ParseError as error:
+        raise ValueError(str(error)[:300]) from error
+
+
+def to_text(data: bytes) -> str:
+    """Decode a name. TensorFlow allows any bytes in one, so those outside UTF-8 are kept too."""
+    return data.decode("utf-8", "surrogateescape")
+
+
+def from_text(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")

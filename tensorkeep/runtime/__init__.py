@@ -1,0 +1,8 @@
+"""Devices, sessions and variables. There is no graph of operations, and no file format here."""
+
+from tensorkeep.runtime.devices import Device
+from tensorkeep.runtime.session import Session
+from tensorkeep.runtime.session_config import SessionConfig
+from tensorkeep.runtime.variable import Variable
+
+__all__ = ["Device", "Session", "SessionConfig", "Variable"]

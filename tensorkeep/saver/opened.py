@@ -1,0 +1,142 @@
+"""An open checkpoint, as users see it."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any, Self
+
+from tensorkeep import dtypes, tree
+from tensorkeep.dtypes import Array
+from tensorkeep.errors import (
+    CheckpointWarning,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    NoObjectGraphError,
+)
+from tensorkeep.executor import Executor
+from tensorkeep.formats.reader import Reader, damage
+from tensorkeep.formats.registry import open_reader
+from tensorkeep.formats.storage import PathLike
+from tensorkeep.graph_mapping import KeyMapping, ObjectGraph
+from tensorkeep.graph_mapping.names import describe_ambiguity
+from tensorkeep.regions import Region, bounding_box
+from tensorkeep.tensors import GRAPH_KEY, TensorInfo
+
+
+class OpenCheckpoint:
+    """What `tensorkeep.open` returns. Values are read when asked for, from any thread."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._closed = False
+
+    @property
+    def format(self) -> str:
+        return self._reader.format
+
+    @property
+    def path(self) -> str:
+        """The checkpoint that the path resolved to."""
+        return self._reader.path
+
+    @property
+    def tensors(self) -> Mapping[str, TensorInfo]:
+        return MappingProxyType(self._reader.tensors)
+
+    @cached_property
+    def graph(self) -> ObjectGraph | None:
+        """The object graph, or None if the checkpoint is not object-based."""
+        return read_graph(self._open_reader())
+
+    @cached_property
+    def metadata(self) -> dict[Any, Any]:
+        """What was saved as `metadata`."""
+        return dict(tree.unflatten(self._reader.index.metadata, {}) or {})
+
+    def nbytes(self, key: str) -> int:
+        """Return a tensor's size in bytes, which for strings includes their stored lengths."""
+        self._reader.info(key)
+        return self._reader.nbytes(key)
+
+    def read(self, key: str, region: object = None) -> Array:
+        """Return a tensor, or `tensor[region]`, as a new array whose checksums have passed.
+
+        `region` is a `Region` or a basic NumPy index. Strings and variants are arrays of bytes.
+        """
+        reader = self._open_reader()
+        shape = reader.info(key).shape
+        if region is None or isinstance(region, Region):
+            return reader.fill([reader.item(key, region)], Executor())[0]
+        try:
+            box, inner = bounding_box(region, shape)
+        except (IndexError, TypeError, ValueError) as error:
+            raise InvalidArgumentError(
+                f"{self.path}: {region!r} is not a region of {key!r}, which has shape {shape} "
+                f"({error}). Give a tuple of slices.",
+                path=self.path,
+                keys=[key],
+            ) from error
+        values: Array = self.read(key, box)[inner]
+        return values if values.flags.c_contiguous else values.copy()
+
+    def close(self) -> None:
+        self._closed = True
+        self._reader.close()
+
+    def _open_reader(self) -> Reader:
+        if self._closed:
+            raise FailedPreconditionError(f"{self.path} was closed. Open it again.", path=self.path)
+        return self._reader
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<{self.format} checkpoint {self.path!r} of {len(self.tensors)} tensors>"
+
+
+def open(path: PathLike) -> OpenCheckpoint:
+    """Open the checkpoint that `path` means, in any format, reading only its index."""
+    return OpenCheckpoint(open_reader(path))
+
+
+def read_graph(reader: Reader) -> ObjectGraph | None:
+    if reader.tensors.get(GRAPH_KEY) != TensorInfo(dtypes.STRING, ()):
+        return None
+    data = reader.read(GRAPH_KEY).item()
+    try:
+        return ObjectGraph.from_bytes(data)
+    except ValueError as error:
+        raise damage(reader.path, f"the object graph is invalid: {error}", [GRAPH_KEY]) from error
+
+
+def object_graph_key_mapping(path: PathLike) -> KeyMapping:
+    """Return {variable name: checkpoint key} for an object-based checkpoint, as TensorFlow does.
+
+    Where several keys carry one name the last wins. TensorFlow says nothing of that; this warns,
+    and lists them in the result's `ambiguous`.
+    """
+    with open(path) as checkpoint:
+        graph, where = checkpoint.graph, checkpoint.path
+    if graph is None:
+        raise NoObjectGraphError(
+            f"{where} has no object graph, so it is name-based: its keys are already the names. "
+            "Use them as they are.",
+            path=where,
+            keys=[GRAPH_KEY],
+        )
+    mapping = KeyMapping.of(graph)
+    if mapping.ambiguous:
+        warnings.warn(
+            f"{where!r}: these names are ambiguous, and the mapping has only the last key of each:"
+            f"{describe_ambiguity(mapping.ambiguous)}Use their keys, listed in `.ambiguous`.",
+            CheckpointWarning,
+            stacklevel=2,
+        )
+    return mapping

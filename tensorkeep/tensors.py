@@ -1,0 +1,63 @@
+"""What is known about a tensor without its values."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tensorkeep import dtypes
+from tensorkeep.errors import InvalidArgumentError
+
+#: NumPy's limit.
+MAX_RANK = 64
+
+#: The string scalar in which TensorFlow keeps the object graph. It travels as any tensor does.
+GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
+
+
+@dataclass(frozen=True, slots=True)
+class TensorInfo:
+    """A tensor's dtype name and shape.
+
+    `tf_dtype` remembers a quantized TensorFlow type such as "qint8", whose values are held in the
+    integer type that `dtype` names.
+    """
+
+    dtype: str
+    shape: tuple[int, ...]
+    tf_dtype: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.dtype not in dtypes.ITEM_SIZES and self.dtype not in dtypes.VARIABLE_LENGTH:
+            raise InvalidArgumentError(f"{self.dtype!r} is not a known dtype")
+        if self.tf_dtype is not None and dtypes.QUANTIZED.get(self.tf_dtype) != self.dtype:
+            raise InvalidArgumentError(f"{self.tf_dtype!r} is not held in {self.dtype}")
+        shape = tuple(self.shape)
+        if len(shape) > MAX_RANK:
+            raise InvalidArgumentError(f"rank {len(shape)} is above the limit of {MAX_RANK}")
+        if not all(type(side) is int and 0 <= side < 2**63 for side in shape):
+            raise InvalidArgumentError(f"{shape!r} is not a shape")
+        object.__setattr__(self, "shape", shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int | None:
+        """Bytes an element, or None for strings and variants."""
+        return dtypes.ITEM_SIZES.get(self.dtype)
+
+    @property
+    def nbytes(self) -> int | None:
+        """Bytes in all, or None for strings and variants."""
+        itemsize = self.itemsize
+        return None if itemsize is None else itemsize * self.size
+
+    @property
+    def numpy_dtype(self) -> np.dtype[Any]:
+        return dtypes.numpy_dtype(self.dtype)

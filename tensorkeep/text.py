@@ -1,0 +1,37 @@
+"""Put text that came from a checkpoint into messages, where it must stay text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+
+def printable(text: str) -> str:
+    """Escape whatever a terminal would act on or could not encode."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def quoted(items: Iterable[object], limit: int = 8) -> str:
+    """Join the first few items' reprs, and count the rest."""
+    items = list(items)
+    shown = ", ".join(map(repr, items[:limit]))
+    return shown if len(items) <= limit else f"{shown} and {len(items) - limit} more"
+
+
+def bullets(lines: Iterable[str]) -> str:
+    """Set out lines beneath a heading."""
+    return "".join(f"\n  {printable(line)}" for line in lines) + "\n"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def byte_size(nbytes: int) -> str:
+    size = float(nbytes)
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
+        if size < 1024 or unit == "TiB":
+            break
+        size /= 1024
+    return f"{nbytes} B" if unit == "B" else f"{size:.1f} {unit}"

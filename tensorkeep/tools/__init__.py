@@ -1,0 +1,3 @@
+"""The command line. It only parses and prints."""
+
+__all__: list[str] = []

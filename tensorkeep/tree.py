@@ -1,0 +1,290 @@
+"""Split a tree of containers into its tensors and a skeleton, and join them again.
+
+The skeleton is plain JSON (docs/format.md lists its nodes). Joining imports nothing and calls no
+class that the skeleton names, so a checkpoint cannot run code through it.
+"""
+
+from __future__ import annotations
+
+import base64
+import collections
+import math
+import re
+import struct
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tensorkeep import dtypes
+from tensorkeep.dtypes import Array
+from tensorkeep.errors import InvalidArgumentError, InvalidTypeError
+from tensorkeep.text import bullets
+
+Skeleton: TypeAlias = Any
+
+MAX_DEPTH = 100
+
+_MAPPINGS: dict[str, Any] = {
+    "dict": dict,
+    "ordered_dict": collections.OrderedDict,
+    "counter": collections.Counter,
+}
+_SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple}
+_TAGS = {kind: tag for tag, kind in (_MAPPINGS | _SEQUENCES).items()}
+_TENSOR_TAGS = ("tensor", "scalar", "strings")
+
+Path = tuple[str | int, ...]
+
+
+def flatten(
+    tree: object, *, where: str, as_array: Callable[[object], Array | None] = lambda leaf: None
+) -> tuple[Skeleton, dict[str, Array]]:
+    """Return the skeleton and the tensors by key. `as_array` may adopt leaves of other types.
+
+    Every leaf that cannot be stored is refused in one error, which begins with `where`.
+    """
+    flattener = _Flattener(as_array)
+    skeleton = flattener.visit(tree, ())
+    flattener.raise_problems(where)
+    return skeleton, flattener.tensors
+
+
+def flatten_values(tree: object, *, where: str) -> Skeleton:
+    """Return the skeleton of a tree that has no tensors, such as the user's metadata."""
+    flattener = _Flattener(None)
+    skeleton = flattener.visit(tree, ())
+    flattener.raise_problems(where)
+    return skeleton
+
+
+class _Flattener:
+    def __init__(self, as_array: Callable[[object], Array | None] | None) -> None:
+        self.tensors: dict[str, Array] = {}
+        self._as_array = as_array
+        self._paths: dict[str, Path] = {}
+        self._ancestors: set[int] = set()
+        self._unstorable: dict[str, str] = {}
+        self._collisions: dict[str, str] = {}
+
+    def raise_problems(self, where: str) -> None:
+        problems = [*self._unstorable.items(), *self._collisions.items()]
+        if problems:
+            raise (InvalidTypeError if self._unstorable else InvalidArgumentError)(
+                f"{where} cannot be stored:"
+                + bullets(f"{key!r}: {problem}" for key, problem in problems)
+                + "Nothing was written.",
+                keys=(key for key, _ in problems),
+            )
+
+    def visit(self, node: Any, path: Path) -> Skeleton:
+        kind = type(node)
+        named = kind not in _TAGS and isinstance(node, tuple) and hasattr(kind, "_fields")
+        if kind not in _TAGS and not named:
+            return self._leaf(node, path)
+        if id(node) in self._ancestors:
+            return self._refuse(path, "it contains itself. Break the cycle.")
+        if len(path) >= MAX_DEPTH:
+            return self._refuse(path, f"it is nested over {MAX_DEPTH} deep. Flatten it.")
+        self._ancestors.add(id(node))
+        if named:
+            items = self._items(zip(kind._fields, node, strict=True), path)
+            origin = {"module": kind.__module__, "name": kind.__qualname__}
+            skeleton: Skeleton = {"named_tuple": {**origin, "items": items}}
+        elif isinstance(node, dict):
+            skeleton = {_TAGS[kind]: self._items(node.items(), path)}
+        else:
+            skeleton = {_TAGS[kind]: [self.visit(x, (*path, i)) for i, x in enumerate(node)]}
+        self._ancestors.remove(id(node))
+        return skeleton
+
+    def _items(self, items: Iterable[tuple[Any, object]], path: Path) -> list[Skeleton]:
+        pairs = []
+        for name, child in items:
+            if isinstance(name, np.integer | np.str_):
+                name = name.item()
+            if type(name) is str or type(name) is int:
+                pairs.append([_value(name), self.visit(child, (*path, name))])
+            else:
+                self._refuse(
+                    (*path, str(name)),
+                    f"its dict key is a {type(name).__name__}. Use text or an integer.",
+                )
+        return pairs
+
+    def _leaf(self, leaf: Any, path: Path) -> Skeleton:
+        key = "/".join(map(str, path))
+        if self._as_array is None:
+            leaf = leaf.item() if isinstance(leaf, np.generic) else leaf
+        elif self._paths.setdefault(key, path) is not path:
+            both = f"{_subscripts(self._paths[key])} and {_subscripts(path)}"
+            self._collisions[key] = f"{both} would share this key. Rename one of them."
+        if leaf is None or type(leaf) in (bool, int, float, complex, str, bytes):
+            return _value(leaf)
+        if self._as_array is not None:
+            if isinstance(leaf, np.str_ | np.bytes_):
+                return _value(leaf[:])
+            array = leaf if isinstance(leaf, np.ndarray | np.generic) else self._as_array(leaf)
+            if array is not None:
+                return self._tensor(array, key, path)
+        if isinstance(leaf, Mapping):
+            advice = "Convert it with dict()."
+        elif hasattr(leaf, "__array__"):
+            advice = "Convert it with " + ("numpy.asarray()." if self._as_array else "tolist().")
+        else:
+            advice = "Convert it to containers, numbers or text, or leave it out."
+        return self._refuse(path, f"it is a {type(leaf).__name__}. {advice}")
+
+    def _tensor(self, leaf: Any, key: str, path: Path) -> Skeleton:
+        if type(leaf) is not np.ndarray and hasattr(leaf, "mask"):
+            return self._refuse(path, "its mask would be lost. Save data and mask separately.")
+        array = np.asarray(leaf)
+        name = dtypes.dtype_name(array.dtype)
+        if name is None:
+            return self._refuse(path, f"its dtype is {array.dtype}. Cast it to a numeric type.")
+        if name != dtypes.STRING:
+            self.tensors[key] = array
+            return {"scalar" if isinstance(leaf, np.generic) else "tensor": key}
+        try:
+            self.tensors[key] = dtypes.as_strings(array)
+        except ValueError as error:
+            return self._refuse(path, f"{error}. Give it a numeric dtype, or leave it out.")
+        kind = array.dtype.kind
+        if kind == "O":
+            texts = {isinstance(item, str) for item in array.flat}
+            if len(texts) > 1:
+                return self._refuse(path, "it mixes text and bytes. Make it all one or the other.")
+            if True not in texts:
+                return {"tensor": key}
+        width = {"S": array.itemsize, "U": array.itemsize // 4}.get(kind, "")
+        return {"strings": [key, f"{kind}{width}"]}
+
+    def _refuse(self, path: Path, problem: str) -> Skeleton:
+        self._unstorable["/".join(map(str, path))] = problem
+        return None
+
+
+def _subscripts(path: Path) -> str:
+    return "tree" + "".join(f"[{part!r}]" for part in path)
+
+
+def _value(value: Any) -> Skeleton:
+    """Keep as it is whatever every JSON parser returns exactly, and tag the rest."""
+    if isinstance(value, int) and abs(value) > 2**53:
+        return {"int": hex(value)}
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": struct.pack(">d", value).hex()}
+    if isinstance(value, complex):
+        return {"complex": [_value(value.real), _value(value.imag)]}
+    if isinstance(value, bytes):
+        return {"bytes": base64.b64encode(value).decode()}
+    return value
+
+
+def unflatten(skeleton: Skeleton, tensors: Mapping[str, Array]) -> Any:
+    """Return the tree that was flattened. Raises ValueError if the skeleton is malformed."""
+    try:
+        return _Builder(tensors).build(skeleton, 0)
+    except (LookupError, TypeError, AttributeError, ArithmeticError, struct.error) as error:
+        raise ValueError(f"a node is malformed ({type(error).__name__}: {error})") from error
+
+
+class _Builder:
+    def __init__(self, tensors: Mapping[str, Array]) -> None:
+        self._tensors = tensors
+        self._classes: dict[tuple[str, str, tuple[str, ...]], Any] = {}
+
+    def build(self, node: Skeleton, depth: int) -> Any:
+        if not isinstance(node, dict | list):
+            return node
+        if depth > MAX_DEPTH or not isinstance(node, dict):
+            raise ValueError("a node is nested too deep or has no tag")
+        ((tag, body),) = node.items()
+        depth += 1
+        if tag == "tensor":
+            return self._tensors[body]
+        if tag in _MAPPINGS:
+            items = {self.build(name, depth): self.build(child, depth) for name, child in body}
+            return _MAPPINGS[tag](items)
+        if tag in _SEQUENCES:
+            return _SEQUENCES[tag](self.build(child, depth) for child in body)
+        match tag:
+            case "named_tuple":
+                identity = (body["module"], body["name"], tuple(name for name, _ in body["items"]))
+                if identity not in self._classes:
+                    self._classes[identity] = _named_tuple_class(*identity)
+                values = [self.build(child, depth) for _, child in body["items"]]
+                return tuple.__new__(self._classes[identity], values)
+            case "scalar":
+                return self._tensors[body][()]
+            case "strings":
+                return _typed_strings(self._tensors[body[0]], body[1])
+            case "int":
+                return int(body, 16)
+            case "float":
+                return struct.unpack(">d", bytes.fromhex(body))[0]
+            case "complex":
+                return complex(self.build(body[0], depth), self.build(body[1], depth))
+            case "bytes":
+                return base64.b64decode(body, validate=True)
+        raise ValueError(f"{tag!r} is not a known kind of node")
+
+
+def _named_tuple_class(module: str, name: str, fields: tuple[str, ...]) -> Any:
+    """Return the class if this process has defined it, and otherwise a look-alike."""
+    found = None
+    classes: list[Any] = tuple.__subclasses__()
+    for kind in classes:
+        classes.extend(type.__subclasses__(kind))
+        identity = (kind.__module__, kind.__qualname__, getattr(kind, "_fields", None))
+        if identity == (module, name, fields):
+            found = kind  # The last is the newest, where a notebook has defined it again.
+    if found is not None:
+        return found
+    try:
+        return collections.namedtuple(name.rpartition(".")[2], fields, rename=True)
+    except ValueError:
+        return collections.namedtuple("NamedTuple", fields, rename=True)
+
+
+def _typed_strings(array: Array, dtype: str) -> Array:
+    match = re.fullmatch(r"([SU])(\d{1,9})|[OT]", dtype)
+    if match is None:
+        raise ValueError(f"{dtype!r} is not a string dtype")
+    items = [item if dtype[0] == "S" else item.decode() for item in array.flat]
+    if match[1]:
+        # The width only pads: it may neither cut an element nor ask for any amount of memory.
+        longest = max(map(len, items), default=0)
+        dtype = f"{match[1]}{max(longest, min(int(match[2]), 4096))}"
+    return np.array(items, dtype).reshape(array.shape)
+
+
+def _leaves(skeleton: Skeleton) -> Iterator[tuple[Path, str, Skeleton]]:
+    """Give the path, the tag and the node of every leaf."""
+    pending: list[tuple[Skeleton, Path]] = [(skeleton, ())]
+    for node, path in pending:
+        ((tag, body),) = node.items() if isinstance(node, dict) else (("", node),)
+        if len(path) > MAX_DEPTH:
+            raise ValueError("its tree is nested too deep")
+        if tag in _SEQUENCES:
+            pending.extend((child, (*path, i)) for i, child in enumerate(body))
+        elif tag in _MAPPINGS or tag == "named_tuple":
+            items = body["items"] if tag == "named_tuple" else body
+            pending.extend((child, (*path, unflatten(name, {}))) for name, child in items)
+        else:
+            yield path, tag, node
+
+
+def other_leaves(skeleton: Skeleton) -> list[str]:
+    """Return the keys of the leaves that are not tensors, which only a tree can hold."""
+    paths = (path for path, tag, _ in _leaves(skeleton) if tag not in _TENSOR_TAGS)
+    return ["/".join(map(str, path)) for path in paths]
+
+
+def check_skeleton(skeleton: Skeleton, keys: Container[str]) -> None:
+    """Raise if a skeleton from a file is malformed, or needs a tensor that is not in `keys`."""
+    for _, tag, node in _leaves(skeleton):
+        if tag not in _TENSOR_TAGS:
+            unflatten(node, {})
+        elif (key := node[tag][0] if tag == "strings" else node[tag]) not in keys:
+            raise ValueError(f"its tree needs {key!r}, which is not among its tensors")
