@@ -1,5 +1,6 @@
 """Bytes to tensors and back. A format is one module behind `Reader`, `Writer` and `Format`."""
 
+from tensorkeep.executor import Task
 from tensorkeep.formats.index import Index, Origin
 from tensorkeep.formats.reader import Reader, ReadItem
 from tensorkeep.formats.registry import Format
@@ -14,6 +15,7 @@ __all__ = [
     "ReadItem",
     "Reader",
     "Storage",
+    "Task",
     "WriteOptions",
     "Writer",
 ]

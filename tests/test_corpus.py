@@ -1,0 +1,73 @@
+"""Real checkpoints, against the answers of the frameworks that wrote them."""
+
+import os
+import warnings
+
+import pytest
+
+import tensorkeep as tk
+from tests.support import GRAPH, assert_same, assert_tensors, corpus_cases, digest
+
+TENSORFLOW = ("tf-bundle", "saved-model")
+BUNDLES = corpus_cases("made", "public", where=lambda e: e["format"] in TENSORFLOW)
+OBJECT_BASED = corpus_cases("made", "public", where=lambda e: "names_to_keys" in e)
+
+
+@pytest.mark.parametrize("case", BUNDLES)
+def test_gives_its_answers_before_and_after_conversion(case, tmp_path):
+    with tk.open(case.path) as checkpoint:
+        assert checkpoint.format == case.expected["format"]
+        if "resolves_to" in case.expected:
+            assert checkpoint.path == str(case.folder / case.expected["resolves_to"])
+    assert_tensors(case.path, case.expected["tensors"])
+    tk.verify(case.path)
+    tk.convert(case.path, tmp_path / "native")
+    assert_tensors(tmp_path / "native", case.expected["tensors"])
+    assert_same(tk.load(tmp_path / "native"), tk.load(case.path))
+
+
+@pytest.mark.parametrize("case", OBJECT_BASED)
+def test_key_mapping_is_tensorflows(case, tmp_path):
+    ambiguous = case.expected.get("ambiguous_names", {})
+    tk.convert(case.path, tmp_path / "native")
+    for path in (case.path, tmp_path / "native"):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            mapping = tk.object_graph_key_mapping(path)
+        assert (mapping, mapping.ambiguous) == (case.expected["names_to_keys"], ambiguous)
+        assert len(caught) == bool(ambiguous)
+        assert all(repr(name) in str(caught[0].message) for name in ambiguous)
+
+
+@pytest.mark.parametrize("case", OBJECT_BASED)
+def test_conversion_to_names_keeps_every_tensor(case, tmp_path):
+    answers, ambiguous = case.expected["tensors"], case.expected.get("ambiguous_names", {})
+    if any(ambiguous):
+        with pytest.raises(tk.AmbiguousError):
+            tk.convert(case.path, tmp_path / "named", keys="names")
+    tk.convert(case.path, tmp_path / "named", keys="names", ambiguous="paths")
+    named = tk.load(tmp_path / "named")
+    assert len(named) == len(answers) - 1
+    assert GRAPH not in named
+    for name, key in case.expected["names_to_keys"].items():
+        if name and name not in ambiguous:
+            assert digest(named[name]) == answers[key]["sha256"]
+
+
+@pytest.mark.parametrize("case", corpus_cases("state-files"))
+def test_state_file_gives_its_fields(case):
+    state = tk.get_checkpoint_state(case.folder)
+    assert state.model_checkpoint_path == case.expected["model_checkpoint_path"]
+    assert state.all_model_checkpoint_paths == case.expected["all_model_checkpoint_paths"]
+
+
+@pytest.mark.parametrize("case", corpus_cases("state-files"))
+def test_state_file_leads_to_the_bundle_beside_it(case, tmp_path):
+    from tests.support import case as sample
+
+    folder = case.copied_to(tmp_path / "run").folder
+    name = case.expected["model_checkpoint_path"].replace("\\", "/").rpartition("/")[2]
+    for file in sample("tf-strings").folder.glob("strings.ckpt.*"):
+        for prefix in (name, "decoy-9999"):
+            (folder / file.name.replace("strings.ckpt", prefix)).write_bytes(file.read_bytes())
+    assert tk.open(folder).path == os.path.join(folder, name)

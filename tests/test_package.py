@@ -1,0 +1,58 @@
+import pickle
+import re
+import shlex
+import shutil
+
+import pytest
+
+import tensorkeep as tk
+from tests.support import ROOT, run_python
+
+HEAVY = {"tensorflow", "torch", "jax", "keras", "tensorstore", "ml_dtypes", "rich"}
+
+
+def modules_after(code, **options):
+    result = run_python(
+        "-c", f"import sys, tensorkeep as tk; {code}; print(*sys.modules)", **options
+    )
+    assert result.returncode == 0, result.stderr
+    return set(result.stdout.split())
+
+
+def test_heavy_modules_load_only_when_needed(tmp_path):
+    assert not modules_after("pass") & {*HEAVY, "numpy"}
+    work = f"tk.convert({str(ROOT / 'examples/mlp')!r}, 'a', keys='names'); tk.load('a')"
+    listing = f"tk.open({str(ROOT / 'tests/data/tf-narrow-dtypes')!r}).tensors"
+    assert not modules_after(f"{work}; {listing}", cwd=tmp_path) & HEAVY
+
+
+@pytest.mark.parametrize("name", tk.__all__)
+def test_every_public_name_is_documented(name):
+    assert getattr(tk, name).__doc__
+    assert re.search(rf"\b{name}\b", (ROOT / "docs" / "usage.md").read_text("utf-8"))
+
+
+@pytest.mark.parametrize("name", [name for name in tk.__all__ if name.endswith("Error")])
+def test_errors_share_a_base_stay_text_and_cross_processes(name):
+    error = pickle.loads(pickle.dumps(getattr(tk, name)("a\x1b[2J", path="p")))
+    assert isinstance(error, tk.CheckpointError)
+    assert (str(error), error.path) == ("a\\x1b[2J", "p")
+
+
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{p.name}" for p in ROOT.glob("docs/*.md"))])
+def test_the_examples_of_a_page_run(page, tmp_path):
+    """Run a page's tensorkeep commands and Python blocks in order, writing its TOML files first."""
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    text, script = (ROOT / page).read_text("utf-8"), ["import subprocess, sys"]
+    for language, block in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
+        if language == "python":
+            script.append(block)
+        elif language == "toml":
+            (tmp_path / block.split()[1]).write_text(block, "utf-8")
+        elif language == "sh":
+            lines = (line for line in block.splitlines() if line.startswith("tensorkeep "))
+            for words in (shlex.split(line, comments=True) for line in lines):
+                script.append(f"subprocess.run([sys.executable, '-m', *{words}], check=True)")
+    (tmp_path / "page.py").write_text("\n".join(script), "utf-8")
+    result = run_python("page.py", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr

@@ -1,0 +1,89 @@
+import contextlib
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import tensorkeep as tk
+from tests.support import AT, ROOT, case, flip_bit, run_python
+
+OBJECTS = case("pair-mlp-objects")
+
+
+def cli(*arguments, status=0, **options):
+    result = run_python("-m", "tensorkeep", *arguments, **options)
+    assert result.returncode == status, result.stderr
+    assert "Traceback" not in result.stderr
+    return result
+
+
+def test_inspect_shows_keys_names_dtypes_shapes_sizes_and_totals():
+    lines = [" ".join(line.split()) for line in cli("inspect", OBJECTS.folder).stdout.splitlines()]
+    assert f"model/layer_with_weights-0/kernel{AT} hidden1/kernel float32 [6, 6] 144 B" in lines
+    assert lines[-1].startswith("Total: 23 tensors")
+
+
+def test_inspect_as_json():
+    listing = json.loads(cli("inspect", OBJECTS.path, "--json").stdout)
+    assert (listing["format"], listing["totals"]["tensors"]) == ("tf-bundle", 23)
+    assert listing["tensors"][f"step{AT}"] == {
+        "name": "global_step",
+        "dtype": "int64",
+        "shape": [],
+        "bytes": 8,
+    }
+
+
+def test_keys_stay_text_in_any_terminal(tmp_path):
+    tk.save(tmp_path, {"\x1b[2J[red]é\n\udcff": np.ones(1)})
+    output = cli("inspect", tmp_path, env={"PYTHONIOENCODING": "ascii"}).stdout
+    assert r"\x1b[2J[red]\xe9\n\udcff" in output
+
+
+def test_inspect_lists_the_index_even_without_the_data(tmp_path):
+    source = OBJECTS.copied_to(tmp_path / "source")
+    for file in source.folder.glob("*.data-*"):
+        file.unlink()
+    result = cli("inspect", source.path, status=1)
+    assert f"step{AT}" in result.stdout
+    assert "data file is missing" in result.stderr
+
+
+def test_convert_then_verify(tmp_path):
+    target = tmp_path / "out" / "mlp"
+    result = cli("convert", OBJECTS.path, target, "--keys", "names", "--compression", "zstd")
+    assert ("22 tensors" in result.stdout, result.stderr) == (True, "")
+    assert "hidden1/kernel" in tk.load(target)
+    assert "--overwrite" in cli("convert", OBJECTS.path, target, status=1).stderr
+    cli("convert", OBJECTS.path, target, "--overwrite")
+    assert cli("verify", target).stdout.startswith("OK")
+    flip_bit(next(target.rglob("c.0")), 1000)
+    result = cli("verify", target, status=1)
+    assert (result.stdout, "c.0" in result.stderr) == ("", True)
+
+
+def test_refusals_exit_with_1_and_wrong_usage_with_2(tmp_path):
+    ambiguous = ("convert", case("tf2-tied-cycle-unnamed").path, tmp_path, "--keys", "names")
+    assert "--ambiguous paths" in cli(*ambiguous, status=1).stderr
+    cli(*ambiguous, "--ambiguous", "paths")
+    cli("inspect", tmp_path / "absent", status=1)
+    cli("convert", "a", "b", "--keys", "nonsense", status=2)
+    assert tk.__version__ in cli("--version").stdout
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs a pseudo-terminal")
+def test_a_terminal_gets_a_progress_bar(tmp_path):
+    ours, theirs = os.openpty()
+    command = [sys.executable, "-m", "tensorkeep", "convert", OBJECTS.path, tmp_path]
+    environment = {**os.environ, "TERM": "xterm", "PYTHONPATH": str(ROOT)}
+    shown = b""
+    with subprocess.Popen(command, stderr=theirs, env=environment), contextlib.suppress(OSError):
+        os.close(theirs)
+        while data := os.read(ours, 4096):
+            shown += data
+    os.close(ours)
+    assert b"Converting" in shown
+    assert b"100%" in shown
