@@ -1,6 +1,6 @@
 """Time a durable save and a verified load of GPT-2-shaped weights, beside safetensors.
 
-    python benchmarks/save_load.py [--runs 9] [--directory DIR]
+    python benchmarks/save_load.py [--runs 15] [--directory DIR]
 
 The libraries take turns in one process, and swap places each run. Every save goes to a new path
 and ends with the data synced. Every load is from the page cache, ends with the bytes in private
@@ -59,28 +59,39 @@ LIBRARIES = {
 }
 
 
-def time_once(library: str, weights: Weights, parent: str | None) -> dict[str, float]:
-    save, load = LIBRARIES[library]
-    folder = Path(tempfile.mkdtemp(dir=parent))
-    try:
-        os.sync()  # Neither library pays for the other's deletions.
-        began = time.perf_counter()
-        save(folder / "weights", weights)
-        saved = time.perf_counter()
-        result = load(folder / "weights")
-        loaded = time.perf_counter()
-        if result.keys() != weights.keys() or not all(
-            np.array_equal(result[key], value) for key, value in weights.items()
-        ):
-            sys.exit(f"{library} loaded other values than it saved")
-    finally:
-        shutil.rmtree(folder)
-    return {"save": saved - began, "load": loaded - saved}
+def time_save(library: str, path: Path, weights: Weights) -> float:
+    shutil.rmtree(path.parent, ignore_errors=True)
+    path.parent.mkdir()
+    os.sync()  # No library pays for a deletion.
+    began = time.perf_counter()
+    LIBRARIES[library][0](path, weights)
+    return time.perf_counter() - began
+
+
+def time_load(library: str, path: Path, weights: Weights) -> float:
+    began = time.perf_counter()
+    result = LIBRARIES[library][1](path)
+    seconds = time.perf_counter() - began
+    if result.keys() != weights.keys() or not all(
+        np.array_equal(result[key], value) for key, value in weights.items()
+    ):
+        sys.exit(f"{library} loaded other values than it saved")
+    return seconds
+
+
+def report(work: str, times: dict[str, list[float]]) -> bool:
+    """Print the figures, and return whether the target is met."""
+    for library, seconds in times.items():
+        spread = f"{min(seconds):.3f} to {max(seconds):.3f}"
+        print(f"{work}  {library:12} {statistics.median(seconds):.3f} s  ({spread})")
+    ratio = statistics.median(times["tensorkeep"]) / statistics.median(times["safetensors"])
+    print(f"{work}  {'ratio':12} {ratio:.2f}     (target: at most {TARGETS[work]})")
+    return ratio <= TARGETS[work]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--runs", type=int, default=9)
+    parser.add_argument("--runs", type=int, default=15)
     parser.add_argument("--directory", help="a folder on the disk to measure (default: temporary)")
     arguments = parser.parse_args()
 
@@ -88,25 +99,17 @@ def main() -> int:
     megabytes = sum(value.nbytes for value in weights.values()) / 1e6
     print(f"{len(weights)} tensors, {megabytes:.0f} MB; {os.cpu_count()} cores", end="; ")
     print(f"Python {platform.python_version()}, safetensors {safetensors.__version__}")
-    times: dict[str, list[dict[str, float]]] = {library: [] for library in LIBRARIES}
-    for run in range(arguments.runs + 1):
-        for library in list(LIBRARIES)[:: 1 if run % 2 else -1]:
-            measured = time_once(library, weights, arguments.directory)
-            if run:  # The first run pays for imports.
-                times[library].append(measured)
-
-    missed = False
-    for work, target in TARGETS.items():
-        medians = {}
-        for library, runs in times.items():
-            seconds = [run[work] for run in runs]
-            medians[library] = statistics.median(seconds)
-            spread = f"{min(seconds):.3f} to {max(seconds):.3f}"
-            print(f"{work}  {library:12} {medians[library]:.3f} s  ({spread})")
-        ratio = medians["tensorkeep"] / medians["safetensors"]
-        missed |= ratio > target
-        print(f"{work}  {'ratio':12} {ratio:.2f}     (target: at most {target})")
-    return int(missed)
+    met = True
+    with tempfile.TemporaryDirectory(dir=arguments.directory) as folder:
+        for work, measure in (("save", time_save), ("load", time_load)):
+            times: dict[str, list[float]] = {library: [] for library in LIBRARIES}
+            for run in range(arguments.runs + 1):
+                for library in list(LIBRARIES)[:: 1 if run % 2 else -1]:
+                    seconds = measure(library, Path(folder, library, "weights"), weights)
+                    if run:  # The first run pays for imports.
+                        times[library].append(seconds)
+            met &= report(work, times)
+    return 0 if met else 1
 
 
 if __name__ == "__main__":

@@ -54,8 +54,9 @@ def batches(
 
 
 def _default_threads() -> int:
-    # Threads that wait for the disk need no core, so even a small machine gets four.
-    return min(16, max(4, os.cpu_count() or 1))
+    # More threads than cores made loads slower, but one should compute while another waits.
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(16, max(2, cores or 1))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

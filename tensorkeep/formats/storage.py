@@ -31,6 +31,8 @@ PathLike = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
 #: Moved at a time, so that the checksum finds the bytes still in the processor's cache.
 _STRIDE_BYTES = 1 << 20
+#: Syncs only wait, and those that wait together can share a flush of the disk.
+_SYNC_THREADS = 16
 
 _NEXT_STEPS = {
     errno.ENOSPC: "Free some space or choose another disk.",
@@ -228,7 +230,7 @@ class Storage:
 
     def sync(self, paths: Iterable[str]) -> None:
         """Make files durable, and the names in directories."""
-        Executor().run(Task.of(partial(self._sync, path)) for path in paths)
+        Executor(threads=_SYNC_THREADS).run(Task.of(partial(self._sync, path)) for path in paths)
 
     def _sync(self, path: str, *, barrier: bool = False) -> None:
         directory = self.kind(path) == "directory"
