@@ -11,14 +11,20 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AmbiguousError",
+    "BaseSaverBuilder",
+    "BulkSaverBuilder",
+    "Cast",
+    "Checkpoint",
     "CheckpointError",
     "CheckpointExistsError",
     "CheckpointNotFoundError",
     "CheckpointState",
     "CheckpointWarning",
+    "Concatenate",
     "ConvertReport",
     "CorruptCheckpointError",
     "Device",
+    "Drop",
     "FailedPreconditionError",
     "InterruptedRestoreError",
     "InvalidArgumentError",
@@ -28,37 +34,66 @@ __all__ = [
     "MismatchError",
     "MissingKeyError",
     "MissingVariablesError",
+    "Module",
+    "MultiDeviceSaver",
     "NoObjectGraphError",
     "ObjectGraph",
     "OpenCheckpoint",
+    "PartitionedVariable",
     "Region",
+    "Rename",
+    "Reorder",
+    "Reroot",
+    "Reshape",
     "ResourceExhaustedError",
+    "RestoreAssertionError",
+    "RestoreStatus",
+    "Rule",
+    "RuleError",
     "Saver",
+    "Select",
     "Session",
     "SessionConfig",
+    "Split",
     "StorageError",
+    "StripOptimizer",
     "TensorInfo",
+    "Transpose",
     "UnsupportedFormatError",
+    "UseEma",
     "Variable",
     "VerifyReport",
     "convert",
     "get_checkpoint_state",
+    "latest_checkpoint",
     "load",
+    "load_rules",
     "object_graph_key_mapping",
     "open",
     "save",
+    "saver_from_object_based_checkpoint",
     "verify",
 ]
 
 #: The module of each name that is not in `errors`.
 _HOMES = {
-    "formats.bundle.state": "CheckpointState",
+    "formats.state": "CheckpointState",
     "graph_mapping": "KeyMapping ObjectGraph",
+    "graph_mapping.rules": (
+        "Cast Concatenate Drop Rename Reorder Reroot Reshape "
+        "Rule Select Split StripOptimizer Transpose UseEma"
+    ),
     "regions": "Region",
-    "runtime": "Device Session SessionConfig Variable",
-    "saver.conversion": "ConvertReport convert",
-    "saver.name_based": "Saver get_checkpoint_state",
+    "runtime": "Device PartitionedVariable Session SessionConfig Variable",
+    "saver.bridge": "saver_from_object_based_checkpoint",
+    "saver.conversion": "ConvertReport convert load_rules",
+    "saver.history": "get_checkpoint_state latest_checkpoint",
+    "saver.name_based": "MultiDeviceSaver Saver",
+    "saver.object_based": "Checkpoint",
+    "saver.object_restore": "RestoreStatus",
+    "saver.objects": "Module",
     "saver.opened": "OpenCheckpoint object_graph_key_mapping open",
+    "saver.strategies": "BaseSaverBuilder BulkSaverBuilder",
     "saver.trees": "load save",
     "saver.verification": "VerifyReport verify",
     "tensors": "TensorInfo",
@@ -82,20 +117,42 @@ if TYPE_CHECKING:
         MissingVariablesError,
         NoObjectGraphError,
         ResourceExhaustedError,
+        RestoreAssertionError,
+        RuleError,
         StorageError,
         UnsupportedFormatError,
     )
-    from tensorkeep.formats.bundle.state import CheckpointState
+    from tensorkeep.formats.state import CheckpointState
     from tensorkeep.graph_mapping import KeyMapping, ObjectGraph
+    from tensorkeep.graph_mapping.rules import (
+        Cast,
+        Concatenate,
+        Drop,
+        Rename,
+        Reorder,
+        Reroot,
+        Reshape,
+        Rule,
+        Select,
+        Split,
+        StripOptimizer,
+        Transpose,
+        UseEma,
+    )
     from tensorkeep.regions import Region
-    from tensorkeep.runtime import Device, Session, SessionConfig, Variable
-    from tensorkeep.saver.conversion import ConvertReport, convert
-    from tensorkeep.saver.name_based import Saver, get_checkpoint_state
+    from tensorkeep.runtime import Device, PartitionedVariable, Session, SessionConfig, Variable
+    from tensorkeep.saver.bridge import saver_from_object_based_checkpoint
+    from tensorkeep.saver.conversion import ConvertReport, convert, load_rules
+    from tensorkeep.saver.history import get_checkpoint_state, latest_checkpoint
+    from tensorkeep.saver.name_based import MultiDeviceSaver, Saver
+    from tensorkeep.saver.object_based import Checkpoint
+    from tensorkeep.saver.object_restore import RestoreStatus
+    from tensorkeep.saver.objects import Module
     from tensorkeep.saver.opened import OpenCheckpoint, object_graph_key_mapping, open
+    from tensorkeep.saver.strategies import BaseSaverBuilder, BulkSaverBuilder
     from tensorkeep.saver.trees import load, save
     from tensorkeep.saver.verification import VerifyReport, verify
     from tensorkeep.tensors import TensorInfo
-
 else:
 
     def __getattr__(name: str) -> object:

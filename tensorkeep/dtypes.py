@@ -66,6 +66,35 @@ def dtype_name(dtype: np.dtype[Any]) -> str | None:
     return dtype.name if dtype.name in ITEM_SIZES else None
 
 
+def is_floating(name: str) -> bool:
+    return "float" in name
+
+
+def cast(array: Array, name: str) -> Array:
+    """Return a new array of the dtype `name`. Raises ValueError if that does more than round."""
+    dtype = numpy_dtype(name)
+    if array.dtype.kind == "c" and dtype.kind != "c":
+        raise ValueError(f"complex numbers do not fit in {name}")
+    # The narrow types have no casts among themselves, and few functions. This one is exact.
+    wide = array.astype(np.float32) if dtype_name(array.dtype) in _ML_DTYPES else array
+    with np.errstate(all="ignore"):
+        result: Array = wide.astype(dtype, order="C")
+        back = result.astype(np.float32) if name in _ML_DTYPES else result
+        if is_floating(name) or dtype.kind == "c":
+            wrong = (np.isnan(wide) != np.isnan(back)) | (np.isinf(wide) != np.isinf(back))
+            if name in _ML_DTYPES:  # Those without an infinity saturate instead.
+                import ml_dtypes
+
+                wrong |= np.isfinite(wide) & (
+                    np.abs(wide) > 1.25 * float(ml_dtypes.finfo(dtype).max)
+                )
+        else:
+            wrong = (back != wide) | (back.astype(wide.dtype) != wide)
+    if wrong.any():
+        raise ValueError(f"the value {wide[wrong].flat[0]} does not fit in {name}")
+    return result
+
+
 def as_strings(array: Array) -> Array:
     """Return an object array of bytes, with text as UTF-8. Raises ValueError for anything else."""
     out = np.empty(array.size, object)

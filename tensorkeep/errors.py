@@ -118,12 +118,20 @@ class InterruptedRestoreError(CheckpointError, RuntimeError):
         self.changed = tuple(changed)
 
 
+class RestoreAssertionError(CheckpointError, AssertionError):
+    """A restore matched less than the caller asserted."""
+
+
 class InvalidArgumentError(CheckpointError, ValueError):
     """An argument has a value that cannot be honoured."""
 
 
 class InvalidTypeError(InvalidArgumentError, TypeError):
     """An argument, or a leaf of a tree, has a type that cannot be used."""
+
+
+class RuleError(InvalidArgumentError):
+    """A rule is malformed, matches nothing, collides or cannot be applied."""
 
 
 class FailedPreconditionError(CheckpointError, RuntimeError):

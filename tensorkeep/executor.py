@@ -8,6 +8,8 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
+from tensorkeep.errors import InvalidTypeError
+
 _T = TypeVar("_T")
 
 #: Called with the bytes done and the bytes in all, from any thread but one call at a time.
@@ -34,6 +36,18 @@ class Task:
             yield nbytes
 
         return Task(steps(), nbytes, memory_bytes)
+
+
+def lane(tasks: Iterable[Task]) -> Task:
+    """Join tasks into one that runs them in turn."""
+    joined = list(tasks)
+
+    def steps() -> Steps:
+        for task in joined:
+            yield from task.steps
+
+    memory_bytes = max((task.memory_bytes for task in joined), default=0)
+    return Task(steps(), sum(task.nbytes for task in joined), memory_bytes)
 
 
 def batches(
@@ -70,6 +84,10 @@ class Executor:
     threads: int = 0
     memory_bytes: int = 96 << 20
     progress: Progress | None = None
+
+    def __post_init__(self) -> None:
+        if self.progress is not None and not callable(self.progress):
+            raise InvalidTypeError("progress must be a function of the bytes done and in all.")
 
     def run(self, tasks: Iterable[Task]) -> None:
         """Run every task, or raise the first failure once no task is running any more."""

@@ -16,7 +16,12 @@ _SCHEMA = {
     "Extent": ["1 int64 start", "2 int64 length"],
     "Slice": ["1 repeated Extent extent"],
     "Versions": ["1 int32 producer", "2 int32 min_consumer", "3 repeated int32 bad_consumers"],
-    "BundleHeader": ["1 int32 num_shards", "2 int32 endianness", "3 Versions version"],
+    "BundleHeader": [
+        "1 int32 num_shards",
+        "2 int32 endianness",
+        "3 Versions version",
+        "74107 bytes tensorkeep_notes",  # Ours, numbered far from TensorFlow's fields.
+    ],
     "BundleEntry": [
         "1 int32 dtype",
         "2 Shape shape",
@@ -40,6 +45,7 @@ _SCHEMA = {
         "1 repeated Edge children",
         "2 repeated Attribute attributes",
         "3 repeated Slot slot_variables",
+        "4 bytes registered_saver",  # A message, which we only carry.
     ],
     "ObjectGraph": ["1 repeated Node nodes"],
 }
@@ -98,6 +104,12 @@ def parse_text(name: str, text: str) -> Any:
         raise ValueError(str(error)[:300]) from error
 
 
+def format_text(message: Any) -> str:
+    from google.protobuf import text_format
+
+    return text_format.MessageToString(message, as_utf8=False)
+
+
 def to_text(data: bytes) -> str:
     """Decode a name. TensorFlow allows any bytes in one, so those outside UTF-8 are kept too."""
     return data.decode("utf-8", "surrogateescape")
@@ -105,3 +117,11 @@ def to_text(data: bytes) -> str:
 
 def from_text(text: str) -> bytes:
     return text.encode("utf-8", "surrogateescape")
+
+
+def survives(text: str) -> bool:
+    """Tell whether `text` comes back the same from being stored as bytes."""
+    try:
+        return to_text(from_text(text)) == text
+    except UnicodeEncodeError:
+        return False

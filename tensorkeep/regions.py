@@ -29,8 +29,17 @@ class Region:
     shape: Shape
 
     def __post_init__(self) -> None:
-        if len(self.start) != len(self.shape) or min((*self.start, *self.shape, 0)) < 0:
-            raise InvalidArgumentError(f"start {self.start} and shape {self.shape} make no region")
+        try:
+            start, shape = (tuple(map(operator.index, each)) for each in (self.start, self.shape))
+        except TypeError:
+            start, shape = (), (-1,)
+        if len(start) != len(shape) or min((*start, *shape, 0)) < 0:
+            raise InvalidArgumentError(
+                f"start {self.start} and shape {self.shape} make no region. "
+                "Give two equally long tuples of integers from 0 up."
+            )
+        object.__setattr__(self, "start", start)
+        object.__setattr__(self, "shape", shape)
 
     @staticmethod
     @lru_cache(maxsize=1024)
@@ -106,6 +115,25 @@ def slab_shape(shape: Shape, itemsize: int) -> Shape:
     sides = [-(-length // count) for count in range(fewest, 2 * min(fewest, 8) + fewest)]
     side = next((s for s in sides if -length % s <= length // 100), min(sides))
     return (1,) * axis + (side, *rest)
+
+
+def are_slabs(regions: Sequence[Region], shape: Shape) -> bool:
+    """Tell whether `regions` are contiguous, and follow one another through `shape` in C order."""
+    position = 0
+    for region in regions:
+        first = 0
+        for start, side in zip(region.start, shape, strict=True):
+            first = first * side + start
+        if first != position or not is_prefix(region.shape, shape):
+            return False
+        position += region.size
+    return position == math.prod(shape)
+
+
+def is_prefix(shape: Shape, outer: Shape) -> bool:
+    """Tell whether a box of `shape` is contiguous within an array of the shape `outer`."""
+    axis = next((a for a, side in enumerate(shape) if side != 1), len(shape))
+    return shape[axis + 1 :] == outer[axis + 1 :]
 
 
 def find_overlap(regions: Sequence[Region]) -> tuple[Region, Region] | None:

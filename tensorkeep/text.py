@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 
 
@@ -24,6 +25,11 @@ def bullets(lines: Iterable[str]) -> str:
     return "".join(f"\n  {printable(line)}" for line in lines) + "\n"
 
 
+def natural_order(text: str) -> list[str]:
+    """A sort key under which ckpt-90 comes before ckpt-500."""
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", text)]
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
@@ -35,3 +41,7 @@ def byte_size(nbytes: int) -> str:
             break
         size /= 1024
     return f"{nbytes} B" if unit == "B" else f"{size:.1f} {unit}"
+
+
+def tensors_and_size(count: int, nbytes: int) -> str:
+    return f"{counted(count, 'tensor')} ({byte_size(nbytes)})"

@@ -115,7 +115,11 @@ class _Flattener:
     def _leaf(self, leaf: Any, path: Path) -> Skeleton:
         key = "/".join(map(str, path))
         if self._as_array is None:
-            leaf = leaf.item() if isinstance(leaf, np.generic) else leaf
+            leaf = (
+                leaf.item()
+                if isinstance(leaf, np.generic) and dtypes.dtype_name(leaf.dtype)
+                else leaf
+            )
         elif self._paths.setdefault(key, path) is not path:
             both = f"{_subscripts(self._paths[key])} and {_subscripts(path)}"
             self._collisions[key] = f"{both} would share this key. Rename one of them."
@@ -129,7 +133,7 @@ class _Flattener:
                 return self._tensor(array, key, path)
         if isinstance(leaf, Mapping):
             advice = "Convert it with dict()."
-        elif hasattr(leaf, "__array__"):
+        elif hasattr(leaf, "__array__") and not isinstance(leaf, np.generic):
             advice = "Convert it with " + ("numpy.asarray()." if self._as_array else "tolist().")
         else:
             advice = "Convert it to containers, numbers or text, or leave it out."
@@ -275,10 +279,49 @@ def _leaves(skeleton: Skeleton) -> Iterator[tuple[Path, str, Skeleton]]:
             yield path, tag, node
 
 
-def other_leaves(skeleton: Skeleton) -> list[str]:
-    """Return the keys of the leaves that are not tensors, which only a tree can hold."""
-    paths = (path for path, tag, _ in _leaves(skeleton) if tag not in _TENSOR_TAGS)
-    return ["/".join(map(str, path)) for path in paths]
+def other_leaves(skeleton: Skeleton) -> dict[str, Skeleton]:
+    """Return the leaves that are not tensors, which only a tree can hold, by key."""
+    found = ((path, node) for path, tag, node in _leaves(skeleton) if tag not in _TENSOR_TAGS)
+    return {"/".join(map(str, path)): node for path, node in found}
+
+
+def edited(
+    skeleton: Skeleton, keys: Container[str], others: Mapping[str, Skeleton]
+) -> tuple[Skeleton, ...]:
+    """Return the skeleton with only the tensors `keys`, and with `others` as its other leaves.
+
+    The result is empty if nothing is left, or if a sequence would lose some items but not all,
+    which would move the rest to other keys.
+    """
+
+    def visit(node: Skeleton, path: Path) -> list[Skeleton]:
+        ((tag, body),) = node.items() if isinstance(node, dict) else (("", node),)
+        if tag in _TENSOR_TAGS:
+            return [node] if (body[0] if tag == "strings" else body) in keys else []
+        if tag in _SEQUENCES:
+            before = body
+            after = [x for i, child in enumerate(body) for x in visit(child, (*path, i))]
+        elif tag in _MAPPINGS or tag == "named_tuple":
+            before = body["items"] if tag == "named_tuple" else body
+            after = [[n, x] for n, child in before for x in visit(child, (*path, unflatten(n, {})))]
+        else:
+            key = "/".join(map(str, path))
+            return [others[key]] if key in others else []
+        if before and not after:
+            return []
+        if tag not in _MAPPINGS and len(after) != len(before):
+            raise IndexError
+        return [{tag: {**body, "items": after} if tag == "named_tuple" else after}]
+
+    try:
+        return tuple(visit(skeleton, ()))
+    except IndexError:
+        return ()
+
+
+def flat_dict(keys: Iterable[str], others: Mapping[str, Skeleton]) -> Skeleton:
+    """Return the skeleton of one dict that holds the tensors `keys` and the leaves `others`."""
+    return {"dict": [*([key, {"tensor": key}] for key in keys), *map(list, others.items())]}
 
 
 def check_skeleton(skeleton: Skeleton, keys: Container[str]) -> None:

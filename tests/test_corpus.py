@@ -7,6 +7,7 @@ import pytest
 
 import tensorkeep as tk
 from tests.support import GRAPH, assert_same, assert_tensors, corpus_cases, digest
+from tests.support import case as sample
 
 TENSORFLOW = ("tf-bundle", "saved-model")
 BUNDLES = corpus_cases("made", "public", where=lambda e: e["format"] in TENSORFLOW)
@@ -23,7 +24,9 @@ def test_gives_its_answers_before_and_after_conversion(case, tmp_path):
     tk.verify(case.path)
     tk.convert(case.path, tmp_path / "native")
     assert_tensors(tmp_path / "native", case.expected["tensors"])
-    assert_same(tk.load(tmp_path / "native"), tk.load(case.path))
+    tk.convert(tmp_path / "native", tmp_path / "back.ckpt")
+    assert_tensors(tmp_path / "back.ckpt", case.expected["tensors"])
+    assert_same(tk.load(tmp_path / "back.ckpt"), tk.load(case.path))
 
 
 @pytest.mark.parametrize("case", OBJECT_BASED)
@@ -54,6 +57,27 @@ def test_conversion_to_names_keeps_every_tensor(case, tmp_path):
             assert digest(named[name]) == answers[key]["sha256"]
 
 
+@pytest.mark.parametrize("case", BUNDLES)
+def test_a_checkpoint_is_its_own_template(case, tmp_path):
+    tk.convert(case.path, tmp_path, like=case.path)
+    assert_tensors(tmp_path, case.expected["tensors"])
+
+
+@pytest.mark.parametrize("case", BUNDLES)
+def test_there_and_back_loses_nothing(case, tmp_path):
+    if "names_to_keys" in case.expected:
+        there, back = ({"rules": tk.Rename(*pair)} for pair in (("*", "x/*"), ("x", "")))
+    else:
+        there, back = {"keys": "objects"}, {"keys": "names"}
+    answers = case.expected["tensors"]
+    if set(answers) != {GRAPH}:
+        tk.convert(case.path, tmp_path / "there", **there)
+        assert set(tk.open(tmp_path / "there").tensors) & set(answers) <= {GRAPH}
+        tk.convert(tmp_path / "there", tmp_path / "back", **back)
+        rewritten = {GRAPH: answers[GRAPH] | {"sha256": None}} if GRAPH in answers else {}
+        assert_tensors(tmp_path / "back", answers | rewritten)
+
+
 @pytest.mark.parametrize("case", corpus_cases("state-files"))
 def test_state_file_gives_its_fields(case):
     state = tk.get_checkpoint_state(case.folder)
@@ -61,10 +85,9 @@ def test_state_file_gives_its_fields(case):
     assert state.all_model_checkpoint_paths == case.expected["all_model_checkpoint_paths"]
 
 
+@pytest.mark.filterwarnings("ignore:.*taken to mean")
 @pytest.mark.parametrize("case", corpus_cases("state-files"))
 def test_state_file_leads_to_the_bundle_beside_it(case, tmp_path):
-    from tests.support import case as sample
-
     folder = case.copied_to(tmp_path / "run").folder
     name = case.expected["model_checkpoint_path"].replace("\\", "/").rpartition("/")[2]
     for file in sample("tf-strings").folder.glob("strings.ckpt.*"):

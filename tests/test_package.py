@@ -29,7 +29,7 @@ def test_heavy_modules_load_only_when_needed(tmp_path):
 @pytest.mark.parametrize("name", tk.__all__)
 def test_every_public_name_is_documented(name):
     assert getattr(tk, name).__doc__
-    assert re.search(rf"\b{name}\b", (ROOT / "docs" / "usage.md").read_text("utf-8"))
+    assert re.search(rf"\b{name}\b", "".join(p.read_text("utf-8") for p in ROOT.glob("docs/*.md")))
 
 
 @pytest.mark.parametrize("name", [name for name in tk.__all__ if name.endswith("Error")])

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 from tensorkeep.tensors import TensorInfo
-from tensorkeep.tree import Skeleton
+from tensorkeep.tree import Skeleton, check_skeleton
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -22,6 +23,18 @@ class Origin:
     #: Groups of keys that are one variable.
     ties: tuple[tuple[str, ...], ...] = ()
 
+    def rekeyed(self, keys: Mapping[str, str]) -> Origin:
+        """Keep only what is said of the old keys in `keys`, under their new ones."""
+        ties = (tuple(keys[key] for key in tie if key in keys) for tie in self.ties)
+        unmoved = all(old == new for old, new in keys.items())
+        names = {keys[key]: name for key, name in self.layer_names.items() if key in keys}
+        return replace(
+            self,
+            order=tuple(keys[key] for key in self.order if key in keys),
+            layer_names=self.layer_names if unmoved else names,
+            ties=tuple(tie for tie in ties if len(tie) > 1),
+        )
+
 
 @dataclass(frozen=True, slots=True)
 class Index:
@@ -35,3 +48,26 @@ class Index:
     tree: tuple[Skeleton, ...] = ()
     metadata: Skeleton = None
     origin: Origin = field(default_factory=Origin)
+
+    def notes(self) -> dict[str, Any]:
+        """Return the metadata and the origin as JSON data, for a format to keep where it can."""
+        return {"metadata": self.metadata, "origin": asdict(self.origin)}
+
+    def with_notes(self, notes: Any) -> Index:
+        """Add what `notes` gave. Raises ValueError, LookupError or TypeError if it is malformed."""
+        metadata, entry = notes["metadata"], notes["origin"]
+        check_skeleton(metadata, {})
+        origin = Origin(
+            format=entry["format"],
+            framework=entry["framework"],
+            order=tuple(entry["order"]),
+            layer_names=dict(entry["layer_names"]),
+            ties=tuple(map(tuple, entry["ties"])),
+        )
+        texts = [origin.format or "", origin.framework or "", *origin.order]
+        texts += [*origin.layer_names.values(), *(key for tie in origin.ties for key in tie)]
+        if not all(type(text) is str for text in texts):
+            raise ValueError("its origin is not all text")
+        if metadata is not None and not (isinstance(metadata, dict) and "dict" in metadata):
+            raise ValueError("its metadata is not a dict")
+        return replace(self, metadata=metadata, origin=origin)

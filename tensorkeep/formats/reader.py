@@ -40,10 +40,6 @@ class Reader(ABC):
     a value is right once its read has returned; after a failure, `out` holds nothing of use.
     """
 
-    #: Whether a tensor must be read to its end to be checked, so that one pass over it with
-    #: `stream` is much cheaper than a read for each region.
-    sequential = False
-
     def __init__(self, format: str, path: str, index: Index) -> None:
         self.format = format
         self.path = path
@@ -60,6 +56,14 @@ class Reader(ABC):
     def check_size(self, key: str, region: Region) -> None:  # noqa: B027
         """Raise if the files cannot hold what the index declares. Called before allocating."""
 
+    def is_sequential(self, key: str) -> bool:
+        """Tell whether one pass with `stream` is much cheaper than a read for each region."""
+        return False
+
+    def held_bytes(self, key: str) -> int:
+        """Return the memory that reading any of the tensor takes, if that is more than a block."""
+        return 0
+
     def close(self) -> None:  # noqa: B027
         """Release any open files."""
 
@@ -68,7 +72,7 @@ class Reader(ABC):
         return self.index.tensors
 
     def info(self, key: str) -> TensorInfo:
-        if key in self.tensors:
+        if isinstance(key, str) and key in self.tensors:
             return self.tensors[key]
         nearest = difflib.get_close_matches(str(key), self.tensors)
         hint = f"The nearest are {quoted(nearest)}." if nearest else "List them with `inspect`."
@@ -128,8 +132,8 @@ class Reader(ABC):
     def stream(self, key: str, regions: Sequence[Region]) -> Iterator[Array]:
         """Give each of `regions` in turn, as `borrow` would.
 
-        Given all of a tensor's slabs, a `sequential` reader makes one pass and may find damage only
-        at the last. The caller must not commit to earlier ones until the stream has ended.
+        Given slabs that make up the tensor in order, a sequential reader makes one pass and may
+        find damage only at the last. The caller must not commit to any until the stream has ended.
         """
         for region in regions:
             yield self.read(key, region)

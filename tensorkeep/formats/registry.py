@@ -10,16 +10,12 @@ from collections.abc import Iterable
 from functools import cache
 
 from tensorkeep.errors import (
-    AmbiguousError,
-    CheckpointError,
-    CheckpointNotFoundError,
     UnsupportedFormatError,
 )
 from tensorkeep.formats.index import Index
 from tensorkeep.formats.reader import Reader
-from tensorkeep.formats.storage import PathLike, Storage, storage_for
+from tensorkeep.formats.storage import Storage
 from tensorkeep.formats.writer import WriteOptions, Writer
-from tensorkeep.text import bullets
 
 #: Other packages add formats here: the entry point's name is the format's, its object a `Format`.
 ENTRY_POINT_GROUP = "tensorkeep.formats"
@@ -62,7 +58,18 @@ class Format(ABC):
 
     def unmistakable(self, storage: Storage, path: str) -> str:
         """Spell a path from `locate` so that it cannot be taken for a checkpoint beside it."""
-        return os.path.join(path, "") if storage.kind(path) == "directory" else path
+        return path
+
+    def saved_at(self, storage: Storage, path: str) -> float:
+        """Return when the checkpoint was committed, in seconds since 1970."""
+        return storage.modified(path)
+
+    def check(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> None:
+        """Raise what `create` would raise about its arguments, changing nothing."""
+        raise self._read_only(path)
+
+    def announce(self, storage: Storage, path: str) -> None:  # noqa: B027
+        """Help other programs to find a checkpoint that was written on its own, not by a saver."""
 
     def create(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> Writer:
         """Begin a checkpoint. Refuse by name whatever in `index` the format cannot hold."""
@@ -93,51 +100,14 @@ def get_format(name: str) -> Format:
     return found
 
 
-def _candidates(storage: Storage, path: str, names: Iterable[str]) -> list[tuple[Format, str]]:
-    formats = map(get_format, names)
-    return [(each, found) for each in formats for found in each.locate(storage, path)]
+def formats_at(storage: Storage, path: str) -> list[tuple[Format, str]]:
+    """Return what every format makes of `path`."""
 
+    def ask(names: Iterable[str]) -> list[tuple[Format, str]]:
+        return [(each, at) for each in map(get_format, names) for at in each.locate(storage, path)]
 
-def open_reader(path: PathLike) -> Reader:
-    """Open the one checkpoint that `path` means."""
-    storage, text = storage_for(path)
     # Finding entry points reads every installed package's metadata, so they come second.
-    found = _candidates(storage, text, _BUILT_IN) or _candidates(storage, text, _plugins())
-    if not found:
-        raise _nothing_at(storage, text)
-    if len(found) > 1:
-        choices = [each.unmistakable(storage, where) for each, where in found]
-        raise AmbiguousError(
-            f"{text} could mean several checkpoints:{bullets(choices)}Pass one of these instead.",
-            path=text,
-            candidates=choices,
-        )
-    ((format, where),) = found
-    return format.open(storage, where)
-
-
-def _nothing_at(storage: Storage, path: str) -> CheckpointError:
-    kind = storage.kind(path)
-    if kind in ("file", "other"):
-        return UnsupportedFormatError(
-            f"{path}: this is not a checkpoint in a format that this release reads "
-            f"({', '.join(format_names())}). Check that it is the file you meant.",
-            path=path,
-        )
-    folder = path if kind == "directory" else os.path.dirname(path)
-    nearby: dict[str, None] = {}
-    for name in storage.names(folder)[:200]:
-        try:
-            found = _candidates(storage, os.path.join(folder, name), _BUILT_IN)
-        except CheckpointError:
-            continue
-        nearby.update((where, None) for _, where in found)
-    problem = "the directory holds no checkpoint" if kind else "there is no such checkpoint"
-    if nearby:
-        advice = f"Pass one of these, found nearby:{bullets(list(nearby)[:20])}".rstrip()
-    else:
-        advice = f"Check the path. This release reads {', '.join(format_names())}."
-    return CheckpointNotFoundError(f"{path}: {problem}. {advice}", path=path)
+    return ask(_BUILT_IN) or ask(_plugins())
 
 
 def format_for_target(path: str, name: str | None = None) -> Format:
@@ -148,7 +118,7 @@ def format_for_target(path: str, name: str | None = None) -> Format:
         endings = (v for k, v in _ENDINGS.items() if re.search(rf"(?:{k})\Z", stem))
         name = next(endings, "native")
         reason = ", which this ending stands for"
-    if (name in _BUILT_IN or name in _plugins()) and get_format(name).writable:
+    if (name in list(_BUILT_IN) or name in format_names()) and get_format(name).writable:
         return get_format(name)
     writable = [each for each in format_names() if get_format(each).writable]
     raise UnsupportedFormatError(

@@ -112,11 +112,14 @@ class InputFile:
 
 
 class OutputFile:
-    """A new file, for one thread. It is durable only after `Storage.sync`."""
+    """A file being written, for one thread. It is durable only after `Storage.sync`."""
 
     def __init__(self, path: str, raw: io.FileIO) -> None:
         self.path = path
         self._raw = raw
+
+    def seek(self, offset: int) -> None:
+        self._raw.seek(offset)
 
     def write(self, data: Bytes, checksum: int = 0) -> int:
         """Append `data`, and return the CRC-32C carried on from `checksum`."""
@@ -132,6 +135,9 @@ class OutputFile:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         _write_back()(self._raw.fileno())
         with _doing("write", self.path):
             self._raw.close()
@@ -188,6 +194,11 @@ class Storage:
         status = self._stat(path)
         return None if status is None else status.st_size
 
+    def modified(self, path: str) -> float:
+        """Return when `path` was last written, in seconds since 1970, or 0 if it is absent."""
+        status = self._stat(path)
+        return 0 if status is None else status.st_mtime
+
     def names(self, directory: str) -> list[str]:
         """Return the sorted names in `directory`, or none if there is no such directory."""
         if self.kind(directory) != "directory":
@@ -212,6 +223,29 @@ class Storage:
     def create(self, path: str) -> OutputFile:
         with _doing("create it", path):
             return OutputFile(path, io.FileIO(self.absolute(path), "x"))
+
+    def edit(self, path: str) -> OutputFile:
+        """Open a file that `create` made, to write more of it."""
+        with _doing("write", path):
+            return OutputFile(path, io.FileIO(self.absolute(path), "r+"))
+
+    def rename(self, source: str, target: str) -> None:
+        with _doing("create it", target):
+            os.replace(self.absolute(source), self.absolute(target))
+
+    def link(self, source: str, target: str) -> bool:
+        """Give a file a second name, and return whether that could be done."""
+        try:
+            os.link(self.absolute(source), self.absolute(target))
+        except OSError:
+            return False
+        return True
+
+    def claim_directory(self, path: str, locks: contextlib.ExitStack) -> None:
+        """Make a directory that stays locked, as a sign that it is in use, until `locks` closes."""
+        while self.kind(path) is None:  # Another save may sweep it before the lock is taken.
+            self.make_directory(path)
+            locks.enter_context(self.lock(path, wait=True))
 
     def make_directory(self, path: str) -> None:
         with _doing("create it", path):
@@ -256,20 +290,30 @@ class Storage:
     def publish(self, staged: str, path: str, *, replace: bool) -> None:
         """Give the file `staged` the name `path`, atomically and durably."""
         self._sync(staged, barrier=True)
-        source, target = self.absolute(staged), self.absolute(path)
-        with _doing("commit it", path, (FileExistsError,)):
-            if not replace:
-                try:
-                    os.link(source, target)  # Unlike a rename, this fails if another writer won.
-                except OSError as error:
-                    if os.path.lexists(target):
-                        raise FileExistsError(path) from error
-                    replace = True  # This file system has no hard links.
-                else:
-                    os.unlink(source)
-            if replace:
-                os.replace(source, target)
+        # Unlike a rename, a link fails if another writer came first. Some file systems have none.
+        if not replace and self.link(staged, path):
+            self.remove(staged)
+        elif not replace and self.kind(path):
+            raise FileExistsError(path)
+        else:
+            self.rename(staged, path)
         self._sync(os.path.dirname(path), barrier=True)
+
+    def replace_file(self, path: str, data: bytes) -> None:
+        """Write a small file atomically and durably."""
+        directory, name = os.path.split(path)
+        stem = f".{name}.staging-"
+        staged = os.path.join(directory, stem + os.urandom(8).hex())
+        with self.lock(directory, wait=True) as alone:
+            for other in self.names(directory) if alone else ():
+                if re.fullmatch(re.escape(stem) + "[0-9a-f]{16}", other):  # A killed writer's.
+                    self.remove(os.path.join(directory, other))
+            try:
+                with self.create(staged) as file:
+                    file.write(data)
+                self.publish(staged, path, replace=True)
+            finally:
+                self.remove(staged)
 
     def remove(self, path: str) -> None:
         with _doing("delete it", path), contextlib.suppress(FileNotFoundError):

@@ -10,10 +10,10 @@ from typing import Self
 
 from tensorkeep import dtypes
 from tensorkeep.dtypes import Array
-from tensorkeep.errors import FailedPreconditionError, InvalidArgumentError
+from tensorkeep.errors import CheckpointExistsError, FailedPreconditionError, InvalidArgumentError
 from tensorkeep.formats.index import Index
 from tensorkeep.regions import Region, covers, find_overlap
-from tensorkeep.text import quoted
+from tensorkeep.text import bullets, quoted
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -22,6 +22,11 @@ class WriteOptions:
     compression: str | None = None
     #: For tensors that arrive as separate parts, the regions of those parts.
     pieces: Mapping[str, Sequence[Region]] = field(default_factory=dict)
+    #: The number of the data file for a key's piece, in formats that have data files.
+    shards: Mapping[tuple[str, Region], int] = field(default_factory=dict)
+
+    def shard_of(self, key: str, piece: Region) -> int:
+        return self.shards.get((key, piece), 0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +45,7 @@ class Writer(ABC):
     gives, every one exactly once. As a context manager it aborts unless it was committed.
     """
 
-    #: Whether the regions of a tensor must arrive in order, from one thread.
+    #: Whether the regions of a run must arrive in order, from one thread.
     sequential = False
 
     def __init__(self, path: str, index: Index, options: WriteOptions) -> None:
@@ -68,12 +73,16 @@ class Writer(ABC):
         """Remove what was written, unless a failed `_commit` has already made it the checkpoint."""
 
     def pieces(self, key: str) -> Sequence[Region]:
-        return self.options.pieces.get(key) or [Region.whole(self.index.tensors[key].shape)]
+        """Return the parts in which the tensor is stored."""
+        declared = [piece for piece in self.options.pieces.get(key, ()) if piece.size]
+        return declared or [Region.whole(self.index.tensors[key].shape)]
+
+    def runs(self, key: str) -> Sequence[Sequence[Region]]:
+        """Return the regions in which this writer takes the tensor, as a run for each piece."""
+        return [piece.slabs(self.index.tensors[key].itemsize) for piece in self.pieces(key)]
 
     def regions(self, key: str) -> Sequence[Region]:
-        """Return the regions in which this writer takes the tensor."""
-        itemsize = self.index.tensors[key].itemsize
-        return [slab for piece in self.pieces(key) for slab in piece.slabs(itemsize)]
+        return [region for run in self.runs(key) for region in run]
 
     def write(self, blocks: Sequence[Block]) -> None:
         """Store `blocks`, keeping no reference to them. Small tensors are best given together."""
@@ -140,3 +149,23 @@ class Writer(ABC):
 
     def __exit__(self, *_: object) -> None:
         self.abort()
+
+
+def already_exists(path: str) -> CheckpointExistsError:
+    return CheckpointExistsError(
+        f"{path}: a checkpoint is already there. Choose another path, or replace it with "
+        "overwrite=True (--overwrite).",
+        path=path,
+    )
+
+
+def refuse_contents(path: str, format: str, problems: Mapping[str, str]) -> None:
+    """Raise, if there are any, for the keys that a format cannot hold and the reason for each."""
+    if problems:
+        lines = bullets(f"{key!r}: {problem}" for key, problem in problems.items())
+        raise InvalidArgumentError(
+            f"{path}: the format {format} cannot hold these:{lines}Nothing was written. "
+            "The native format holds them all.",
+            path=path,
+            keys=problems,
+        )

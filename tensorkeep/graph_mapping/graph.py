@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 
 from tensorkeep import protos
-from tensorkeep.protos import to_text
+from tensorkeep.protos import from_text, to_text
 
 #: What follows a variable's object path in its key.
 VARIABLE_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
@@ -42,6 +42,8 @@ class Node:
     children: Mapping[str, int] = field(default_factory=dict)
     attributes: tuple[Attribute, ...] = ()
     slots: tuple[Slot, ...] = ()
+    #: TensorFlow's message for an object with a saver of its own, carried as it is.
+    registered_saver: bytes = b""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "children", MappingProxyType(dict(self.children)))
@@ -67,6 +69,7 @@ class ObjectGraph:
                     Slot(s.original_node_id, to_text(s.slot_name), s.slot_node_id)
                     for s in node.slot_variables
                 ),
+                node.registered_saver,
             )
             for node in protos.parse("ObjectGraph", data).nodes
         )
@@ -78,6 +81,22 @@ class ObjectGraph:
             if not all(0 <= other < len(nodes) for other in linked):
                 raise ValueError(f"node {number} refers to a node that does not exist")
         return cls(nodes)
+
+    def to_bytes(self) -> bytes:
+        """`has_checkpoint_values` stays unset, which TensorFlow takes as true."""
+        message = protos.message_class("ObjectGraph")()
+        for node in self.nodes:
+            stored = message.nodes.add(registered_saver=node.registered_saver or None)
+            for name, number in node.children.items():
+                stored.children.add(node_id=number, local_name=from_text(name))
+            for a in node.attributes:
+                name, full_name, key = a.name, from_text(a.full_name), from_text(a.key)
+                stored.attributes.add(name=from_text(name), full_name=full_name, checkpoint_key=key)
+            for s in node.slots:
+                stored.slot_variables.add(
+                    original_node_id=s.variable, slot_name=from_text(s.name), slot_node_id=s.node
+                )
+        return bytes(message.SerializeToString())
 
     def attributes(self) -> Iterator[Attribute]:
         """Give every attribute, in node order."""

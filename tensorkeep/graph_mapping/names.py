@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 from tensorkeep.errors import AmbiguousError
 from tensorkeep.graph_mapping.graph import VARIABLE_SUFFIX, ObjectGraph
-from tensorkeep.tensors import GRAPH_KEY
 from tensorkeep.text import bullets, quoted
 
 
@@ -15,21 +16,43 @@ class KeyMapping(dict[str, str]):
     """{variable name: checkpoint key}, in which the last key with a name wins, as in TensorFlow.
 
     Unlike TensorFlow it remembers the losers: `ambiguous` has every key of each such name.
+    Assigning a name its key settles it, and adds the name to `chosen`.
     """
 
     def __init__(self, pairs: Iterable[tuple[str, str]] = ()) -> None:
         pairs = list(pairs)
         super().__init__(pairs)
         self.ambiguous = {name: keys for name, keys in _grouped(pairs).items() if len(keys) > 1}
+        self.chosen: set[str] = set()
 
     @classmethod
     def of(cls, graph: ObjectGraph) -> KeyMapping:
         return cls((attribute.full_name, attribute.key) for attribute in graph.attributes())
 
+    def __setitem__(self, name: str, key: str) -> None:
+        super().__setitem__(name, key)
+        self.ambiguous.pop(name, None)
+        self.chosen.add(name)
+
+    def update(self, *others: Any, **more: str) -> None:
+        for name, key in dict(*others, **more).items():
+            self[name] = key
+
+    def __or__(self, other: Any) -> Any:
+        merged = self.copy()
+        merged.update(other)
+        return merged
+
+    def __ior__(self, other: Any) -> Any:
+        self.update(other)
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        state = {"ambiguous": dict(self.ambiguous), "chosen": set(self.chosen)}
+        return KeyMapping, (list(self.items()),), state
+
     def copy(self) -> KeyMapping:
-        twin = KeyMapping(self.items())
-        twin.ambiguous = {name: list(keys) for name, keys in self.ambiguous.items()}
-        return twin
+        return copy.copy(self)
 
 
 def _grouped(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
@@ -69,11 +92,10 @@ def keys_by_name(graph: ObjectGraph | None, keys: Collection[str]) -> dict[str, 
 
 
 def name_based_keys(
-    graph: ObjectGraph, keys: Collection[str], *, paths_if_ambiguous: bool, where: str
+    names: Mapping[str, str], *, paths_if_ambiguous: bool, where: str
 ) -> dict[str, str]:
-    """Return {key: its key in a name-based checkpoint}, for every tensor but the graph."""
-    names = variable_names(graph)
-    new_keys = {key: names.get(key) or object_path(key) for key in keys if key != GRAPH_KEY}
+    """Return {key: its key in a name-based checkpoint}, given each key's name or ""."""
+    new_keys = {key: name or object_path(key) for key, name in names.items()}
 
     def shared() -> dict[str, list[str]]:
         groups = _grouped((name, key) for key, name in new_keys.items())

@@ -58,7 +58,7 @@ class Session:
         if isinstance(fetches, list | tuple):
             values = map(self.run, fetches)
             return getattr(type(fetches), "_make", type(fetches))(values)
-        if id(fetches) not in self._variables:
+        if not all(id(part) in self._variables for part in getattr(fetches, "parts", [fetches])):
             raise InvalidArgumentError(
                 f"{fetches!r:.100} is not a variable of this session. "
                 "Make variables inside the session's `with` block."

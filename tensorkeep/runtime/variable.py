@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -11,9 +12,13 @@ from tensorkeep import dtypes
 from tensorkeep.dtypes import Array
 from tensorkeep.errors import InvalidArgumentError, InvalidTypeError
 from tensorkeep.regions import Region
+from tensorkeep.runtime import watchers
 from tensorkeep.runtime.devices import Device, place
 from tensorkeep.runtime.session import Session, current_session
 from tensorkeep.tensors import TensorInfo
+
+if TYPE_CHECKING:
+    from tensorkeep.runtime.partitioned import PartitionedVariable
 
 
 class Variable:
@@ -34,7 +39,11 @@ class Variable:
         if name is not None and (not isinstance(name, str) or not name):
             raise InvalidTypeError(f"A variable's name must be text and not empty, not {name!r}.")
         self._name = name or "Variable"
-        self._value = _own_copy(initial_value, dtype, self._name)
+        self._value = own_copy(initial_value, dtype, self._name)
+        #: For one part of a partitioned variable: the whole one, and this part's region of it.
+        self._part_of: tuple[PartitionedVariable, Region] | None = None
+        #: Called at the first read, unless an assignment comes before it.
+        self._on_read: Callable[[], None] | None = None
         session = current_session() or Session()
         self._device = place(device, session.list_devices(), self._name)
         self._name = session._adopt(self, name)
@@ -58,37 +67,56 @@ class Variable:
 
     def numpy(self) -> Array:
         """Return a copy of the value."""
-        return self._value.copy()
+        return self._read().copy()
 
     def assign(self, value: ArrayLike) -> None:
         """Replace the value with a copy of `value`. An array must have this dtype and shape."""
         plain = not hasattr(value, "dtype") and self.dtype != object
-        new = _own_copy(value, self.dtype if plain else None, self._name)
+        new = own_copy(value, self.dtype if plain else None, self._name)
         if (new.dtype, new.shape) != (self.dtype, self.shape):
             raise InvalidArgumentError(
                 f"Variable {self._name!r} is {self.dtype} of shape {self.shape}, and cannot take "
                 f"{new.dtype} of shape {new.shape}. Cast or reshape the value first."
             )
-        self._value = new
+        self._write(new)
+
+    def _read(self) -> Array:
+        """Return the value itself. It is replaced, never changed, so it can be lent safely."""
+        watchers.notify(self)
+        if self._on_read is not None:
+            action = self._on_read
+            self._on_read = None
+            action()
+        return self._value
+
+    def _write(self, value: Array) -> None:
+        watchers.notify(self)
+        self._value, self._on_read = value, None
+
+    def __getstate__(self) -> dict[str, Any]:
+        watchers.notify(self)
+        return {**vars(self), "_on_read": None}
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise InvalidArgumentError("A variable's value can only be had as a copy.")
-        return np.array(self._value, dtype)
+        return np.array(self._read(), dtype)
 
     def __repr__(self) -> str:
         return f"<Variable {self._name!r} {self.dtype} {self.shape} on {self.device}>"
 
 
-def _own_copy(value: Any, dtype: DTypeLike | None, name: str) -> Array:
+def own_copy(value: Any, dtype: DTypeLike | None, name: str) -> Array:
     """Return `value` as a new array in C order and native byte order."""
     try:
         array = np.asarray(value)
         if dtypes.dtype_name(array.dtype) == dtypes.STRING:
+            if dtype is not None and np.dtype(dtype).kind not in "OSU":
+                raise ValueError(f"text cannot be kept as {dtype}")
             # Fixed-width strings would lose their trailing NULs.
             return dtypes.as_strings(np.asarray(value, object))
         if dtype is None:
-            wanted = array.dtype if hasattr(value, "dtype") else _default_dtype(array)
+            wanted = array.dtype if _has_dtype(value) else _default_dtype(array)
         elif isinstance(dtype, str) and dtype in dtypes.ITEM_SIZES:
             wanted = dtypes.numpy_dtype(dtype)
         else:
@@ -96,15 +124,20 @@ def _own_copy(value: Any, dtype: DTypeLike | None, name: str) -> Array:
         kept = dtypes.dtype_name(wanted)
         if kept is None or kept == dtypes.STRING:
             raise ValueError(f"numbers cannot be kept as {wanted}")
-        with np.errstate(all="ignore"):
-            copy: Array = array.astype(wanted.newbyteorder("="), order="C")
-            if copy.dtype != array.dtype and not _survives(array, copy, kept):
-                raise ValueError(f"it does not fit in {wanted}")
+        same = dtypes.dtype_name(array.dtype) == kept
+        copy = (
+            array.astype(wanted.newbyteorder("="), order="C") if same else dtypes.cast(array, kept)
+        )
     except (TypeError, ValueError) as error:
         raise InvalidTypeError(
             f"Variable {name!r} cannot hold this value: {error}. Give it a NumPy array."
         ) from error
     return copy
+
+
+def _has_dtype(value: Any) -> bool:
+    nested = isinstance(value, list | tuple) and len(value) > 0
+    return _has_dtype(value[0]) if nested else hasattr(value, "dtype")
 
 
 def _default_dtype(array: Array) -> np.dtype[Any]:
@@ -115,24 +148,22 @@ def _default_dtype(array: Array) -> np.dtype[Any]:
     return array.dtype
 
 
-def _survives(array: Array, cast: Array, dtype: str) -> bool:
-    """Tell whether a cast did no more than round to a floating-point type."""
-    if "float" in dtype or "complex" in dtype:
-        return bool(np.array_equal(np.isfinite(array), np.isfinite(cast)))
-    return bool(np.array_equal(array, cast))
-
-
 class VariableSaveable:
     """A `Variable` as the saver sees it: values change hands without a copy."""
 
     def __init__(self, variable: Variable) -> None:
-        self._variable = variable
-        self.info = TensorInfo(str(dtypes.dtype_name(variable.dtype)), variable.shape)
-        self.region = Region.whole(variable.shape)
+        self.variable = variable
+        whole, self.region = variable._part_of or (variable, Region.whole(variable.shape))
+        self.info = TensorInfo(str(dtypes.dtype_name(variable.dtype)), whole.shape)
+        self.name = whole.name.removesuffix(":0")
         self.device = variable.device
 
     def read(self) -> Array:
-        return self._variable._value
+        return self.variable._read()
 
     def assign(self, value: Array) -> None:
-        self._variable._value = value
+        self.variable._write(value)
+
+    def on_first_read(self, action: Callable[[], None]) -> None:
+        """Call `action` if the variable is read before it is next assigned."""
+        self.variable._on_read = action

@@ -1,104 +1,198 @@
-"""Restore a session's variables by name, as tf.compat.v1.train.Saver does."""
+"""Save and restore variables by name, as tf.compat.v1.train.Saver does."""
 
 from __future__ import annotations
 
 import os
-from collections import Counter
-from collections.abc import Iterable, Mapping
+import time
+from collections.abc import Callable, Iterable
 from contextlib import closing
+from dataclasses import replace
+from typing import Any
 
-from tensorkeep.errors import InvalidArgumentError, InvalidTypeError
-from tensorkeep.executor import Executor
-from tensorkeep.formats.bundle import locate
-from tensorkeep.formats.bundle.state import STATE_FILE, CheckpointState
-from tensorkeep.formats.registry import open_reader
-from tensorkeep.formats.storage import PathLike, storage_for
+import numpy as np
+
+from tensorkeep.errors import InvalidArgumentError, InvalidTypeError, Mismatch
+from tensorkeep.formats import WriteOptions
+from tensorkeep.formats.finding import open_reader
+from tensorkeep.formats.storage import PathLike
 from tensorkeep.graph_mapping.names import keys_by_name
 from tensorkeep.runtime import Session, Variable
-from tensorkeep.runtime.variable import VariableSaveable
+from tensorkeep.saver.history import History, state_file_for
 from tensorkeep.saver.opened import read_graph
 from tensorkeep.saver.restoring import plan_restore, run_restore
+from tensorkeep.saver.strategies import BULK, BaseSaverBuilder, Strategy
+from tensorkeep.saver.transfer import Target
+from tensorkeep.saver.var_lists import Named, VarList, by_name
 from tensorkeep.text import quoted
 
-VarList = Mapping[str, Variable] | Iterable[Variable]
+ADVICE = (
+    "Change these variables or leave them out of var_list. To choose a variable's key yourself, "
+    "pass var_list={key: variable}."
+)
+
+
+def strategy_of(builder: BaseSaverBuilder | None, default: Strategy) -> Strategy:
+    if builder is None:
+        return default
+    if not isinstance(builder, BaseSaverBuilder):
+        raise InvalidTypeError(
+            f"builder must be BaseSaverBuilder() or BulkSaverBuilder(), not {builder!r:.60}."
+        )
+    return builder._strategy
 
 
 class Saver:
-    """Restores the variables of `var_list`: a list, a dict by name or key, or None for all.
+    """Saves and restores `var_list`: a list, a dict by name or key, or None for all of a session's.
+
+    `reshape` lets a tensor restore into another shape of as many elements. `sharded` gives each
+    device a data file. The last `max_to_keep` checkpoints are kept (None or 0 keeps all), and so is
+    one for each `keep_checkpoint_every_n_hours`, as measured by `clock`.
 
     Unlike TensorFlow's, it refuses a name that several keys carry, never lets a variable take
     another shape, and keeps nothing from one checkpoint that could mislead it about the next.
     """
 
-    def __init__(self, var_list: VarList | None = None) -> None:
-        self._variables = None if var_list is None else _by_name(var_list)
+    _default_strategy = BULK
+
+    def __init__(
+        self,
+        var_list: VarList | None = None,
+        reshape: bool = False,
+        sharded: bool = False,
+        max_to_keep: int | None = 5,
+        keep_checkpoint_every_n_hours: float | None = 10000.0,
+        *,
+        builder: BaseSaverBuilder | None = None,
+        allow_empty: bool = False,
+        pad_step_number: bool = False,
+        format: str | None = None,
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        keep, hours = max_to_keep or 0, keep_checkpoint_every_n_hours
+        if not isinstance(keep, int | np.integer) or keep < 0:
+            raise InvalidArgumentError(f"max_to_keep is {keep!r}. Give None, or 0 or more.")
+        if hours is not None and not (isinstance(hours, int | float) and hours > 0):
+            raise InvalidArgumentError(f"keep_checkpoint_every_n_hours is {hours!r}, not above 0.")
+        self._reshape = reshape
+        self._sharded = sharded
+        self._strategy = strategy_of(builder, self._default_strategy)
+        self._allow_empty = allow_empty
+        self._pad_step_number = pad_step_number
+        self._format = format
+        self._clock = clock
+        self._history = History(keep=keep, every_seconds=(hours or np.inf) * 3600, now=clock())
+        self._named = None if var_list is None else self._checked(var_list)
+        #: For keys that were looked up in some checkpoint's graph, the names that led to them.
+        self._looked_up: dict[str, str] = {}
+
+    @property
+    def last_checkpoints(self) -> list[str]:
+        """The checkpoints that `max_to_keep` counts, oldest first."""
+        return self._history.paths()
+
+    def recover_last_checkpoints(self, checkpoint_paths: Iterable[PathLike]) -> None:
+        """Take over earlier checkpoints, oldest first, so that later saves may delete them."""
+        if isinstance(checkpoint_paths, str | bytes | os.PathLike):
+            raise InvalidTypeError("checkpoint_paths must be a list of paths.")
+        self._history.recover(checkpoint_paths)
+
+    def save(
+        self,
+        sess: Session | None,
+        save_path: PathLike,
+        global_step: int | Variable | None = None,
+        latest_filename: str | None = None,
+        *,
+        write_state: bool = True,
+        format: str | None = None,
+    ) -> str | None:
+        """Save, replacing any checkpoint at the path, and return the path with its step added.
+
+        Without a `format`, here or in the constructor, the ending of `save_path` decides:
+        `model.ckpt` is a TensorFlow bundle. With no variables and `allow_empty` it returns None.
+        """
+        named = self._variables_in(sess)
+        if not named:
+            return None
+        target = Target.at(save_path, format or self._format, WriteOptions(overwrite=True))
+        path = target.path
+        if global_step is not None:
+            path += f"-{_step(global_step):0{8 if self._pad_step_number else 1}d}"
+        target = replace(target, path=path.rstrip(os.sep) or path)
+        state_file = state_file_for(target, latest_filename) if write_state else None
+        if target.storage.kind(os.path.dirname(target.path)) != "directory":
+            raise InvalidArgumentError(
+                f"{path}: its parent directory does not exist. Make it first.", path=path
+            )
+        self._strategy.write(named, target, sharded=self._sharded)
+        if state_file is not None:
+            self._history.record(target, state_file, self._clock())
+        return target.path
 
     def restore(self, sess: Session | None, save_path: PathLike) -> None:
         """Set every variable from a name-based or object-based checkpoint, or else set none.
 
         `sess` may be None if `var_list` was given. Tensors that no variable asks for are ignored.
         """
-        variables = self._variables_in(sess)
+        targets = [
+            (name, each) for name, found in self._variables_in(sess).items() for each in found
+        ]
         with closing(open_reader(save_path)) as reader:
             names = keys_by_name(read_graph(reader), reader.tensors)
-            targets = [(name, VariableSaveable(each)) for name, each in variables.items()]
-            run_restore(reader, plan_restore(reader.tensors, names, targets), Executor())
+            plan = plan_restore(reader.tensors, names, targets, reshape=self._reshape)
+            moved = (
+                Mismatch(
+                    "ambiguous",
+                    name,
+                    (key, *names[name]),
+                    f"{name!r} was at the key {key!r} in the checkpoint that this saver was made "
+                    f"for, but here it is at {quoted(names[name])}",
+                )
+                for key, name in self._looked_up.items()
+                if key not in names.get(name, [key])
+            )
+            plan = replace(plan, mismatches=(*moved, *plan.mismatches))
+            run_restore(reader, plan, self._strategy, ADVICE)
 
-    def _variables_in(self, sess: Session | None) -> dict[str, Variable]:
-        if sess is None and self._variables is not None:
-            return self._variables
+    def _checked(self, var_list: VarList) -> Named:
+        named = by_name(var_list)
+        if not named and not self._allow_empty:
+            raise InvalidArgumentError(
+                "There are no variables. Make them inside the session's `with` block, or list them."
+            )
+        return named
+
+    def _variables_in(self, sess: Session | None) -> Named:
+        if sess is None and self._named is not None:
+            return self._named
         if not isinstance(sess, Session):
             raise InvalidTypeError(
                 f"sess must be a Session (or None, if the Saver has a var_list), not {sess!r:.60}."
             )
         members = sess.list_variables()
-        if self._variables is None:
-            return _by_name(members)
+        if self._named is None:
+            return self._checked(members)
         known = set(map(id, members))
-        if strangers := [v.name for v in self._variables.values() if id(v) not in known]:
+        listed = (each.variable for found in self._named.values() for each in found)
+        if strangers := [each.name for each in listed if id(each) not in known]:
             raise InvalidArgumentError(
                 f"{quoted(strangers)} were not made in this session. Make them inside its `with` "
                 "block, or pass None as the session."
             )
-        return self._variables
+        return self._named
 
 
-def _by_name(var_list: VarList) -> dict[str, Variable]:
-    if not isinstance(var_list, Iterable):
-        raise InvalidTypeError(f"var_list must be a list or a dict, not {var_list!r:.60}.")
-    variables = list(var_list.values() if isinstance(var_list, Mapping) else var_list)
-    if strangers := [each for each in variables if not isinstance(each, Variable)]:
-        raise InvalidTypeError(f"var_list holds {strangers[0]!r:.60}, which is not a Variable.")
-    if not variables:
-        raise InvalidArgumentError(
-            "There are no variables. Make them inside the session's `with` block, or list them."
-        )
-    if isinstance(var_list, Mapping):
-        names = list(var_list)
-        if not all(isinstance(name, str) for name in names):
-            raise InvalidTypeError("The keys of var_list must be text.")
-        uses = Counter(map(id, variables))
-        repeated = [name for name, each in var_list.items() if uses[id(each)] > 1]
-        problem = "give one variable several keys. Keep one key for each"
-    else:
-        variables = list({id(each): each for each in variables}.values())
-        names = [each.name.removesuffix(":0") for each in variables]
-        repeated = [name for name, count in Counter(names).items() if count > 1]
-        problem = "each name several variables. Rename them, or pass var_list={key: variable}"
-    if repeated:
-        raise InvalidArgumentError(f"{quoted(repeated)} {problem}.", keys=repeated)
-    return dict(zip(names, variables, strict=True))
+class MultiDeviceSaver(Saver):
+    """A `Saver` that gives each device's share a thread of its own and, in a bundle, a data file.
 
-
-def get_checkpoint_state(
-    checkpoint_dir: PathLike, latest_filename: str | None = None
-) -> CheckpointState | None:
-    """Return the fields of a directory's `checkpoint` state file, or None if it has none.
-
-    A path whose checkpoint is in the directory leads to it, wherever the file was written; any
-    other is given as written. Unlike TensorFlow, a file that cannot be parsed is an error.
+    TensorFlow's groups by task, so that two CPU devices share one file; this one does not.
     """
-    storage, path = storage_for(checkpoint_dir)
-    if storage.kind(path) != "file":
-        path = os.path.join(path, latest_filename or STATE_FILE)
-    return locate.resolved_state(storage, path) if storage.kind(path) == "file" else None
+
+    _default_strategy = Strategy(per_device=True)
+
+
+def _step(global_step: Any) -> int:
+    step = np.asarray(global_step)
+    if step.size != 1 or step.dtype.kind not in "iu":
+        raise InvalidTypeError("global_step must be an integer, or a variable that holds one.")
+    return int(step.item())

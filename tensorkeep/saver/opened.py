@@ -17,8 +17,8 @@ from tensorkeep.errors import (
     NoObjectGraphError,
 )
 from tensorkeep.executor import Executor
+from tensorkeep.formats.finding import open_reader
 from tensorkeep.formats.reader import Reader, damage
-from tensorkeep.formats.registry import open_reader
 from tensorkeep.formats.storage import PathLike
 from tensorkeep.graph_mapping import KeyMapping, ObjectGraph
 from tensorkeep.graph_mapping.names import describe_ambiguity
@@ -116,12 +116,8 @@ def read_graph(reader: Reader) -> ObjectGraph | None:
         raise damage(reader.path, f"the object graph is invalid: {error}", [GRAPH_KEY]) from error
 
 
-def object_graph_key_mapping(path: PathLike) -> KeyMapping:
-    """Return {variable name: checkpoint key} for an object-based checkpoint, as TensorFlow does.
-
-    Where several keys carry one name the last wins. TensorFlow says nothing of that; this warns,
-    and lists them in the result's `ambiguous`.
-    """
+def read_key_mapping(path: PathLike) -> tuple[str, KeyMapping]:
+    """Return the checkpoint that `path` means, and its mapping."""
     with open(path) as checkpoint:
         graph, where = checkpoint.graph, checkpoint.path
     if graph is None:
@@ -131,7 +127,16 @@ def object_graph_key_mapping(path: PathLike) -> KeyMapping:
             path=where,
             keys=[GRAPH_KEY],
         )
-    mapping = KeyMapping.of(graph)
+    return where, KeyMapping.of(graph)
+
+
+def object_graph_key_mapping(path: PathLike) -> KeyMapping:
+    """Return {variable name: checkpoint key} for an object-based checkpoint, as TensorFlow does.
+
+    Where several keys carry one name the last wins. TensorFlow says nothing of that; this warns,
+    and lists them in the result's `ambiguous`.
+    """
+    where, mapping = read_key_mapping(path)
     if mapping.ambiguous:
         warnings.warn(
             f"{where!r}: these names are ambiguous, and the mapping has only the last key of each:"

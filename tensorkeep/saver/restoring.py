@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from tensorkeep.dtypes import Array
@@ -14,14 +14,13 @@ from tensorkeep.errors import (
     MismatchError,
     MissingVariablesError,
 )
-from tensorkeep.executor import Executor, batches
+from tensorkeep.executor import batches
 from tensorkeep.formats import Reader
 from tensorkeep.saveable import Saveable
+from tensorkeep.saver.strategies import Strategy
 from tensorkeep.tensors import GRAPH_KEY, TensorInfo
 from tensorkeep.text import bullets, counted, quoted
 
-#: Values up to this size wait in memory until all are read. Larger restores read twice instead.
-STAGING_BYTES = 2 << 30
 #: Looking for near names is quadratic, and more suggestions than this would not be read.
 _MAX_SUGGESTIONS = 20
 
@@ -31,6 +30,13 @@ class Assignment:
     name: str
     key: str
     target: Saveable
+    #: Whether the stored tensor has the target's elements in another shape.
+    reshaped: bool = False
+
+    def value_from(self, stored: Array) -> Array:
+        if not self.reshaped:
+            return stored
+        return self.target.region.view(stored.reshape(self.target.info.shape)).copy()
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +51,8 @@ def plan_restore(
     tensors: Mapping[str, TensorInfo],
     keys_by_name: Mapping[str, Sequence[str]],
     targets: Sequence[tuple[str, Saveable]],
+    *,
+    reshape: bool = False,
 ) -> RestorePlan:
     """Pair each named target with its tensor, or say why it has none. Reads nothing."""
     wanted = {key for name, _ in targets for key in keys_by_name.get(name, ())} | {GRAPH_KEY}
@@ -53,23 +61,33 @@ def plan_restore(
     assignments, mismatches = [], list[Mismatch]()
     for name, target in targets:
         keys = tuple(keys_by_name.get(name, ()))
-        if len(keys) > 1:
-            message = f"{name!r} is ambiguous: it could be any of the keys {quoted(keys, 20)}"
-            mismatches.append(Mismatch("ambiguous", name, keys, message))
-        elif not keys or keys[0] not in tensors:
-            pool = unused if len(mismatches) < _MAX_SUGGESTIONS else ()
-            nearest = difflib.get_close_matches(name, pool)
-            hint = f" (nearest: {quoted(nearest)})" if nearest else ""
-            message = f"{name!r} is missing from the checkpoint{hint}"
-            mismatches.append(Mismatch("missing", name, keys or (name,), message))
-        elif differences := _differences(name, keys[0], tensors[keys[0]], target.info):
+        if len(keys) != 1 or keys[0] not in tensors:
+            mismatches.append(unresolved(name, keys, unused, len(mismatches)))
+        elif differences := _differences(name, keys[0], tensors[keys[0]], target.info, reshape):
             mismatches += differences
         else:
-            assignments.append(Assignment(name, keys[0], target))
-    return RestorePlan(tuple(assignments), tuple(mismatches), unused)
+            assignments.append(
+                Assignment(name, keys[0], target, tensors[keys[0]].shape != target.info.shape)
+            )
+    return RestorePlan(tuple(assignments), tuple(dict.fromkeys(mismatches)), unused)
 
 
-def _differences(name: str, key: str, stored: TensorInfo, wanted: TensorInfo) -> list[Mismatch]:
+def unresolved(name: str, keys: Sequence[str], unused: Sequence[str], earlier: int) -> Mismatch:
+    """Describe a name that has several `keys` or no stored one, after `earlier` mismatches."""
+    if len(keys) > 1:
+        message = f"{name!r} is ambiguous: it could be any of the keys {quoted(keys, 20)}"
+        return Mismatch("ambiguous", name, tuple(keys), message)
+    nearest = difflib.get_close_matches(name, unused if earlier < _MAX_SUGGESTIONS else ())
+    hint = f" (nearest: {quoted(nearest)})" if nearest else ""
+    message = f"{name!r} is missing from the checkpoint{hint}"
+    return Mismatch("missing", name, tuple(keys) or (name,), message)
+
+
+def _differences(
+    name: str, key: str, stored: TensorInfo, wanted: TensorInfo, reshape: bool
+) -> list[Mismatch]:
+    if reshape and stored.size == wanted.size:
+        stored = replace(stored, shape=wanted.shape)
     label = repr(name) if name == key else f"{name!r} (key {key!r})"
     kinds: tuple[Literal["shape", "dtype"], ...] = ("shape", "dtype")
     return [
@@ -79,11 +97,9 @@ def _differences(name: str, key: str, stored: TensorInfo, wanted: TensorInfo) ->
     ]
 
 
-def _refusal(path: str, plan: RestorePlan) -> MismatchError:
+def refusal(path: str, plan: RestorePlan, advice: str) -> MismatchError:
     kinds = {mismatch.kind for mismatch in plan.mismatches}
-    advice = "Nothing was restored. Change these variables, or leave them out of var_list."
-    if kinds & {"missing", "ambiguous"}:
-        advice += " To choose a variable's key yourself, pass var_list={key: variable}."
+    advice = f"Nothing was restored. {advice}"
     if "missing" in kinds and plan.unused:
         advice += f"\nUnused in the checkpoint: {quoted(plan.unused, 20)}."
     count = counted(len({mismatch.name for mismatch in plan.mismatches}), "variable")
@@ -95,15 +111,23 @@ def _refusal(path: str, plan: RestorePlan) -> MismatchError:
     )
 
 
-def run_restore(reader: Reader, plan: RestorePlan, executor: Executor) -> None:
+def run_restore(reader: Reader, plan: RestorePlan, strategy: Strategy, advice: str) -> None:
+    """Carry out `plan`, or raise its mismatches with `advice` on what to do about them."""
     if plan.mismatches:
-        raise _refusal(reader.path, plan)
+        raise refusal(reader.path, plan, advice)
 
     def read(group: Sequence[Assignment]) -> list[Array]:
-        return reader.fill([reader.item(each.key, each.target.region) for each in group], executor)
+        items = [reader.item(a.key, None if a.reshaped else a.target.region) for a in group]
+        strategy.read(reader, items, [each.target.device for each in group])
+        return [each.value_from(item.out) for each, item in zip(group, items, strict=True)]
 
-    sized = batches(plan.assignments, lambda each: reader.nbytes(each.key), STAGING_BYTES)
-    first, *rest = [group for group, _ in sized] or [[]]
+    def size(each: Assignment) -> int:
+        whole = max(each.target.info.size, 1)
+        return (
+            reader.nbytes(each.key) * (whole if each.reshaped else each.target.region.size) // whole
+        )
+
+    first, *rest = [g for g, _ in batches(plan.assignments, size, strategy.staging_bytes)] or [[]]
     for group in rest:
         read(group)
     values = read(first)

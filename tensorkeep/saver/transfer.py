@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from tensorkeep.executor import Executor, Steps, Task, batches
-from tensorkeep.formats import Block, Format, Reader, Storage, WriteOptions
+from tensorkeep.errors import CheckpointError, CheckpointExistsError, CheckpointWarning
+from tensorkeep.executor import Executor, Steps, Task, batches, lane
+from tensorkeep.formats import Block, Format, Index, Reader, Storage, WriteOptions, Writer
+from tensorkeep.formats.finding import exactly_at
+from tensorkeep.formats.registry import format_for_target
+from tensorkeep.formats.storage import PathLike, storage_for
 from tensorkeep.regions import BLOCK_BYTES, Region
 
 #: Small tensors travel together, up to this much.
@@ -23,22 +29,34 @@ class Move:
 
 
 def plan_moves(
-    reader: Reader, regions_of: Callable[[str], Sequence[Region]], *, sequential: bool
+    reader: Reader,
+    keys: Iterable[str],
+    runs_of: Callable[[str], Sequence[Sequence[Region]]],
+    *,
+    in_order: bool,
 ) -> list[Move]:
-    """Cut the work into moves. With `sequential`, no tensor is shared between two."""
+    """Cut the work into moves. With `in_order`, no run of regions is shared between two."""
     moves, whole = [], []
-    for key, info in reader.tensors.items():
-        regions = regions_of(key)
-        if len(regions) == 1:
+    for key in keys:
+        runs = runs_of(key)
+        regions = [region for run in runs for region in run]
+        if len(regions) == 1 and regions[0].shape == reader.tensors[key].shape:
             whole.append(key)
-        elif sequential or info.itemsize is None:
-            moves.append(Move((key,), tuple(regions), reader.nbytes(key)))
-        else:
-            moves += [Move((key,), (region,), region.size * info.itemsize) for region in regions]
+            continue
+        if reader.is_sequential(key):
+            runs = [regions]
+        elif not in_order:
+            runs = [[region] for region in regions]
+        nbytes, size = reader.nbytes(key), max(reader.tensors[key].size, 1)
+        moves += [
+            Move((key,), tuple(r), nbytes * sum(x.size for x in r) // size) for r in runs if r
+        ]
     # The longest go first, so that no thread is left with one at the end.
     moves.sort(key=lambda move: -move.nbytes)
-    groups = batches(whole, reader.nbytes, _BATCH_BYTES)
-    return moves + [Move(tuple(keys), (), nbytes) for keys, nbytes in groups]
+    groups = batches(
+        whole, lambda key: max(reader.nbytes(key), reader.held_bytes(key)), _BATCH_BYTES
+    )
+    return moves + [Move(tuple(keys), (), sum(map(reader.nbytes, keys))) for keys, _ in groups]
 
 
 def move_task(reader: Reader, move: Move, deliver: Callable[[Sequence[Block]], None]) -> Task:
@@ -56,23 +74,77 @@ def move_task(reader: Reader, move: Move, deliver: Callable[[Sequence[Block]], N
 
     # A block may be held twice: as it was read, and as it is stored.
     held = min(move.nbytes, BLOCK_BYTES) if move.regions else move.nbytes
-    return Task(parts() if move.regions else whole(), move.nbytes, 2 * held)
+    return Task(
+        parts() if move.regions else whole(),
+        move.nbytes,
+        2 * held + sum(map(reader.held_bytes, move.keys)),
+    )
 
 
-def copy(
-    reader: Reader,
-    format: Format,
-    storage: Storage,
-    path: str,
-    options: WriteOptions,
-    executor: Executor,
-) -> None:
-    """Write all that `reader` holds as a new checkpoint, or leave `path` as it was."""
+@dataclass(frozen=True, slots=True)
+class Target:
+    """Where and how a checkpoint is to be written."""
+
+    storage: Storage
+    path: str
+    format: Format
+    options: WriteOptions
+
+    @staticmethod
+    def at(path: PathLike, format: str | None, options: WriteOptions) -> Target:
+        storage, text = storage_for(path)
+        return Target(storage, text, format_for_target(text, format), options)
+
+    def check(self, index: Index) -> None:
+        """Raise whatever writing would raise before its first byte."""
+        self.format.check(self.storage, self.path, index, self.options)
+        self.refuse_namesake()
+
+    def refuse_namesake(self) -> None:
+        """A checkpoint of another format would stay, and make the path ambiguous."""
+        for other, _ in exactly_at(self.storage, self.path):
+            if not isinstance(self.format, type(other)):
+                raise CheckpointExistsError(
+                    f"{self.path}: a {other.name} checkpoint is there, which {self.format.name} "
+                    "does not replace. Nothing was changed. Choose another path.",
+                    path=self.path,
+                )
+
+
+#: Decides the tasks of a copy.
+Planner = Callable[[Reader, Writer], Iterable[Task]]
+
+
+def batched(reader: Reader, writer: Writer) -> Iterable[Task]:
+    moves = plan_moves(reader, reader.tensors, writer.runs, in_order=writer.sequential)
+    return (move_task(reader, move, writer.write) for move in moves)
+
+
+def lane_per_shard(reader: Reader, writer: Writer) -> Iterable[Task]:
+    """Give each shard's share to one task."""
+    shares: dict[int, dict[str, list[Sequence[Region]]]] = defaultdict(lambda: defaultdict(list))
+    for key in reader.tensors:
+        runs, pieces = writer.runs(key), writer.pieces(key)
+        for piece, run in zip(pieces, runs, strict=False):  # A writer may join the pieces.
+            shares[writer.options.shard_of(key, piece)][key].append(run)
+    for share in shares.values():
+        moves = plan_moves(reader, share, share.__getitem__, in_order=True)
+        yield lane(move_task(reader, move, writer.write) for move in moves)
+
+
+def copy(reader: Reader, target: Target, executor: Executor, planner: Planner = batched) -> None:
+    """Write all that `reader` holds as a new checkpoint, or leave the target as it was."""
     for key, info in reader.tensors.items():
         reader.check_size(key, Region.whole(info.shape))
-    with format.create(storage, path, reader.index, options) as writer:
-        moves = plan_moves(
-            reader, writer.regions, sequential=reader.sequential or writer.sequential
-        )
-        executor.run(move_task(reader, move, writer.write) for move in moves)
+    target.refuse_namesake()
+    with target.format.create(target.storage, target.path, reader.index, target.options) as writer:
+        executor.run(planner(reader, writer))
         writer.commit()
+
+
+def announce(target: Target) -> None:
+    try:
+        target.format.announce(target.storage, target.path)
+    except CheckpointError as error:
+        message = f"{target.path} was saved, but its state file was not: {error}"
+        warnings.warn(message, CheckpointWarning, stacklevel=3)

@@ -6,16 +6,20 @@ from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
-from tensorkeep.dtypes import Array
-from tensorkeep.errors import InvalidTypeError
+from tensorkeep.dtypes import Array, dtype_name
+from tensorkeep.errors import CorruptCheckpointError, InvalidArgumentError, InvalidTypeError
 from tensorkeep.executor import Executor
-from tensorkeep.formats import WriteOptions
+from tensorkeep.formats import Index, WriteOptions
+from tensorkeep.formats.finding import open_reader
+from tensorkeep.formats.memory import MemoryReader
 from tensorkeep.formats.reader import damage
-from tensorkeep.formats.registry import format_for_target, open_reader
-from tensorkeep.formats.storage import PathLike, storage_for
-from tensorkeep.formats.views import MemoryReader
+from tensorkeep.formats.storage import PathLike
+from tensorkeep.regions import Region
+from tensorkeep.runtime import PartitionedVariable
 from tensorkeep.runtime.variable import Variable, VariableSaveable
-from tensorkeep.saver.transfer import copy
+from tensorkeep.saver.opened import read_graph
+from tensorkeep.saver.transfer import Target, announce, copy
+from tensorkeep.tensors import GRAPH_KEY, TensorInfo
 from tensorkeep.tree import flatten, flatten_values, unflatten
 
 
@@ -35,18 +39,32 @@ def save(
     its path joined with "/". `metadata` is a dict of the same, without arrays. Without `format`,
     the ending of `path` decides. `compression` is None or "zstd".
     """
-    storage, target = storage_for(path)
-    chosen = format_for_target(target, format)
+    target = Target.at(path, format, WriteOptions(overwrite=overwrite, compression=compression))
+    where = target.path
     if metadata is not None and not isinstance(metadata, Mapping):
         kind = type(metadata).__name__
-        raise InvalidTypeError(f"{target}: metadata must be a dict, not {kind}.", path=target)
-    skeleton, arrays = flatten(tree, where=f"{target}: these leaves", as_array=_value_of)
-    notes = flatten_values(dict(metadata), where=f"{target}: this metadata") if metadata else None
-    options = WriteOptions(overwrite=overwrite, compression=compression)
-    copy(MemoryReader(arrays, (skeleton,), notes), chosen, storage, target, options, Executor())
+        raise InvalidTypeError(f"{where}: metadata must be a dict, not {kind}.", path=where)
+    skeleton, arrays = flatten(tree, where=f"{where}: these leaves", as_array=_value_of)
+    notes = flatten_values(dict(metadata), where=f"{where}: this metadata") if metadata else None
+    tensors = {k: TensorInfo(str(dtype_name(v.dtype)), v.shape) for k, v in arrays.items()}
+    parts = {key: [(Region.whole(array.shape), array)] for key, array in arrays.items()}
+    reader = MemoryReader(Index(tensors, (skeleton,), notes), parts)
+    try:
+        read_graph(reader)
+    except CorruptCheckpointError as error:
+        raise InvalidArgumentError(
+            f"{where}: {GRAPH_KEY!r} is reserved for an object graph, which this leaf is not. "
+            "Nothing was written. Give it another key.",
+            path=where,
+            keys=[GRAPH_KEY],
+        ) from error
+    copy(reader, target, Executor())
+    announce(target)
 
 
 def _value_of(leaf: object) -> Array | None:
+    if isinstance(leaf, PartitionedVariable):
+        return leaf.numpy()
     return VariableSaveable(leaf).read() if isinstance(leaf, Variable) else None
 
 

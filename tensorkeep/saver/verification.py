@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from tensorkeep.errors import CorruptCheckpointError
 from tensorkeep.executor import Executor, Progress, Steps, Task
 from tensorkeep.formats import Reader
+from tensorkeep.formats.finding import open_reader
 from tensorkeep.formats.reader import DAMAGE_ADVICE, describe_damage
-from tensorkeep.formats.registry import open_reader
 from tensorkeep.formats.storage import PathLike
 from tensorkeep.regions import Region
 from tensorkeep.saver.opened import read_graph
@@ -64,18 +64,18 @@ class _Inspection:
 
     def run(self, executor: Executor) -> list[CorruptCheckpointError]:
         reader = self._reader
-        moves = plan_moves(reader, self._regions, sequential=reader.sequential)
+        moves = plan_moves(reader, reader.tensors, self._runs, in_order=False)
         executor.run(self._tolerant(self._task(move), move) for move in moves)
         extras = [*reader.check_tasks(), Task.of(lambda: read_graph(reader))]
         replace(executor, progress=None).run(map(self._tolerant, extras))
         return self._errors
 
-    def _regions(self, key: str) -> list[Region]:
+    def _runs(self, key: str) -> list[list[Region]]:
         info = self._reader.tensors[key]
         whole = Region.whole(info.shape)
         with self._noting():
             self._reader.check_size(key, whole)
-            return whole.slabs(info.itemsize)
+            return [whole.slabs(info.itemsize)]
         return []
 
     def _task(self, move: Move) -> Task:

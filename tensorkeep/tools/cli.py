@@ -6,6 +6,7 @@ output, progress and errors to standard error.
 
 import io
 import json
+import os
 import sys
 import warnings
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ from typing import Annotated, Any
 import typer
 
 import tensorkeep as tk
-from tensorkeep.text import byte_size, counted, printable
+from tensorkeep.text import printable, tensors_and_size
 from tensorkeep.tools.progress import progress_bar
 
 app = typer.Typer(
@@ -33,6 +34,7 @@ _WHERE = "A checkpoint: its prefix, any of its files, or its directory."
 
 class Keys(StrEnum):
     names = "names"
+    objects = "objects"
 
 
 class Ambiguous(StrEnum):
@@ -101,8 +103,40 @@ def convert(
         str | None, typer.Option(help="The format to write. By default TARGET's ending decides.")
     ] = None,
     keys: Annotated[
-        Keys | None, typer.Option(help="Key tensors by variable name, and drop the object graph.")
+        Keys | None,
+        typer.Option(help="Key by variable name and drop the graph, or build a graph from names."),
     ] = None,
+    like: Annotated[
+        str | None, typer.Option(metavar="TEMPLATE", help="Write this checkpoint's keys and graph.")
+    ] = None,
+    partial: Annotated[
+        bool, typer.Option("--partial", help="Let a key with no source keep the template's value.")
+    ] = False,
+    save_counter: Annotated[
+        bool, typer.Option("--save-counter", help="Add the counter that Checkpoint.restore wants.")
+    ] = False,
+    use_ema: Annotated[
+        bool, typer.Option("--use-ema", help="Put moving averages in their variables' places.")
+    ] = False,
+    strip_optimizer: Annotated[
+        bool, typer.Option("--strip-optimizer", help="Leave out the optimizer's state.")
+    ] = False,
+    include: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN", help="Keep only this. Repeatable.")
+    ] = None,
+    exclude: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN", help="Leave this out. Repeatable.")
+    ] = None,
+    rules: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Apply the rules of a TOML file.")
+    ] = None,
+    rename: Annotated[
+        list[str] | None, typer.Option(metavar="OLD=NEW", help="Rename by pattern. Repeatable.")
+    ] = None,
+    dtype: Annotated[str | None, typer.Option(help="Cast every floating-point tensor.")] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the plan, and write nothing.")
+    ] = False,
     ambiguous: Annotated[
         Ambiguous,
         typer.Option(help="Where tensors share a name: refuse, or give them their object paths."),
@@ -114,15 +148,40 @@ def convert(
 ) -> None:
     """Copy a checkpoint to another format or other keys, checking it on the way.
 
-    Example: tensorkeep convert run/ckpt-1 out/model --keys names
+    A pattern is a key, a scope or a variable name, in which * stands for any text; or re: and a
+    regular expression. The options from --use-ema to --dtype apply in the order listed.
+
+    Example: tensorkeep convert run/ckpt-1 out/model.ckpt --keys names --strip-optimizer
     """
+    from tensorkeep.tools import listing
+
+    if not all("=" in each for each in rename or ()):
+        raise typer.BadParameter("write it as OLD=NEW", param_hint="--rename")
     choices: dict[str, Any] = {"keys": keys, "ambiguous": ambiguous, "compression": compression}
     with _reporting(), progress_bar("Converting") as progress:
+        chosen: list[tk.Rule] = [
+            *([tk.UseEma(place="--use-ema")] if use_ema else ()),
+            *([tk.StripOptimizer(place="--strip-optimizer")] if strip_optimizer else ()),
+            *([tk.Select(include, place="--include")] if include else ()),
+            *([tk.Drop(exclude, place="--exclude")] if exclude else ()),
+            *(() if rules is None else tk.load_rules(rules)),
+            *(tk.Rename(*each.rsplit("=", 1), place=f"--rename {each}") for each in rename or ()),
+            *(() if dtype is None else [tk.Cast(dtype, place="--dtype")]),
+        ]
         report = tk.convert(
-            source, target, format=format, overwrite=overwrite, progress=progress, **choices
+            source,
+            target,
+            format=format,
+            like=like,
+            rules=chosen,
+            partial=partial,
+            save_counter=save_counter,
+            overwrite=overwrite,
+            dry_run=dry_run,
+            progress=progress,
+            **choices,
         )
-    amount = _amount(report.tensor_count, report.nbytes)
-    print(printable(f"Wrote {amount} from {report.source} to {report.target} ({report.format})."))
+    print("\n".join(listing.conversion(report, dry_run=dry_run)))
 
 
 @app.command()
@@ -133,16 +192,20 @@ def verify(path: Annotated[str, typer.Argument(help=_WHERE)]) -> None:
     """
     with _reporting(), progress_bar("Verifying") as progress:
         report = tk.verify(path, progress=progress)
-    amount = _amount(report.tensor_count, report.nbytes)
+    amount = tensors_and_size(report.tensor_count, report.nbytes)
     print(printable(f"OK: {report.path} ({report.format}) is whole: {amount}."))
-
-
-def _amount(tensor_count: int, nbytes: int) -> str:
-    return f"{counted(tensor_count, 'tensor')} ({byte_size(nbytes)})"
 
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A key must not fail to print because the terminal's encoding lacks one of its letters.
         sys.stdout.reconfigure(errors="backslashreplace")
-    app(prog_name="tensorkeep")
+    try:
+        try:
+            app(prog_name="tensorkeep")
+        finally:
+            if sys.stdout is not None:
+                sys.stdout.flush()
+    except OSError as error:  # Ours have been reported by now, so this is the output itself.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python would flush again as it exits.
+        sys.exit(1 if isinstance(error, BrokenPipeError) else f"error: could not print: {error}")

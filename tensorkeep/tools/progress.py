@@ -11,7 +11,7 @@ from tensorkeep.executor import Progress
 
 @contextmanager
 def progress_bar(label: str) -> Iterator[Progress | None]:
-    if not sys.stderr.isatty():
+    if sys.stderr is None or not sys.stderr.isatty():
         yield None
         return
     from rich import progress

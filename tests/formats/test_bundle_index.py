@@ -11,13 +11,9 @@ import tensorkeep as tk
 from tensorkeep import protos
 from tensorkeep.formats import Storage
 from tensorkeep.formats.bundle.entries import slice_key
-from tensorkeep.formats.bundle.table import MAGIC, read_table
+from tensorkeep.formats.bundle.table import MAGIC, read_table, varint
 from tensorkeep.formats.checksums import crc32c, masked
 from tests.support import assert_same, assert_tensors, case, flip_bit
-
-
-def varint(number):
-    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + varint(number >> 7)
 
 
 def write_index(path, records, compress=None):

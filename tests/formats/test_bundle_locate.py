@@ -113,6 +113,8 @@ def test_a_prefix_that_is_a_directory_with_a_slash(run):
 
 
 def test_a_bundle_and_a_directory_of_one_name_can_each_be_chosen(run, tmp_path):
+    with pytest.raises(tk.CheckpointExistsError, match="tf-bundle checkpoint is there"):
+        tk.save(run / "model.ckpt-90", {}, format="native", overwrite=True)
     tk.save(tmp_path / "native", {"w": np.ones(1)})
     (tmp_path / "native").rename(run / "model.ckpt-90")
     with pytest.raises(tk.AmbiguousError) as caught:
@@ -120,9 +122,9 @@ def test_a_bundle_and_a_directory_of_one_name_can_each_be_chosen(run, tmp_path):
     assert [tk.open(each).format for each in caught.value.candidates] == ["native", "tf-bundle"]
 
 
-@pytest.mark.parametrize("inner", ["run/model.ckpt", "."])
-def test_a_near_miss_lists_what_is_nearby(run, inner):
-    with pytest.raises(tk.CheckpointNotFoundError, match=r"run/model\.ckpt-1000"):
+@pytest.mark.parametrize(("inner", "hint"), [("run/model.ckpt", "ckpt-1000$"), (".", "/run$")])
+def test_a_near_miss_lists_what_is_nearby(run, inner, hint):
+    with pytest.raises(tk.CheckpointNotFoundError, match=hint):
         tk.open(run.parent / inner)
 
 
@@ -132,3 +134,19 @@ def test_other_files_and_urls_are_refused(tmp_path):
         tk.open(tmp_path / "notes.index")
     with pytest.raises(tk.UnsupportedFormatError, match="local paths"):
         tk.save("memory://model", {})
+
+
+def test_a_lost_subfolder_is_never_replaced_in_silence(run):
+    (run / "checkpoint").write_text('model_checkpoint_path: "best/model.ckpt-90"\n')
+    with pytest.warns(tk.CheckpointWarning, match="taken to mean"):
+        tk.open(run)
+    (run / "best").mkdir()
+    with pytest.raises(tk.CheckpointNotFoundError):
+        tk.open(run)
+
+
+def test_a_different_checkpoint_at_the_written_path_is_pointed_out(run, tmp_path):
+    tk.save(tmp_path / "model.ckpt-90", {"w": np.ones(1)})
+    (run / "checkpoint").write_text(f'model_checkpoint_path: "{tmp_path}/model.ckpt-90"\n')
+    with pytest.warns(tk.CheckpointWarning, match="taken to mean"):
+        assert tk.open(run).path == f"{run}/model.ckpt-90"

@@ -1,6 +1,7 @@
 import pytest
 
 import tensorkeep as tk
+from tensorkeep.formats.bundle.entries import DTYPE_NUMBERS
 from tensorkeep.formats.registry import format_names, get_format
 from tests.formats.conformance import ReaderConformance, WriterConformance
 from tests.support import case
@@ -44,6 +45,11 @@ class TestNativeReader(ReaderConformance):
 
 class TestNativeWriter(WriterConformance):
     format = "native"
+
+
+class TestBundleWriter(WriterConformance):
+    format = "tf-bundle"
+    dtypes = tuple(name for name in WriterConformance.dtypes if name in DTYPE_NUMBERS)
 
 
 class TestCompressedNativeWriter(TestNativeWriter):

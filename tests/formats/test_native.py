@@ -308,3 +308,28 @@ os.wait()
     output = run_python("-c", script, cwd=tmp_path).stdout
     assert output.startswith("2097152.0")
     assert "spawn" in output
+
+
+def test_data_that_lost_its_manifest_is_kept_unless_overwritten(tmp_path):
+    tk.save(tmp_path, np.ones(2))
+    (tmp_path / "tensorkeep.json").unlink()
+    with pytest.raises(tk.CheckpointExistsError, match="missing"):
+        tk.save(tmp_path, 1)
+    tk.save(tmp_path, 1, overwrite=True)
+    assert len(os.listdir(tmp_path)) == 2
+
+
+@posix_only
+def test_a_killed_first_save_does_not_block_the_next(tmp_path):
+    script = "import os, tensorkeep as tk; os.fsync = lambda _: os._exit(9); tk.save('.', 1)"
+    assert run_python("-c", script, cwd=tmp_path).returncode == 9
+    tk.save(tmp_path, 2)
+    assert (tk.load(tmp_path), len(os.listdir(tmp_path))) == (2, 2)
+
+
+@posix_only
+@pytest.mark.parametrize("name", ["a\\b", "caf\udce9"])
+def test_a_path_that_tensorstore_would_misread_is_refused(tmp_path, name):
+    with pytest.raises(tk.StorageError, match="cannot use this path"):
+        tk.save(tmp_path / name, np.ones(2), compression="zstd")
+    assert snapshot(tmp_path) == {}

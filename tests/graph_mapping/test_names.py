@@ -36,7 +36,9 @@ def test_a_name_that_is_another_tensors_path_is_ambiguous():
     graph, keys = graph_of(a="", b="a")
     assert set(keys_by_name(graph, keys)["a"]) == set(keys)
     with pytest.raises(tk.AmbiguousError):
-        name_based_keys(graph, keys, paths_if_ambiguous=False, where="x")
+        name_based_keys(
+            dict(zip(keys, ["", "a"], strict=True)), paths_if_ambiguous=False, where="x"
+        )
 
 
 def test_swapped_names_follow_the_graph_and_not_the_keys():

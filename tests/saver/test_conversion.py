@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tensorkeep as tk
-from tensorkeep.formats.registry import open_reader
+from tensorkeep.formats.finding import open_reader
 from tests.support import AT, GRAPH, assert_same, assert_tensors, case, flip_bit, snapshot
 
 
@@ -58,8 +58,10 @@ def test_tree_metadata_and_origin_travel(tmp_path):
 
 def test_renaming_never_drops_other_leaves_in_silence(tmp_path):
     tk.save(tmp_path / "a", tk.load(case("pair-mlp-objects").path) | {"epoch": 3})
+    tk.convert(tmp_path / "a", tmp_path / "b", keys="names")
+    assert tk.load(tmp_path / "b")["epoch"] == 3
     with pytest.raises(tk.InvalidArgumentError, match="'epoch'"):
-        tk.convert(tmp_path / "a", tmp_path / "b", keys="names")
+        tk.convert(tmp_path / "a", tmp_path / "b.ckpt", keys="names")
 
 
 @pytest.mark.usefixtures("small_blocks")
@@ -94,6 +96,10 @@ def test_verify_names_every_damaged_tensor(tmp_path):
 
 
 def test_verify_checks_the_graph(tmp_path):
-    tk.save(tmp_path, {GRAPH: np.array(b"\n\x04\n\x02\x08\x05", object)})
+    broken = np.array(b"\n\x04\n\x02\x08\x05", object)
+    with pytest.raises(tk.InvalidArgumentError, match="reserved"):
+        tk.save(tmp_path, {GRAPH: broken})
+    tk.save(tmp_path, {"x": broken})
+    tk.convert(tmp_path, tmp_path, rules=tk.Rename("x", GRAPH), overwrite=True)
     with pytest.raises(tk.CorruptCheckpointError, match="node 0 refers"):
         tk.verify(tmp_path)

@@ -3,6 +3,7 @@ import pytest
 
 import tensorkeep as tk
 from tensorkeep.runtime.variable import VariableSaveable
+from tensorkeep.saver.strategies import Strategy
 from tests.support import AT, case, digest, flip_bit
 
 NAMES = case("pair-mlp-names")
@@ -24,7 +25,7 @@ def sess():
 @pytest.fixture(params=["staged", "checked first"])
 def staging(request, monkeypatch):
     if request.param != "staged":
-        monkeypatch.setattr("tensorkeep.saver.restoring.STAGING_BYTES", 100)
+        monkeypatch.setattr(tk.Saver, "_default_strategy", Strategy(staging_bytes=100))
 
 
 @pytest.mark.usefixtures("staging")

@@ -87,3 +87,38 @@ def test_a_terminal_gets_a_progress_bar(tmp_path):
     os.close(ours)
     assert b"Converting" in shown
     assert b"100%" in shown
+
+
+def test_shorthands_and_a_dry_run(tmp_path):
+    target = tmp_path / "m.ckpt"
+    options = [
+        "--strip-optimizer",
+        "--include",
+        "hidden*",
+        "--exclude",
+        "*/bias",
+        "--keys",
+        "names",
+    ]
+    options += ["--rename", "hidden*/kernel=w*", "--dtype", "float16"]
+    plan = cli("convert", OBJECTS.path, target, *options, "--dry-run").stdout
+    assert f"w1  float16 [6, 6]  <-  float16('model/layer_with_weights-0/kernel{AT}')" in plan
+    assert ("Left out 19 keys" in plan, os.listdir(tmp_path)) == (True, [])
+    cli("convert", OBJECTS.path, target, *options)
+    assert list(tk.load(target)) == ["save_counter", "w1", "w2"]
+    assert "--overwrite" in cli("convert", OBJECTS.path, target, "--dry-run", status=1).stderr
+    assert "--use-ema" in cli("convert", OBJECTS.path, "x", "--use-ema", status=1).stderr
+    cli("convert", OBJECTS.path, "x", "--rename", "no-equals", status=2)
+
+
+def test_what_a_template_keeps_is_reported(tmp_path):
+    result = cli("convert", case("pair-mlp-names").path, tmp_path, "--like", OBJECTS.path)
+    assert f"Kept the template's value of 'save_counter{AT}'" in result.stdout
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+@pytest.mark.parametrize(("redirection", "status"), [("2>&-", 0), (">/dev/full", 1)])
+def test_closed_and_full_streams(redirection, status):
+    command = f'"{sys.executable}" -m tensorkeep verify "{OBJECTS.path}" {redirection}'
+    result = subprocess.run(command, shell=True, capture_output=True, text=True, cwd=ROOT)
+    assert (result.returncode, "Traceback" in result.stderr) == (status, False)

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import os
+
+from tensorkeep.formats import state
 from tensorkeep.formats.bundle import locate
+from tensorkeep.formats.index import Index
 from tensorkeep.formats.reader import Reader
 from tensorkeep.formats.registry import Format
 from tensorkeep.formats.storage import Storage
+from tensorkeep.formats.writer import WriteOptions, Writer
 
 __all__: list[str] = []
 
+_FOLLOWING = "# tensorkeep points this file at the last bundle that it wrote here.\n"
 
-class _Bundle(Format):
-    name = "tf-bundle"
+
+class _SavedModel(Format):
+    name = "saved-model"
 
     def locate(self, storage: Storage, path: str) -> list[str]:
         prefixes = locate.prefixes(storage, path)
@@ -20,14 +27,46 @@ class _Bundle(Format):
     def unmistakable(self, storage: Storage, path: str) -> str:
         return locate.index_path(path) if storage.kind(path) else path
 
+    def saved_at(self, storage: Storage, path: str) -> float:
+        return storage.modified(locate.index_path(path))
+
     def open(self, storage: Storage, path: str) -> Reader:
         from tensorkeep.formats.bundle.reader import BundleReader
 
         return BundleReader(self.name, storage, path)
 
 
-class _SavedModel(_Bundle):
-    name = "saved-model"
+class _Bundle(_SavedModel):
+    """The same files anywhere else. Writing one can replace a SavedModel's variables too."""
+
+    name = "tf-bundle"
+    writable = True
+
+    def check(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> None:
+        from tensorkeep.formats.bundle.writer import check
+
+        check(storage, path, index, options)
+
+    def create(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> Writer:
+        from tensorkeep.formats.bundle.writer import BundleWriter
+
+        return BundleWriter(storage, path, index, options)
+
+    def delete(self, storage: Storage, path: str) -> None:
+        from tensorkeep.formats.bundle.writer import delete
+
+        delete(storage, path)
+
+    def announce(self, storage: Storage, path: str) -> None:
+        """Write a state file, unless that would change what a training run resumes from."""
+        directory, name = os.path.split(path)
+        file = os.path.join(directory, state.STATE_FILE)
+        if storage.kind(file) == "file":
+            ours = storage.read(file, 1 << 16).endswith(_FOLLOWING.encode())
+        else:
+            ours = storage.kind(file) is None and len(locate.listed(storage, directory)) == 1
+        if ours and name != state.STATE_FILE and locate.format_name(storage, path) == self.name:
+            state.write_state(storage, file, [name], comment=_FOLLOWING)
 
 
 BUNDLE = _Bundle()

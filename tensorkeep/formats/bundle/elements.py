@@ -1,4 +1,4 @@
-"""Decode the tensors of a bundle whose elements vary in length.
+"""Encode and decode the tensors of a bundle whose elements vary in length.
 
     string   varint length of each | u32 masked crc(lengths) | the bytes of each
     variant  for each: varint length | bytes | u32 masked crc(everything so far)
@@ -12,7 +12,7 @@ from __future__ import annotations
 import itertools
 
 from tensorkeep import dtypes
-from tensorkeep.formats.bundle.table import read_varint
+from tensorkeep.formats.bundle.table import read_varint, varint
 from tensorkeep.formats.checksums import crc32c, masked
 
 
@@ -49,7 +49,7 @@ def _variants(data: bytes, count: int) -> tuple[list[bytes], int]:
         if position > len(data):
             raise ValueError("an element runs past its end")
         element, stored = data[start : position - 4], data[position - 4 : position]
-        checksum = crc32c(element, crc32c(length.to_bytes(8, "little"), checksum))
+        checksum = _after_variant(element, checksum)
         if masked(checksum) != int.from_bytes(stored, "little"):
             raise ValueError("an element fails its checksum")
         checksum = crc32c(stored, checksum)
@@ -57,3 +57,23 @@ def _variants(data: bytes, count: int) -> tuple[list[bytes], int]:
     if position != len(data):
         raise ValueError("the lengths of its elements do not add up")
     return elements, checksum
+
+
+def encode(dtype: str, values: list[bytes]) -> tuple[bytes, int]:
+    """Return what is stored, and the checksum for the entry (unmasked)."""
+    if dtype == dtypes.STRING:
+        lengths = list(map(len, values))
+        checksum = _lengths_checksum(lengths)
+        rest = b"".join([masked(checksum).to_bytes(4, "little"), *values])
+        return b"".join([*map(varint, lengths), rest]), crc32c(rest, checksum)
+    parts, checksum = [], 0
+    for element in values:
+        checksum = _after_variant(element, checksum)
+        stored = masked(checksum).to_bytes(4, "little")
+        checksum = crc32c(stored, checksum)
+        parts += [varint(len(element)), element, stored]
+    return b"".join(parts), checksum
+
+
+def _after_variant(element: bytes, checksum: int) -> int:
+    return crc32c(element, crc32c(len(element).to_bytes(8, "little"), checksum))

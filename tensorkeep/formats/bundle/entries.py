@@ -1,17 +1,21 @@
 """What a bundle's index says: each tensor's dtype and shape, and where its pieces are stored.
 
-The empty key holds the header. A sliced tensor has an entry that lists its slices, and each slice
+The empty key holds the header, where a field that TensorFlow ignores carries our metadata.
+
+A sliced tensor has an entry that lists its slices, and each slice
 has an entry of its own under `slice_key`. Anything that cannot be true raises ValueError.
 """
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from tensorkeep import dtypes, protos
 from tensorkeep.errors import UnsupportedFormatError
+from tensorkeep.formats.index import Index, Origin
 from tensorkeep.regions import Region, find_overlap
 from tensorkeep.tensors import TensorInfo
 
@@ -52,6 +56,7 @@ DTYPES = {
     32: "uint2",
     33: "float4_e2m1fn",
 }
+DTYPE_NUMBERS = {name: number for number, name in DTYPES.items()}
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,15 +73,16 @@ class Piece:
 @dataclass(frozen=True, slots=True)
 class Entries:
     shards: int
-    tensors: dict[str, TensorInfo]
+    index: Index
     pieces: dict[str, list[Piece]]
 
 
-def parse_entries(table: Iterable[tuple[bytes, bytes]], path: str) -> Entries:
+def parse_entries(table: Iterable[tuple[bytes, bytes]], path: str, origin: Origin) -> Entries:
     records = dict(table)
     if b"" not in records:
         raise ValueError("it has no header")
-    entries = Entries(_shard_count(records.pop(b""), path), {}, {})
+    header = _header(records.pop(b""), path)
+    tensors, stored_pieces = dict[str, TensorInfo](), dict[str, list[Piece]]()
     slice_keys = set()
     # Slices sort first, and are told from tensors by being listed: a name can begin with 0 too.
     for raw_key in reversed(records):
@@ -97,18 +103,24 @@ def parse_entries(table: Iterable[tuple[bytes, bytes]], path: str) -> Entries:
                 if part.dtype != entry.dtype or _shape(part) != region.shape:
                     raise ValueError(f"its slice {region} has another dtype or shape")
                 stored.append((part, region))
-            pieces = [_piece(part, region, info, entries.shards) for part, region in stored]
+            pieces = [_piece(part, region, info, header.num_shards) for part, region in stored]
             if len(pieces) > 1 and (both := find_overlap([piece.region for piece in pieces])):
                 raise ValueError(f"its slices {both[0]} and {both[1]} overlap")
         except UnsupportedFormatError:
             raise
         except ValueError as error:
             raise ValueError(f"the entry of {key!r} is wrong: {error}") from error
-        entries.tensors[key], entries.pieces[key] = info, pieces
-    return Entries(entries.shards, dict(reversed(entries.tensors.items())), entries.pieces)
+        tensors[key], stored_pieces[key] = info, pieces
+    index = Index(dict(reversed(tensors.items())), origin=origin)
+    if header.tensorkeep_notes:
+        try:
+            index = index.with_notes(json.loads(header.tensorkeep_notes))
+        except (LookupError, TypeError, AttributeError, RecursionError) as error:
+            raise ValueError("the metadata in its header is malformed") from error
+    return Entries(header.num_shards, index, stored_pieces)
 
 
-def _shard_count(data: bytes, path: str) -> int:
+def _header(data: bytes, path: str) -> Any:
     header = protos.parse("BundleHeader", data)
     if header.endianness:
         raise UnsupportedFormatError(
@@ -124,7 +136,7 @@ def _shard_count(data: bytes, path: str) -> int:
         )
     if header.num_shards < 1:
         raise ValueError("its header counts no data files")
-    return int(header.num_shards)
+    return header
 
 
 def _shape(entry: Any) -> tuple[int, ...]:
@@ -185,3 +197,36 @@ def _ordered_signed(number: int) -> bytes:
     length = (~number if number < 0 else number).bit_length() // 7 + 1
     marker = ((1 << length) - 1) << (7 * length)
     return ((number % (1 << 8 * length)) ^ marker).to_bytes(length, "big")
+
+
+def records(entries: Entries) -> dict[bytes, bytes]:
+    """Return the table's keys and values: the inverse of `parse_entries`."""
+    header = protos.message_class("BundleHeader")(num_shards=entries.shards)
+    header.version.producer = VERSION
+    notes = entries.index.notes()
+    header.tensorkeep_notes = json.dumps(notes, separators=(",", ":")).encode()
+    table = {b"": header.SerializeToString()}
+    for key, info in entries.index.tensors.items():
+        raw_key, pieces = protos.from_text(key), entries.pieces[key]
+        if len(pieces) == 1:
+            table[raw_key] = _entry(info, info.shape, pieces[0]).SerializeToString()
+            continue
+        whole = _entry(info, info.shape, None)
+        for piece in pieces:
+            extents = list(zip(piece.region.start, piece.region.shape, strict=True))
+            whole.slices.add(extent=[{"start": a, "length": n} for a, n in extents])
+            part = _entry(info, piece.region.shape, piece)
+            table[slice_key(raw_key, extents)] = part.SerializeToString()
+        table[raw_key] = whole.SerializeToString()
+    return table
+
+
+def _entry(info: TensorInfo, shape: tuple[int, ...], piece: Piece | None) -> Any:
+    entry = protos.message_class("BundleEntry")(
+        dtype=DTYPE_NUMBERS[info.tf_dtype or info.dtype],
+        shape={"dim": [{"size": side} for side in shape]},
+    )
+    if piece is not None:
+        entry.shard_id, entry.offset = piece.shard, piece.offset
+        entry.size, entry.crc32c = piece.nbytes, piece.checksum
+    return entry

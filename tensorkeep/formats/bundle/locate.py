@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import os
 import re
-from dataclasses import replace
-from functools import partial
 
-from tensorkeep.errors import CheckpointNotFoundError, CorruptCheckpointError
-from tensorkeep.formats.bundle import state
-from tensorkeep.formats.bundle.state import STATE_FILE, CheckpointState
+from tensorkeep.errors import CheckpointNotFoundError
 from tensorkeep.formats.reader import damage
+from tensorkeep.formats.state import STATE_FILE
 from tensorkeep.formats.storage import Storage
-from tensorkeep.text import bullets
+from tensorkeep.text import natural_order
 
 _DATA = r"\.data-[\d?]{5,}-of-[\d?]{5,}"
 _SUFFIX = re.compile(rf"(\.index|\.meta|\.data|{_DATA})\Z")
@@ -61,39 +58,25 @@ def prefixes(storage: Storage, path: str) -> list[str]:
     for prefix in (path, stem):
         if exists(storage, prefix):
             return [prefix]
-    if _is_state_file(storage, path):
-        return [latest(storage, path)]
     if kind is None or stem != path:
         _refuse_lost_index(storage, stem)
     return []
 
 
-def _is_state_file(storage: Storage, path: str) -> bool:
-    """A damaged state file counts too, if it has the usual name and lies beside a bundle."""
-    if storage.kind(path) != "file":
-        return False
-    folder, name = os.path.split(path)
-    return state.looks_like_state(storage.read(path, 4096)) or (
-        name == STATE_FILE and bool(_listed(storage, folder))
-    )
-
-
-def _listed(storage: Storage, directory: str) -> list[str]:
+def listed(storage: Storage, directory: str) -> list[str]:
     names = (name for name in storage.names(directory) if name.endswith(".index"))
     found = (os.path.join(directory, name.removesuffix(".index")) for name in names)
-    return sorted((prefix for prefix in found if exists(storage, prefix)), key=_natural_order)
-
-
-def _natural_order(text: str) -> list[str]:
-    return [part.zfill(20) for part in re.split(r"(\d+)", text)]
+    return sorted((prefix for prefix in found if exists(storage, prefix)), key=natural_order)
 
 
 def _in_directory(storage: Storage, directory: str) -> list[str]:
     found = _of_saved_model(storage, directory)
-    state_file = os.path.join(directory, STATE_FILE)
-    if _is_state_file(storage, state_file):
-        return [*found, latest(storage, state_file)]
-    found += _listed(storage, directory)
+    if storage.kind(os.path.join(directory, STATE_FILE)) == "file":
+        # The state file chooses among the rest.
+        return found + (
+            [directory] if directory.endswith(os.sep) and exists(storage, directory) else []
+        )
+    found += listed(storage, directory)
     if not found:
         for name in storage.names(directory):
             if re.search(_DATA + r"\Z", name):
@@ -119,47 +102,3 @@ def _refuse_lost_index(storage: Storage, prefix: str) -> None:
     if data := data_files(storage, prefix):
         problem = f"this index is missing, and {os.path.basename(data[0])} is no use without it"
         raise damage(index_path(prefix), problem)
-
-
-def latest(storage: Storage, state_file: str) -> str:
-    """Return the checkpoint that a state file names. An older one is never taken in its place."""
-    directory = os.path.dirname(state_file)
-    try:
-        written = state.read_state(storage, state_file).model_checkpoint_path
-    except CorruptCheckpointError as error:
-        message = f"{error}{_choices(storage, directory)}"
-        raise CorruptCheckpointError(message, path=state_file) from error
-    prefix = state.resolve(storage, directory, written, partial(exists, storage))
-    if prefix is not None:
-        return prefix
-    _refuse_lost_index(storage, os.path.join(directory, state.path_parts(written)[-1]))
-    raise CheckpointNotFoundError(
-        f"{state_file} names {written!r} as the latest checkpoint, but its directory has no "
-        "tensor bundle of that name. Copy the files there, or pass a checkpoint's prefix."
-        + _choices(storage, directory),
-        path=state_file,
-    )
-
-
-def _choices(storage: Storage, directory: str) -> str:
-    found = _listed(storage, directory)
-    return f" The directory holds:{bullets(found)}".rstrip() if found else ""
-
-
-def resolved_state(storage: Storage, state_file: str) -> CheckpointState:
-    """Return a state file's fields, each path leading to its checkpoint if that is still there."""
-    directory = os.path.dirname(state_file)
-
-    def resolve(written: str) -> str:
-        prefix = state.resolve(storage, directory, written, partial(exists, storage))
-        if prefix is None and exists(storage, written):
-            # As written, it would lead the caller to a checkpoint of some other directory.
-            return os.path.join(directory, state.path_parts(written)[-1])
-        return written if prefix is None else prefix
-
-    fields = state.read_state(storage, state_file)
-    return replace(
-        fields,
-        model_checkpoint_path=resolve(fields.model_checkpoint_path),
-        all_model_checkpoint_paths=list(map(resolve, fields.all_model_checkpoint_paths)),
-    )

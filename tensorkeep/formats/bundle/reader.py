@@ -20,10 +20,10 @@ from tensorkeep.formats.bundle.entries import Piece, parse_entries
 from tensorkeep.formats.bundle.locate import data_path, index_path
 from tensorkeep.formats.bundle.table import read_table
 from tensorkeep.formats.checksums import masked
-from tensorkeep.formats.index import Index, Origin
+from tensorkeep.formats.index import Origin
 from tensorkeep.formats.reader import Reader, ReadItem, damage, filling, scatter
 from tensorkeep.formats.storage import InputFile, Storage
-from tensorkeep.regions import BLOCK_BYTES, Region, covers
+from tensorkeep.regions import BLOCK_BYTES, Region, are_slabs, covers
 
 _Job = tuple[str, Piece, list[ReadItem]]
 
@@ -31,25 +31,25 @@ _WRONG_CHECKSUM = "the data fails its checksum, so it is damaged or from another
 
 
 class BundleReader(Reader):
-    sequential = True
-
     def __init__(self, format: str, storage: Storage, prefix: str) -> None:
-        path = index_path(prefix)
+        path, origin = index_path(prefix), Origin(format=format, framework="tensorflow")
         try:
             with storage.open(path) as file:
-                entries = parse_entries(read_table(file), path)
+                entries = parse_entries(read_table(file), path, origin)
         except (FileNotFoundError, EOFError) as error:
             raise damage(path, "the index is missing or cut short") from error
         except UnsupportedFormatError:
             raise
         except ValueError as error:
             raise damage(path, f"the index is damaged: {error}") from error
-        origin = Origin(format=format, framework="tensorflow")
-        super().__init__(format, prefix, Index(entries.tensors, origin=origin))
+        super().__init__(format, prefix, entries.index)
         self._storage = storage
         self._shards = entries.shards
         self._pieces = entries.pieces
         self._sizes: dict[int, int] = {}
+
+    def is_sequential(self, key: str) -> bool:
+        return True
 
     def nbytes(self, key: str) -> int:
         return sum(piece.nbytes for piece in self._pieces[key])
@@ -101,7 +101,7 @@ class BundleReader(Reader):
     def stream(self, key: str, regions: Sequence[Region]) -> Iterator[Array]:
         info = self.info(key)
         whole = Region.whole(info.shape)
-        if len(regions) == 1 or list(regions) != whole.slabs(info.itemsize):
+        if len(regions) == 1 or info.itemsize is None or not are_slabs(regions, info.shape):
             yield from super().stream(key, regions)
             return
         # What consecutive slabs share with a box is consecutive in that box too, so however the

@@ -1,4 +1,4 @@
-"""Read the sorted table (LevelDB's format) that a bundle keeps its index in.
+"""Read and write the sorted table (LevelDB's format) that a bundle keeps its index in.
 
     file    data blocks | meta-index block | index block | footer
     footer  handle of the meta-index | handle of the index | zeros up to 40 bytes | magic
@@ -12,14 +12,18 @@ index block are the handles of the data blocks. Anything malformed raises ValueE
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+import struct
+from collections.abc import Iterator, Mapping, Sequence
 
+from tensorkeep.executor import batches
 from tensorkeep.formats.checksums import crc32c, masked
 from tensorkeep.formats.storage import InputFile
 
 MAGIC = bytes.fromhex("57fb808b247547db")
 _FOOTER_BYTES = 48
 _TRAILER_BYTES = 5
+_BLOCK_BYTES = 256 << 10
 #: A snappy copy of 3 bytes gives at most 64.
 _MAX_SNAPPY_RATIO = 22
 #: Keys are prefix-compressed, so a small file could otherwise spell out any amount of text.
@@ -106,3 +110,31 @@ def _entries(block: bytes) -> Iterator[tuple[bytes, bytes]]:
         key = key[:shared] + block[position:value_at]
         position = value_at + size
         yield key, block[value_at:position]
+
+
+def varint(number: int) -> bytes:
+    data = bytearray()
+    while number >= 0x80:
+        data.append(number & 0x7F | 0x80)
+        number >>= 7
+    return bytes([*data, number])
+
+
+def build_table(records: Mapping[bytes, bytes]) -> bytes:
+    """Return an uncompressed table in which every entry is a restart, sharing no key bytes."""
+    data = bytearray()
+
+    def add_block(items: Sequence[tuple[bytes, bytes]]) -> bytes:
+        parts = [
+            b"\0" + varint(len(key)) + varint(len(value)) + key + value for key, value in items
+        ]
+        restarts = list(itertools.accumulate(map(len, parts[:-1]), initial=0))
+        block = b"".join([*parts, struct.pack(f"<{len(restarts) + 1}I", *restarts, len(restarts))])
+        handle = varint(len(data)) + varint(len(block))
+        data.extend(block + b"\0" + struct.pack("<I", masked(crc32c(block + b"\0"))))
+        return handle
+
+    groups = batches(sorted(records.items()), lambda item: sum(map(len, item)), _BLOCK_BYTES)
+    index = [(group[-1][0], add_block(group)) for group, _ in groups]
+    footer = add_block([]) + add_block(index)
+    return bytes(data) + footer.ljust(_FOOTER_BYTES - len(MAGIC), b"\0") + MAGIC

@@ -29,10 +29,18 @@ class _Native(Format):
             raise damage(folders.manifest_path(path), problem)
         return []
 
+    def unmistakable(self, storage: Storage, path: str) -> str:
+        return folders.manifest_path(path)
+
     def open(self, storage: Storage, path: str) -> Reader:
         from tensorkeep.formats.native.reader import NativeReader
 
         return NativeReader(storage, path)
+
+    def check(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> None:
+        from tensorkeep.formats.native.writer import check
+
+        check(storage, path, options)
 
     def create(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> Writer:
         from tensorkeep.formats.native.writer import NativeWriter

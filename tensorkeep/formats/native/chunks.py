@@ -171,11 +171,13 @@ class TensorStoreChunks(_Engine):
             "context": {"file_io_sync": False},  # The commit syncs everything.
         }
         try:
+            if os.sep != "\\" and "\\" in directory:
+                raise ValueError("it would take a backslash for a slash")
             store = tensorstore.open(spec, open=True, assume_metadata=True).result()
-        except (ValueError, TypeError) as error:
+        except (ValueError, TypeError, RuntimeError) as error:
             raise StorageError(
                 f"{self._folder}: tensorstore cannot use this path ({_reason(error)}). "
-                "Move or rename the checkpoint.",
+                "Compressed data needs a path in UTF-8 with no backslash.",
                 path=self._folder,
             ) from error
         return store[tuple(slice(i * n, i * n + n) for i, n in zip(cell, sides, strict=True))]

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import os
 import re
-from contextlib import ExitStack
 
 from tensorkeep.errors import CheckpointError, CheckpointExistsError
 from tensorkeep.formats.native import manifest
 from tensorkeep.formats.native.manifest import ARRAY_NAME, FOLDER_NAME
 from tensorkeep.formats.storage import Storage
+from tensorkeep.formats.writer import already_exists
 from tensorkeep.text import quoted
 
 MANIFEST = "tensorkeep.json"
@@ -54,6 +54,12 @@ def check_target(storage: Storage, path: str, *, overwrite: bool) -> None:
         problem = "this is a file, and a native checkpoint is a directory"
     elif foreign := [name for name in storage.names(path) if not FOLDER_NAME.fullmatch(name)]:
         problem = f"this directory is not a native checkpoint, and holds {quoted(foreign, 3)}"
+    elif not overwrite and any(_was_committed(storage, path, n) for n in storage.names(path)):
+        raise CheckpointExistsError(
+            f"{path}: a checkpoint's data is there, though its {MANIFEST} is missing. Put that "
+            "back, choose another path, or discard the data with overwrite=True (--overwrite).",
+            path=path,
+        )
     else:
         return
     raise CheckpointExistsError(
@@ -63,20 +69,10 @@ def check_target(storage: Storage, path: str, *, overwrite: bool) -> None:
     )
 
 
-def already_exists(path: str) -> CheckpointExistsError:
-    return CheckpointExistsError(
-        f"{path}: a checkpoint is already there. Choose another path, or replace it with "
-        "overwrite=True (--overwrite).",
-        path=path,
-    )
-
-
-def claim_folder(storage: Storage, path: str, locks: ExitStack, name: str) -> None:
-    """Make a data folder, locked for as long as `locks` is open."""
-    folder = os.path.join(path, name)
-    while storage.kind(folder) is None:  # Another save may sweep it before the lock is taken.
-        storage.make_directory(folder)
-        locks.enter_context(storage.lock(folder, wait=True))
+def _was_committed(storage: Storage, path: str, folder: str) -> bool:
+    """A save's first file is its staged manifest, which leaves the folder only in the commit."""
+    names = storage.names(os.path.join(path, folder))
+    return bool(names) and MANIFEST not in names
 
 
 def sweep(storage: Storage, path: str, replaced: str | None) -> None:
@@ -94,12 +90,11 @@ def delete_folder(storage: Storage, folder: str) -> None:
         return
     for name in storage.names(folder):
         child = os.path.join(folder, name)
-        if name == MANIFEST:
-            storage.remove(child)
-        elif ARRAY_NAME.fullmatch(name) and not storage.is_link(child):
+        if ARRAY_NAME.fullmatch(name) and not storage.is_link(child):
             for file in filter(_ARRAY_FILE.fullmatch, storage.names(child)):
                 storage.remove(os.path.join(child, file))
             storage.remove_if_empty(child)
+    storage.remove(manifest_path(folder))
     storage.remove_if_empty(folder)
 
 

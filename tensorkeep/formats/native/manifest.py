@@ -14,13 +14,13 @@ import json
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from tensorkeep import dtypes
 from tensorkeep.errors import InvalidArgumentError, UnsupportedFormatError
 from tensorkeep.formats.checksums import crc32c
-from tensorkeep.formats.index import Index, Origin
+from tensorkeep.formats.index import Index
 from tensorkeep.formats.native import arrays
 from tensorkeep.formats.native.arrays import ZarrArray
 from tensorkeep.formats.reader import damage
@@ -84,8 +84,7 @@ def encode(manifest: Manifest, path: str) -> bytes:
         "tensors": [_tensor_json(k, v, manifest.locations[k]) for k, v in index.tensors.items()],
         "arrays": {name: _array_json(stored) for name, stored in sorted(manifest.arrays.items())},
         **({"tree": index.tree[0]} if index.tree else {}),
-        "metadata": index.metadata,
-        "origin": asdict(index.origin),
+        **index.notes(),
     }
     text = json.dumps(document, separators=(",", ":"), ensure_ascii=False, allow_nan=False)
     if not text.isascii() and (pair := re.search("[\ud800-\udbff][\udc00-\udfff]", text)):
@@ -178,10 +177,7 @@ def read(storage: Storage, path: str) -> Manifest:
         tree = (document["tree"],) if "tree" in document else ()
         for skeleton in tree:
             check_skeleton(skeleton, tensors)
-        metadata = document["metadata"]
-        check_skeleton(metadata, {})
-        _require(metadata is None or "dict" in metadata, "its metadata is not a dict")
-        index = Index(tensors, tree, metadata, _origin(document["origin"]))
+        index = Index(tensors, tree).with_notes(document)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         problem = error if isinstance(error, ValueError) else repr(error)
         keys = [key] if isinstance(key, str) else []
@@ -235,17 +231,3 @@ def _pieces(entries: Any, info: TensorInfo, stored: Mapping[str, StoredArray]) -
     tiled = not find_overlap(regions) and covers(regions, Region.whole(info.shape))
     _require(tiled, "a tensor's pieces do not make up its shape")
     return tuple(pieces)
-
-
-def _origin(entry: Any) -> Origin:
-    origin = Origin(
-        format=entry["format"],
-        framework=entry["framework"],
-        order=tuple(entry["order"]),
-        layer_names=dict(entry["layer_names"]),
-        ties=tuple(map(tuple, entry["ties"])),
-    )
-    texts = [origin.format or "", origin.framework or "", *origin.order]
-    texts += [*origin.layer_names.values(), *(key for tie in origin.ties for key in tie)]
-    _require(all(type(text) is str for text in texts), "its origin is not all text")
-    return origin

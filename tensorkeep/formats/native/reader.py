@@ -20,7 +20,7 @@ from tensorkeep.formats.native.chunks import BadChunkError, check_file_size, chu
 from tensorkeep.formats.native.manifest import Packed, Piece
 from tensorkeep.formats.reader import Reader, ReadItem, damage, describe_damage, filling, scatter
 from tensorkeep.formats.storage import Storage
-from tensorkeep.regions import BLOCK_BYTES, Region, Shape
+from tensorkeep.regions import BLOCK_BYTES, Region, Shape, is_prefix
 
 _MAX_METADATA_BYTES = 64 << 20
 
@@ -91,7 +91,7 @@ class NativeReader(Reader):
 
     def _fill(self, array: ZarrArray, cell: Shape, region: Region, items: list[ReadItem]) -> None:
         keys = list({item.key: None for item in items})
-        if _is_prefix(region.shape, array.chunk_shape):
+        if is_prefix(region.shape, array.chunk_shape):
             with filling(region, items) as block:
                 self._read_chunk(array, cell, block, keys)
         else:
@@ -187,9 +187,3 @@ class NativeReader(Reader):
         problem = "the checkpoint was replaced after it was opened, and this file is gone"
         message = f"{describe_damage(path, problem, keys)} Open it again."
         return CorruptCheckpointError(message, path=path, keys=keys, problem=problem)
-
-
-def _is_prefix(shape: Shape, chunk_shape: Shape) -> bool:
-    """Tell whether a chunk's elements come first in its file, with all its padding after them."""
-    axis = next((a for a, side in enumerate(shape) if side != 1), len(shape))
-    return shape[axis + 1 :] == chunk_shape[axis + 1 :]

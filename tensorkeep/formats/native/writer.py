@@ -24,7 +24,7 @@ from tensorkeep.formats.native.arrays import ZarrArray
 from tensorkeep.formats.native.chunks import chunk_path, chunks_of
 from tensorkeep.formats.native.manifest import Location, Manifest, Packed, Piece, StoredArray
 from tensorkeep.formats.storage import Storage
-from tensorkeep.formats.writer import Block, WriteOptions, Writer
+from tensorkeep.formats.writer import Block, WriteOptions, Writer, already_exists
 from tensorkeep.regions import Region, Shape, slab_shape
 
 #: Tensors below this size are packed: a folder and two synced files would cost more than the data.
@@ -33,15 +33,18 @@ _PACK_BYTES = 4 << 20
 _ALIGNMENT = 64
 
 
+def check(storage: Storage, path: str, options: WriteOptions) -> None:
+    if options.compression not in arrays.COMPRESSIONS:
+        raise InvalidArgumentError(
+            f"{path}: {options.compression!r} is not a compression. Use 'zstd' or None.", path=path
+        )
+    folders.check_target(storage, path, overwrite=options.overwrite)
+
+
 class NativeWriter(Writer):
     def __init__(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> None:
-        if options.compression not in arrays.COMPRESSIONS:
-            raise InvalidArgumentError(
-                f"{path}: {options.compression!r} is not a compression. Use 'zstd' or None.",
-                path=path,
-            )
+        check(storage, path, options)
         super().__init__(path, index, options)
-        folders.check_target(storage, path, overwrite=options.overwrite)
         self._storage = storage
         self._name = f"data-{os.urandom(16).hex()}"
         self._folder = os.path.join(path, self._name)
@@ -56,7 +59,8 @@ class NativeWriter(Writer):
         self._publishing = False
         self._made = storage.make_directories(path)
         try:
-            folders.claim_folder(storage, path, self._locks, self._name)
+            storage.claim_directory(self._folder, self._locks)
+            storage.create(folders.manifest_path(self._folder)).close()
         except BaseException:
             self.abort()
             raise
@@ -68,16 +72,16 @@ class NativeWriter(Writer):
             return True
         return nbytes < PACK_BELOW_BYTES and len(self.pieces(key)) == 1
 
-    def regions(self, key: str) -> Sequence[Region]:
+    def runs(self, key: str) -> Sequence[Sequence[Region]]:
         if self._is_packed(key):
-            return [Region.whole(self.index.tensors[key].shape)]
-        return super().regions(key)
+            return [[Region.whole(self.index.tensors[key].shape)]]
+        return super().runs(key)
 
     def _lay_out(self, key: str) -> None:
         info = self.index.tensors[key]
         assert info.itemsize is not None
         pieces = []
-        for count, region in enumerate(piece for piece in self.pieces(key) if piece.size):
+        for count, region in enumerate(self.pieces(key)):
             name = f"{self._numbers[key]}-{count}" if count else str(self._numbers[key])
             array = self._add_array(name, arrays.zarr_dtype(info.dtype), region.shape, key)
             for chunk in region.slabs(info.itemsize):
@@ -119,7 +123,7 @@ class NativeWriter(Writer):
         stored = {name: array.finish() for name, array in self._arrays.items()}
         data = manifest.encode(Manifest(self._name, self.index, stored, self._locations), self.path)
         staged = folders.manifest_path(self._folder)
-        with storage.create(staged) as file:
+        with storage.edit(staged) as file:
             file.write(data)
         written = [path for array in self._arrays.values() for path in array.paths]
         # A new directory lasts only if the entry in its parent does.
@@ -132,7 +136,7 @@ class NativeWriter(Writer):
             target = folders.manifest_path(self.path)
             storage.publish(staged, target, replace=self.options.overwrite)
         except FileExistsError:
-            raise folders.already_exists(self.path) from None
+            raise already_exists(self.path) from None
         self._locks.close()
         try:
             folders.sweep(storage, self.path, replaced)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import codecs
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tensorkeep import protos
@@ -71,6 +71,11 @@ def path_parts(written: str) -> list[str]:
     return [*(part for part in folders if part not in ("", ".")), "" if name == "." else name]
 
 
+def is_relative(written: str) -> bool:
+    """Tell whether a path, taken as it is written, would stay inside the state file's directory."""
+    return re.match(r"[\\/]|[A-Za-z]:", written) is None and ".." not in path_parts(written)
+
+
 def resolve(
     storage: Storage, directory: str, written: str, exists: Callable[[str], bool]
 ) -> str | None:
@@ -81,6 +86,12 @@ def resolve(
         if parts[first] == ".." or os.path.splitdrive(parts[first])[0]:
             break
         tails.append(os.path.join(directory, *parts[first:]))
+    if (
+        is_relative(written)
+        and len(parts) > 1
+        and storage.kind(os.path.join(directory, parts[0])) == "directory"
+    ):
+        tails = tails[-1:]  # It means that folder, whatever else has the same base name.
     found = [tail for tail in tails if exists(tail)]
     if len(found) < 2:
         return found[0] if found else None
@@ -94,3 +105,12 @@ def resolve(
         path=directory,
         candidates=found,
     )
+
+
+def write_state(storage: Storage, path: str, names: Sequence[str], *, comment: str = "") -> None:
+    """Replace a state file with one that lists `names`, files of its directory, the latest last."""
+    state = protos.message_class("CheckpointState")(
+        model_checkpoint_path=os.fsencode(names[-1]),
+        all_model_checkpoint_paths=map(os.fsencode, names),
+    )
+    storage.replace_file(path, (protos.format_text(state) + comment).encode())

@@ -1,0 +1,115 @@
+"""Recognise optimizer state and moving averages, by the names and edges that they are given."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tensorkeep.graph_mapping.drafts import DraftNode, edge_paths
+from tensorkeep.regions import Shape
+
+AVERAGE = "average"
+
+#: A TF1 optimizer's slots in the order of their suffixes (Adam, Adam_1), which a second carries on.
+_TF1_SLOTS = {
+    "Adam": ("m", "v"),
+    "AdamW": ("m", "v"),
+    "Adadelta": ("accum", "accum_update"),
+    "Adagrad": ("accumulator",),
+    "Ftrl": ("accum", "linear"),
+    "Momentum": ("momentum",),
+    "RMSProp": ("rms", "momentum"),
+    "ExponentialMovingAverage": (AVERAGE,),
+}
+_CENTERED_RMSPROP = ("rms", "mg", "momentum")
+_KERAS = (
+    r"(?:training(?:_\d+)?/)?(?:Adam|AdamW|Adamax|Nadam|Adadelta|Adagrad|Ftrl|RMSprop|SGD)(?:_\d+)?"
+)
+_KERAS_SLOTS = "m|v|vhat|momentum|rms|mg|accumulator|linear|accum_grad|accum_var"
+_KERAS_SCALARS = "iter|iterations?|learning_rate|decay|beta_1|beta_2|momentum|rho|momentum_cache"
+#: The usual top-level keys of optimizer state in a tree.
+_TREE = re.compile(r"(optimizers?|optimizer_state(_dict)?|optimizer_weights|opt_state)(/|\Z)")
+
+
+@dataclass(frozen=True, slots=True)
+class State:
+    """A slot of `variable` or, where that is None, a scalar of the optimizer itself."""
+
+    optimizer: str
+    name: str
+    variable: str | None = None
+
+
+def states_by_name(shapes: Mapping[str, Shape]) -> dict[str, State]:
+    """Find optimizer state among names. A slot counts only beside a variable of its shape."""
+    found = {name: state for name in shapes if (state := _slot(name, shapes))}
+    for name in shapes:
+        if name in found or shapes[name]:
+            continue
+        if match := re.fullmatch(r"(?:.*/)?(beta[12]_power)(?:_(\d+))?", name):
+            found[name] = State(f"Adam {int(match[2] or 0)}", match[1])
+        elif match := re.fullmatch(rf"({_KERAS})/({_KERAS_SCALARS})", name):
+            found[name] = State(match[1], match[2])
+    return found
+
+
+def _slot(name: str, shapes: Mapping[str, Shape]) -> State | None:
+    stem, _, last = name.rpartition("/")
+    kind, _, number = (last if "_" in last else f"{last}_0").partition("_")
+    if kind in _TF1_SLOTS and re.fullmatch("[0-9]{1,4}", number):
+        slots = _TF1_SLOTS[kind]
+        if (
+            kind == "RMSProp"
+            and f"{stem}/RMSProp_2" in shapes
+            and f"{stem}/RMSProp_3" not in shapes
+        ):
+            slots = _CENTERED_RMSPROP
+        which, position = divmod(int(number), len(slots))
+        optimizer, slot = f"{kind.removesuffix('W')} {which}", slots[position]
+    elif last in ("adam_m", "adam_v"):
+        optimizer, slot = "Adam 0", last[-1]
+    elif match := re.fullmatch(rf"({_KERAS})/(.+)/({_KERAS_SLOTS})", name):
+        optimizer, stem, slot = match.groups()
+    elif match := re.fullmatch(rf"({_KERAS})/({_KERAS_SLOTS}|velocity|{AVERAGE})/(.+)", name):
+        optimizer, slot, stem = match.groups()
+    else:
+        return None
+    # A scope around the optimizer is put before the variable's whole name.
+    parts = stem.split("/")
+    for variable in ("/".join(parts[first:]) for first in range(len(parts))):
+        if variable in shapes:
+            return State(optimizer, slot, variable) if shapes[variable] == shapes[name] else None
+    return None
+
+
+def is_in_optimizer_tree(key: str) -> bool:
+    return _TREE.match(key) is not None
+
+
+def optimizer_nodes(root: DraftNode) -> set[DraftNode]:
+    found = set()
+    for node in edge_paths(root):
+        edges = node.children.keys()
+        if (
+            any(name != AVERAGE for _, name in node.slots)
+            or edges & {"_iterations", "beta1_power"}
+            or ("iter" in edges and edges & {"learning_rate", "decay"})
+        ):
+            found.add(node)
+        if "optimizer" in edges:
+            found.add(node.children["optimizer"])
+    return found - {root}
+
+
+def averages_in_graph(root: DraftNode) -> dict[DraftNode, DraftNode]:
+    """Return {average's node: variable's node} for slots, and for Keras 3's two parallel lists."""
+    found = {}
+    for node in edge_paths(root):
+        found.update({slot: v for (v, name), slot in node.slots.items() if name == AVERAGE})
+        averages = node.children.get("_model_variables_moving_average")
+        variables = node.children.get("_trainable_variables")
+        if averages and variables:
+            pairs = ((a, variables.children.get(edge)) for edge, a in averages.children.items())
+            found.update({average: variable for average, variable in pairs if variable})
+    return found

@@ -1,0 +1,154 @@
+"""Keep slots with their variables while rules reshape, split and join them."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+
+from tensorkeep.graph_mapping import drafts, optimizers
+from tensorkeep.graph_mapping.drafts import VARIABLE, DraftNode
+from tensorkeep.graph_mapping.optimizers import State
+from tensorkeep.graph_mapping.patterns import Pattern
+from tensorkeep.graph_mapping.table import Item, Table
+from tensorkeep.graph_mapping.values import Value
+
+Change = Callable[[Sequence[Value]], Sequence[Value]]
+
+
+def _states(named: dict[str, Item]) -> dict[Item, tuple[State, Item | None]]:
+    shapes = {name: item.value.info.shape for name, item in named.items() if item.value}
+    found = optimizers.states_by_name(shapes).items()
+    return {named[n]: (s, None if s.variable is None else named[s.variable]) for n, s in found}
+
+
+def loose_states(table: Table) -> dict[Item, tuple[State, Item | None]]:
+    """Return the optimizer state outside any graph, with each slot's variable."""
+    return _states({item.key: item for item in table.items if item.node is None})
+
+
+def _named_states(table: Table) -> dict[Item, tuple[State, Item | None]]:
+    counts = Counter(item.name for item in table.items)
+    in_graph = {item.name: item for item in table.items if item.name and counts[item.name] == 1}
+    return loose_states(table) | _states(in_graph)
+
+
+def _by_node(table: Table) -> dict[DraftNode, Item]:
+    return {item.node: item for item in table.items if item.node and item.attribute == VARIABLE}
+
+
+def averages(table: Table) -> dict[Item, Item]:
+    """Return {moving average: its variable}."""
+    states = _named_states(table).items()
+    found = {item: of for item, (state, of) in states if of and state.name == optimizers.AVERAGE}
+    if table.root is not None:
+        items, pairs = _by_node(table), optimizers.averages_in_graph(table.root).items()
+        found.update((items[a], items[v]) for a, v in pairs if a in items and v in items)
+    return found
+
+
+def _slots(table: Table) -> dict[Item, Item]:
+    """Return {slot: its variable}, for every slot that has its variable's shape."""
+    found = averages(table) | {i: of for i, (_, of) in _named_states(table).items() if of}
+    items = _by_node(table)
+    for holder in table.paths():
+        pairs = [(slot, variable) for (variable, _), slot in holder.slots.items()]
+        found.update((items[s], items[v]) for s, v in pairs if s in items and v in items)
+    # Keras 3 ties a slot to its variable by name alone: adam/dense_kernel_momentum.
+    flattened = defaultdict(list)
+    for item in items.values():
+        flattened[item.name.replace("/", "_")].append(item)
+    holders = optimizers.optimizer_nodes(table.root) if table.root else ()
+    for listed in filter(None, (holder.children.get("_variables") for holder in holders)):
+        for slot in (items[node] for node in listed.children.values() if node in items):
+            words = slot.name.partition("/")[2].split("_")
+            stems = ("_".join(words[:end]) for end in range(len(words) - 1, 0, -1))
+            owners = next((flattened[stem] for stem in stems if stem in flattened), [])
+            if len(owners) == 1:
+                found.setdefault(slot, owners[0])
+    return {
+        s: v
+        for s, v in found.items()
+        if s.value and v.value and s.value.info.shape == v.value.info.shape
+    }
+
+
+def slots_following(table: Table, variables: Iterable[Item]) -> list[Item]:
+    chosen = set(variables)
+    return [slot for slot, variable in _slots(table).items() if variable in chosen]
+
+
+def regroup(table: Table, sources: Sequence[str], targets: Sequence[str], change: Change) -> bool:
+    """Replace each group of tensors that `sources` match with the tensors `targets`.
+
+    The first source's pattern finds the groups, and its stars fill in the others'. Returns whether
+    there were any. Patterns go by key or object path here, since a name gives no place in a graph.
+    """
+    labels = table.labels()
+    tensors = {label: item for item, label in labels.items() if item.value is not None}
+    first, *rest = map(Pattern, sources)
+    linked = drafts.edge_paths(table.root) if table.root else {}
+    leaders = [
+        t for t, i in tensors.items() if first.matches(t) and (not i.node or i.node in linked)
+    ]
+    used, made = list[Item](), list[tuple[list[str], DraftNode]]()
+    for label in leaders:
+        wanted = [label, *(first.replace(label, each.text) for each in rest)]
+        if missing := [each for each in wanted if each not in tensors]:
+            raise ValueError(f"{label!r} is there, but its partner {missing[0]!r} is not")
+        group = [tensors[each] for each in wanted]
+        paths = [first.replace(label, target) for target in targets]
+        nodes = [DraftNode(attributes={VARIABLE: p}) if group[0].node else None for p in paths]
+        _add(table, group, paths, nodes, change)
+        made += [(drafts.split_path(p), n) for p, n in zip(paths, nodes, strict=True) if n]
+        used += group + _regroup_slots(table, linked, group, nodes, change)
+    if stranded := sorted(slot.key for slot in set(slots_following(table, used)) - set(used)):
+        raise ValueError(
+            f"the slot {stranded[0]!r} cannot follow its variable: strip the optimizer first"
+        )
+    gone = {item.node for item in used}
+    for node in linked:
+        node.children = {edge: child for edge, child in node.children.items() if child not in gone}
+    for edges, node in made:
+        table.attach(edges, node)
+    table.remove(used)
+    return bool(leaders)
+
+
+def _add(
+    table: Table,
+    group: Sequence[Item],
+    keys: Sequence[str],
+    nodes: Sequence[DraftNode | None],
+    change: Change,
+) -> None:
+    try:
+        results = change([item.value for item in group if item.value])
+    except ValueError as error:
+        raise ValueError(f"it cannot be applied to {group[0].key!r}: {error}") from error
+    table.items += [Item(k, v, node=n) for k, v, n in zip(keys, results, nodes, strict=True)]
+
+
+def _regroup_slots(
+    table: Table,
+    holders: Iterable[DraftNode],
+    group: Sequence[Item],
+    variables: Sequence[DraftNode | None],
+    change: Change,
+) -> list[Item]:
+    """Do to a group's slots in the graph what was done to it, and return the old ones."""
+    used = []
+    for holder in holders:
+        for name in [name for variable, name in holder.slots if variable is group[0].node]:
+            items = _by_node(table)
+            old = [holder.slots.get((item.node, name)) for item in group if item.node]
+            slots = [items[node] for node in old if node in items]
+            if len(slots) == len(group):
+                new = {
+                    v: DraftNode(attributes={VARIABLE: f"{v.attributes[VARIABLE]}/{name}"})
+                    for v in variables
+                    if v
+                }
+                holder.slots.update(((variable, name), node) for variable, node in new.items())
+                _add(table, slots, [name] * len(new), list(new.values()), change)
+                used += slots
+    return used

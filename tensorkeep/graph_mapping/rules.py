@@ -1,0 +1,306 @@
+"""Rules that change a checkpoint on its way through a conversion. docs/key-mapping.md is the guide.
+
+Rules apply in order, each to the result of the last. One that matches nothing is an error.
+"""
+
+from __future__ import annotations
+
+import difflib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, fields
+
+from tensorkeep import dtypes
+from tensorkeep.errors import CheckpointError, RuleError
+from tensorkeep.graph_mapping import drafts, optimizers, regrouping, values
+from tensorkeep.graph_mapping.drafts import DraftNode
+from tensorkeep.graph_mapping.patterns import Pattern
+from tensorkeep.graph_mapping.table import Item, Table
+from tensorkeep.graph_mapping.values import Value
+from tensorkeep.text import quoted
+
+
+def _is_list(value: object, kind: type) -> bool:
+    return isinstance(value, list | tuple) and all(type(each) is kind for each in value)
+
+
+#: For each annotation that the rules use, its check and its description.
+_KINDS: dict[str, tuple[Callable[[object], bool], str]] = {
+    "str": (lambda value: isinstance(value, str), "text"),
+    "int": (lambda value: type(value) is int, "an integer"),
+    "Sequence[int]": (lambda value: _is_list(value, int), "a list of integers"),
+    "Sequence[str]": (lambda value: _is_list(value, str) and bool(value), "a list of texts"),
+    "None": (lambda value: value is None, ""),
+}
+
+
+@dataclass(frozen=True)
+class Rule(ABC):
+    """Base of the rules. `place` says in errors where the rule was written."""
+
+    place: str = field(default="", compare=False, repr=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            kinds = [_KINDS[kind] for kind in str(each.type).split(" | ")]
+            value = getattr(self, each.name)
+            if not any(check(value) for check, _ in kinds):
+                wanted = " or ".join(text for _, text in kinds if text)
+                raise RuleError(f"{self}: {each.name} must be {wanted}, not {value!r}.")
+
+    def __str__(self) -> str:
+        return self.place or repr(self)
+
+    @abstractmethod
+    def _apply(self, table: Table) -> None:
+        """Change `table`, or raise ValueError with the cause."""
+
+
+def apply_rules(table: Table, rules: Iterable[Rule], where: str) -> None:
+    for rule in rules:
+        try:
+            rule._apply(table)
+            table.check_keys()
+            if not table.items:
+                raise ValueError("nothing would be left to write")
+        except CheckpointError:
+            raise
+        except ValueError as error:
+            raise RuleError(
+                f"{where}: {rule}: {error}. Nothing was written. Correct or remove this rule; "
+                "--dry-run shows the keys that the rules before it leave.",
+                path=where,
+            ) from error
+
+
+def _no_match(table: Table, text: str) -> ValueError:
+    labels = [*table.labels().values(), *filter(None, (item.name for item in table.items))]
+    scopes = {"/".join(each.split("/")[: text.count("/") + 1]) for each in labels}
+    nearest = difflib.get_close_matches(text, sorted(scopes))
+    return ValueError(
+        f"{text!r} matches nothing" + (f" (nearest: {quoted(nearest)})" * bool(nearest))
+    )
+
+
+def _matching(table: Table, patterns: str | Sequence[str]) -> list[Item]:
+    found: dict[Item, None] = {}
+    for text in [patterns] if isinstance(patterns, str) else patterns:
+        items = table.matching(Pattern(text))
+        if not items:
+            raise _no_match(table, text)
+        found.update(dict.fromkeys(items))
+    return list(found)
+
+
+def _transform(table: Table, items: Iterable[Item], change: Callable[[Item, Value], Value]) -> None:
+    """Change some tensors and, so that training can resume, their slots with them."""
+    tensors = [item for item in items if item.value is not None]
+    if not tensors:
+        raise ValueError("it matches no tensor")
+    for item in dict.fromkeys([*tensors, *regrouping.slots_following(table, tensors)]):
+        assert item.value is not None
+        try:
+            item.value = change(item, item.value)
+        except ValueError as error:
+            raise ValueError(f"it cannot be applied to {item.key!r}: {error}") from error
+
+
+@dataclass(frozen=True)
+class Select(Rule):
+    """Keep only what matches, and `save_counter`."""
+
+    match: str | Sequence[str]
+
+    def _apply(self, table: Table) -> None:
+        kept = set(_matching(table, self.match))
+        counter = table.root and table.root.children.get("save_counter")
+        table.remove(
+            i for i in table.items if i not in kept and (not counter or i.node is not counter)
+        )
+
+
+@dataclass(frozen=True)
+class Drop(Rule):
+    """Leave out what matches."""
+
+    match: str | Sequence[str]
+
+    def _apply(self, table: Table) -> None:
+        items = _matching(table, self.match)
+        patterns = list(map(Pattern, [self.match] if isinstance(self.match, str) else self.match))
+        for node, path in table.paths().items():
+            if node.slots and any(pattern.matches(path) for pattern in patterns):
+                node.slots = {}  # Their keys begin with their variables' paths, not with this one.
+                table.rewire()
+        table.remove(items)
+
+
+@dataclass(frozen=True)
+class Rename(Rule):
+    """Replace what matches in keys or, with an object graph, in its paths and variable names."""
+
+    match: str
+    to: str
+
+    def _apply(self, table: Table) -> None:
+        if not table.rename(Pattern(self.match), self.to):
+            raise _no_match(table, self.match)
+
+
+@dataclass(frozen=True)
+class Reroot(Rule):
+    """Keep only the subtree at `path`, and make it the root."""
+
+    path: str
+
+    def _apply(self, table: Table) -> None:
+        scope = self.path.removesuffix("/") + "/"
+        node = table.root
+        for edge in drafts.split_path(scope[:-1]):
+            node = node and node.children.get(edge)
+        loose = [item for item in table.items if item.node is None and item.key.startswith(scope)]
+        if not loose and not (node and node.children):
+            raise _no_match(table, self.path)
+        table.items = [item for item in table.items if item.node is not None] + loose
+        for item in loose:
+            item.key = item.key.removeprefix(scope)
+        if table.root is not None:
+            table.root = node or DraftNode()
+            table.rewire()
+
+
+@dataclass(frozen=True)
+class Transpose(Rule):
+    """Put the axes in the order `axes`, by default the reverse one."""
+
+    match: str | Sequence[str]
+    axes: Sequence[int] | None = None
+
+    def _apply(self, table: Table) -> None:
+        _transform(
+            table, _matching(table, self.match), lambda _, v: values.transposed(v, self.axes)
+        )
+
+
+@dataclass(frozen=True)
+class Reshape(Rule):
+    """Give the same elements, in C order, another shape. One side may be -1."""
+
+    match: str | Sequence[str]
+    shape: Sequence[int]
+
+    def _apply(self, table: Table) -> None:
+        _transform(table, _matching(table, self.match), lambda _, v: values.reshaped(v, self.shape))
+
+
+@dataclass(frozen=True)
+class Reorder(Rule):
+    """Cut `axis` into equal blocks, such as an LSTM's gates, and put block `order[i]` at i."""
+
+    match: str | Sequence[str]
+    order: Sequence[int]
+    axis: int = 0
+
+    def _apply(self, table: Table) -> None:
+        items = _matching(table, self.match)
+        _transform(table, items, lambda _, v: values.reordered(v, self.axis, self.order))
+
+
+@dataclass(frozen=True)
+class Cast(Rule):
+    """Cast what matches or, with no pattern, every floating-point tensor. It may only round."""
+
+    dtype: str
+    match: str | Sequence[str] | None = None
+
+    def _apply(self, table: Table) -> None:
+        if self.dtype not in dtypes.ITEM_SIZES:
+            raise ValueError(f"{self.dtype!r} is not one of {', '.join(dtypes.ITEM_SIZES)}")
+        if self.match is None:
+            items = [i for i in table.items if i.value and dtypes.is_floating(i.value.info.dtype)]
+        else:
+            items = _matching(table, self.match)
+        _transform(table, items, lambda i, v: values.cast(v, self.dtype, f"{self}: {i.key!r}"))
+
+
+@dataclass(frozen=True)
+class Split(Rule):
+    """Cut a tensor along `axis` into the keys `into`: equal parts, or parts of `sizes`."""
+
+    match: str
+    into: Sequence[str]
+    axis: int = 0
+    sizes: Sequence[int] | None = None
+
+    def _apply(self, table: Table) -> None:
+        def change(found: Sequence[Value]) -> Sequence[Value]:
+            return values.split(found[0], self.axis, len(self.into), self.sizes)
+
+        if not regrouping.regroup(table, [self.match], self.into, change):
+            raise _no_match(table, self.match)
+
+
+@dataclass(frozen=True)
+class Concatenate(Rule):
+    """Join the tensors `match`, in that order, along `axis` into the key `to`."""
+
+    match: Sequence[str]
+    to: str
+    axis: int = 0
+
+    def _apply(self, table: Table) -> None:
+        def change(found: Sequence[Value]) -> Sequence[Value]:
+            return [values.concatenated(found, self.axis)]
+
+        if not regrouping.regroup(table, self.match, [self.to], change):
+            raise _no_match(table, self.match[0])
+
+
+@dataclass(frozen=True)
+class StripOptimizer(Rule):
+    """Leave out optimizers' slots, counters and settings. Weights and the global step stay."""
+
+    def _apply(self, table: Table) -> None:
+        before = len(table.items)
+        states = regrouping.loose_states(table)
+        table.remove(
+            item
+            for item in table.items
+            if item.node is None
+            and (
+                optimizers.is_in_optimizer_tree(item.key)
+                or (item in states and states[item][0].name != optimizers.AVERAGE)
+            )
+        )
+        if table.root is not None:
+            outside = drafts.edge_paths(table.root, optimizers.optimizer_nodes(table.root))
+            for node in optimizers.optimizer_nodes(table.root):
+                weights = node.children.get("_trainable_variables", DraftNode())
+                # Saved without its model, a Keras 3 optimizer holds the only path to the weights.
+                weights.children = {k: v for k, v in weights.children.items() if v not in outside}
+                node.children, node.attributes, node.slots = (
+                    {"_trainable_variables": weights},
+                    {},
+                    {},
+                )
+            table.root.slots = {
+                k: v for k, v in table.root.slots.items() if k[1] == optimizers.AVERAGE
+            }
+            table.rewire()
+        if len(table.items) == before:
+            raise ValueError("there is no optimizer state that it recognises")
+
+
+@dataclass(frozen=True)
+class UseEma(Rule):
+    """Put each variable's moving average in its place, and leave the average's own key out."""
+
+    def _apply(self, table: Table) -> None:
+        averages = regrouping.averages(table)
+        if not averages:
+            raise ValueError("there are no moving averages that it recognises")
+        if len(set(averages.values())) < len(averages):
+            raise ValueError("some variables have several moving averages")
+        for average, variable in averages.items():
+            variable.value = average.value
+        table.remove(averages)

@@ -1,0 +1,212 @@
+"""A checkpoint's contents while rules change them. No values are read.
+
+Where there is an object graph, the graph is what changes, and the keys follow from it, so the two
+cannot disagree. A change that cannot be made raises ValueError.
+"""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from tensorkeep.graph_mapping import drafts, optimizers
+from tensorkeep.graph_mapping.drafts import VARIABLE, DraftNode
+from tensorkeep.graph_mapping.graph import ObjectGraph
+from tensorkeep.graph_mapping.names import object_path
+from tensorkeep.graph_mapping.patterns import Pattern
+from tensorkeep.graph_mapping.values import Stored, Value
+from tensorkeep.tensors import GRAPH_KEY, TensorInfo
+from tensorkeep.text import quoted
+from tensorkeep.tree import Skeleton
+
+#: Stands for an optimizer's slots, as if they hung from one more edge.
+_SLOTS = "\0slots"
+
+
+@dataclass(eq=False, slots=True)
+class Item:
+    """A tensor or, with no `value`, the `leaf` of a tree that is not one."""
+
+    key: str
+    value: Value | None
+    leaf: Skeleton = None
+    node: DraftNode | None = None
+    attribute: str = VARIABLE
+    #: What the key has after its attribute's key, such as the "-keys" of a lookup table.
+    suffix: str = ""
+
+    @property
+    def name(self) -> str:
+        """The variable's name in the graph, which may be empty."""
+        return self.node.attributes[self.attribute] if self.node and not self.suffix else ""
+
+
+class Table:
+    def __init__(
+        self,
+        tensors: Mapping[str, TensorInfo],
+        graph: ObjectGraph | None,
+        others: Mapping[str, Skeleton],
+    ) -> None:
+        keys = [key for key in tensors if graph is None or key != GRAPH_KEY]
+        self.items = [Item(key, Stored(tensors[key], key)) for key in keys]
+        self.root = None if graph is None else self._claim(graph)
+        self.items += [Item(key, None, leaf) for key, leaf in others.items()]
+        #: Whether the graph is no longer the stored one.
+        self.rewired = False
+
+    def _claim(self, graph: ObjectGraph) -> DraftNode:
+        """Give each tensor its node. Some attributes are stored under extensions of their key."""
+        by_key, nodes = {item.key: item for item in self.items}, drafts.draft_of(graph)
+        ordered, exact = sorted(by_key), {attribute.key for attribute in graph.attributes()}
+        for node, draft in zip(graph.nodes, nodes, strict=False):
+            for each in node.attributes:
+                found = [each.key] if each.key in by_key else []
+                if not found and each.name != VARIABLE:
+                    later = ordered[bisect.bisect(ordered, each.key) :]
+                    extending = itertools.takewhile(lambda key: key.startswith(each.key), later)  # noqa: B023
+                    found = [key for key in extending if key not in exact]
+                for item in (by_key[key] for key in found if by_key[key].node is None):
+                    item.node, item.attribute = draft, each.name
+                    item.suffix = item.key.removeprefix(each.key)
+        return nodes[0]
+
+    def paths(self) -> dict[DraftNode, str]:
+        """Return each node's path, which for a model's weights never leads through an optimizer.
+
+        Keras 3 stores them at `optimizer/_trainable_variables/N`, where a rule about the optimizer
+        would hit them and a rule about the model would not.
+        """
+        if self.root is None:
+            return {}
+        paths = drafts.paths_from(self.root)
+        return paths | drafts.edge_paths(self.root, optimizers.optimizer_nodes(self.root))
+
+    def labels(self) -> dict[Item, str]:
+        """Return the text by which patterns know each item, besides its name."""
+        paths = self.paths()
+        return {
+            item: item.key
+            if item.node not in paths
+            else object_path(drafts.attribute_key(paths[item.node], item.attribute) + item.suffix)
+            for item in self.items
+        }
+
+    def matching(self, pattern: Pattern) -> list[Item]:
+        whole_key = {pattern.text, object_path(pattern.text)}
+        return [
+            item
+            for item, label in self.labels().items()
+            if pattern.matches(label)
+            or (item.name and pattern.matches(item.name))
+            or object_path(item.key) in whole_key
+        ]
+
+    def remove(self, items: Iterable[Item]) -> None:
+        """Drop `items`, and with a variable its slots."""
+        gone = set(items)
+        self.items = [item for item in self.items if item not in gone]
+        if any(item.node for item in gone):
+            self.rewire()
+
+    def rewire(self) -> ObjectGraph:
+        """Bring the keys into line with the graph, dropping what can no longer be reached."""
+        assert self.root is not None
+        self.rewired = True
+        held = {(item.node, item.attribute) for item in self.items}
+        for node in drafts.paths_from(self.root):
+            node.attributes = {a: name for a, name in node.attributes.items() if (node, a) in held}
+        graph, keys = drafts.finish(self.root)
+        self.items = [i for i in self.items if i.node is None or (i.node, i.attribute) in keys]
+        for item in self.items:
+            if item.node is not None:
+                item.key = keys[item.node, item.attribute] + item.suffix
+        return graph
+
+    def check_keys(self) -> None:
+        holders = defaultdict(list)
+        for item in self.items:
+            holders[item.key].append(item)
+        for key, items in holders.items():
+            if len(items) > 1 or (key == GRAPH_KEY and self.root is not None):
+                sources = " and ".join(str(item.value or "a leaf") for item in items)
+                raise ValueError(f"{sources} collide at the key {key!r}")
+
+    def rename(self, pattern: Pattern, to: str) -> bool:
+        """Rename keys, paths and names, all at once. Return whether anything matched."""
+        matched = False
+        names_before = self._shared_names()
+        for item in self.items:
+            if item.node is None and pattern.matches(item.key):
+                item.key, matched = pattern.replace(item.key, to), True
+            elif item.node is not None and item.name and pattern.matches(item.name):
+                item.node.attributes[item.attribute] = pattern.replace(item.name, to)
+                matched = self.rewired = True
+        for name, items in self._shared_names().items():
+            if not any(items <= before for before in names_before.values()):
+                raise ValueError(
+                    f"{quoted(sorted(i.key for i in items))} collide at the name {name!r}"
+                )
+        if self.root is not None and self._move_edges(self.root, pattern, to):
+            self.rewire()
+            return True
+        return matched
+
+    def _shared_names(self) -> dict[str, set[Item]]:
+        holders = defaultdict(set)
+        for item in self.items:
+            holders[item.name].add(item)
+        return {name: items for name, items in holders.items() if name and len(items) > 1}
+
+    def _move_edges(self, root: DraftNode, pattern: Pattern, to: str) -> bool:
+        """Move each edge whose new path does not already follow from its parent's."""
+        paths, linked = self.paths(), drafts.edge_paths(root)
+        new_paths: dict[DraftNode, str | None] = {root: None}
+        moves: list[tuple[list[str], DraftNode]] = []
+        matched = False
+        for node in sorted(linked, key=lambda each: (each is not root, paths[each].count("/"))):
+            old_parent = None if node is root else paths[node]
+            new_parent = new_paths.get(node, old_parent)
+            edges = {
+                **node.children,
+                **({_SLOTS: DraftNode(slots=node.slots)} if node.slots else {}),
+            }
+            for edge, child in edges.items():
+                old, new = drafts.join_path(old_parent, edge), drafts.join_path(new_parent, edge)
+                if pattern.matches(old):
+                    matched |= edge != _SLOTS
+                    wanted = pattern.replace(old, to)
+                    if wanted != new and (edge != _SLOTS or wanted.endswith(_SLOTS)):
+                        new = wanted
+                        target = drafts.split_path(wanted) if wanted else []
+                        if edge == _SLOTS:
+                            node.slots, target = {}, target[:-1]
+                        else:
+                            del node.children[edge]
+                        moves.append((target, child))
+                if paths.get(child) == old:
+                    new_paths[child] = new or None
+        for target, child in sorted(moves, key=lambda move: len(move[0])):
+            self.attach(target, child)
+        return matched
+
+    def attach(self, edges: list[str], node: DraftNode) -> None:
+        """Put `node` at a path. If an object is already there, it takes in `node`'s contents."""
+        assert self.root is not None
+        there = self.root
+        if edges:
+            there = self.root.descend(edges[:-1]).children.setdefault(edges[-1], node)
+        if there is node:
+            return
+        if edges and not there.attributes and not there.slots and not there.children:
+            self.root.descend(edges[:-1]).children[edges[-1]] = node
+            return
+        if node.attributes or there.slots.keys() & node.slots.keys() or len(edges) > 200:
+            keys = [item.key for item in self.items if item.node in (node, there)]
+            raise ValueError(f"{quoted(keys)} and what is at {'/'.join(edges)!r} collide")
+        there.slots.update(node.slots)
+        for edge, child in node.children.items():
+            self.attach([*edges, edge], there if child is node else child)

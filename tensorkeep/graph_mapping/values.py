@@ -1,0 +1,158 @@
+"""How a tensor is made from stored ones. A value knows its dtype and shape before anything is read.
+
+Making a value that does not fit its inputs raises ValueError.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+import numpy as np
+
+from tensorkeep import dtypes
+from tensorkeep.dtypes import Array
+from tensorkeep.errors import RuleError
+from tensorkeep.regions import Region
+from tensorkeep.tensors import TensorInfo
+
+Side = Literal["source", "template"]
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    """A tensor of the source or of the template, as it is."""
+
+    info: TensorInfo
+    key: str
+    side: Side = "source"
+
+    def __str__(self) -> str:
+        return repr(self.key) if self.side == "source" else "the template"
+
+
+@dataclass(frozen=True, slots=True)
+class Computed:
+    info: TensorInfo
+    inputs: tuple[Value, ...]
+    function: Callable[..., Array] = field(compare=False)
+    #: For people. Each {} stands for the inputs.
+    description: str
+    #: Whether any region of the result follows from the same region of the one input.
+    elementwise: bool = False
+
+    def __str__(self) -> str:
+        return self.description.replace("{}", ", ".join(map(str, self.inputs)))
+
+
+Value = Stored | Computed
+
+
+def stored_in(value: Value) -> list[Stored]:
+    if isinstance(value, Stored):
+        return [value]
+    return [each for inner in value.inputs for each in stored_in(inner)]
+
+
+def is_local(value: Value) -> bool:
+    """Tell whether a region of `value` needs only the same region of one stored tensor."""
+    return isinstance(value, Stored) or (value.elementwise and is_local(value.inputs[0]))
+
+
+def evaluate(value: Value, read: Callable[[Stored], Array]) -> Array:
+    if isinstance(value, Stored):
+        return read(value)
+    return value.function(*(evaluate(inner, read) for inner in value.inputs))
+
+
+def zero(info: TensorInfo) -> Value:
+    return Computed(info, (), lambda: np.zeros(info.shape, info.numpy_dtype), "0")
+
+
+def _axis(axis: int, info: TensorInfo) -> int:
+    if not -len(info.shape) <= axis < len(info.shape):
+        raise ValueError(f"its shape {info.shape} has no axis {axis}")
+    return axis % len(info.shape)
+
+
+def _resized(info: TensorInfo, axis: int, length: int) -> TensorInfo:
+    return replace(info, shape=(*info.shape[:axis], length, *info.shape[axis + 1 :]))
+
+
+def transposed(value: Value, axes: Sequence[int] | None) -> Value:
+    shape = value.info.shape
+    order = [_axis(a, value.info) for a in (reversed(range(len(shape))) if axes is None else axes)]
+    if sorted(order) != list(range(len(shape))):
+        raise ValueError(f"{order} is not an order of the axes of its shape {shape}")
+    info = replace(value.info, shape=tuple(shape[axis] for axis in order))
+    return Computed(info, (value,), lambda x: x.transpose(order), f"transpose({{}}, {order})")
+
+
+def reshaped(value: Value, shape: Sequence[int]) -> Value:
+    known = math.prod(side for side in shape if side != -1)
+    sides = tuple(value.info.size // max(known, 1) if side == -1 else side for side in shape)
+    if list(shape).count(-1) > 1 or min((*sides, 0)) < 0 or math.prod(sides) != value.info.size:
+        raise ValueError(f"its shape {value.info.shape} cannot become {tuple(shape)}")
+    info = replace(value.info, shape=sides)
+    return Computed(info, (value,), lambda x: x.reshape(sides), f"reshape({{}}, {list(sides)})")
+
+
+def split(value: Value, axis: int, count: int, sizes: Sequence[int] | None) -> list[Value]:
+    axis = _axis(axis, value.info)
+    total = value.info.shape[axis]
+    lengths = [total // count] * count if sizes is None else list(sizes)
+    if len(lengths) != count or sum(lengths) != total or min(lengths) < 0:
+        parts = f"{count} equal parts" if sizes is None else f"{count} parts of sizes {lengths}"
+        raise ValueError(f"axis {axis} of its shape {value.info.shape} does not make {parts}")
+    values, start = list[Value](), [0] * len(value.info.shape)
+    for length in lengths:
+        info = _resized(value.info, axis, length)
+        region = Region(tuple(start), info.shape)
+        values.append(Computed(info, (value,), region.view, f"{{}}{region}"))
+        start[axis] += length
+    return values
+
+
+def concatenated(values: Sequence[Value], axis: int) -> Value:
+    axis = _axis(axis, values[0].info)
+    ranks = {len(each.info.shape) for each in values}
+    if len(ranks) > 1 or len({_resized(each.info, axis, 0) for each in values}) > 1:
+        found = ", ".join(f"{each.info.dtype} {each.info.shape}" for each in values)
+        raise ValueError(f"{found} cannot be joined along axis {axis}")
+    info = _resized(values[0].info, axis, sum(each.info.shape[axis] for each in values))
+    description = f"concatenate({{}}, axis {axis})"
+    return Computed(info, tuple(values), lambda *x: np.concatenate(x, axis), description)
+
+
+def reordered(value: Value, axis: int, order: Sequence[int]) -> Value:
+    if not order or sorted(order) != list(range(len(order))):
+        raise ValueError(f"{list(order)} does not list each block from 0 up once")
+    split(value, axis, len(order), None)
+
+    def function(array: Array) -> Array:
+        blocks = np.split(array, len(order), axis)
+        return np.concatenate([blocks[number] for number in order], axis)
+
+    return Computed(value.info, (value,), function, f"reorder({{}}, {list(order)}, axis {axis})")
+
+
+def cast(value: Value, dtype: str, where: str) -> Value:
+    """`where` begins the error if, once it is read, the tensor turns out not to fit."""
+    if value.info.dtype == dtype:
+        return value
+    if value.info.itemsize is None or ("complex" in value.info.dtype and "complex" not in dtype):
+        raise ValueError(f"{value.info.dtype} cannot be cast to {dtype}")
+
+    def function(array: Array) -> Array:
+        try:
+            return dtypes.cast(array, dtype)
+        except ValueError as error:
+            raise RuleError(
+                f"{where}: the cast overflows or changes a value: {error}. Nothing was written. "
+                "Choose a wider dtype, or leave this tensor out of the cast.",
+                keys=(each.key for each in stored_in(value)),
+            ) from error
+
+    return Computed(TensorInfo(dtype, value.info.shape), (value,), function, f"{dtype}({{}})", True)
