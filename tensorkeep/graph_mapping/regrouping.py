@@ -91,6 +91,12 @@ def regroup(table: Table, sources: Sequence[str], targets: Sequence[str], change
         t for t, i in tensors.items() if first.matches(t) and (not i.node or i.node in linked)
     ]
     used, made = list[Item](), list[tuple[list[str], DraftNode]]()
+    items = _by_node(table)
+    slots_of: dict[DraftNode | None, dict[tuple[DraftNode, str], Item]] = defaultdict(dict)
+    for holder in linked:
+        for (variable, name), slot in holder.slots.items():
+            if slot in items:
+                slots_of[variable][holder, name] = items[slot]
     for label in leaders:
         wanted = [label, *(first.replace(label, each.text) for each in rest)]
         if missing := [each for each in wanted if each not in tensors]:
@@ -100,7 +106,7 @@ def regroup(table: Table, sources: Sequence[str], targets: Sequence[str], change
         nodes = [DraftNode(attributes={VARIABLE: p}) if group[0].node else None for p in paths]
         _add(table, group, paths, nodes, change)
         made += [(drafts.split_path(p), n) for p, n in zip(paths, nodes, strict=True) if n]
-        used += group + _regroup_slots(table, linked, group, nodes, change)
+        used += group + _regroup_slots(table, [slots_of[i.node] for i in group], nodes, change)
     if stranded := sorted(slot.key for slot in set(slots_following(table, used)) - set(used)):
         raise ValueError(
             f"the slot {stranded[0]!r} cannot follow its variable: strip the optimizer first"
@@ -130,25 +136,22 @@ def _add(
 
 def _regroup_slots(
     table: Table,
-    holders: Iterable[DraftNode],
-    group: Sequence[Item],
+    slots: Sequence[dict[tuple[DraftNode, str], Item]],
     variables: Sequence[DraftNode | None],
     change: Change,
 ) -> list[Item]:
-    """Do to a group's slots in the graph what was done to it, and return the old ones."""
+    """Make slots for the new `variables` from the `slots` of each old one. Return those used."""
     used = []
-    for holder in holders:
-        for name in [name for variable, name in holder.slots if variable is group[0].node]:
-            items = _by_node(table)
-            old = [holder.slots.get((item.node, name)) for item in group if item.node]
-            slots = [items[node] for node in old if node in items]
-            if len(slots) == len(group):
-                new = {
-                    v: DraftNode(attributes={VARIABLE: f"{v.attributes[VARIABLE]}/{name}"})
-                    for v in variables
-                    if v
-                }
-                holder.slots.update(((variable, name), node) for variable, node in new.items())
-                _add(table, slots, [name] * len(new), list(new.values()), change)
-                used += slots
+    for holder, name in slots[0]:
+        old = [each[holder, name] for each in slots if (holder, name) in each]
+        if len(old) == len(slots):
+            new = {
+                variable: DraftNode(
+                    attributes={VARIABLE: f"{variable.attributes[VARIABLE]}/{name}"}
+                )
+                for variable in filter(None, variables)
+            }
+            holder.slots.update(((variable, name), node) for variable, node in new.items())
+            _add(table, old, [name] * len(new), list(new.values()), change)
+            used += old
     return used

@@ -31,8 +31,8 @@ def parse_rules(data: bytes, path: str) -> list[Rule]:
         ) from error
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise RuleError(
-            f"{path}: this is not valid TOML: {error}. Text needs straight quotes, and single "
-            "ones if it has a backslash.",
+            f"{path}: this is not valid TOML: {error}. Use plain spaces and straight quotes, "
+            "single ones around a backslash.",
             path=path,
         ) from error
     tables = document.pop("rule", None)

@@ -46,7 +46,8 @@ class Saver:
 
     `reshape` lets a tensor restore into another shape of as many elements. `sharded` gives each
     device a data file. The last `max_to_keep` checkpoints are kept (None or 0 keeps all), and so is
-    one for each `keep_checkpoint_every_n_hours`, as measured by `clock`.
+    one for each `keep_checkpoint_every_n_hours`, as measured by `clock`. The state file's paths
+    are relative whatever `save_relative_paths` says, so that the directory can be moved.
 
     Unlike TensorFlow's, it refuses a name that several keys carry, never lets a variable take
     another shape, and keeps nothing from one checkpoint that could mislead it about the next.
@@ -65,6 +66,7 @@ class Saver:
         builder: BaseSaverBuilder | None = None,
         allow_empty: bool = False,
         pad_step_number: bool = False,
+        save_relative_paths: bool = True,
         format: str | None = None,
         clock: Callable[[], float] = time.time,
     ) -> None:
@@ -103,6 +105,7 @@ class Saver:
         global_step: int | Variable | None = None,
         latest_filename: str | None = None,
         *,
+        write_meta_graph: bool = False,
         write_state: bool = True,
         format: str | None = None,
     ) -> str | None:
@@ -111,6 +114,8 @@ class Saver:
         Without a `format`, here or in the constructor, the ending of `save_path` decides:
         `model.ckpt` is a TensorFlow bundle. With no variables and `allow_empty` it returns None.
         """
+        if write_meta_graph:
+            raise InvalidArgumentError("There is no operation graph: leave write_meta_graph off.")
         named = self._variables_in(sess)
         if not named:
             return None
@@ -186,9 +191,21 @@ class MultiDeviceSaver(Saver):
     """A `Saver` that gives each device's share a thread of its own and, in a bundle, a data file.
 
     TensorFlow's groups by task, so that two CPU devices share one file; this one does not.
+    With a `var_list` the session may be left out, as in TensorFlow: `save(path)`, `restore(path)`.
     """
 
     _default_strategy = Strategy(per_device=True)
+
+    def save(self, *arguments: Any, **options: Any) -> str | None:
+        return super().save(*_with_session(arguments), **options)
+
+    def restore(self, *arguments: Any, **options: Any) -> None:
+        super().restore(*_with_session(arguments), **options)
+
+
+def _with_session(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    begins_with_path = arguments and isinstance(arguments[0], str | bytes | os.PathLike)
+    return (None, *arguments) if begins_with_path else arguments
 
 
 def _step(global_step: Any) -> int:

@@ -16,7 +16,7 @@ from tensorkeep.errors import CheckpointWarning, Mismatch, RestoreAssertionError
 from tensorkeep.formats import Reader
 from tensorkeep.formats.finding import open_reader
 from tensorkeep.formats.storage import PathLike
-from tensorkeep.graph_mapping import ObjectGraph
+from tensorkeep.graph_mapping import ObjectGraph, Slot
 from tensorkeep.graph_mapping.drafts import VARIABLE, paths_from
 from tensorkeep.graph_mapping.names import object_path
 from tensorkeep.runtime import watchers
@@ -158,7 +158,11 @@ class _ByGraph(_Restore):
         self._keys = [
             next((a.key for a in n.attributes if a.name == VARIABLE), None) for n in graph.nodes
         ]
-        self._slots = [(n, slot) for n, node in enumerate(graph.nodes) for slot in node.slots]
+        #: The slots of each variable's node, each with its optimizer's node.
+        self._slots: dict[int, list[tuple[int, Slot]]] = defaultdict(list)
+        for number, node in enumerate(graph.nodes):
+            for slot in node.slots:
+                self._slots[slot.variable].append((number, slot))
         #: The objects that have been found to stand for each node.
         self._objects: dict[int, dict[int, object]] = defaultdict(dict)
         self._numbers: dict[int, set[int]] = defaultdict(set)
@@ -197,14 +201,14 @@ class _ByGraph(_Restore):
                 matches.keys[leaf].append(key)
 
     def _match_slots(self, matches: _Matches) -> None:
-        self._slots = [
-            (n, slot) for n, slot in self._slots if self._keys[slot.node] in self.waiting
-        ]
         fresh: dict[int, dict[int, object]] = defaultdict(dict)
-        for (identity, number), found in matches.nodes.items():
-            fresh[number][identity] = found
-        for number, slot in self._slots:
-            if number not in fresh and slot.variable not in fresh:
+        for (identity, number), each in matches.nodes.items():
+            if identity not in self._objects[number]:
+                fresh[number][identity] = each
+        concerned = {each for number in fresh for each in self._slots.get(number, ())}
+        concerned.update((number, slot) for number in fresh for slot in self._nodes[number].slots)
+        for number, slot in sorted(concerned, key=lambda each: each[1].node):
+            if self._keys[slot.node] not in self.waiting:
                 continue
             holders, variables = (
                 {**self._objects[n], **fresh.get(n, {})} for n in (number, slot.variable)

@@ -75,7 +75,7 @@ def test_devices_are_written_and_read_side_by_side(sess, tmp_path, monkeypatch):
 
         monkeypatch.setattr(kind, method, meeting)
     saver = tk.MultiDeviceSaver([w])
-    saver.restore(sess, saver.save(sess, tmp_path / "m.ckpt"))
+    saver.restore(saver.save(tmp_path / "m.ckpt"))
     assert len(met) == 6
 
 

@@ -81,7 +81,9 @@ class BundleWriter(Writer):
         self._ends = [0] * (max(options.shards.values(), default=0) + 1)
         self._cursors: dict[tuple[str, Region], _Cursor] = {}
         self._pieces = {key: self._lay_out(key) for key in index.tensors}
+        #: The data files that were last put in place, and the shard count in their names.
         self._placed: list[str] = []
+        self._placed_count = 0
         self._locks = ExitStack()
         self._made = storage.make_directories(self._directory)
         try:
@@ -166,11 +168,11 @@ class BundleWriter(Writer):
     def _switch(self, described: Entries) -> None:
         """Put the data under the names for `described.shards`, then commit an index for them."""
         storage, count = self._storage, described.shards
-        sources, self._placed = self._placed, []
+        sources, self._placed, self._placed_count = self._placed, [], count
         for shard in range(count):
             staged = self._staged(shard)
             if sources:
-                storage.link(sources[shard], staged)
+                storage.link(sources[shard], staged)  # If this fails, so does the rename.
             elif shard == len(self._ends):
                 storage.create(staged).close()
                 storage.sync([staged])
@@ -197,7 +199,7 @@ class BundleWriter(Writer):
         with self._locks, suppress(CheckpointError):
             _delete_stage(storage, self._stage)
             with storage.lock(self._directory, wait=True):
-                if _shard_count(storage, self.path) != len(self._placed):
+                if _shard_count(storage, self.path) != self._placed_count:
                     for path in self._placed:  # No index names them.
                         storage.remove(path)
             for directory in self._made:
