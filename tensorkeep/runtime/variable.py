@@ -71,8 +71,9 @@ class Variable:
 
     def assign(self, value: ArrayLike) -> None:
         """Replace the value with a copy of `value`. An array must have this dtype and shape."""
-        plain = not hasattr(value, "dtype") and self.dtype != object
-        new = own_copy(value, self.dtype if plain else None, self._name)
+        # NumPy 1 widens scalars in arithmetic, so their dtype is no more binding than a number's.
+        plain = isinstance(value, np.generic) or not hasattr(value, "dtype")
+        new = own_copy(value, self.dtype if plain and self.dtype != object else None, self._name)
         if (new.dtype, new.shape) != (self.dtype, self.shape):
             raise InvalidArgumentError(
                 f"Variable {self._name!r} is {self.dtype} of shape {self.shape}, and cannot take "

@@ -94,5 +94,8 @@ def test_assign_never_changes_dtype_shape_or_meaning():
         with pytest.raises(tk.InvalidArgumentError):
             w.assign(wrong)
     assert_same(w.numpy(), np.array([3, 4], np.int8))
+    step = tk.Variable(0)
+    step.assign(np.int64(5))
+    assert_same(step.numpy(), np.array(5, np.int32))
     with pytest.raises(tk.InvalidArgumentError, match="does not fit"):
         tk.Variable(1e300)
