@@ -90,7 +90,7 @@ _HOMES = {
     "saver.history": "get_checkpoint_state latest_checkpoint",
     "saver.name_based": "MultiDeviceSaver Saver",
     "saver.object_based": "Checkpoint",
-    "saver.object_restore": "RestoreStatus",
+    "saver.status": "RestoreStatus",
     "saver.objects": "Module",
     "saver.opened": "OpenCheckpoint object_graph_key_mapping open",
     "saver.strategies": "BaseSaverBuilder BulkSaverBuilder",
@@ -146,9 +146,9 @@ if TYPE_CHECKING:
     from tensorkeep.saver.history import get_checkpoint_state, latest_checkpoint
     from tensorkeep.saver.name_based import MultiDeviceSaver, Saver
     from tensorkeep.saver.object_based import Checkpoint
-    from tensorkeep.saver.object_restore import RestoreStatus
     from tensorkeep.saver.objects import Module
     from tensorkeep.saver.opened import OpenCheckpoint, object_graph_key_mapping, open
+    from tensorkeep.saver.status import RestoreStatus
     from tensorkeep.saver.strategies import BaseSaverBuilder, BulkSaverBuilder
     from tensorkeep.saver.trees import load, save
     from tensorkeep.saver.verification import VerifyReport, verify

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from tensorkeep.graph_mapping.drafts import DraftNode, edge_paths
@@ -102,14 +102,16 @@ def optimizer_nodes(root: DraftNode) -> set[DraftNode]:
     return found - {root}
 
 
-def averages_in_graph(root: DraftNode) -> dict[DraftNode, DraftNode]:
-    """Return {average's node: variable's node} for slots, and for Keras 3's two parallel lists."""
-    found = {}
+def is_own_state(optimizer: DraftNode, edge: str) -> bool:
+    """Tell whether an edge of an optimizer's node leads to its counters, settings or slots."""
+    if "_iterations" in optimizer.children and edge.startswith("_"):
+        return edge != "_trainable_variables"
+    return re.fullmatch(rf"{_KERAS_SCALARS}|beta[12]_power|epsilon", edge) is not None
+
+
+def listed_averages(root: DraftNode) -> Iterator[tuple[DraftNode, DraftNode]]:
+    """Give each average and its variable from Keras 3's two parallel lists."""
     for node in edge_paths(root):
-        found.update({slot: v for (v, name), slot in node.slots.items() if name == AVERAGE})
-        averages = node.children.get("_model_variables_moving_average")
-        variables = node.children.get("_trainable_variables")
-        if averages and variables:
-            pairs = ((a, variables.children.get(edge)) for edge, a in averages.children.items())
-            found.update({average: variable for average, variable in pairs if variable})
-    return found
+        averages = node.children.get("_model_variables_moving_average", DraftNode()).children
+        variables = node.children.get("_trainable_variables", DraftNode()).children
+        yield from ((averages[edge], variables[edge]) for edge in averages if edge in variables)

@@ -36,45 +36,53 @@ def _by_node(table: Table) -> dict[DraftNode, Item]:
     return {item.node: item for item in table.items if item.node and item.attribute == VARIABLE}
 
 
-def averages(table: Table) -> dict[Item, Item]:
-    """Return {moving average: its variable}."""
-    states = _named_states(table).items()
-    found = {item: of for item, (state, of) in states if of and state.name == optimizers.AVERAGE}
+def link_slots(table: Table) -> None:
+    """Give each slot that has none yet its `owner`, going by the graph and then by names."""
+    links = {i: (of, state.name) for i, (state, of) in _named_states(table).items() if of}
     if table.root is not None:
-        items, pairs = _by_node(table), optimizers.averages_in_graph(table.root).items()
-        found.update((items[a], items[v]) for a, v in pairs if a in items and v in items)
-    return found
+        items = _by_node(table)
+        links |= _listed_slots(table.root, items)
+        pairs = [(a, v, optimizers.AVERAGE) for a, v in optimizers.listed_averages(table.root)]
+        for holder in drafts.edge_paths(table.root):
+            pairs += [(slot, variable, name) for (variable, name), slot in holder.slots.items()]
+        links |= {items[s]: (items[v], name) for s, v, name in pairs if s in items and v in items}
+    for item, (owner, name) in links.items():
+        if item.owner is None and owner is not item:
+            item.owner, item.slot = owner, name
 
 
-def _slots(table: Table) -> dict[Item, Item]:
-    """Return {slot: its variable}, for every slot that has its variable's shape."""
-    found = averages(table) | {i: of for i, (_, of) in _named_states(table).items() if of}
-    items = _by_node(table)
-    for holder in table.paths():
-        pairs = [(slot, variable) for (variable, _), slot in holder.slots.items()]
-        found.update((items[s], items[v]) for s, v in pairs if s in items and v in items)
-    # Keras 3 ties a slot to its variable by name alone: adam/dense_kernel_momentum.
-    flattened = defaultdict(list)
+def _listed_slots(root: DraftNode, items: dict[DraftNode, Item]) -> dict[Item, tuple[Item, str]]:
+    """Newer Keras optimizers keep a list, and tie a slot to its variable by name alone.
+
+    That is [Adam/]m/dense/kernel in tf_keras, and adam/dense_kernel_momentum in Keras 3.
+    """
+    named = defaultdict(list)
     for item in items.values():
-        flattened[item.name.replace("/", "_")].append(item)
-    holders = optimizers.optimizer_nodes(table.root) if table.root else ()
-    for listed in filter(None, (holder.children.get("_variables") for holder in holders)):
+        named[item.name.replace("/", "_")].append(item)
+    links = {}
+    for listed in filter(
+        None, (n.children.get("_variables") for n in optimizers.optimizer_nodes(root))
+    ):
         for slot in (items[node] for node in listed.children.values() if node in items):
-            words = slot.name.partition("/")[2].split("_")
-            stems = ("_".join(words[:end]) for end in range(len(words) - 1, 0, -1))
-            owners = next((flattened[stem] for stem in stems if stem in flattened), [])
-            if len(owners) == 1:
-                found.setdefault(slot, owners[0])
-    return {
-        s: v
-        for s, v in found.items()
-        if s.value and v.value and s.value.info.shape == v.value.info.shape
-    }
+            parts, words = slot.name.split("/"), slot.name.partition("/")[2].split("_")
+            guesses = [("_".join(parts[n:]), parts[n - 1]) for n in (1, 2) if n < len(parts)]
+            guesses += [
+                ("_".join(words[:n]), "_".join(words[n:])) for n in range(len(words) - 1, 0, -1)
+            ]
+            stem, name = next((guess for guess in guesses if guess[0] in named), ("", ""))
+            if stem and len(named[stem]) == 1 and _alike(slot, named[stem][0]):
+                links[slot] = (named[stem][0], name)
+    return links
+
+
+def _alike(one: Item, other: Item) -> bool:
+    return bool(one.value and other.value and one.value.info.shape == other.value.info.shape)
 
 
 def slots_following(table: Table, variables: Iterable[Item]) -> list[Item]:
+    """Return the slots of `variables` that have their shapes, and so must change as they do."""
     chosen = set(variables)
-    return [slot for slot, variable in _slots(table).items() if variable in chosen]
+    return [i for i in table.items if i.owner and i.owner in chosen and _alike(i, i.owner)]
 
 
 def regroup(table: Table, sources: Sequence[str], targets: Sequence[str], change: Change) -> bool:

@@ -59,6 +59,7 @@ class Rule(ABC):
 def apply_rules(table: Table, rules: Iterable[Rule], where: str) -> None:
     for rule in rules:
         try:
+            regrouping.link_slots(table)
             rule._apply(table)
             table.check_keys()
             if not table.items:
@@ -121,7 +122,7 @@ class Select(Rule):
 
 @dataclass(frozen=True)
 class Drop(Rule):
-    """Leave out what matches."""
+    """Leave out what matches, and with a variable its slots."""
 
     match: str | Sequence[str]
 
@@ -132,7 +133,8 @@ class Drop(Rule):
             if node.slots and any(pattern.matches(path) for pattern in patterns):
                 node.slots = {}  # Their keys begin with their variables' paths, not with this one.
                 table.rewire()
-        table.remove(items)
+        chosen = set(items)
+        table.remove(item for item in table.items if item in chosen or item.owner in chosen)
 
 
 @dataclass(frozen=True)
@@ -273,22 +275,24 @@ class StripOptimizer(Rule):
             )
         )
         if table.root is not None:
-            outside = drafts.edge_paths(table.root, optimizers.optimizer_nodes(table.root))
-            for node in optimizers.optimizer_nodes(table.root):
-                weights = node.children.get("_trainable_variables", DraftNode())
-                # Saved without its model, a Keras 3 optimizer holds the only path to the weights.
-                weights.children = {k: v for k, v in weights.children.items() if v not in outside}
-                node.children, node.attributes, node.slots = (
-                    {"_trainable_variables": weights},
-                    {},
-                    {},
-                )
-            table.root.slots = {
-                k: v for k, v in table.root.slots.items() if k[1] == optimizers.AVERAGE
-            }
-            table.rewire()
+            self._strip_graph(table, table.root)
         if len(table.items) == before:
             raise ValueError("there is no optimizer state that it recognises")
+
+    @staticmethod
+    def _strip_graph(table: Table, root: DraftNode) -> None:
+        """Only what is known to be state goes, since a model can look like an optimizer."""
+        found = optimizers.optimizer_nodes(root)
+        outside = drafts.edge_paths(root, found)
+        for node in found:
+            # Saved without its model, a Keras 3 optimizer holds the only path to the weights.
+            weights = node.children.get("_trainable_variables", DraftNode())
+            weights.children = {k: v for k, v in weights.children.items() if v not in outside}
+            edges = node.children.items()
+            node.children = {k: v for k, v in edges if not optimizers.is_own_state(node, k)}
+            node.slots = {}
+        table.rewire()
+        table.remove(i for i in table.items if i.node and i.owner and i.slot != optimizers.AVERAGE)
 
 
 @dataclass(frozen=True)
@@ -296,7 +300,12 @@ class UseEma(Rule):
     """Put each variable's moving average in its place, and leave the average's own key out."""
 
     def _apply(self, table: Table) -> None:
-        averages = regrouping.averages(table)
+        present = set(table.items)
+        averages = {
+            i: i.owner
+            for i in table.items
+            if i.slot == optimizers.AVERAGE and i.owner and i.owner in present
+        }
         if not averages:
             raise ValueError("there are no moving averages that it recognises")
         if len(set(averages.values())) < len(averages):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -37,6 +38,9 @@ class Item:
     attribute: str = VARIABLE
     #: What the key has after its attribute's key, such as the "-keys" of a lookup table.
     suffix: str = ""
+    #: For a slot: its variable, and which state it is. These outlast any renaming of either.
+    owner: Item | None = None
+    slot: str = ""
 
     @property
     def name(self) -> str:
@@ -106,7 +110,7 @@ class Table:
         ]
 
     def remove(self, items: Iterable[Item]) -> None:
-        """Drop `items`, and with a variable its slots."""
+        """Drop `items`. Slots in the graph cannot outlive their variables, and go too."""
         gone = set(items)
         self.items = [item for item in self.items if item not in gone]
         if any(item.node for item in gone):
@@ -139,14 +143,16 @@ class Table:
         """Rename keys, paths and names, all at once. Return whether anything matched."""
         matched = False
         names_before = self._shared_names()
+        before = {item: item.name if item.node else item.key for item in self.items}
         for item in self.items:
             if item.node is None and pattern.matches(item.key):
                 item.key, matched = pattern.replace(item.key, to), True
             elif item.node is not None and item.name and pattern.matches(item.name):
                 item.node.attributes[item.attribute] = pattern.replace(item.name, to)
                 matched = self.rewired = True
+        self._rename_slots(before)
         for name, items in self._shared_names().items():
-            if not any(items <= before for before in names_before.values()):
+            if not any(items <= group for group in names_before.values()):
                 raise ValueError(
                     f"{quoted(sorted(i.key for i in items))} collide at the name {name!r}"
                 )
@@ -154,6 +160,23 @@ class Table:
             self.rewire()
             return True
         return matched
+
+    def _rename_slots(self, before: Mapping[Item, str]) -> None:
+        """A slot's name, such as Adam/V/m, holds its variable's, and must go on doing so."""
+        after = {item: item.name if item.node else item.key for item in self.items}
+        for item in self.items:
+            if item.owner not in before or after[item] != before[item] or item.owner is None:
+                continue
+            old, new = before[item.owner], after[item.owner]
+            if old not in after[item]:  # Keras 3 writes it with underscores.
+                old, new = old.replace("/", "_"), new.replace("/", "_")
+            found = list(re.finditer(rf"(?<![^/]){re.escape(old)}(?![^/_])", after[item]))
+            if old and old != new and found:
+                text = after[item][: found[-1].start()] + new + after[item][found[-1].end() :]
+                if item.node is None:
+                    item.key = text
+                else:
+                    item.node.attributes[item.attribute] = text
 
     def _shared_names(self) -> dict[str, set[Item]]:
         holders = defaultdict(set)

@@ -9,9 +9,11 @@ from __future__ import annotations
 import difflib
 import re
 from collections import Counter, defaultdict
+from collections.abc import Container, Iterator
 from dataclasses import replace
 
 from tensorkeep.errors import Mismatch, MismatchError, MissingVariablesError
+from tensorkeep.graph_mapping import optimizers, regrouping
 from tensorkeep.graph_mapping.drafts import DraftNode
 from tensorkeep.graph_mapping.names import object_path
 from tensorkeep.graph_mapping.table import Item, Table
@@ -66,13 +68,31 @@ def fill_template(source: Table, template: Table, *, partial: bool, where: str) 
 def _by_path(source: Table, template: Table) -> dict[Item, list[Item]]:
     found: dict[Item, list[Item]] = defaultdict(list)
     if source.root is not None and template.root is not None:
-        at = defaultdict(list)
+        roots, at = (template.root, source.root), defaultdict(list)
         for item in source.items:
             at[item.node, item.attribute, item.suffix].append(item)
-        counterparts = _walk_together(template.root, source.root)
-        for item in template.items:
-            for node in counterparts.get(item.node, []) if item.node else []:
-                found[item] += at.get((node, item.attribute, item.suffix), [])
+
+        def matches(skip: Container[DraftNode]) -> Iterator[tuple[Item, Item]]:
+            counterparts = _walk_together(*roots, skip)
+            for item in template.items:
+                for node in counterparts.get(item.node, []) if item.node else []:
+                    yield from ((item, each) for each in at[node, item.attribute, item.suffix])
+
+        # A place in an optimizer's list depends on which layers were frozen, and on its version.
+        holders = optimizers.optimizer_nodes(template.root)
+        lists = {
+            n for each in holders for e, n in each.children.items() if e[:1] == "_" and n.children
+        }
+        for item, each in matches(lists):
+            found[item].append(each)
+        for table in (source, template):
+            regrouping.link_slots(table)
+        for item, each in matches(()):
+            same_slot = item.owner and item.slot == each.slot and each.owner in found[item.owner]
+            if each not in found[item] and (
+                same_slot or (item.name == each.name and not item.owner)
+            ):
+                found[item].append(each)
     # Without two graphs to walk, a key is compared with a key or a path as text.
     texts = defaultdict(list)
     for item, label in source.labels().items():
@@ -84,13 +104,19 @@ def _by_path(source: Table, template: Table) -> dict[Item, list[Item]]:
     return found
 
 
-def _walk_together(ours: DraftNode, theirs: DraftNode) -> dict[DraftNode, list[DraftNode]]:
+def _walk_together(
+    ours: DraftNode, theirs: DraftNode, skip: Container[DraftNode]
+) -> dict[DraftNode, list[DraftNode]]:
     """Return, for each of our nodes, their nodes that the same edges and slots lead to."""
     pairs = [(ours, theirs)]
     seen = set(pairs)
     for left, right in pairs:
         for edge, child in left.children.items():
-            if edge in right.children and (pair := (child, right.children[edge])) not in seen:
+            if (
+                child not in skip
+                and edge in right.children
+                and (pair := (child, right.children[edge])) not in seen
+            ):
                 seen.add(pair)
                 pairs.append(pair)
     found = defaultdict(list)
@@ -105,13 +131,18 @@ def _walk_together(ours: DraftNode, theirs: DraftNode) -> dict[DraftNode, list[D
 
 def _by_name(source: Table, template: Table) -> dict[Item, list[Item]]:
     def name_of(item: Item) -> str:
-        return item.name if item.node else item.key
+        if item.node is None:
+            return item.key
+        # Every unnamed variable is called Variable.
+        return (
+            "" if re.fullmatch(r"(.*/)?Variable(_\d+)?", item.name) and both_graphs else item.name
+        )
 
+    both_graphs = source.root is not None and template.root is not None
     holders = defaultdict(list)
     for item in source.items:
         holders[name_of(item)].append(item)
     counts = Counter(map(name_of, template.items))
-    both_graphs = source.root is not None and template.root is not None
     return {
         item: holders[name]
         for item in template.items

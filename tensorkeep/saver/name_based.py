@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -15,7 +15,7 @@ from tensorkeep.errors import InvalidArgumentError, InvalidTypeError, Mismatch
 from tensorkeep.formats import WriteOptions
 from tensorkeep.formats.finding import open_reader
 from tensorkeep.formats.storage import PathLike
-from tensorkeep.graph_mapping.names import keys_by_name
+from tensorkeep.graph_mapping.names import keys_by_name, variable_names
 from tensorkeep.runtime import Session, Variable
 from tensorkeep.saver.history import History, state_file_for
 from tensorkeep.saver.opened import read_graph
@@ -143,21 +143,24 @@ class Saver:
             (name, each) for name, found in self._variables_in(sess).items() for each in found
         ]
         with closing(open_reader(save_path)) as reader:
-            names = keys_by_name(read_graph(reader), reader.tensors)
+            graph = read_graph(reader)
+            names = keys_by_name(graph, reader.tensors)
             plan = plan_restore(reader.tensors, names, targets, reshape=self._reshape)
-            moved = (
-                Mismatch(
-                    "ambiguous",
-                    name,
-                    (key, *names[name]),
-                    f"{name!r} was at the key {key!r} in the checkpoint that this saver was made "
-                    f"for, but here it is at {quoted(names[name])}",
-                )
-                for key, name in self._looked_up.items()
-                if key not in names.get(name, [key])
-            )
+            moved = self._moved(names, {} if graph is None else variable_names(graph))
             plan = replace(plan, mismatches=(*moved, *plan.mismatches))
             run_restore(reader, plan, self._strategy, ADVICE)
+
+    def _moved(self, keys: Mapping[str, list[str]], names: Mapping[str, str]) -> Iterator[Mismatch]:
+        """Find the keys that in this checkpoint belong to other names than they were chosen for."""
+        for key, name in self._looked_up.items():
+            if key not in keys.get(name, [] if key in names else [key]):
+                here = (
+                    f"it is at {quoted(keys[name])}" if name in keys else f"that is {names[key]!r}"
+                )
+                message = (
+                    f"{name!r} was at the key {key!r} in the checkpoint that this saver was made"
+                )
+                yield Mismatch("ambiguous", name, (key,), f"{message} for, but here {here}")
 
     def _checked(self, var_list: VarList) -> Named:
         named = by_name(var_list)

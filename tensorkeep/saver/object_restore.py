@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import itertools
-import warnings
 import weakref
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Self
 
 from tensorkeep.dtypes import Array
-from tensorkeep.errors import CheckpointWarning, Mismatch, RestoreAssertionError
+from tensorkeep.errors import (
+    CorruptCheckpointError,
+    Mismatch,
+)
 from tensorkeep.formats import Reader
-from tensorkeep.formats.finding import open_reader
-from tensorkeep.formats.storage import PathLike
 from tensorkeep.graph_mapping import ObjectGraph, Slot
 from tensorkeep.graph_mapping.drafts import VARIABLE, paths_from
-from tensorkeep.graph_mapping.names import object_path
 from tensorkeep.runtime import watchers
 from tensorkeep.saveable import Saveable
 from tensorkeep.saver.objects import Leaf, Module, Structure, pending_restores, slots_of
@@ -34,6 +32,8 @@ _ADVICE = "Change these variables, or leave them out of the Checkpoint."
 
 #: The number of the latest restore that set each variable. An older one never overrides it.
 _RESTORED_BY: weakref.WeakKeyDictionary[Leaf, int] = weakref.WeakKeyDictionary()
+#: Restores that wait on a plain list or dict which no module holds, and so nothing else keeps.
+_UNOWNED: set[Restore] = set()
 _NUMBERS = itertools.count()
 
 
@@ -47,7 +47,7 @@ class _Matches:
     nodes: dict[tuple[int, int], object] = field(default_factory=dict)
 
 
-class _Restore(ABC):
+class Restore(ABC):
     """Each stored value is given out once, to the variables that first stand in its place."""
 
     def __init__(self, structure: Structure, reader: Reader, keys: Iterable[str]) -> None:
@@ -55,7 +55,7 @@ class _Restore(ABC):
         self.reader = reader
         self.waiting = dict.fromkeys(keys)
         self.matched: dict[Leaf, str] = {}
-        self.closed = False
+        self.closed = self.deferring = False
         self._number = next(_NUMBERS)
         self._keepers: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
         self._settled: weakref.WeakSet[object] = weakref.WeakSet()
@@ -67,6 +67,21 @@ class _Restore(ABC):
     @abstractmethod
     def _wanted_by(self, matches: _Matches) -> Iterable[object]:
         """Give the objects beneath which a waiting value could still find its variable."""
+
+    @abstractmethod
+    def _is_unfinished(self, container: object) -> bool:
+        """Tell whether a list or dict may yet be given a variable for a waiting value."""
+
+    def waits_on_unowned(self) -> bool:
+        queue = list(self.structure.edges(self.structure.extra or self.structure.root).values())
+        seen = set()
+        for each in queue:
+            if id(each) not in seen and not isinstance(each, Module | Leaf):
+                seen.add(id(each))
+                if not isinstance(each, tuple) and self._is_unfinished(each):
+                    return True
+                queue += self.structure.edges(each).values()
+        return False
 
     def catch_up(self, module: Module | None = None, value: object = None) -> None:
         self._take(self._match(module, value))
@@ -93,6 +108,7 @@ class _Restore(ABC):
     def close(self) -> None:
         self.closed = True
         watchers.unwatch(self)
+        _UNOWNED.discard(self)
         for module in list(self._keepers.values()):
             pending_restores(module).remove(self)
         self._keepers.clear()
@@ -111,7 +127,18 @@ class _Restore(ABC):
         if targets or matches.mismatches:
             plan = plan_restore(self.reader.tensors, {key: [key] for key, _ in targets}, targets)
             plan = replace(plan, mismatches=(*matches.mismatches, *plan.mismatches), unused=())
-            run_restore(self.reader, plan, BULK, _ADVICE)
+            try:
+                run_restore(self.reader, plan, BULK, _ADVICE)
+            except CorruptCheckpointError as error:
+                if not self.deferring:
+                    raise
+                raise CorruptCheckpointError(
+                    f"{self.reader.path}: {quoted(error.keys)} had yet to be restored, but the "
+                    f"checkpoint has since been replaced, deleted or damaged ({error.problem}). "
+                    "Make every variable before saving over it.",
+                    path=error.path,
+                    keys=error.keys,
+                ) from error
         for module, leaf, name, key in matches.new_slots:
             if key in self.reader.tensors:
                 matches.keys[module.get_slot(leaf, name)].append(key)
@@ -126,6 +153,10 @@ class _Restore(ABC):
         root, leaves = self.structure.draft()
         paths = paths_from(root)
         return [(leaf, paths[node]) for leaf, node in leaves if leaf not in self.matched]
+
+    def never_restored(self) -> list[tuple[Leaf, str]]:
+        """As `unmatched`, without the counter and whatever an earlier restore has set."""
+        return [(v, at) for v, at in self.unmatched() if at != COUNTER and v not in _RESTORED_BY]
 
 
 class _NewSlot:
@@ -147,7 +178,7 @@ class _NewSlot:
         module.add_slot(variable, name, value)
 
 
-class _ByGraph(_Restore):
+class ByGraph(Restore):
     def __init__(self, structure: Structure, reader: Reader, graph: ObjectGraph) -> None:
         # Old versions of Keras stored each layer's configuration, which nothing ever restores.
         values = (
@@ -233,6 +264,11 @@ class _ByGraph(_Restore):
             self._counted = len(self.waiting)
             self._useful = self._leading_to_waiting()
 
+    def _is_unfinished(self, container: object) -> bool:
+        present = self.structure.edges(container)
+        edges = (e for n in self._numbers[id(container)] for e in self._nodes[n].children.items())
+        return any(name not in present and child in self._useful for name, child in edges)
+
     def _leading_to_waiting(self) -> set[int]:
         parents = defaultdict(list)
         for number, node in enumerate(self._nodes):
@@ -252,7 +288,7 @@ class _ByGraph(_Restore):
         return [*found, self.structure.extra]
 
 
-class _ByName(_Restore):
+class ByName(Restore):
     def _match(self, module: Module | None, value: object) -> _Matches:
         matches, named = _Matches(), defaultdict(list)
         for leaf, _ in self.structure.leaves(value):
@@ -271,119 +307,35 @@ class _ByName(_Restore):
     def _wanted_by(self, matches: _Matches) -> Iterable[object]:
         return [*matches.nodes.values(), self.structure.extra]
 
+    def _is_unfinished(self, container: object) -> bool:
+        return not self.structure.edges(container)
+
     def unmatched(self) -> list[tuple[Leaf, str]]:
         return [(leaf, path) for leaf, path in super().unmatched() if path != COUNTER]
 
 
-class _Reminder:
-    """Warns, once, when a variable that a restore passed over is first used."""
-
-    def __init__(self, message: str) -> None:
-        self.message = message
-
-    def __call__(self) -> None:
-        message, self.message = self.message, ""
-        if message:
-            warnings.warn(message, CheckpointWarning, stacklevel=4)
-
-
-class RestoreStatus:
-    """How much of a checkpoint has been restored so far. Each method returns the status itself.
-
-    If variables were left out, using one of them warns, unless a method here was called first.
-    """
-
-    def __init__(self, restore: _Restore | None, reminder: _Reminder) -> None:
-        self._restore = restore
-        self._reminder = reminder
-
-    def expect_partial(self) -> Self:
-        """Say that leaving some variables out is intended."""
-        self._reminder.message = ""
-        return self
-
-    def assert_existing_objects_matched(self) -> Self:
-        """Raise an AssertionError unless every variable that exists now got a value."""
-        restore = self._current()
-        if unmatched := restore.unmatched():
-            raise _failure(restore, f"it has no values for {_described(unmatched)}", [])
-        return self
-
-    def assert_consumed(self) -> Self:
-        """As `assert_existing_objects_matched`, and every stored value must have been used.
-
-        A name-based checkpoint may have more, as in TensorFlow.
-        """
-        restore = self.assert_existing_objects_matched()._current()
-        if restore.waiting and isinstance(restore, _ByGraph):
-            unused = quoted(map(object_path, restore.waiting), 20)
-            raise _failure(restore, f"no variable has taken {unused}", list(restore.waiting))
-        return self
-
-    def assert_nontrivial_match(self) -> Self:
-        """Raise an AssertionError if only the root matched. Here `save_counter` does not count."""
-        restore = self._current()
-        if isinstance(restore, _ByGraph):
-            found = restore.found_something()
-        else:
-            found = any(key != COUNTER for key in restore.matched.values())
-            self.assert_existing_objects_matched()
-        if not found:
-            raise _failure(restore, "nothing in it matches these objects", [])
-        return self
-
-    def _current(self) -> _Restore:
-        self.expect_partial()
-        if self._restore is None:
-            raise RestoreAssertionError("Nothing was restored, because the path was None.")
-        if not self._restore.closed:
-            with watchers.quietly():
-                self._restore.catch_up()
-        return self._restore
-
-
-def _described(unmatched: Sequence[tuple[Leaf, str]]) -> str:
-    return "the variables at " + quoted((path for _, path in unmatched), 20)
-
-
-def _failure(restore: _Restore, problem: str, keys: Sequence[str]) -> RestoreAssertionError:
-    path = restore.reader.path
-    return RestoreAssertionError(
-        f"{path}: {problem}. Compare the objects with `tensorkeep inspect`.", path=path, keys=keys
-    )
-
-
-def begin_restore(structure: Structure, path: PathLike | None) -> RestoreStatus:
-    reminder = _Reminder("")
-    if path is None:
-        return RestoreStatus(None, reminder)
-    reader = open_reader(path)
+def start(structure: Structure, reader: Reader) -> Restore:
+    """Restore what is there now, and take over from any earlier restore by the same Checkpoint."""
     graph = read_graph(reader)
     restore = (
-        _ByName(structure, reader, reader.tensors)
+        ByName(structure, reader, reader.tensors)
         if graph is None
-        else _ByGraph(structure, reader, graph)
+        else ByGraph(structure, reader, graph)
     )
     owner = structure.extra or structure.root
     assert isinstance(owner, Module)
     with watchers.quietly():
-        earlier = [each for each in pending_restores(owner) if isinstance(each, _Restore)]
+        earlier = [each for each in pending_restores(owner) if isinstance(each, Restore)]
         watchers.watch(restore)
         try:
             restore.catch_up()
         except BaseException:
             restore.close()
             raise
+        restore.deferring = True
+        if restore.waiting and restore.waits_on_unowned():
+            _UNOWNED.add(restore)
         for each in earlier:
             if (each.structure.extra or each.structure.root) is owner:
                 each.close()
-        left = [(v, at) for v, at in restore.unmatched() if at != COUNTER and v not in _RESTORED_BY]
-    if left:
-        reminder.message = (
-            f"{reader.path!r} has no values for {_described(left)}, which keep their own. "
-            "If that is intended, call expect_partial() on the status."
-        )
-        for leaf, _ in left:
-            for part in saveables_of(leaf):
-                part.on_first_read(reminder)
-    return RestoreStatus(restore, reminder)
+    return restore

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import re
+from collections import deque
 from collections.abc import Mapping
+from dataclasses import is_dataclass
 from functools import cached_property
+from types import MemberDescriptorType
 from typing import Any, Protocol
 
 import numpy as np
@@ -26,7 +29,7 @@ class _Pending(Protocol):
 class Module:
     """A base class whose attributes a `Checkpoint` tracks.
 
-    Those are variables, modules, and any nesting of lists, tuples and dicts of them. Containers are
+    Those are variables, modules, and any nesting of lists, tuples, dicts and dataclasses. These are
     kept as they are given, not wrapped. A module that is an optimizer keeps its state in slots.
     """
 
@@ -76,7 +79,9 @@ class Module:
                 np.zeros(variable.shape, variable.dtype) if initial_value is None else initial_value
             )
             name = f"{self.name}/{variable.name.removesuffix(':0')}/{slot_name}"
-            if isinstance(variable, Variable):
+            if isinstance(variable, PartitionedVariable) and np.shape(value) != variable.shape:
+                slots[variable] = Variable(value, name=name, device=variable.parts[0].device)
+            elif isinstance(variable, Variable):
                 slots[variable] = Variable(value, name=name, device=variable.device)
             else:
                 axis, devices = variable.axis, [part.device for part in variable]
@@ -114,7 +119,8 @@ def catch_up(module: Module, attached: object = None) -> None:
 
 
 def is_tracked(value: object) -> bool:
-    return isinstance(value, Leaf | Module | list | tuple | Mapping | set | frozenset)
+    containers = (list, tuple, deque, Mapping, set, frozenset)
+    return isinstance(value, (Leaf, Module, *containers)) or is_dataclass(type(value))
 
 
 class Structure:
@@ -168,11 +174,16 @@ class Structure:
 
 def _edges(holder: object) -> dict[str, object]:
     pairs: list[tuple[object, object]]
-    if isinstance(holder, Module):
-        pairs = [(name, value) for name, value in vars(holder).items() if name not in _INTERNAL]
+    if isinstance(holder, Module) or is_dataclass(type(holder)):
+        pairs = [
+            pair for pair in getattr(holder, "__dict__", {}).items() if pair[0] not in _INTERNAL
+        ]
+        for kind in type(holder).__mro__:
+            members = (k for k, v in vars(kind).items() if isinstance(v, MemberDescriptorType))
+            pairs += [(name, getattr(holder, name, None)) for name in members]  # From __slots__.
     elif isinstance(holder, Mapping):
         pairs = list(holder.items())
-    elif isinstance(holder, list | tuple):
+    elif isinstance(holder, list | tuple | deque):
         pairs = [*zip(getattr(holder, "_fields", ()), holder, strict=False), *enumerate(holder)]
     elif isinstance(holder, set | frozenset):
         pairs = [(None, member) for member in holder]

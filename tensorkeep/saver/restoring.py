@@ -132,12 +132,12 @@ def run_restore(reader: Reader, plan: RestorePlan, strategy: Strategy, advice: s
         read(group)
     values = read(first)
 
-    changed: list[str] = []
+    changed: dict[str, None] = {}
     try:
         for group in (first, *rest):
             for each, value in zip(group, values or read(group), strict=True):
                 each.target.assign(value)
-                changed.append(each.name)
+                changed[each.name] = None
             values = []
     except BaseException as error:
         outcome = f"These variables had been restored, and no others: {quoted(changed, 1000)}."

@@ -236,3 +236,25 @@ def test_a_mistake_in_a_rules_file_is_reported_with_its_place(tmp_path, old, new
     with pytest.raises(tk.RuleError, match=rf"r\.toml.*{message}"):
         tk.convert(tmp_path / "a", tmp_path / "b", rules=tmp_path / "r.toml")
     assert snapshot(tmp_path) == before
+
+
+def test_slots_named_as_keras_does_follow_a_rename_and_a_drop(run):
+    arrays = {"a/k": W, "b/k": W + 1, "Adam/a/k/m": -W, "Adam/b/k/m": -W - 1}
+    swap = [tk.Rename("a", "t"), tk.Rename("b", "a"), tk.Rename("t", "b")]
+    result = run(*swap, tk.Drop("b"), arrays=arrays)
+    assert_same(result, {"Adam/a/k/m": -W - 1, "a/k": W + 1})
+
+
+def test_an_average_never_passes_to_a_namesake(run):
+    arrays = {"w": W, "target/w": W + 1, "target/w/ExponentialMovingAverage": W + 2}
+    with pytest.raises(tk.RuleError, match="no moving averages"):
+        run(tk.Select(["w", "*Average"]), tk.UseEma(), arrays=arrays)
+
+
+def test_stripping_spares_a_model_that_looks_like_an_optimizer(tmp_path):
+    model = tk.Module()
+    model.w, model._b, model.iter, model.learning_rate = (tk.Variable(n) for n in range(4))
+    model.add_slot(model.w, "m")
+    source = tk.Checkpoint(model=model).write(tmp_path / "a")
+    report = tk.convert(source, tmp_path / "b", rules=tk.StripOptimizer())
+    assert set(report.tensors) == {GRAPH, f"model/w{AT}", f"model/_b{AT}"}

@@ -127,3 +127,8 @@ def test_names_to_objects_and_back_loses_nothing(tmp_path, names):
     tk.convert(tmp_path / "a", tmp_path / "b.ckpt", keys="objects", overwrite=True)
     tk.convert(tmp_path / "b.ckpt", tmp_path / "c", keys="names", overwrite=True)
     assert tk.load(tmp_path / "c") == arrays
+
+
+def test_the_default_name_is_no_evidence(fill):
+    with pytest.raises(tk.MissingVariablesError):
+        fill({"step": ("Variable", 500)}, {"epoch": ("Variable", 0)})

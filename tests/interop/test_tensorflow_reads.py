@@ -269,3 +269,30 @@ def test_slots_get_the_same_keys_and_restore_both_ways(tmp_path):
         == set(tk.load(tmp_path / "tf"))
         == {GRAPH, slot, f"layers/0{AT}"}
     )
+
+
+def built(library, path, frozen):
+    """Save two like layers, one of them frozen, with an optimizer that has not yet stepped."""
+    model = library.Sequential(
+        [library.Input((2,)), library.layers.Dense(2), library.layers.Dense(2)]
+    )
+    model.layers[frozen].trainable = False
+    optimizer = library.optimizers.Adam()
+    optimizer.build(model.trainable_weights)
+    kernel = model.trainable_weights[0]
+    name = getattr(kernel, "path", None) or kernel.name[:-2]
+    return tf.train.Checkpoint(model=model, optimizer=optimizer).write(str(path)), name
+
+
+@pytest.mark.parametrize("library", [tf_keras, keras])
+def test_listed_slots_stay_with_their_own_variables(tmp_path, library):
+    source, name = built(library, tmp_path / "source", frozen=0)
+    same, other = (built(library, tmp_path / str(n), frozen=n)[0] for n in (0, 1))
+    assert tk.convert(source, tmp_path / "a", like=same).kept == {}
+    with pytest.raises(tk.MissingVariablesError) as caught:
+        tk.convert(source, tmp_path / "b", like=other)
+    assert [key.startswith("optimizer/_variables/") for key in caught.value.keys] == [True] * 4
+    rules = [tk.Rename(name, "head/w"), tk.Transpose("head/w")]
+    plan = tk.convert(source, tmp_path / "c", rules=rules).plan
+    assert sum(how.startswith("transpose") for how in plan.values()) == 3
+    assert len(tk.convert(source, tmp_path / "d", rules=tk.Drop(name)).unused) == 3

@@ -1,4 +1,6 @@
+import collections
 import copy
+import dataclasses
 import gc
 import weakref
 
@@ -205,3 +207,36 @@ def test_what_cannot_be_tracked_is_refused(tmp_path):
     for container in ({tk.Variable(0)}, {1.5: tk.Variable(0)}, {1: [], "1": tk.Variable(0)}):
         with pytest.raises(tk.InvalidTypeError, match="no path"):
             tk.Checkpoint(m=module(c=container)).write(tmp_path / "m")
+
+
+def test_a_bare_list_is_restored_after_its_checkpoint_is_collected(tmp_path):
+    path, layers = tk.Checkpoint(layers=[tk.Variable(1)]).write(tmp_path / "m"), []
+    tk.Checkpoint(layers=layers).read(path)
+    gc.collect()
+    layers.append(tk.Variable(0))
+    assert layers[0].numpy() == 1
+
+
+def test_slots_deques_and_dataclasses_are_tracked(tmp_path):
+    model = type("Slotted", (tk.Module,), {"__slots__": ("w", "unset")})()
+    model.w, model.queue = tk.Variable(1), collections.deque([tk.Variable(2)])
+    model.record = dataclasses.make_dataclass("Record", ["b"])(tk.Variable(3))
+    stored = tk.load(tk.Checkpoint(model).write(tmp_path))
+    assert [stored[path + AT] for path in ("w", "queue/0", "record/b")] == [1, 2, 3]
+
+
+def test_a_scalar_slot_of_a_partitioned_variable(tmp_path):
+    w, optimizer = tk.Variable(np.ones(4)), tk.Module()
+    optimizer.add_slot(w, "count", 3)
+    path = tk.Checkpoint(w=w, o=optimizer).write(tmp_path)
+    w, optimizer = tk.PartitionedVariable(np.zeros(4), name="w", parts=2), tk.Module()
+    tk.Checkpoint(w=w, o=optimizer).read(path).assert_consumed()
+    assert optimizer.get_slot(w, "count").numpy() == 3
+
+
+def test_saving_over_a_pending_restore_is_explained(tmp_path):
+    path, checkpoint = tk.Checkpoint(w=tk.Variable(1)).write(tmp_path / "m.ckpt"), tk.Checkpoint()
+    checkpoint.read(path)
+    checkpoint.write(path)
+    with pytest.raises(tk.CorruptCheckpointError, match="since been replaced"):
+        checkpoint.w = tk.Variable(0)

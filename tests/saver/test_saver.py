@@ -266,3 +266,9 @@ def test_trap_an_ambiguous_name_lists_its_keys_until_the_user_chooses():
         None, source.path
     )
     assert digest(gain.numpy()) == source.expected["tensors"][key]["sha256"]
+
+
+def test_a_saver_made_for_one_name_refuses_another_at_its_key(swapped, tmp_path):
+    saver = tk.saver_from_object_based_checkpoint(swapped[0], [tk.Variable(0, name="a")])
+    with pytest.raises(tk.MismatchError, match="that is 'other'"):
+        saver.restore(None, tk.Checkpoint(x=tk.Variable(9, name="other")).write(tmp_path / "3"))
