@@ -1,9 +1,20 @@
-"""Put text that came from a checkpoint into messages, where it must stay text."""
+"""Decode the text that people write, and put a checkpoint's into messages, where it stays text."""
 
 from __future__ import annotations
 
+import codecs
+import difflib
 import re
 from collections.abc import Iterable
+
+#: Looking for near names is quadratic, and more suggestions than this would not be read.
+_MAX_HINTS = 20
+
+
+def decode_edited(data: bytes, errors: str = "strict") -> str:
+    """Decode a file that people edit by hand. Windows editors save with a BOM or as UTF-16."""
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data.decode("utf-16" if wide else "utf-8-sig", errors)
 
 
 def printable(text: str) -> str:
@@ -18,6 +29,12 @@ def quoted(items: Iterable[object], limit: int = 8) -> str:
     items = list(items)
     shown = ", ".join(map(repr, items[:limit]))
     return shown if len(items) <= limit else f"{shown} and {len(items) - limit} more"
+
+
+def nearest_hint(text: str, choices: Iterable[str], earlier: int = 0) -> str:
+    """Return " (nearest: ...)" or nothing, in a message that has `earlier` problems before it."""
+    nearest = difflib.get_close_matches(text, choices) if earlier < _MAX_HINTS else []
+    return f" (nearest: {quoted(nearest)})" if nearest else ""
 
 
 def bullets(lines: Iterable[str]) -> str:

@@ -6,7 +6,6 @@ to some working directory. They are therefore only ever resolved to files inside
 
 from __future__ import annotations
 
-import codecs
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -15,7 +14,7 @@ from dataclasses import dataclass
 from tensorkeep import protos
 from tensorkeep.errors import AmbiguousError, CorruptCheckpointError
 from tensorkeep.formats.storage import Storage
-from tensorkeep.text import bullets
+from tensorkeep.text import bullets, decode_edited
 
 STATE_FILE = "checkpoint"
 _MAX_BYTES = 64 << 20
@@ -31,15 +30,9 @@ class CheckpointState:
     last_preserved_timestamp: float
 
 
-def _decode(data: bytes, errors: str = "strict") -> str:
-    """People edit this file by hand, and Windows editors save with a BOM or as UTF-16."""
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if wide else "utf-8-sig", errors)
-
-
 def looks_like_state(start: bytes) -> bool:
     field = r"^[ \t]*(all_)?model_checkpoint_paths?\s*:"
-    return re.search(field, _decode(start, "replace"), re.MULTILINE) is not None
+    return re.search(field, decode_edited(start, "replace"), re.MULTILINE) is not None
 
 
 def read_state(storage: Storage, path: str) -> CheckpointState:
@@ -48,7 +41,7 @@ def read_state(storage: Storage, path: str) -> CheckpointState:
         data = storage.read(path, _MAX_BYTES + 1)
         if len(data) > _MAX_BYTES:
             raise ValueError("it is over 64 MiB")
-        state = protos.parse_text("CheckpointState", _decode(data))
+        state = protos.parse_text("CheckpointState", decode_edited(data))
         if not state.model_checkpoint_path:
             raise ValueError("it has no model_checkpoint_path")
     except ValueError as error:

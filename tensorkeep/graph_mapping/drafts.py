@@ -6,14 +6,18 @@ A key is never chosen: it follows from the first path to its node, breadth first
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from tensorkeep.graph_mapping.graph import Attribute, Node, ObjectGraph, Slot
 
 VARIABLE = "VARIABLE_VALUE"
+COUNTER = "save_counter"
 ATTRIBUTES = "/.ATTRIBUTES/"
 _SLOT = "/.OPTIMIZER_SLOT/"
+
+_N = TypeVar("_N")
 
 
 @dataclass(eq=False, slots=True)
@@ -84,6 +88,17 @@ def draft_of(graph: ObjectGraph) -> list[DraftNode]:
     return drafts or [DraftNode()]
 
 
+def leading_to(nodes: Iterable[_N], parents: Mapping[_N, Sequence[_N]]) -> set[_N]:
+    """Return `nodes` and every node from which one of them can be reached."""
+    queue = list(nodes)
+    found = set(queue)
+    for node in queue:
+        fresh = set(parents.get(node, ())) - found
+        queue += fresh
+        found |= fresh
+    return found
+
+
 def finish(root: DraftNode) -> tuple[ObjectGraph, dict[tuple[DraftNode, str], str]]:
     """Return the graph, and the key of each node's attributes. Nodes that lead to no value go."""
     paths = paths_from(root)
@@ -99,11 +114,8 @@ def finish(root: DraftNode) -> tuple[ObjectGraph, dict[tuple[DraftNode, str], st
     for node in paths:
         for child in node.children.values():
             parents[child].append(node)
-    queue = [node for node in paths if node.attributes or slots[node] or node.registered_saver]
-    kept = {root, *queue}
-    for node in queue:
-        queue += [parent for parent in parents[node] if parent not in kept]
-        kept.update(parents[node])
+    valued = (node for node in paths if node.attributes or slots[node] or node.registered_saver)
+    kept = leading_to(valued, parents) | {root}
 
     numbers = {node: number for number, node in enumerate(n for n in paths if n in kept)}
     keys = {(node, a): attribute_key(paths[node], a) for node in numbers for a in node.attributes}

@@ -6,7 +6,7 @@ import itertools
 
 from tensorkeep.errors import InvalidArgumentError
 from tensorkeep.graph_mapping import optimizers, regrouping, values
-from tensorkeep.graph_mapping.drafts import VARIABLE, DraftNode
+from tensorkeep.graph_mapping.drafts import COUNTER, VARIABLE, DraftNode
 from tensorkeep.graph_mapping.names import name_based_keys
 from tensorkeep.graph_mapping.optimizers import State
 from tensorkeep.graph_mapping.table import Item, Table
@@ -69,8 +69,8 @@ def add_save_counter(table: Table, where: str) -> None:
             f"{where}: only an object-based result has a save_counter. Add --keys objects.",
             path=where,
         )
-    node = table.root.descend(["save_counter"])
+    node = table.root.descend([COUNTER])
     if not any(item.node is node for item in table.items):
-        node.attributes[VARIABLE] = "save_counter"
+        node.attributes[VARIABLE] = COUNTER
         table.items.append(Item("", values.zero(TensorInfo("int64", ())), node=node))
         table.rewire()

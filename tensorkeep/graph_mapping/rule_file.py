@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 import tomllib
 from dataclasses import MISSING, fields
@@ -10,7 +9,7 @@ from typing import Any
 
 from tensorkeep.errors import RuleError
 from tensorkeep.graph_mapping.rules import Rule
-from tensorkeep.text import quoted
+from tensorkeep.text import decode_edited, quoted
 
 _OPS: dict[str, Any] = {
     re.sub(r"(?<!^)(?=[A-Z])", "_", kind.__name__).lower(): kind for kind in Rule.__subclasses__()
@@ -21,8 +20,7 @@ _HEADER = re.compile(r"""\s*\[\[\s*["']?rule["']?\s*\]\]""")
 def parse_rules(data: bytes, path: str) -> list[Rule]:
     """Windows editors save with a BOM, with CRLF or as UTF-16, and all of those are taken."""
     try:
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = re.sub(r"\r\n?", "\n", data.decode("utf-16" if wide else "utf-8-sig"))
+        text = re.sub(r"\r\n?", "\n", decode_edited(data))
         document = tomllib.loads(text)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1

@@ -5,7 +5,6 @@ Rules apply in order, each to the result of the last. One that matches nothing i
 
 from __future__ import annotations
 
-import difflib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, fields
@@ -17,7 +16,7 @@ from tensorkeep.graph_mapping.drafts import DraftNode
 from tensorkeep.graph_mapping.patterns import Pattern
 from tensorkeep.graph_mapping.table import Item, Table
 from tensorkeep.graph_mapping.values import Value
-from tensorkeep.text import quoted
+from tensorkeep.text import nearest_hint
 
 
 def _is_list(value: object, kind: type) -> bool:
@@ -77,10 +76,7 @@ def apply_rules(table: Table, rules: Iterable[Rule], where: str) -> None:
 def _no_match(table: Table, text: str) -> ValueError:
     labels = [*table.labels().values(), *filter(None, (item.name for item in table.items))]
     scopes = {"/".join(each.split("/")[: text.count("/") + 1]) for each in labels}
-    nearest = difflib.get_close_matches(text, sorted(scopes))
-    return ValueError(
-        f"{text!r} matches nothing" + (f" (nearest: {quoted(nearest)})" * bool(nearest))
-    )
+    return ValueError(f"{text!r} matches nothing{nearest_hint(text, sorted(scopes))}")
 
 
 def _matching(table: Table, patterns: str | Sequence[str]) -> list[Item]:
@@ -114,7 +110,7 @@ class Select(Rule):
 
     def _apply(self, table: Table) -> None:
         kept = set(_matching(table, self.match))
-        counter = table.root and table.root.children.get("save_counter")
+        counter = table.root and table.root.children.get(drafts.COUNTER)
         table.remove(
             i for i in table.items if i not in kept and (not counter or i.node is not counter)
         )

@@ -47,6 +47,11 @@ class Item:
         """The variable's name in the graph, which may be empty."""
         return self.node.attributes[self.attribute] if self.node and not self.suffix else ""
 
+    @property
+    def called(self) -> str:
+        """What stands for the variable's name: outside a graph, that is the key."""
+        return self.name if self.node else self.key
+
 
 class Table:
     def __init__(
@@ -143,7 +148,7 @@ class Table:
         """Rename keys, paths and names, all at once. Return whether anything matched."""
         matched = False
         names_before = self._shared_names()
-        before = {item: item.name if item.node else item.key for item in self.items}
+        before = {item: item.called for item in self.items}
         for item in self.items:
             if item.node is None and pattern.matches(item.key):
                 item.key, matched = pattern.replace(item.key, to), True
@@ -163,7 +168,7 @@ class Table:
 
     def _rename_slots(self, before: Mapping[Item, str]) -> None:
         """A slot's name, such as Adam/V/m, holds its variable's, and must go on doing so."""
-        after = {item: item.name if item.node else item.key for item in self.items}
+        after = {item: item.called for item in self.items}
         for item in self.items:
             if item.owner not in before or after[item] != before[item] or item.owner is None:
                 continue

@@ -6,7 +6,6 @@ positions between library versions, so either alone can point at the wrong tenso
 
 from __future__ import annotations
 
-import difflib
 import re
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterator
@@ -18,14 +17,13 @@ from tensorkeep.graph_mapping.drafts import DraftNode
 from tensorkeep.graph_mapping.names import object_path
 from tensorkeep.graph_mapping.table import Item, Table
 from tensorkeep.graph_mapping.values import Stored
-from tensorkeep.text import bullets, counted, quoted
+from tensorkeep.text import bullets, counted, nearest_hint, quoted
 
 #: State that a new model may as well begin afresh, known by the end of its path or name.
 _BOOKKEEPING = re.compile(
     r"(\A|[/.])(save_counter|num_batches_tracked|_?learning_rate|lr|OBJECT_CONFIG_JSON"
     r"|seed_generator_state|_state_var|StateVar|rng_state)\Z"
 )
-_MAX_SUGGESTIONS = 20
 
 
 def fill_template(source: Table, template: Table, *, partial: bool, where: str) -> dict[str, str]:
@@ -46,9 +44,7 @@ def fill_template(source: Table, template: Table, *, partial: bool, where: str) 
     for item, found in candidates.items():
         rivals = takers[found[0]] if found else []
         tied = all(by_path.get(rival) == found for rival in rivals)
-        problem = _problem(
-            item, found, [] if tied else rivals, unused if len(refused) < _MAX_SUGGESTIONS else []
-        )
+        problem = _problem(item, found, [] if tied else rivals, unused, len(refused))
         if problem is None:
             item.value, item.leaf = found[0].value, found[0].leaf
             continue
@@ -151,7 +147,7 @@ def _by_name(source: Table, template: Table) -> dict[Item, list[Item]]:
 
 
 def _problem(
-    item: Item, found: list[Item], rivals: list[Item], unused: list[str]
+    item: Item, found: list[Item], rivals: list[Item], unused: list[str], earlier: int
 ) -> Mismatch | None:
     name = item.name or object_path(item.key)
     label = (
@@ -161,8 +157,7 @@ def _problem(
     )
     keys = tuple(each.key for each in found)
     if not found:
-        nearest = difflib.get_close_matches(name, unused)
-        hint = f" (nearest: {quoted(nearest)})" if nearest else ""
+        hint = nearest_hint(name, unused, earlier)
         return Mismatch("missing", name, (item.key,), f"{label} has no source{hint}")
     if len(found) > 1:
         return Mismatch("ambiguous", name, keys, f"{label} could come from any of {quoted(keys)}")

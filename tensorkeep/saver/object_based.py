@@ -12,10 +12,9 @@ from tensorkeep.errors import InvalidArgumentError, InvalidTypeError
 from tensorkeep.formats import WriteOptions
 from tensorkeep.formats.state import write_state
 from tensorkeep.formats.storage import PathLike
-from tensorkeep.graph_mapping.drafts import VARIABLE, finish
+from tensorkeep.graph_mapping.drafts import COUNTER, VARIABLE, finish
 from tensorkeep.runtime import Variable
 from tensorkeep.saver.history import state_file_for
-from tensorkeep.saver.object_restore import COUNTER
 from tensorkeep.saver.objects import Leaf, Module, Structure, catch_up, is_tracked
 from tensorkeep.saver.status import RestoreStatus, begin_restore
 from tensorkeep.saver.strategies import BULK

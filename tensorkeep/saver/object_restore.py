@@ -10,13 +10,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from tensorkeep.dtypes import Array
-from tensorkeep.errors import (
-    CorruptCheckpointError,
-    Mismatch,
-)
+from tensorkeep.errors import CorruptCheckpointError, Mismatch
 from tensorkeep.formats import Reader
 from tensorkeep.graph_mapping import ObjectGraph, Slot
-from tensorkeep.graph_mapping.drafts import VARIABLE, paths_from
+from tensorkeep.graph_mapping.drafts import COUNTER, VARIABLE, leading_to, paths_from
+from tensorkeep.regions import Region
 from tensorkeep.runtime import watchers
 from tensorkeep.saveable import Saveable
 from tensorkeep.saver.objects import Leaf, Module, Structure, pending_restores, slots_of
@@ -27,7 +25,6 @@ from tensorkeep.saver.var_lists import saveables_of
 from tensorkeep.tensors import GRAPH_KEY
 from tensorkeep.text import quoted
 
-COUNTER = "save_counter"
 _ADVICE = "Change these variables, or leave them out of the Checkpoint."
 
 #: The number of the latest restore that set each variable. An older one never overrides it.
@@ -73,7 +70,7 @@ class Restore(ABC):
         """Tell whether a list or dict may yet be given a variable for a waiting value."""
 
     def waits_on_unowned(self) -> bool:
-        queue = list(self.structure.edges(self.structure.extra or self.structure.root).values())
+        queue = list(self.structure.edges(self.structure.owner).values())
         seen = set()
         for each in queue:
             if id(each) not in seen and not isinstance(each, Module | Leaf):
@@ -122,8 +119,7 @@ class Restore(ABC):
             elif _RESTORED_BY.get(leaf, -1) < self._number:
                 targets += [(keys[0], each) for each in saveables_of(leaf)]
         for module, leaf, name, key in matches.new_slots:
-            if key in self.reader.tensors:
-                targets.append((key, _NewSlot(module, leaf, name, self.reader, key)))
+            targets.append((key, _NewSlot(module, leaf, name, self.reader, key)))
         if targets or matches.mismatches:
             plan = plan_restore(self.reader.tensors, {key: [key] for key, _ in targets}, targets)
             plan = replace(plan, mismatches=(*matches.mismatches, *plan.mismatches), unused=())
@@ -140,8 +136,7 @@ class Restore(ABC):
                     keys=error.keys,
                 ) from error
         for module, leaf, name, key in matches.new_slots:
-            if key in self.reader.tensors:
-                matches.keys[module.get_slot(leaf, name)].append(key)
+            matches.keys[module.get_slot(leaf, name)].append(key)
         for leaf, (key,) in matches.keys.items():
             self.matched[leaf] = key
             self.waiting.pop(key, None)
@@ -166,7 +161,7 @@ class _NewSlot:
         self._place = module, variable, name
         first = saveables_of(variable)[0]
         self.info = reader.tensors[key]
-        self.region = first.region.whole(self.info.shape)
+        self.region = Region.whole(self.info.shape)
         self.device = first.device
 
     def read(self) -> Array:
@@ -276,12 +271,7 @@ class ByGraph(Restore):
                 parents[child].append(number)
             for slot in node.slots:
                 parents[slot.node] += [number, slot.variable]
-        queue = [n for n, key in enumerate(self._keys) if key in self.waiting]
-        useful = set(queue)
-        for number in queue:
-            queue += [parent for parent in parents[number] if parent not in useful]
-            useful.update(parents[number])
-        return useful
+        return leading_to((n for n, key in enumerate(self._keys) if key in self.waiting), parents)
 
     def _wanted_by(self, matches: _Matches) -> Iterable[object]:
         found = [holder for (_, number), holder in matches.nodes.items() if number in self._useful]
@@ -322,7 +312,7 @@ def start(structure: Structure, reader: Reader) -> Restore:
         if graph is None
         else ByGraph(structure, reader, graph)
     )
-    owner = structure.extra or structure.root
+    owner = structure.owner
     assert isinstance(owner, Module)
     with watchers.quietly():
         earlier = [each for each in pending_restores(owner) if isinstance(each, Restore)]
@@ -336,6 +326,6 @@ def start(structure: Structure, reader: Reader) -> Restore:
         if restore.waiting and restore.waits_on_unowned():
             _UNOWNED.add(restore)
         for each in earlier:
-            if (each.structure.extra or each.structure.root) is owner:
+            if each.structure.owner is owner:
                 each.close()
     return restore

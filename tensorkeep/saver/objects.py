@@ -129,6 +129,8 @@ class Structure:
     def __init__(self, root: object, extra: Module | None = None) -> None:
         self.root = root
         self.extra = extra
+        #: The object that the user restores through.
+        self.owner = extra or root
 
     def edges(self, holder: object) -> dict[str, object]:
         edges = _edges(holder)

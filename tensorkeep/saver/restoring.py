@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -19,10 +18,7 @@ from tensorkeep.formats import Reader
 from tensorkeep.saveable import Saveable
 from tensorkeep.saver.strategies import Strategy
 from tensorkeep.tensors import GRAPH_KEY, TensorInfo
-from tensorkeep.text import bullets, counted, quoted
-
-#: Looking for near names is quadratic, and more suggestions than this would not be read.
-_MAX_SUGGESTIONS = 20
+from tensorkeep.text import bullets, counted, nearest_hint, quoted
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,9 +73,7 @@ def unresolved(name: str, keys: Sequence[str], unused: Sequence[str], earlier: i
     if len(keys) > 1:
         message = f"{name!r} is ambiguous: it could be any of the keys {quoted(keys, 20)}"
         return Mismatch("ambiguous", name, tuple(keys), message)
-    nearest = difflib.get_close_matches(name, unused if earlier < _MAX_SUGGESTIONS else ())
-    hint = f" (nearest: {quoted(nearest)})" if nearest else ""
-    message = f"{name!r} is missing from the checkpoint{hint}"
+    message = f"{name!r} is missing from the checkpoint{nearest_hint(name, unused, earlier)}"
     return Mismatch("missing", name, tuple(keys) or (name,), message)
 
 

@@ -12,9 +12,10 @@ from tensorkeep.errors import (
 )
 from tensorkeep.formats.finding import open_reader
 from tensorkeep.formats.storage import PathLike
+from tensorkeep.graph_mapping.drafts import COUNTER
 from tensorkeep.graph_mapping.names import object_path
 from tensorkeep.runtime import watchers
-from tensorkeep.saver.object_restore import COUNTER, ByGraph, Restore, start
+from tensorkeep.saver.object_restore import ByGraph, Restore, start
 from tensorkeep.saver.objects import Leaf, Structure
 from tensorkeep.saver.var_lists import saveables_of
 from tensorkeep.text import quoted
