@@ -111,10 +111,15 @@ def byte_view(array: Array) -> memoryview:
     return array.reshape(-1).view(np.uint8).data
 
 
+def swapped(array: Array) -> Array:
+    """Return a copy with each number's bytes reversed. Unlike a cast, this keeps a NaN's bits."""
+    unit = array.itemsize // (2 if array.dtype.kind == "c" else 1)
+    units = np.ascontiguousarray(array).reshape(-1).view(f"u{unit}").byteswap()
+    return units.view(array.dtype).reshape(array.shape)
+
+
 def stored_bytes(array: Array) -> memoryview:
     """Return the elements in C order and little-endian, copying only if they are not already."""
     if not array.dtype.isnative:
-        # Swapping, unlike casting, keeps every bit of a NaN.
-        unit = array.itemsize // (2 if array.dtype.kind == "c" else 1)
-        array = np.ascontiguousarray(array).reshape(-1).view(f"u{unit}").byteswap()
+        array = swapped(array)
     return byte_view(np.ascontiguousarray(array))

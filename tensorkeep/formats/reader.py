@@ -40,6 +40,11 @@ class Reader(ABC):
     a value is right once its read has returned; after a failure, `out` holds nothing of use.
     """
 
+    #: Whether the format is a flat table of keys, even where it carries a tree in its metadata.
+    flat = False
+    #: Whether every value is checked against a stored checksum.
+    checksummed = True
+
     def __init__(self, format: str, path: str, index: Index) -> None:
         self.format = format
         self.path = path

@@ -13,9 +13,9 @@ import os
 import re
 import stat
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, partial
-from typing import Literal
+from typing import Any, Literal
 
 from tensorkeep.errors import (
     CheckpointError,
@@ -28,6 +28,8 @@ from tensorkeep.executor import Executor, Task
 from tensorkeep.formats.checksums import Bytes, crc32c
 
 PathLike = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+#: The arguments of an fsspec file system. A local path has no use for them.
+StorageOptions = Mapping[str, Any] | None
 
 #: Moved at a time, so that the checksum finds the bytes still in the processor's cache.
 _STRIDE_BYTES = 1 << 20
@@ -41,7 +43,7 @@ _NEXT_STEPS = {
 }
 
 
-def storage_for(path: PathLike) -> tuple[Storage, str]:
+def storage_for(path: PathLike, options: StorageOptions = None) -> tuple[Storage, str]:
     """Return the storage that holds `path`, and the path as text."""
     if sys.byteorder != "little":
         raise UnsupportedFormatError("tensorkeep runs on little-endian machines only.")
@@ -81,6 +83,11 @@ class InputFile:
         self.path = path
         self.size = os.fstat(raw.fileno()).st_size
         self._raw = raw
+
+    def version(self) -> object:
+        """Return a value that changes when the file is replaced or written to."""
+        status = os.fstat(self._raw.fileno())
+        return status.st_ino, status.st_size, status.st_mtime_ns
 
     def read_into(self, offset: int, out: memoryview, checksum: int = 0) -> int:
         """Fill `out` from `offset`, and return the CRC-32C carried on from `checksum`."""
@@ -167,6 +174,23 @@ class Storage:
 
     def absolute(self, path: str) -> str:
         return os.path.join(self._base, path)
+
+    @contextlib.contextmanager
+    def remembering(self) -> Iterator[None]:
+        """While every format looks at one path, let a slow storage answer each question once."""
+        yield
+
+    def kvstore(self, directory: str) -> dict[str, Any] | None:
+        """Return the spec by which tensorstore reaches `directory`, or None if it has no driver."""
+        return {"driver": "file", "path": os.path.join(os.path.realpath(self.absolute(directory)), "")}
+
+    def scratch(self, directory: str) -> tuple[Storage, str]:
+        """Return a local place in which to make files that are bound for `directory`."""
+        return self, directory
+
+    def take(self, staged: str, path: str, *, replace: bool) -> None:
+        """As `publish`, for a file that was made in a place which `scratch` gave."""
+        self.publish(staged, path, replace=replace)
 
     def _stat(self, path: str) -> os.stat_result | None:
         with _doing("look at it", path):

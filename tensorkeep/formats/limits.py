@@ -1,0 +1,27 @@
+"""Bounds on what a file may declare, well above real use. docs/formats.md states them."""
+
+from __future__ import annotations
+
+from tensorkeep.errors import UnsupportedFormatError
+
+#: A header, a pickle, a JSON index or a zip directory. The safetensors library stops at 100 MB.
+MAX_HEADER_BYTES = 256 << 20
+MAX_TENSORS = 2_000_000
+#: Above this size, a tensor must have at least one stored byte for each `MAX_EXPANSION` of its own.
+TRUSTED_BYTES = 64 << 20
+#: Deflate reaches 1,032 to 1, and zstd 32,768.
+MAX_EXPANSION = 1 << 15
+
+
+def check_limit(path: str, what: str, amount: int, limit: int) -> None:
+    if amount > limit:
+        raise UnsupportedFormatError(
+            f"{path}: it declares {amount:,} {what}, and the limit is {limit:,}. "
+            "It is probably damaged: copy it again from its source or a backup.",
+            path=path,
+        )
+
+
+def can_expand(stored_bytes: int, nbytes: int) -> bool:
+    """Tell whether so few stored bytes could be the compressed or repeated form of `nbytes`."""
+    return nbytes <= max(TRUSTED_BYTES, stored_bytes * MAX_EXPANSION)
