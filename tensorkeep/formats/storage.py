@@ -175,14 +175,22 @@ class Storage:
     def absolute(self, path: str) -> str:
         return os.path.join(self._base, path)
 
+    def canonical(self, path: str) -> str:
+        """Return the one spelling that all paths to the same place share, for comparing them."""
+        return os.path.realpath(self.absolute(path))
+
     @contextlib.contextmanager
     def remembering(self) -> Iterator[None]:
         """While every format looks at one path, let a slow storage answer each question once."""
         yield
 
     def kvstore(self, directory: str) -> dict[str, Any] | None:
-        """Return the spec by which tensorstore reaches `directory`, or None if it has no driver."""
-        return {"driver": "file", "path": os.path.join(os.path.realpath(self.absolute(directory)), "")}
+        """Return the spec by which tensorstore reaches `directory`, or None if it cannot."""
+        path = os.path.join(self.canonical(directory), "")
+        # tensorstore takes only UTF-8, and would take a backslash for a slash.
+        if re.search("[\ud800-\udfff]", path) or (os.sep != "\\" and "\\" in path):
+            return None
+        return {"driver": "file", "path": path}
 
     def scratch(self, directory: str) -> tuple[Storage, str]:
         """Return a local place in which to make files that are bound for `directory`."""
