@@ -31,6 +31,9 @@ _SCHEMA = {
         "6 fixed32 crc32c",
         "7 repeated Slice slices",
     ],
+    "V1Tensor": ["1 bytes name", "2 Shape shape", "3 int32 dtype", "4 repeated Slice slices"],
+    "V1Tensors": ["1 repeated V1Tensor tensors", "2 Versions version"],
+    "V1Header": ["1 V1Tensors meta"],
     # Text is declared as bytes, because protobuf's backends disagree about invalid UTF-8.
     "CheckpointState": [
         "1 bytes model_checkpoint_path",

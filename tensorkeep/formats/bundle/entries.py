@@ -91,15 +91,15 @@ def parse_entries(table: Iterable[tuple[bytes, bytes]], path: str, origin: Origi
         key = protos.to_text(raw_key)
         try:
             entry = protos.parse("BundleEntry", records[raw_key])
-            info = _info(entry, key, path)
+            info = tensor_info(entry, key, path)
             stored = [(entry, Region.whole(info.shape))] if not entry.slices else []
-            for extents in map(_extents, entry.slices):
+            for extents in map(slice_extents, entry.slices):
                 stored_key = slice_key(raw_key, extents)
                 if stored_key not in records:
                     raise ValueError("a slice that it lists has no entry")
                 slice_keys.add(stored_key)
                 part = protos.parse("BundleEntry", records[stored_key])
-                region = _region(extents, info)
+                region = slice_region(extents, info)
                 if part.dtype != entry.dtype or _shape(part) != region.shape:
                     raise ValueError(f"its slice {region} has another dtype or shape")
                 stored.append((part, region))
@@ -128,15 +128,19 @@ def _header(data: bytes, path: str) -> Any:
             "Restore and save it with TensorFlow on a little-endian one.",
             path=path,
         )
-    if header.version.min_consumer > VERSION or VERSION in header.version.bad_consumers:
-        raise UnsupportedFormatError(
-            f"{path}: it has bundle version {header.version.producer}, and this release reads "
-            f"version {VERSION}. Upgrade tensorkeep.",
-            path=path,
-        )
+    check_version(header.version, "bundle", path)
     if header.num_shards < 1:
         raise ValueError("its header counts no data files")
     return header
+
+
+def check_version(version: Any, of: str, path: str) -> None:
+    if version.min_consumer > VERSION or VERSION in version.bad_consumers:
+        raise UnsupportedFormatError(
+            f"{path}: it has {of} version {version.producer}, and this release reads "
+            f"version {VERSION}. Upgrade tensorkeep.",
+            path=path,
+        )
 
 
 def _shape(entry: Any) -> tuple[int, ...]:
@@ -145,7 +149,7 @@ def _shape(entry: Any) -> tuple[int, ...]:
     return tuple(dim.size for dim in entry.shape.dim)
 
 
-def _info(entry: Any, key: str, path: str) -> TensorInfo:
+def tensor_info(entry: Any, key: str, path: str) -> TensorInfo:
     name = DTYPES.get(entry.dtype)
     if name is None:
         raise UnsupportedFormatError(
@@ -169,12 +173,12 @@ def _piece(entry: Any, region: Region, info: TensorInfo, shards: int) -> Piece:
     return Piece(region, entry.shard_id, entry.offset, entry.size, entry.crc32c)
 
 
-def _extents(stored: Any) -> list[tuple[int, int]]:
+def slice_extents(stored: Any) -> list[tuple[int, int]]:
     """Return (start, length) for each axis, with length -1 for the whole of it."""
     return [(e.start, e.length if e.HasField("length") else -1) for e in stored.extent]
 
 
-def _region(extents: list[tuple[int, int]], info: TensorInfo) -> Region:
+def slice_region(extents: list[tuple[int, int]], info: TensorInfo) -> Region:
     if len(extents) == len(info.shape):
         sides = (full if n == -1 else n for (_, n), full in zip(extents, info.shape, strict=True))
         region = Region(tuple(start for start, _ in extents), tuple(sides))

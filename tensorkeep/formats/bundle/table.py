@@ -1,4 +1,4 @@
-"""Read and write the sorted table (LevelDB's format) that a bundle keeps its index in.
+"""Read and write the sorted table (LevelDB's format) of a bundle's index, or of a V1 file.
 
     file    data blocks | meta-index block | index block | footer
     footer  handle of the meta-index | handle of the index | zeros up to 40 bytes | magic
@@ -15,9 +15,12 @@ from __future__ import annotations
 import itertools
 import struct
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
 
 from tensorkeep.executor import batches
-from tensorkeep.formats.checksums import crc32c, masked
+from tensorkeep.formats.checksums import Bytes, crc32c, masked
 from tensorkeep.formats.storage import InputFile
 
 MAGIC = bytes.fromhex("57fb808b247547db")
@@ -25,12 +28,12 @@ _FOOTER_BYTES = 48
 _TRAILER_BYTES = 5
 _BLOCK_BYTES = 256 << 10
 #: A snappy copy of 3 bytes gives at most 64.
-_MAX_SNAPPY_RATIO = 22
+MAX_SNAPPY_RATIO = 22
 #: Keys are prefix-compressed, so a small file could otherwise spell out any amount of text.
 _MAX_KEY_BYTES = 1 << 30
 
 
-def read_varint(data: bytes, position: int) -> tuple[int, int]:
+def read_varint(data: Bytes, position: int) -> tuple[int, int]:
     """Return the number at `position` and the position after it."""
     value = 0
     for count, byte in enumerate(data[position : position + 10]):
@@ -44,58 +47,87 @@ def has_magic(file: InputFile) -> bool:
     return file.size >= _FOOTER_BYTES and file.read(file.size - len(MAGIC), len(MAGIC)) == MAGIC
 
 
+@dataclass(frozen=True, slots=True)
+class Handle:
+    """Where a block's contents lie."""
+
+    offset: int
+    size: int
+
+
 def read_table(file: InputFile) -> Iterator[tuple[bytes, bytes]]:
     """Give every key and value in order, with every byte of the file checked."""
-    if not has_magic(file):
-        raise ValueError("it does not end as an index does, so it is cut short or not an index")
-    footer = file.read(file.size - _FOOTER_BYTES, _FOOTER_BYTES - len(MAGIC))
-    _, position = _block(file, footer, 0)
-    index, position = _block(file, footer, position)
-    if any(footer[position:]):
-        raise ValueError("its footer is damaged")
     previous, key_bytes = None, 0
-    for _, handle in _entries(index):
-        for key, value in _entries(_block(file, handle, 0)[0]):
+    for _, handle in list_blocks(file):
+        for key, value in read_block(file, handle):
             key_bytes += len(key)
             if key_bytes > _MAX_KEY_BYTES:
                 raise ValueError("its keys take more than 1 GiB")
             if previous is not None and key <= previous:
                 raise ValueError("its keys are out of order")
             previous = key
-            yield key, value
+            yield key, bytes(value)
 
 
-def _block(file: InputFile, handle: bytes, position: int) -> tuple[bytes, int]:
-    """Return the block whose handle is at `position`, and the position after the handle."""
-    offset, position = read_varint(handle, position)
-    size, position = read_varint(handle, position)
+def list_blocks(file: InputFile) -> list[tuple[bytes, Handle]]:
+    """Return the data blocks, each with a key from its own last up to the next block's first."""
+    if not has_magic(file):
+        raise ValueError("it does not end as an index does, so it is cut short or not an index")
+    footer = file.read(file.size - _FOOTER_BYTES, _FOOTER_BYTES - len(MAGIC))
+    meta_index, position = _handle(file, footer, 0)
+    index, position = _handle(file, footer, position)
+    _contents(file, meta_index)
+    if any(footer[position:]):
+        raise ValueError("its footer is damaged")
+    blocks = [(key, _handle(file, value, 0)[0]) for key, value in read_block(file, index)]
+    for (key, block), (next_key, next_block) in itertools.pairwise(blocks):
+        if key >= next_key or block.offset + block.size > next_block.offset:
+            raise ValueError("its blocks are out of order")
+    return blocks
+
+
+def read_block(file: InputFile, handle: Handle) -> Iterator[tuple[bytes, memoryview]]:
+    """Check a block, and give its keys and values. A value can be a whole tensor: it is a view."""
+    return _entries(_contents(file, handle))
+
+
+def _handle(file: InputFile, data: Bytes, position: int) -> tuple[Handle, int]:
+    """Return the handle at `position`, and the position after it."""
+    offset, position = read_varint(data, position)
+    size, position = read_varint(data, position)
     if offset + size + _TRAILER_BYTES > file.size - _FOOTER_BYTES:
         raise ValueError(f"the block at byte {offset} runs past the end of the file")
-    raw = file.read(offset, size + _TRAILER_BYTES)
-    if masked(crc32c(memoryview(raw)[:-4])) != int.from_bytes(raw[-4:], "little"):
+    return Handle(offset, size), position
+
+
+def _contents(file: InputFile, handle: Handle) -> memoryview:
+    offset, size = handle.offset, handle.size
+    raw = np.empty(size + _TRAILER_BYTES, np.uint8).data
+    file.read_into(offset, raw)
+    if masked(crc32c(raw[:-4])) != int.from_bytes(raw[-4:], "little"):
         raise ValueError(f"the block at byte {offset} fails its checksum")
     contents, compression = raw[:size], raw[size]
     if compression > 1:
         raise ValueError(f"the block at byte {offset} has unknown compression {compression}")
-    return (_unsnap(contents) if compression else contents), position
+    return _unsnap(contents) if compression else contents
 
 
-def _unsnap(data: bytes) -> bytes:
+def _unsnap(data: memoryview) -> memoryview:
     import cramjam
 
-    if read_varint(data, 0)[0] > _MAX_SNAPPY_RATIO * len(data):
+    if read_varint(data, 0)[0] > MAX_SNAPPY_RATIO * len(data):
         raise ValueError("a compressed block declares an impossible size")
     try:
-        return bytes(cramjam.snappy.decompress_raw(data))
+        return memoryview(cramjam.snappy.decompress_raw(data))
     except cramjam.DecompressionError as error:
         raise ValueError("a compressed block is malformed") from error
 
 
-def _entries(block: bytes) -> Iterator[tuple[bytes, bytes]]:
+def _entries(block: memoryview) -> Iterator[tuple[bytes, memoryview]]:
     end = len(block) - 4 - 4 * int.from_bytes(block[-4:], "little")
     if end < 0:
         raise ValueError("a block is too short")
-    key, position = b"", 0
+    key, position, key_bytes = b"", 0, 0
     while position < end:
         shared, fresh, size = block[position : position + 3]
         if shared | fresh | size < 0x80:
@@ -108,6 +140,9 @@ def _entries(block: bytes) -> Iterator[tuple[bytes, bytes]]:
         if shared > len(key) or value_at + size > end:
             raise ValueError("an entry runs past the end of its block")
         key = key[:shared] + block[position:value_at]
+        key_bytes += len(key)
+        if key_bytes > _MAX_KEY_BYTES:
+            raise ValueError("its keys take more than 1 GiB")
         position = value_at + size
         yield key, block[value_at:position]
 

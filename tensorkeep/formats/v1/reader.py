@@ -1,0 +1,161 @@
+"""Read tensors from V1 files.
+
+Each shard is a table. Under the empty key it lists its tensors and its slices of them, and each
+slice is a record under `slice_key`. A block of records has one checksum and is read whole. Opening
+reads each shard's first block, where up to one large slice can follow the list.
+"""
+
+from __future__ import annotations
+
+import bisect
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from tensorkeep import protos
+from tensorkeep.dtypes import Array
+from tensorkeep.errors import CheckpointError, InvalidArgumentError, UnsupportedFormatError
+from tensorkeep.executor import Steps, Task
+from tensorkeep.formats.bundle import entries
+from tensorkeep.formats.bundle.table import MAX_SNAPPY_RATIO, Handle, list_blocks, read_block
+from tensorkeep.formats.index import Index, Origin
+from tensorkeep.formats.limits import MAX_HEADER_BYTES, MAX_TENSORS, check_limit
+from tensorkeep.formats.parts import stream_parts
+from tensorkeep.formats.reader import Reader, ReadItem, damage, scatter
+from tensorkeep.formats.sources import PinnedFile, blaming
+from tensorkeep.formats.storage import Storage
+from tensorkeep.formats.v1 import values
+from tensorkeep.regions import Region, covers, find_overlap
+from tensorkeep.tensors import TensorInfo
+
+
+@dataclass(frozen=True, slots=True)
+class _Slice:
+    key: str
+    region: Region
+    file: PinnedFile
+    block: Handle
+    record_key: bytes
+
+
+@contextmanager
+def _parsing(path: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        if isinstance(error, CheckpointError) and not isinstance(error, InvalidArgumentError):
+            raise
+        raise damage(path, f"it is damaged: {error}") from error
+
+
+def _listed(file: PinnedFile) -> Iterator[tuple[str, TensorInfo, list[_Slice]]]:
+    """Give what one shard says of each of its tensors."""
+    with file.opened() as opened:
+        blocks = list_blocks(opened)
+        first = next(read_block(opened, blocks[0][1]), None) if blocks else None
+    if first is None or first[0]:
+        raise ValueError("it has no list of tensors")
+    check_limit(file.path, "bytes of header", len(first[1]), MAX_HEADER_BYTES)
+    header = protos.parse("V1Header", bytes(first[1]))
+    if not header.HasField("meta"):
+        raise ValueError("it has no list of tensors")
+    entries.check_version(header.meta.version, "checkpoint", file.path)
+    check_limit(file.path, "tensors", len(header.meta.tensors), MAX_TENSORS)
+    last_keys = [key for key, _ in blocks]
+    elements = Counter[Handle]()
+    for entry in header.meta.tensors:
+        key = protos.to_text(entry.name)
+        info, slices = entries.tensor_info(entry, key, file.path), []
+        if info.dtype not in values.FIELDS:
+            raise UnsupportedFormatError(
+                f"{file.path}: {key!r} is {info.dtype}, which TensorFlow never wrote to a V1 file. "
+                "Save it again as a bundle with the program that wrote it.",
+                path=file.path,
+                keys=[key],
+            )
+        for extents in map(entries.slice_extents, entry.slices):
+            region, record_key = (
+                entries.slice_region(extents, info),
+                entries.slice_key(entry.name, extents),
+            )
+            if (number := bisect.bisect_left(last_keys, record_key)) == len(blocks):
+                raise ValueError(f"the slice {region} of {key!r} has no record")
+            block = blocks[number][1]
+            elements[block] += region.size  # Each takes at least a byte before compression.
+            if elements[block] > block.size * MAX_SNAPPY_RATIO:
+                raise ValueError(f"{block.size:,} bytes cannot hold the slice {region} of {key!r}")
+            slices.append(_Slice(key, region, file, block, record_key))
+        yield key, info, slices
+
+
+class V1Reader(Reader):
+    def __init__(self, format: str, storage: Storage, path: str, files: Sequence[str]) -> None:
+        tensors: dict[str, TensorInfo] = {}
+        self._slices: dict[str, list[_Slice]] = defaultdict(list)
+        for file in [PinnedFile(storage, each) for each in files]:
+            with _parsing(file.path):
+                for key, info, slices in _listed(file):
+                    if tensors.setdefault(key, info) != info:
+                        problem = "it is from another save: the shards differ in a dtype or shape"
+                        raise damage(file.path, problem, [key])
+                    self._slices[key] += slices
+        for key, slices in self._slices.items():
+            if both := find_overlap([each.region for each in slices]):
+                raise damage(path, f"the slices {both[0]} and {both[1]} overlap", [key])
+        origin = Origin(format=format, framework="tensorflow")
+        super().__init__(format, path, Index(dict(sorted(tensors.items())), origin=origin))
+
+    def is_sequential(self, key: str) -> bool:
+        return True
+
+    def nbytes(self, key: str) -> int:
+        nbytes = self.tensors[key].nbytes
+        # The block of a slice of strings is the only measure of it that the index has.
+        return sum(each.block.size for each in self._slices[key]) if nbytes is None else nbytes
+
+    def held_bytes(self, key: str) -> int:
+        return self.nbytes(key)
+
+    def check_size(self, key: str, region: Region) -> None:
+        saved = [each.region for each in self._slices[key]]
+        if not covers(saved, region):
+            listed = ", ".join(map(str, saved[:8]))
+            problem = f"only the slices {listed} were saved, which do not cover {region}"
+            raise damage(self.path, problem, [key])
+
+    def read_tasks(self, items: Sequence[ReadItem]) -> Iterable[Task]:
+        by_block: dict[tuple[PinnedFile, Handle], dict[_Slice, list[ReadItem]]] = defaultdict(dict)
+        for item in items:
+            for each in self._slices[item.key]:
+                if each.region.intersect(item.region):
+                    by_block[each.file, each.block].setdefault(each, []).append(item)
+        for (_, block), wanted in by_block.items():
+            yield Task(self._run(wanted, block.size), block.size, 2 * block.size)
+
+    def _run(self, wanted: dict[_Slice, list[ReadItem]], nbytes: int) -> Steps:
+        for each, found in zip(wanted, self._decode(list(wanted)), strict=True):
+            scatter(found, each.region, wanted[each])
+        yield nbytes
+
+    def stream(self, key: str, regions: Sequence[Region]) -> Iterator[Array]:
+        slices = {each.region: each for each in self._slices.get(key, ())}
+        return stream_parts(
+            (self.item(key, region) for region in regions),
+            lambda region: filter(region.intersect, slices),
+            lambda part: self._decode([slices[part]])[0],
+        )
+
+    def _decode(self, slices: Sequence[_Slice]) -> list[Array]:
+        """Return the values of slices that share a block."""
+        file, found = slices[0].file, []
+        with blaming(*dict.fromkeys(each.key for each in slices)), _parsing(file.path):
+            with file.opened() as opened:
+                records = dict(read_block(opened, slices[0].block))
+            for each in slices:
+                if each.record_key not in records:
+                    raise ValueError(f"the slice {each.region} of {each.key!r} has no record")
+                dtype = self.tensors[each.key].dtype
+                flat = values.decode(records[each.record_key], dtype, each.region.size)
+                found.append(flat.reshape(each.region.shape))
+        return found
