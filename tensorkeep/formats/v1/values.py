@@ -20,7 +20,12 @@ from tensorkeep.formats.bundle.table import read_varint
 _FIXED = {"float32": 5, "float64": 6, "complex64": 9, "complex128": 12}
 _VARINTS = {
     **dict.fromkeys(("int8", "int16", "int32", "uint8", "uint16"), 7),
-    **{"int64": 10, "bool": 11, "float16": 13, "bfloat16": 13, "uint32": 16, "uint64": 17},
+    "int64": 10,
+    "bool": 11,
+    "float16": 13,
+    "bfloat16": 13,
+    "uint32": 16,
+    "uint64": 17,
 }
 #: The field of a TensorProto that holds each dtype.
 FIELDS = {**_FIXED, **_VARINTS, dtypes.STRING: 8}
@@ -48,7 +53,7 @@ def decode(record: memoryview, dtype: str, count: int) -> Array:
 
 
 def _fields(message: memoryview, number: int) -> Iterator[memoryview]:
-    """Give the bytes of each occurrence of a field. A lone number looks like a packed run of one."""
+    """Give the bytes of each occurrence of a field. A lone number is a packed run of one."""
     position = 0
     while position < len(message):
         tag, start = read_varint(message, position)

@@ -1,0 +1,30 @@
+"""Orbax's checkpoints of a tree: a folder of zarr arrays, loose or in an OCDBT database."""
+
+from __future__ import annotations
+
+import os
+
+from tensorkeep.formats.orbax import locate
+from tensorkeep.formats.reader import Reader
+from tensorkeep.formats.registry import Format
+from tensorkeep.formats.storage import Storage
+
+__all__: list[str] = []
+
+
+class _Orbax(Format):
+    name = "orbax"
+
+    def locate(self, storage: Storage, path: str) -> list[str]:
+        return locate.trees(storage, path)
+
+    def saved_at(self, storage: Storage, path: str) -> float:
+        return max(storage.modified(os.path.join(path, name)) for name in locate.TREE_FILES)
+
+    def open(self, storage: Storage, path: str) -> Reader:
+        from tensorkeep.formats.orbax.reader import OrbaxReader
+
+        return OrbaxReader(self.name, storage, path)
+
+
+ORBAX = _Orbax()

@@ -1,0 +1,176 @@
+"""One zarr array of a checkpoint, version 2 or 3, decoded by tensorstore.
+
+Orbax stores every chunk, except that before it recorded `store_array_data_equal_to_fill_value` it
+left out those of a zarr 3 array that held only the fill value.
+Its zarr 2 arrays have no fill value.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from tensorkeep import dtypes
+from tensorkeep.dtypes import Array
+from tensorkeep.errors import CheckpointWarning, UnsupportedFormatError
+from tensorkeep.formats.limits import MAX_HEADER_BYTES, can_expand, check_limit
+from tensorkeep.formats.orbax.stores import Files
+from tensorkeep.formats.reader import damage
+from tensorkeep.formats.stores import reason, tensorstore_for
+from tensorkeep.regions import BLOCK_BYTES, Region, slab_shape
+from tensorkeep.tensors import TensorInfo
+
+_DRIVERS = {".zarray": "zarr", "zarr.json": "zarr3"}
+#: Each absent chunk costs a question to the storage, and no stored byte bounds their number.
+_MAX_ABSENT_CHUNKS = 1 << 14
+#: The most chunks that are read together.
+_GROUP_CHUNKS = 1 << 10
+
+
+def new_context(folder: str) -> Any:
+    """Return what the arrays of one checkpoint share: a cache of the database's nodes."""
+    return tensorstore_for(folder).Context({"cache_pool#nodes": {"total_bytes_limit": 256 << 20}})
+
+
+class StoredArray:
+    def __init__(self, store: Files, name: str, context: Any, *, every_chunk: bool) -> None:
+        self._store = store
+        self._context = context
+        self._prefix = name if name.endswith("/") else f"{name}/"
+        self._sizes: dict[str, int] = {}
+        self._warned = False
+        for file in _DRIVERS:
+            if (size := store.size(key := self._prefix + file)) is not None:
+                break
+        else:
+            raise damage(store.path(self._prefix), f"the array {name!r} is missing")
+        self._driver, self._path = _DRIVERS[file], store.path(key)
+        check_limit(self._path, "bytes of metadata", size, MAX_HEADER_BYTES)
+        text = store.read(key)
+        try:
+            self._metadata = json.loads(text)
+            # Read as a file, every field must be there. Given in a spec, each has a default.
+            tensorstore = tensorstore_for(store.folder)
+            memory = tensorstore.KvStore.open("memory://").result()
+            memory[file] = text
+            opened = tensorstore.open({"driver": self._driver}, kvstore=memory, read=True).result()
+            dtype, shape = opened.dtype.name, tuple(opened.shape)
+            self._chunk_shape = tuple(opened.chunk_layout.write_chunk.shape or ())
+        except (ValueError, RecursionError) as error:
+            problem = f"the array {name!r} has metadata that cannot be read ({reason(error)})"
+            raise damage(self._path, problem) from error
+        if dtype not in dtypes.ITEM_SIZES:
+            raise UnsupportedFormatError(
+                f"{self._path}: the array {name!r} has the dtype {dtype}, which this release does "
+                "not read. Restore it with Orbax, and save it again as numbers.",
+                path=self._path,
+            )
+        self.info = TensorInfo(dtype, shape)
+        self._itemsize = dtypes.ITEM_SIZES[dtype]
+        self._chunk_bytes = math.prod(self._chunk_shape) * self._itemsize
+        self._may_omit = not every_chunk and self._metadata.get("fill_value") is not None
+        weight = min(max(self._chunk_bytes, BLOCK_BYTES // _GROUP_CHUNKS, 1), BLOCK_BYTES)
+        grid = tuple(max(1, -(-a // b)) for a, b in zip(shape, self._chunk_shape, strict=True))
+        self._group_shape = tuple(
+            a * b for a, b in zip(slab_shape(grid, weight), self._chunk_shape, strict=True)
+        )
+
+    @property
+    def band_bytes(self) -> int:
+        """The size of one row of chunks, which is held while the slabs in it are read."""
+        rows = min(self._chunk_shape[:1], self.info.shape[:1])
+        return math.prod((*rows, *self.info.shape[1:])) * self._itemsize
+
+    def memory_bytes(self, region: Region) -> int:
+        """Chunks are held as they are stored, decoded and copied out."""
+        return 3 * max(region.size * self._itemsize, self._chunk_bytes)
+
+    def groups(self, region: Region) -> Iterator[Region]:
+        """Give the boxes of whole chunks, a block's worth each, that `region` meets."""
+        return Region.whole(self.info.shape).tiles(self._group_shape, region)
+
+    def check(self, region: Region) -> None:
+        """Raise unless the chunks that `region` meets are there, and could be large enough."""
+        stored = absent = 0
+        for key in self._chunk_keys(region):
+            if (size := self._size(key)) is not None:
+                stored += size
+            elif self._may_omit:
+                absent += 1
+                check_limit(self._path, "absent chunks", absent, _MAX_ABSENT_CHUNKS)
+            else:
+                raise damage(self._store.path(key), f"the chunk {key!r} is missing")
+        nbytes = max(region.size * self._itemsize, self._chunk_bytes if region.size else 0)
+        if not can_expand(max(stored, self._store.total_bytes if absent else 0), nbytes):
+            raise damage(self._path, f"{stored:,} stored bytes cannot hold the {nbytes:,} declared")
+        if absent and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"{self._store.folder!r}: absent chunks of {self._prefix[:-1]!r} are read as "
+                f"{self._metadata['fill_value']!r}. The Orbax that wrote it left such chunks out, "
+                "so one that was lost would look the same.",
+                CheckpointWarning,
+                stacklevel=2,
+            )
+
+    def read(self, region: Region) -> Array:
+        """Return a region that has been checked."""
+        tensorstore = tensorstore_for(self._store.folder)
+        keys = [key for key in self._chunk_keys(region) if self._size(key) is not None]
+        spec = {
+            "driver": self._driver,
+            "metadata": self._metadata,
+            "fill_missing_data_reads": self._may_omit,
+        }
+        options = {"open": True, "read": True, "assume_metadata": True}
+        if (kvstore := self._store.spec(self._prefix)) is not None:
+            spec["kvstore"], options["context"] = kvstore, self._context
+        else:
+            memory = options["kvstore"] = tensorstore.KvStore.open("memory://").result()
+            for key in keys:
+                memory[key.removeprefix(self._prefix)] = self._store.read(key)
+        try:
+            opened = tensorstore.open(spec, **options).result()
+            box = tuple(map(slice, region.start, region.stop))
+            values: Array = np.asarray(opened[box].read().result())
+        except ValueError as error:
+            # If the storage is at fault rather than the bytes, this says so.
+            for key in keys:
+                self._store.read(key)
+            path = self._store.path(keys[0]) if len(keys) == 1 else self._store.folder
+            problem = f"a chunk of {self._prefix[:-1]!r} cannot be decoded ({reason(error)})"
+            raise damage(path, problem) from error
+        return values
+
+    def _size(self, key: str) -> int | None:
+        if key not in self._sizes and (size := self._store.size(key)) is not None:
+            self._sizes[key] = size
+        return self._sizes.get(key)
+
+    def _chunk_keys(self, region: Region) -> Iterator[str]:
+        if self._driver == "zarr":
+            lead, separator = list[str](), self._metadata.get("dimension_separator", ".")
+        else:
+            encoding = self._metadata["chunk_key_encoding"]
+            encoding = {"name": encoding} if isinstance(encoding, str) else encoding
+            lead, separator = (["c"], "/") if encoding["name"] == "default" else ([], ".")
+            separator = encoding.get("configuration", {}).get("separator", separator)
+        if not region.size:
+            return
+        # Counted out rather than made with `Region.tiles`, which holds every place on each axis.
+        firsts = [a // n for a, n in zip(region.start, self._chunk_shape, strict=True)]
+        counts = [
+            -(-b // n) - first
+            for b, n, first in zip(region.stop, self._chunk_shape, firsts, strict=True)
+        ]
+        for number in range(math.prod(counts)):
+            cell = []
+            for first, count in zip(firsts[::-1], counts[::-1], strict=True):
+                number, place = divmod(number, count)
+                cell.append(str(first + place))
+            yield self._prefix + (separator.join([*lead, *cell[::-1]]) or "0")

@@ -1,0 +1,150 @@
+"""From a manager's directory, a step or an item to the folders that each hold one tree.
+
+    run/10/default/_METADATA    manager / step / item; a checkpointer writes the item alone
+
+A save is written under a temporary name and renamed, or in place and then marked by a commit file.
+"""
+
+from __future__ import annotations
+
+import errno
+import json
+import os
+import re
+from collections import defaultdict
+from contextlib import suppress
+from typing import Any
+
+from tensorkeep.errors import CheckpointNotFoundError, StorageError
+from tensorkeep.formats.limits import MAX_HEADER_BYTES
+from tensorkeep.formats.storage import Storage
+
+METADATA_FILE = "_METADATA"
+MANIFEST_FILE = "manifest.ocdbt"
+#: Until 2024 this held the tree as msgpack, with the leaves that had no array of their own.
+AGGREGATE_FILE = "checkpoint"
+TREE_FILES = (METADATA_FILE, MANIFEST_FILE, AGGREGATE_FILE)
+
+_STEP_FILE = "_CHECKPOINT_METADATA"
+_COMMIT_FILE = "commit_success.txt"
+_TEMPORARY = ".orbax-checkpoint-tmp"
+_STEP = re.compile(r"(.*_)?([0-9]{1,20})")
+#: Trees called seed_1 and seed_2 are not steps, of which the last could stand for the rest.
+_STEP_PREFIX = re.compile(r"|(.*_)?(checkpoint|ckpt|step|epoch|iter)s?_", re.IGNORECASE)
+#: A map whose first key is text, or a list whose first item is a container, text or an array.
+_MSGPACK = re.compile(
+    rb"(?s)([\x81-\x8f]|\xde..|\xdf....)([\xa1-\xbf]|\xd9.)[ -~]"
+    rb"|[\x91-\x9f][\x81-\xbf\xc7-\xc9\xd9]"
+)
+
+
+def trees(storage: Storage, path: str) -> list[str]:
+    folder, name = os.path.split(path)
+    if storage.kind(path) == "file":
+        # Any other file called checkpoint may be a state file, or a checkpoint of another format.
+        if name not in (*TREE_FILES, _STEP_FILE) or (
+            name == AGGREGATE_FILE and not has_aggregate(storage, folder)
+        ):
+            return []
+        path = folder or os.curdir
+    elif not name:
+        path = folder
+    if any(_TEMPORARY in part for part in path.split(os.sep)[-2:]) and storage.kind(path):
+        raise CheckpointNotFoundError(
+            f"{path}: this belongs to an Orbax save that has not finished. "
+            "Wait for the save, or pass an earlier step.",
+            path=path,
+        )
+    try:
+        found = _in_step(storage, path) or _in_manager(storage, path)
+    except StorageError as error:
+        # A numbered folder that may not be read must not keep other formats from its neighbours.
+        if error.errno != errno.EACCES or _has(storage, path, _STEP_FILE):
+            raise
+        return []
+    return [tree for tree in found if _TEMPORARY not in os.path.basename(tree)]
+
+
+def has_aggregate(storage: Storage, folder: str) -> bool:
+    file = os.path.join(folder, AGGREGATE_FILE)
+    return storage.kind(file) == "file" and bool(_MSGPACK.match(storage.read(file, 16)))
+
+
+def step_metadata(storage: Storage, folder: str) -> dict[str, Any]:
+    """Orbax restores without this file, so one that is absent or malformed says nothing."""
+    with suppress(FileNotFoundError, ValueError, RecursionError):
+        found = json.loads(storage.read(os.path.join(folder, _STEP_FILE), MAX_HEADER_BYTES))
+        if isinstance(found, dict):
+            return found
+    return {}
+
+
+def _has(storage: Storage, folder: str, name: str) -> bool:
+    return storage.kind(os.path.join(folder, name)) == "file"
+
+
+def _is_tree(storage: Storage, folder: str) -> bool:
+    if _has(storage, folder, METADATA_FILE):
+        # Parquet has a _metadata too, which is the same name on some file systems.
+        return storage.read(os.path.join(folder, METADATA_FILE), 4) != b"PAR1"
+    return _has(storage, folder, MANIFEST_FILE) or has_aggregate(storage, folder)
+
+
+def _in_step(storage: Storage, folder: str, *, numbered: bool = False) -> list[str]:
+    """Return the folder if it is a tree, and otherwise its items that are."""
+    if _is_tree(storage, folder):
+        return [folder]
+    default = os.path.join(folder, "default")
+    if not (
+        numbered
+        or _STEP.fullmatch(os.path.basename(folder))
+        or _has(storage, folder, _STEP_FILE)
+        or _is_tree(storage, default)
+    ):
+        return []
+    items = [os.path.join(folder, name) for name in storage.names(folder)] or [default]
+    found = [item for item in items if _is_tree(storage, item)]
+    # A manager whose own name is a number has steps in it, not items.
+    steps = not _has(storage, folder, _STEP_FILE) and all(map(_is_step_name, found))
+    return [] if steps else found
+
+
+def _is_step_name(path: str) -> bool:
+    match = _STEP.fullmatch(os.path.basename(path).partition(_TEMPORARY)[0])
+    return bool(match and _STEP_PREFIX.fullmatch(match[1] or ""))
+
+
+def _in_manager(storage: Storage, folder: str) -> list[str]:
+    """Return the trees of the latest committed step, for each prefix that steps have."""
+    by_prefix = defaultdict(list)
+    for name in storage.names(folder):
+        if match := _STEP.fullmatch(name):
+            by_prefix[match[1]].append((int(match[2]), os.path.join(folder, name)))
+    found = []
+    for numbered in by_prefix.values():
+        found += _in_latest(storage, [step for _, step in sorted(numbered, reverse=True)])
+    return found
+
+
+def _in_latest(storage: Storage, steps: list[str]) -> list[str]:
+    """`steps` begin with the latest. A damaged one is never passed over for an older one."""
+    # A few tell whether this is a manager at all, so any folder of numbered things stays cheap.
+    steps = [step for step in steps[:8] if storage.kind(step) == "directory"]
+    sample = next(filter(None, (_in_step(storage, step, numbered=True) for step in steps)), None)
+    if sample is None or (sample[0] in steps and not _is_step_name(sample[0])):
+        return []
+    latest = steps[0]
+    if any(_has(storage, step, _COMMIT_FILE) for step in steps):
+        latest = next(
+            step
+            for step in steps
+            if _has(storage, step, _COMMIT_FILE)
+            or step_metadata(storage, step).get("commit_timestamp_nsecs")
+        )
+    if found := _in_step(storage, latest, numbered=True):
+        return found
+    raise CheckpointNotFoundError(
+        f"{latest}: this is the latest step, but it holds no tree that Orbax saved. Copy its files "
+        f"again, or pass an earlier step such as {sample[0]}.",
+        path=latest,
+    )

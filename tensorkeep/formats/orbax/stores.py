@@ -1,0 +1,171 @@
+"""The keys under which a folder holds its arrays: plain files, or the B-tree of an OCDBT database.
+
+The B-tree names the files that hold its values. tensorstore is shown one node at a time, in memory,
+so that every such name is known to lie inside the folder before anything is read from it, and
+every value's size is known before it is decoded. Nodes have checksums; values outside them do not.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import unquote
+
+from tensorkeep import protos
+from tensorkeep.errors import UnsupportedFormatError
+from tensorkeep.formats.limits import MAX_HEADER_BYTES, MAX_TENSORS, check_limit
+from tensorkeep.formats.orbax.locate import MANIFEST_FILE
+from tensorkeep.formats.reader import damage
+from tensorkeep.formats.sources import PinnedFile
+from tensorkeep.formats.storage import Storage
+from tensorkeep.formats.stores import reason, tensorstore_for
+
+#: Each chunk has a key.
+_MAX_KEYS = 10 * MAX_TENSORS
+
+
+def inside(folder: str, name: str) -> str:
+    """Return the path of a file that the checkpoint names, or refuse one that would lead out."""
+    parts = re.split(r"[\\/]", name)
+    if not parts[0] or ".." in parts or os.path.splitdrive(name)[0] or "\0" in name:
+        raise UnsupportedFormatError(
+            f"{folder}: it refers to {name!r}, which is not inside this folder and was not read. "
+            "Restore it with Orbax and save it again under plain names.",
+            path=folder,
+        )
+    return os.path.join(folder, name)
+
+
+def read_small(file: PinnedFile) -> bytes:
+    check_limit(file.path, "bytes of metadata", file.size, MAX_HEADER_BYTES)
+    return file.read(0, file.size)
+
+
+class Files:
+    """Each key is the file of that name."""
+
+    def __init__(self, storage: Storage, folder: str) -> None:
+        self.storage = storage
+        self.folder = folder
+        #: The size of all the values, where that is known without listing them.
+        self.total_bytes = 0
+
+    def path(self, key: str) -> str:
+        """Return the file to blame for a key."""
+        return inside(self.folder, key)
+
+    def size(self, key: str) -> int | None:
+        return self.storage.size(self.path(key))
+
+    def read(self, key: str) -> bytes:
+        file = PinnedFile(self.storage, self.path(key))
+        return file.read(0, file.size)
+
+    def spec(self, name: str) -> dict[str, Any] | None:
+        """Return how tensorstore reaches the keys under `name` by itself, if it can."""
+        return self.storage.kvstore(self.path(name))
+
+
+@dataclass(frozen=True, slots=True)
+class _Span:
+    path: str
+    offset: int
+    size: int
+
+
+class Database(Files):
+    def __init__(self, storage: Storage, folder: str) -> None:
+        super().__init__(storage, folder)
+        self._files: dict[str, PinnedFile] = {}
+        self._values: dict[str, bytes | _Span] = {}
+        self._spec = storage.kvstore(folder)
+        manifest = self._file(os.path.join(folder, MANIFEST_FILE))
+        versions = self._parse(manifest.path, MANIFEST_FILE, read_small(manifest)).get("versions")
+        if versions is None:
+            raise UnsupportedFormatError(
+                f"{manifest.path}: this database has numbered manifests, which this release does "
+                "not read. Restore it with Orbax and save it again on a local disk.",
+                path=manifest.path,
+            )
+        if versions and (root := versions[-1]["root"].get("location")):
+            self._walk(root)
+        self.total_bytes = sum(
+            each.size if isinstance(each, _Span) else len(each) for each in self._values.values()
+        )
+
+    def _walk(self, root: str) -> None:
+        pending, seen = [(b"", root)], set[_Span]()
+        for prefix, location in pending:
+            span = self._span(location)
+            if span in seen:
+                raise damage(
+                    span.path, "a node of the database is its own child or has two parents"
+                )
+            seen.add(span)
+            check_limit(span.path, "bytes of metadata", span.size, MAX_HEADER_BYTES)
+            # The names in a node are relative to the base of the node's own name.
+            base = location.split(":")[1]
+            node = self._parse(
+                span.path,
+                f"{unquote(base)}node",
+                self._read(span),
+                f"btreenode:{base}:node:0:{span.size}",
+            )
+            for entry in node["entries"]:
+                if node["height"]:
+                    pending.append((prefix + entry["subtree_common_prefix"], entry["location"]))
+                else:
+                    outside = entry.get("indirect_value")
+                    value = self._span(outside) if outside else entry["inline_value"]
+                    self._values[protos.to_text(prefix + entry["key"])] = value
+            check_limit(span.path, "keys", len(self._values) + len(pending), _MAX_KEYS)
+
+    def _parse(self, path: str, name: str, data: bytes, location: str | None = None) -> Any:
+        tensorstore = tensorstore_for(self.folder)
+        memory = tensorstore.KvStore.open("memory://").result()
+        try:
+            memory[name] = data
+            return tensorstore.ocdbt.dump(memory, location).result()
+        except ValueError as error:
+            raise damage(path, f"the database is damaged ({reason(error)})") from error
+
+    def _span(self, location: str) -> _Span:
+        """Parse "kind:base:name:offset:size"."""
+        _, base, name, offset, size = location.split(":")
+        return _Span(inside(self.folder, unquote(base + name)), int(offset), int(size))
+
+    def _file(self, path: str) -> PinnedFile:
+        if path not in self._files:
+            self._files[path] = PinnedFile(self.storage, path)
+        return self._files[path]
+
+    def _read(self, span: _Span) -> bytes:
+        return self._file(span.path).read(span.offset, span.size)
+
+    def path(self, key: str) -> str:
+        value = self._values.get(key)
+        return value.path if isinstance(value, _Span) else os.path.join(self.folder, MANIFEST_FILE)
+
+    def size(self, key: str) -> int | None:
+        value = self._values.get(key)
+        if not isinstance(value, _Span):
+            return None if value is None else len(value)
+        if (size := self._file(value.path).size) < value.offset + value.size:
+            raise damage(value.path, f"it has {size:,} bytes, so it is cut short")
+        return value.size
+
+    def read(self, key: str) -> bytes:
+        value = self._values[key]
+        return self._read(value) if isinstance(value, _Span) else value
+
+    def spec(self, name: str) -> dict[str, Any] | None:
+        if self._spec is None:
+            return None
+        return {
+            "driver": "ocdbt",
+            "base": self._spec,
+            "path": name,
+            "cache_pool": "cache_pool#nodes",
+        }

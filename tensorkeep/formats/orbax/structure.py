@@ -1,0 +1,172 @@
+"""The tree of a checkpoint, with a `Stored` for each leaf whose value lies elsewhere.
+
+_METADATA lists each leaf's path and type. It tells sequences from mappings and no more, so, as in
+Orbax, tuples come back as lists, and named tuples and dataclasses as dicts with text for keys.
+Whatever is malformed raises one of `MALFORMED`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tensorkeep import dtypes
+from tensorkeep.dtypes import Array
+from tensorkeep.errors import UnsupportedFormatError
+from tensorkeep.formats.limits import MAX_TENSORS, check_limit
+from tensorkeep.tree import MAX_DEPTH
+
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
+
+_SEQUENCE, _MAPPING = 1, 2
+_EMPTY: dict[str, Callable[[], object]] = {
+    "None": type(None),
+    "NamedTuple": type(None),
+    "Dict": dict,
+    "List": list,
+    "Tuple": tuple,
+}
+_KINDS = {
+    **dict.fromkeys(("jax.Array", "np.ndarray", "ArrayHandler", "NumpyHandler"), "array"),
+    **dict.fromkeys(("scalar", "ScalarHandler"), "scalar"),
+    **dict.fromkeys(("string", "StringHandler"), "string"),
+}
+#: Orbax lists nothing for an empty node of a class that it does not know, and restores None there.
+_MAX_GAPS = 1 << 16
+_PLACEHOLDERS = ("PLACEHOLDER://", "AGGREGATED://")
+_PIECES = "__msgpack_chunked_array__"
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    """A leaf that is kept under `name`: an "array", a "scalar" or a "string"."""
+
+    name: str
+    kind: str
+
+
+class _Branch(dict[Any, Any]):
+    """A container being built. Its keys are integers if it is a sequence."""
+
+
+def from_metadata(entries: Any, aggregate: Callable[[], Any], path: str) -> Any:
+    """Build the tree from `tree_metadata`. `aggregate` gives the tree of the msgpack file."""
+    check_limit(path, "leaves", len(entries), MAX_TENSORS)
+    root, names = _Branch(), set[str]()
+    for label, entry in entries.items():
+        texts = [part["key"] for part in entry["key_metadata"]]
+        steps = [
+            {_SEQUENCE: int, _MAPPING: str}[part["key_type"]](part["key"])
+            for part in entry["key_metadata"]
+        ]
+        check_limit(path, "levels of nesting", len(steps), MAX_DEPTH - 1)
+        name, kind = ".".join(texts), entry["value_metadata"]["value_type"]
+        if label != str(tuple(texts)):
+            raise ValueError(f"the entry {label} has the path of {name!r}")
+        if kind in _EMPTY or entry["value_metadata"]["skip_deserialize"]:
+            # A value of a type that had no handler was listed as None, and aggregated.
+            found = _aggregated(aggregate(), steps)
+            if not found and kind not in _EMPTY:
+                raise ValueError(f"it leaves {name!r} to the file `checkpoint`, which lacks it")
+            leaf = found[0] if found else _EMPTY[kind]()
+        elif kind not in _KINDS:
+            raise _refusal(path, f"{name!r} was saved by a handler for {kind!r}, which is unknown")
+        elif name in names:
+            raise _refusal(path, f"two leaves were both stored as {name!r}, so one is lost")
+        else:
+            names.add(name)
+            leaf = Stored(name, _KINDS[kind])
+        branch = root
+        for step in steps[:-1]:
+            branch = branch.setdefault(step, _Branch())
+            if not isinstance(branch, _Branch):
+                raise ValueError(f"{name!r} lies under a leaf")
+        if steps[-1] in branch:
+            raise ValueError(f"{name!r} is listed twice")
+        branch[steps[-1]] = leaf
+    return _finished(root, [_MAX_GAPS])
+
+
+def _aggregated(node: Any, steps: list[Any]) -> list[Any]:
+    """Return the value that the msgpack file has at a path, in a list, or none."""
+    try:
+        for step in steps:
+            node = node[step if isinstance(node, list | tuple) else str(step)]
+        return [] if isinstance(node, Stored) else [node]
+    except (LookupError, TypeError):
+        return []
+
+
+def _finished(node: Any, gaps_left: list[int]) -> Any:
+    if not isinstance(node, _Branch):
+        return node
+    children = {step: _finished(child, gaps_left) for step, child in node.items()}
+    if not any(isinstance(step, int) for step in children):
+        return children
+    gaps_left[0] -= max(children) + 1 - len(children)
+    if min(children) < 0 or gaps_left[0] < 0:
+        raise ValueError("a sequence has an impossible index")
+    return [children.get(place) for place in range(max(children) + 1)]
+
+
+def _refusal(path: str, problem: str) -> UnsupportedFormatError:
+    return UnsupportedFormatError(
+        f"{path}: {problem}. Restore it with the program that wrote it, and save it again.",
+        path=path,
+    )
+
+
+def from_aggregate(data: bytes, path: str) -> Any:
+    """Decode the msgpack file, whose extension types are those of Flax's serialization."""
+    try:
+        import msgpack  # type: ignore[import-untyped,unused-ignore]
+    except ImportError as error:
+        raise UnsupportedFormatError(
+            f"{path}: this older Orbax checkpoint needs msgpack. Run `pip install msgpack`.",
+            path=path,
+        ) from error
+
+    def unpack(packed: bytes, depth: int) -> Any:
+        check_limit(path, "levels of nesting", depth, MAX_DEPTH // 4)
+        return msgpack.unpackb(packed, ext_hook=partial(extension, depth + 1), strict_map_key=False)
+
+    def extension(depth: int, code: int, packed: bytes) -> Any:
+        fields = unpack(packed, depth)
+        if code in (1, 3):
+            shape, dtype, raw = fields
+            if dtype not in dtypes.ITEM_SIZES:
+                raise _refusal(path, f"an array has the dtype {dtype!r}, which is unknown")
+            array = np.frombuffer(raw, dtypes.numpy_dtype(dtype)).reshape(shape)
+            return array if code == 1 else array[()]
+        return complex(*fields) if code == 2 else {4: tuple}[code](fields)
+
+    return _resolved(unpack(data, 0), path, ())
+
+
+def _resolved(node: Any, path: str, steps: tuple[str, ...]) -> Any:
+    check_limit(path, "levels of nesting", len(steps), MAX_DEPTH - 1)
+    if isinstance(node, str) and node.startswith(_PLACEHOLDERS):
+        return Stored(".".join(steps), "array")
+    if (isinstance(node, str) and node.startswith("//GDAPlaceholder:")) or (
+        isinstance(node, dict) and "driver" in node and "kvstore" in node
+    ):
+        where = "/".join(steps)
+        raise _refusal(path, f"{where!r} points to an array as T5X or Flax did before Orbax")
+    if isinstance(node, dict):
+        if _PIECES in node:
+            return _joined(node)
+        return {k: _resolved(child, path, (*steps, str(k))) for k, child in node.items()}
+    if type(node) in (list, tuple):
+        return type(node)(_resolved(x, path, (*steps, str(i))) for i, x in enumerate(node))
+    return node
+
+
+def _joined(node: Any) -> Array:
+    """An array too large for one msgpack value is stored flat, in numbered pieces."""
+    shape, pieces = ([node[k][str(i)] for i in range(len(node[k]))] for k in ("shape", "chunks"))
+    joined: Array = np.concatenate(pieces, casting="no").reshape(shape)
+    return joined
