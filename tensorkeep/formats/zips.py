@@ -121,7 +121,7 @@ class Member:
             raise damage(self.path, f"its member {self.name!r} is too short")
         with self._lock:
             if not self._checked:
-                self._first_read(offset, out)
+                (self._read_stored if self.is_stored else self._inflate)(offset, out)
                 return
             if self._copy is not None:
                 self._copy.seek(offset)
@@ -129,9 +129,24 @@ class Member:
                 return
         self._file.read_into(self.start + offset, out)
 
-    def _first_read(self, offset: int, out: memoryview) -> None:
+    def _read_stored(self, offset: int, out: memoryview) -> None:
+        """Read straight into `out`, and the rest of the member only for the checksum."""
+        start, stop, checksum = self.start, offset + len(out), 0
+        spare = memoryview(bytearray(min(self.size - len(out), _STEP_BYTES)))
+        with self._file.opened() as file:
+            for low, high in ((0, offset), (offset, stop), (stop, self.size)):
+                for at in range(low, high, _STEP_BYTES):
+                    size = min(high - at, _STEP_BYTES)
+                    part = out[at - offset :][:size] if offset <= at < stop else spare[:size]
+                    file.read_into(start + at, part)
+                    checksum = zlib.crc32(part, checksum)
+        if checksum != self.checksum:
+            raise damage(self.path, f"its member {self.name!r} fails its checksum")
+        self._checked = True
+
+    def _inflate(self, offset: int, out: memoryview) -> None:
         # A copy is worth its disk space only if more reads are to be expected.
-        copy = None if self.is_stored or self.size - len(out) <= _STEP_BYTES else self._new_copy()
+        copy = None if self.size - len(out) <= _STEP_BYTES else self._new_copy()
         position = 0
         with self._reading() as stream:
             while data := stream.read(_STEP_BYTES):
@@ -146,7 +161,7 @@ class Member:
                         copy.flush()
         if position != self.size:
             raise damage(self.path, f"its member {self.name!r} is too short")
-        self._copy, self._checked = copy, self.is_stored or copy is not None
+        self._copy, self._checked = copy, copy is not None
 
     def _new_copy(self) -> IO[bytes]:
         with self._copying():

@@ -1,0 +1,106 @@
+"""NumPy's arrays and scalars, whose bytes lie in the pickle itself."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tensorkeep import dtypes
+from tensorkeep.formats.pytorch.pickles import STEP_BYTES, Budget, Name, Record
+from tensorkeep.formats.pytorch.views import Block, View, sizes
+from tensorkeep.formats.spans import c_strides
+
+DTYPE = "numpy.dtype"
+ARRAY = "numpy.ndarray"
+
+
+@dataclass(eq=False, slots=True)
+class _Bytes:
+    """A `Source` in memory."""
+
+    path: str
+    data: bytes
+    in_one_pass = False
+
+    @property
+    def size(self) -> int:
+        return len(self.data)
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        out[:] = memoryview(self.data)[offset : offset + len(out)]
+
+
+def element_type(dtype: Any) -> tuple[str, bool]:
+    """Return our name for a pickled dtype, or else NumPy's code, and whether it is big-endian."""
+    if not isinstance(dtype, Record) or dtype.name != DTYPE:
+        return "", False
+    code, big_endian = dtype.args[0], dtype.state[1] == ">"
+    if isinstance(code, Name):
+        code = code.text.removeprefix("ml_dtypes.")
+    elif type(code) is not str or not re.fullmatch(r"[a-zA-Z]\d{1,9}", code):
+        code = ""
+    elif re.fullmatch(r"b1|[iu][1248]|f[248]|c8|c16", code):
+        code = np.dtype(code).name
+    return code, big_endian
+
+
+def array(budget: Budget, data: Any, dtype: Any, shape: Any, axes: Any) -> Any:
+    """Return a view, a list for a row of text or objects, or None for any other array.
+
+    `data` has `shape` in C order, and the array is its transpose by `axes`.
+    """
+    (name, big_endian), shape, axes = element_type(dtype), sizes(shape), sizes(axes)
+    if sorted(axes) != list(range(len(shape))):
+        raise ValueError("an array's axes are not a permutation")
+    if name[:1] == "O":
+        return data if len(shape) == 1 and type(data) is list else None
+    is_text = re.fullmatch(r"[SU][1-9]\d*", name) and len(shape) == 1
+    if not is_text and name not in dtypes.ITEM_SIZES:
+        return None
+    if type(data) is str:  # From Python 2.
+        budget.spend(len(data) // STEP_BYTES)
+        data = data.encode()
+    width = dtypes.ITEM_SIZES.get(name) or int(name[1:]) * (4 if name[0] == "U" else 1)
+    if type(data) is not bytes or len(data) != math.prod(shape) * width:
+        raise ValueError(f"an array of shape {shape} has the wrong number of bytes")
+    if is_text:
+        budget.spend(shape[0] + len(data) // STEP_BYTES)
+        items = [data[at : at + width] for at in range(0, len(data), width)]
+        if name[0] == "S":
+            return [item.rstrip(b"\0") for item in items]
+        encoding = "utf-32-be" if big_endian else "utf-32-le"
+        return [item.decode(encoding, "surrogatepass").rstrip("\0") for item in items]
+    strides = c_strides(shape)
+    block = Block(len(data), _Bytes(budget.path, data), big_endian=big_endian)
+    return View(block, name, tuple(shape[a] for a in axes), tuple(strides[a] for a in axes))
+
+
+def from_state(budget: Budget, state: Any) -> Any:
+    shape, dtype, fortran, data = state[-4:]
+    axes = tuple(range(len(sizes(shape))))
+    step = -1 if fortran else 1
+    return array(budget, data, dtype, shape[::step], axes[::step])
+
+
+def from_buffer(
+    budget: Budget, data: Any, dtype: Any, shape: Any, order: Any, axes: Any = None
+) -> Any:
+    if order == "K" and axes is not None:
+        return array(budget, data, dtype, shape, axes)
+    return from_state(budget, (shape, dtype, order == "F", data))
+
+
+def scalar(budget: Budget, dtype: Any, data: Any = b"") -> Any:
+    """Return the Python number or text of exactly the same value, or None."""
+    if element_type(dtype)[0] == "U0":
+        return ""
+    found = array(budget, data, dtype, (1,), (0,))
+    if not isinstance(found, View):
+        return found[0] if found else None
+    values = np.empty(1, dtypes.numpy_dtype(found.dtype))
+    found.span().source.read_into(0, dtypes.byte_view(values))
+    return (dtypes.swapped(values) if found.block.big_endian else values).item()

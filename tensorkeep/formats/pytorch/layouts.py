@@ -1,0 +1,191 @@
+"""The three ways in which torch.save has laid out a pickle and the storages that it refers to.
+
+zip      NAME/data.pkl, NAME/data/KEY for each storage, and NAME/byteorder.
+legacy   Five pickles: a magic number, a version, facts about the machine, the object, and a list
+         of keys. Then for each key, u64 count | elements.
+tar      From torch 0.1, in which some well-known vision models are still published. Its members
+         are `storages`, `tensors` and `pickle`.
+"""
+
+from __future__ import annotations
+
+import io
+import re
+import struct
+import tarfile
+from dataclasses import dataclass
+from typing import Any
+
+from tensorkeep.errors import UnsupportedFormatError
+from tensorkeep.formats.pytorch.allowed import Allowed, storage_dtype, tensor, whole
+from tensorkeep.formats.pytorch.pickles import Budget, Pickles, is_dict
+from tensorkeep.formats.pytorch.views import Block, View, itemsize, size
+from tensorkeep.formats.reader import damage
+from tensorkeep.formats.sources import PinnedFile, as_file
+from tensorkeep.formats.zips import Archive
+
+_LEGACY_VERSION = 1001
+
+
+@dataclass(frozen=True, slots=True)
+class Contents:
+    root: Any
+    checksummed: bool = False
+
+
+class _Storages:
+    """Gives the storage, or in a legacy file the class, that a persistent id stands for."""
+
+    def __init__(self) -> None:
+        self.found: dict[str, View] = {}
+
+    def __call__(self, identity: Any) -> Any:
+        match identity:
+            case ("module", kind, _, _):
+                return kind
+            case ("storage", kind, str(key), _, count, *window) if len(key) < 99:
+                dtype = storage_dtype(kind)
+                nbytes = size(count) * itemsize(dtype)
+                if key not in self.found:
+                    self.found[key] = whole(Block(nbytes), dtype)
+                if self.found[key].block.nbytes != nbytes:
+                    raise ValueError("one storage is given two sizes")
+                storage = whole(self.found[key].block, dtype)
+                if window and window[0] is not None:
+                    _, offset, length = window[0]
+                    return tensor(storage, offset, (length,), (1,))
+                return storage
+        raise ValueError("it refers to something that is not a storage")
+
+
+def read_zip(file: PinnedFile, budget: Budget) -> Contents:
+    members = Archive(file).members
+    pickles = [name for name in members if re.fullmatch(r"[^/]*/data\.pkl", name)]
+    if len(pickles) != 1:
+        raise damage(file.path, f"it has {len(pickles)} members called data.pkl rather than one")
+    folder = pickles[0].removesuffix("data.pkl")
+    if f"{folder}constants.pkl" in members:
+        raise UnsupportedFormatError(
+            f"{file.path}: this is a TorchScript archive, which is a program and not a checkpoint. "
+            "If you trust it, save its weights with "
+            "torch.save(torch.jit.load(path).state_dict(), new_path).",
+            path=file.path,
+        )
+    # Told to compute no checksums, torch writes zero for them all.
+    checksummed = any(member.checksum for member in members.values())
+    if not checksummed:
+        for member in members.values():
+            member.waive_checksum()
+    record = members.get(f"{folder}byteorder")
+    if record is None:  # An old file has none, but damage may also have renamed it.
+        for name, member in members.items():
+            if not name.startswith(f"{folder}data/"):
+                member.peek(0)
+    order = b"little" if record is None else record.read()
+    if order not in (b"little", b"big"):
+        raise damage(file.path, "its byte order is neither little nor big")
+    data, storages, allowed = members[pickles[0]].read(), _Storages(), Allowed(budget)
+    root = Pickles(io.BytesIO(data), len(data), budget).load(allowed.call, allowed.built, storages)
+    for key, storage in storages.found.items():
+        block, source = storage.block, members.get(f"{folder}data/{key}")
+        if source is None or source.size != block.nbytes:
+            raise damage(file.path, f"its storage {key!r} is missing or of the wrong size")
+        block.source, block.big_endian = source, order == b"big"
+    return Contents(root, checksummed)
+
+
+class _CountedStorage:
+    """A `Source`. The count before it is checked on reading, so that opening seeks nowhere."""
+
+    in_one_pass = False
+
+    def __init__(self, file: PinnedFile, start: int, storage: View) -> None:
+        self.path = file.path
+        self.size = storage.block.nbytes
+        self._file = file
+        self._start = start
+        self._unchecked: int | None = storage.shape[0]
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        with self._file.opened() as file:
+            if (count := self._unchecked) is not None:
+                if file.read(self._start, 8) != count.to_bytes(8, "little"):
+                    raise damage(self.path, "a storage is not of the size that its pickle declares")
+                self._unchecked = None
+            file.read_into(self._start + 8 + offset, out)
+
+
+def read_legacy(file: PinnedFile, budget: Budget) -> Contents:
+    stream = Pickles(as_file(file), file.size, budget)
+    stream.load()
+    if stream.load() != _LEGACY_VERSION:
+        raise ValueError(f"its version is not {_LEGACY_VERSION}")
+    machine = stream.load()
+    big_endian = is_dict(machine) and ("little_endian", False) in machine.pairs
+    storages, allowed = _Storages(), Allowed(budget)
+    root = stream.load(allowed.call, allowed.built, storages)
+    keys = stream.load()
+    listed = {key for key in keys if type(key) is str and key in storages.found}
+    if not len(keys) == len(listed) == len(storages.found):
+        raise ValueError("its list of storages is not that of its tensors")
+    position = stream.position
+    for storage in map(storages.found.__getitem__, keys):
+        storage.block.source = _CountedStorage(file, position, storage)
+        # torch turns elements to little-endian, but sees only bytes in an untyped storage.
+        storage.block.big_endian = big_endian and storage.itemsize == 1
+        position += 8 + storage.block.nbytes
+    if position > file.size:
+        raise damage(file.path, f"it has {file.size:,} of {position:,} bytes, so it is cut short")
+    return Contents(root)
+
+
+def read_tar(file: PinnedFile, budget: Budget) -> Contents:
+    members = _tar_members(file)
+
+    def opened(name: str) -> Pickles:
+        return Pickles(as_file(file, *members[name]), members[name][1], budget)
+
+    found: dict[int, View] = {}
+    stream = opened("storages")
+    for _ in range(size(stream.load())):
+        key, _, kind = stream.load()
+        dtype = storage_dtype(kind)
+        nbytes = int.from_bytes(stream.read(8), "little") * itemsize(dtype)
+        block = Block(nbytes, file, members["storages"][0] + stream.position)
+        stream.skip(nbytes)
+        found[size(key)] = whole(block, dtype)
+    for key, parent, offset, length in stream.load():
+        found[size(key)] = tensor(found[size(parent)], offset, (length,), (1,))
+    stream = opened("tensors")
+    for _ in range(size(stream.load())):
+        key, parent, _ = stream.load()
+        # i32 rank | 4 unused bytes | i64 sides | i64 strides | i64 offset
+        (rank,) = struct.unpack("<i4x", stream.read(8))
+        *numbers, offset = (n for (n,) in struct.iter_unpack("<q", stream.read(16 * rank + 8)))
+        # Rank 0 then meant a tensor with no elements.
+        shape, strides = numbers[:rank] or [0], numbers[rank:] or [1]
+        found[size(key)] = tensor(found[size(parent)], offset, shape, strides)
+
+    def persistent(identity: Any) -> Any:
+        return identity[0] if type(identity) is tuple else found[int(identity)]
+
+    allowed = Allowed(budget)
+    return Contents(opened("pickle").load(allowed.call, allowed.built, persistent))
+
+
+def _tar_members(file: PinnedFile) -> dict[str, tuple[int, int]]:
+    """Return each member's start and size. tarfile.open would read extended headers of any size."""
+    members: dict[str, tuple[int, int]] = {}
+    position = 0
+    for _ in range(8):  # Four members, each perhaps after an extended header.
+        if not any(header := file.read(position, tarfile.BLOCKSIZE)):
+            break
+        try:
+            entry = tarfile.TarInfo.frombuf(header, "utf-8", "replace")
+        except tarfile.TarError as error:
+            raise ValueError(f"a tar header is invalid: {error}") from error
+        members[entry.name] = (position + tarfile.BLOCKSIZE, size(entry.size))
+        position += tarfile.BLOCKSIZE + entry.size + -entry.size % tarfile.BLOCKSIZE
+    if position > file.size:
+        raise damage(file.path, f"it has {file.size:,} of {position:,} bytes, so it is cut short")
+    return members

@@ -1,0 +1,92 @@
+"""Index a torch file, and read its tensors as spans."""
+
+from __future__ import annotations
+
+import struct
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+
+import numpy as np
+
+from tensorkeep.errors import CheckpointError, CheckpointWarning, UnsupportedFormatError
+from tensorkeep.executor import INLINE, Task
+from tensorkeep.formats import limits
+from tensorkeep.formats.index import Index, Origin
+from tensorkeep.formats.pytorch import layouts
+from tensorkeep.formats.pytorch.pickles import Budget
+from tensorkeep.formats.pytorch.trees import Tree
+from tensorkeep.formats.pytorch.views import View
+from tensorkeep.formats.reader import ReadItem, damage
+from tensorkeep.formats.sources import PinnedFile
+from tensorkeep.formats.spans import SpanReader
+from tensorkeep.tensors import TensorInfo
+
+_LAYOUTS = {"zip": layouts.read_zip, "legacy": layouts.read_legacy, "tar": layouts.read_tar}
+#: A pickle may put any value in any place. pickletools warns of a bad escape, which can be raised.
+_MALFORMED = (ValueError, TypeError, LookupError, OverflowError, struct.error, DeprecationWarning)
+
+
+class TorchReader(SpanReader):
+    def __init__(self, file: PinnedFile, layout: str) -> None:
+        budget = Budget(file.path, file.size)
+        try:
+            contents = _LAYOUTS[layout](file, budget)
+            tree = Tree(contents.root, budget)
+        except CheckpointError:
+            raise
+        except _MALFORMED as error:
+            detail = f"{error}" if type(error) is ValueError else f"{type(error).__name__}: {error}"
+            problem = f"its pickle is cut short or damaged ({detail[:200]})"
+            raise damage(file.path, problem) from error
+        self._views = tree.views
+        self.checksummed = contents.checksummed
+        tensors = {key: TensorInfo(view.dtype, view.shape) for key, view in tree.views.items()}
+        _check_expansion(file, tensors)
+        origin = Origin(
+            format="torch", framework="torch", order=tuple(tensors), ties=_ties(tree.views)
+        )
+        spans = {key: view.span() for key, view in tree.views.items()}
+        super().__init__("torch", file.path, Index(tensors, (tree.skeleton,), None, origin), spans)
+        for notice in tree.notices:
+            warnings.warn(f"{file.path!r}: {notice}.", CheckpointWarning, stacklevel=2)
+
+    def read_tasks(self, items: Sequence[ReadItem]) -> Iterable[Task]:
+        plain = []
+        for item in items:
+            view = self._views[item.key]
+            if view.conjugated or view.negated:
+                yield Task.of(partial(self._fill_flagged, item, view), item.out.nbytes)
+            else:
+                plain.append(item)
+        yield from super().read_tasks(plain)
+
+    def _fill_flagged(self, item: ReadItem, view: View) -> None:
+        INLINE.run(super().read_tasks([item]))
+        if view.conjugated and item.out.dtype.kind == "c":
+            np.conjugate(item.out, out=item.out)
+        if view.negated:
+            np.negative(item.out, out=item.out)
+
+
+def _ties(views: Mapping[str, View]) -> tuple[tuple[str, ...], ...]:
+    groups = defaultdict(list)
+    for key, view in views.items():
+        if view.stored_bytes:
+            groups[view.identity()].append(key)
+    return tuple(tuple(keys) for keys in groups.values() if len(keys) > 1)
+
+
+def _check_expansion(file: PinnedFile, tensors: Mapping[str, TensorInfo]) -> None:
+    """Views repeat a storage at no cost in the file, so they are also bounded all together."""
+    sizes = {key: info.nbytes or 0 for key, info in tensors.items()}
+    if not limits.can_expand(file.size, sum(sizes.values())):
+        largest = max(sizes, key=sizes.__getitem__)
+        raise UnsupportedFormatError(
+            f"{file.path}: its tensors come to over {limits.MAX_EXPANSION:,} times the size of the "
+            f"file, which is the limit. The largest is {largest!r}, of shape "
+            f"{tensors[largest].shape}. If that is right, save it again with .contiguous().",
+            path=file.path,
+            keys=[largest],
+        )

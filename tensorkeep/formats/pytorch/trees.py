@@ -1,0 +1,278 @@
+"""From a pickle's records to a skeleton and the tensors by key.
+
+An object that is not on the allow-list becomes text such as "<argparse.Namespace, not loaded>".
+If there are tensors inside, it becomes instead a dict of its attributes, with that text under
+"__class__". A torch.nn.Module becomes a dict with the dotted names of its state_dict.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from tensorkeep.formats import limits
+from tensorkeep.formats.pytorch import arrays
+from tensorkeep.formats.pytorch.allowed import META, is_constant
+from tensorkeep.formats.pytorch.pickles import STEP_BYTES, Budget, Name, Record, is_dict, resolved
+from tensorkeep.formats.pytorch.views import BITS, View
+from tensorkeep.text import quoted
+from tensorkeep.tree import MAX_DEPTH, Skeleton, flatten_values
+
+Pairs = list[tuple[Any, Any]]
+
+_PLAIN = (type(None), bool, int, float, complex, str, bytes)
+_MODULE_PARTS = ("_parameters", "_buffers", "_modules")
+_ARRAYS = (META, arrays.ARRAY, "numpy.ma.core._mareconstruct")
+
+
+class Tree:
+    """`notices` has what the user must be told: tensors that were renamed or left out."""
+
+    def __init__(self, root: Any, budget: Budget) -> None:
+        self._budget = budget
+        self._leaves: list[tuple[str, View, Skeleton]] = []
+        self._other_keys: set[str] = set()
+        self._ancestors: set[int] = set()
+        #: The tensors that have a key, and the objects that were unfolded, which happens once.
+        self._placed: set[View | Record] = set()
+        self._without_tensors: set[int] = set()
+        self._without_new_tensors: set[int] = set()
+        self._renamed: list[str] = []
+        self._left_out: list[str] = []
+        self.skeleton = self._visit(root, None)
+        self.views = self._assign_keys()
+        self.notices = list(self._notices(root))
+
+    def _notices(self, root: Any) -> Iterator[str]:
+        if self._renamed:
+            yield f"several leaves would share a key, so some are called {quoted(self._renamed)}"
+        if self._left_out:
+            yield (
+                "meta tensors, which have no values, and NumPy arrays of unusual types load as "
+                f"placeholders: {quoted(self._left_out)}"
+            )
+        if self._search(root, set(), lambda node: False, self._is_new):
+            yield "some tensors that are dict keys or attributes of other tensors are left out"
+
+    def _assign_keys(self) -> dict[str, View]:
+        taken = self._other_keys | {key for key, _, _ in self._leaves}
+        views: dict[str, View] = {}
+        for position, (key, view, node) in enumerate(self._leaves):
+            if key in views or key in self._other_keys:
+                key = _unused(key, position, taken)
+                self._renamed.append(key)
+            views[key], node["tensor"] = view, key
+        return views
+
+    def _visit(self, node: Any, key: str | None) -> Skeleton:
+        """`key` is None at the root, which differs from a child whose name is empty."""
+        node = resolved(node)
+        self._budget.spend(1 + len(key or "") // (4 * STEP_BYTES))
+        if isinstance(node, View):
+            return self._tensor(node, key)
+        if isinstance(node, Name):
+            return self._value(node.text if is_constant(node) else _placeholder(node.text), key)
+        if isinstance(node, _PLAIN):
+            return self._value(node, key)
+        if id(node) in self._ancestors:
+            return self._value(_placeholder("circular reference"), key)
+        self._enter(node)
+        if isinstance(node, Record):
+            skeleton = self._record(node, key)
+        else:
+            skeleton = self._sequence(node, key)
+        self._ancestors.remove(id(node))
+        return skeleton
+
+    def _enter(self, node: Any) -> None:
+        if len(self._ancestors) >= MAX_DEPTH - 1:
+            raise self._budget.exceeded(f"is nested {MAX_DEPTH} deep")
+        self._ancestors.add(id(node))
+
+    def _value(self, value: Any, key: str | None) -> Skeleton:
+        self._other_keys.add(key or "")
+        if isinstance(value, str | bytes | int):
+            length = value.bit_length() // 4 if isinstance(value, int) else len(value)
+            self._budget.spend(length // STEP_BYTES)
+        return flatten_values(value, where=self._budget.path)
+
+    def _tensor(self, view: View, key: str | None) -> Skeleton:
+        self._placed.add(view)
+        if view.dtype in BITS:
+            bits = self._tensor(replace(view, dtype=BITS[view.dtype]), _child(key, "bits"))
+            return {"dict": [["__class__", _placeholder(f"{view.dtype} tensor")], ["bits", bits]]}
+        self._budget.spend(4 + len(view.shape))
+        node = {"tensor": ""}
+        self._leaves.append((key or "", view, node))
+        limits.check_limit(self._budget.path, "tensors", len(self._leaves), limits.MAX_TENSORS)
+        return node
+
+    def _sequence(self, items: Any, key: str | None) -> Skeleton:
+        children = [self._visit(item, _child(key, at)) for at, item in enumerate(items)]
+        return {"tuple" if type(items) is tuple else "list": children}
+
+    def _record(self, record: Record, key: str | None) -> Skeleton:
+        if is_dict(record) or record.pairs:  # A subclass of dict is taken for a dict.
+            return self._mapping(record.pairs, self._attributes(record), key)
+        if self._module_state(record) is not None:
+            pairs: Pairs = []
+            extras: Pairs = []
+            self._gather_module(record, "", pairs, extras)
+            return self._mapping(pairs, extras, key)
+        if record.items and record.state is None and not record.args:
+            return self._sequence(record.items, key)
+        if record.name == arrays.DTYPE and (name := arrays.element_type(record)[0]):
+            return self._value(name, key)
+        text = _placeholder(record.name)
+        if record in self._placed or not self._holds_tensors(record):
+            if record.name in _ARRAYS:
+                self._left_out.append(key or "")
+            return self._value(text, key)
+        self._placed.add(record)
+        return self._mapping([("__class__", text), *self._attributes(record)], [], key)
+
+    def _mapping(self, pairs: Pairs, extras: Pairs, key: str | None) -> Skeleton:
+        """`extras` appear only where they hold a tensor that has no key yet."""
+        named = [(self._label(name, at), value) for at, (name, value) in enumerate(pairs)]
+        taken: set[Any] = {name for name, _ in named}
+        children: dict[str | int, Skeleton] = {}
+
+        def add(name: str | int, value: Any) -> None:
+            if name in children:
+                name = _unused(str(name), len(children), taken)
+                self._renamed.append(_child(key, name))
+            taken.add(name)
+            self._budget.spend(len(str(name)) // STEP_BYTES)
+            children[name] = self._visit(value, _child(key, name))
+            if isinstance(view := resolved(value), View) and view.state is not None:
+                extras.extend(self._prefixed(f"{name}.", self._state_pairs(view.state)))
+
+        for name, value in named:
+            add(name, value)
+        for at, (name, value) in enumerate(extras):
+            if self._search(value, self._without_new_tensors, self._is_open, self._is_new):
+                add(self._label(name, at), value)
+        return {"dict": [[flatten_values(n, where=""), child] for n, child in children.items()]}
+
+    def _label(self, name: Any, position: int) -> str | int:
+        """A skeleton's dict keys are text or integers, so any other becomes text."""
+        if type(name) is str or (type(name) is int and abs(name) < 2**64):
+            return name
+        members = name if type(name) is tuple else (name,)
+        self._budget.spend(len(members))
+        if all(map(_is_short, members)):
+            self._budget.spend(len(text := str(name)) // STEP_BYTES)
+            return text
+        return f"<key {position}>"
+
+    def _prefixed(self, prefix: str, pairs: Pairs) -> Iterator[tuple[str, Any]]:
+        for at, (name, value) in enumerate(pairs):
+            name = f"{prefix}{self._label(name, at)}"
+            self._budget.spend(1 + len(name) // STEP_BYTES)
+            yield name, value
+
+    def _attributes(self, record: Record) -> Pairs:
+        self._budget.spend(len(record.args))
+        items = [("items", record.items)] if record.items else []
+        return [*enumerate(record.args), *items, *self._state_pairs(record.state)]
+
+    def _state_pairs(self, state: Any) -> Pairs:
+        """An object's state is its __dict__, that and its slots, or whatever its class chose."""
+        halves = state if type(state) is tuple and len(state) == 2 else (state,)
+        if not all(half is None or is_dict(half) for half in halves):
+            return [("state", state)]
+        pairs = [pair for half in halves if half is not None for pair in half.pairs]
+        self._budget.spend(len(pairs))
+        return pairs
+
+    def _module_state(self, node: Any) -> Pairs | None:
+        """A module is known by its attributes, since its class may be anyone's."""
+        if not isinstance(node, Record) or node.pairs:
+            return None
+        pairs = self._attributes(node)
+        found = {name for name, value in pairs if name in _MODULE_PARTS and is_dict(value)}
+        return pairs if len(found) == len(_MODULE_PARTS) else None
+
+    def _gather_module(self, module: Record, prefix: str, pairs: Pairs, extras: Pairs) -> None:
+        state = self._module_state(module) or []
+        parts = {name: value for name, value in state if name in _MODULE_PARTS and is_dict(value)}
+        extras.extend(self._prefixed(prefix, [p for p in state if p[0] not in _MODULE_PARTS]))
+        for part in _MODULE_PARTS:
+            for name, value in self._prefixed(prefix, parts[part].pairs):
+                if value is None or id(value) in self._ancestors:
+                    continue
+                if part == "_modules" and self._module_state(value) is not None:
+                    self._enter(value)
+                    self._gather_module(value, f"{name}.", pairs, extras)
+                    self._ancestors.remove(id(value))
+                else:
+                    pairs.append((name, value))
+
+    def _holds_tensors(self, record: Record) -> bool:
+        def is_closed(node: Any) -> bool:
+            return node is not record and self._is_open(node)
+
+        return self._search(record, self._without_tensors, is_closed, lambda view: True)
+
+    def _is_open(self, node: Any) -> bool:
+        """Tell whether the tensors in `node` are being seen to elsewhere."""
+        return id(node) in self._ancestors or (isinstance(node, Record) and node in self._placed)
+
+    def _is_new(self, view: View) -> bool:
+        return view not in self._placed
+
+    def _search(
+        self,
+        start: Any,
+        barren: set[int],
+        skip: Callable[[Any], bool],
+        wanted: Callable[[View], bool],
+    ) -> bool:
+        """Tell whether a `wanted` tensor lies under `start`. `barren` remembers failed searches."""
+        seen: set[int] = set()
+        pending = [start]
+        while pending:
+            node = resolved(pending.pop())
+            if isinstance(node, (*_PLAIN, Name)):
+                continue
+            if id(node) in seen or id(node) in barren or skip(node):
+                continue
+            if isinstance(node, View) and wanted(node):
+                return True
+            seen.add(id(node))
+            before = len(pending)
+            pending.extend(_children(node))
+            self._budget.spend(1 + (len(pending) - before) // 4)
+        barren |= seen
+        return False
+
+
+def _children(node: Any) -> Iterable[Any]:
+    if isinstance(node, View):
+        return (node.state,)
+    if isinstance(node, Record):
+        return (*node.args, *node.items, *(x for pair in node.pairs for x in pair), node.state)
+    return node  # type: ignore[no-any-return]
+
+
+def _is_short(value: Any) -> bool:
+    if isinstance(value, str | bytes):
+        return len(value) < 1000
+    return value.bit_length() < 1000 if isinstance(value, int) else isinstance(value, _PLAIN)
+
+
+def _child(key: str | None, name: object) -> str:
+    return str(name) if key is None else f"{key}/{name}"
+
+
+def _placeholder(name: str) -> str:
+    return f"<{name}, not loaded>"
+
+
+def _unused(name: str, position: int, taken: set[Any]) -> str:
+    name = f"{name}~{position}"
+    while name in taken:
+        name += "~"
+    taken.add(name)
+    return name
