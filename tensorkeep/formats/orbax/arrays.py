@@ -15,14 +15,14 @@ from typing import Any
 
 import numpy as np
 
-from tensorkeep import dtypes
+from tensorkeep import dtypes, regions
 from tensorkeep.dtypes import Array
 from tensorkeep.errors import CheckpointWarning, UnsupportedFormatError
 from tensorkeep.formats.limits import MAX_HEADER_BYTES, can_expand, check_limit
 from tensorkeep.formats.orbax.stores import Files
 from tensorkeep.formats.reader import damage
 from tensorkeep.formats.stores import reason, tensorstore_for
-from tensorkeep.regions import BLOCK_BYTES, Region, slab_shape
+from tensorkeep.regions import Region, slab_shape
 from tensorkeep.tensors import TensorInfo
 
 _DRIVERS = {".zarray": "zarr", "zarr.json": "zarr3"}
@@ -74,7 +74,8 @@ class StoredArray:
         self._itemsize = dtypes.ITEM_SIZES[dtype]
         self._chunk_bytes = math.prod(self._chunk_shape) * self._itemsize
         self._may_omit = not every_chunk and self._metadata.get("fill_value") is not None
-        weight = min(max(self._chunk_bytes, BLOCK_BYTES // _GROUP_CHUNKS, 1), BLOCK_BYTES)
+        block = regions.BLOCK_BYTES
+        weight = min(max(self._chunk_bytes, block // _GROUP_CHUNKS, 1), block)
         grid = tuple(max(1, -(-a // b)) for a, b in zip(shape, self._chunk_shape, strict=True))
         self._group_shape = tuple(
             a * b for a, b in zip(slab_shape(grid, weight), self._chunk_shape, strict=True)

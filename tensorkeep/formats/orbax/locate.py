@@ -102,7 +102,9 @@ def _in_step(storage: Storage, folder: str, *, numbered: bool = False) -> list[s
         or _is_tree(storage, default)
     ):
         return []
-    items = [os.path.join(folder, name) for name in storage.names(folder)] or [default]
+    names = storage.names(folder)
+    # Some storages cannot list, and a folder of very many things is not a step.
+    items = [os.path.join(folder, name) for name in names] if 0 < len(names) <= 256 else [default]
     found = [item for item in items if _is_tree(storage, item)]
     # A manager whose own name is a number has steps in it, not items.
     steps = not _has(storage, folder, _STEP_FILE) and all(map(_is_step_name, found))

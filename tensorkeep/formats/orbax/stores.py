@@ -28,7 +28,7 @@ _MAX_KEYS = 10 * MAX_TENSORS
 
 def inside(folder: str, name: str) -> str:
     """Return the path of a file that the checkpoint names, or refuse one that would lead out."""
-    parts = re.split(r"[\\/]", name)
+    parts = re.split(r"[\\/]", unquote(name))  # A web server would take %2e%2e for "..".
     if not parts[0] or ".." in parts or os.path.splitdrive(name)[0] or "\0" in name:
         raise UnsupportedFormatError(
             f"{folder}: it refers to {name!r}, which is not inside this folder and was not read. "
