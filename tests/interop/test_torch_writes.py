@@ -198,6 +198,8 @@ def test_values_of_types_that_a_tree_lacks(saved):
 def test_whole_module_gives_its_state_dict(saved):
     model = Net()
     assert_loads(saved(model), plain(model.state_dict()))
+    traced = torch.fx.symbolic_trace(nn.Sequential(nn.Linear(2, 2)))
+    assert_loads(saved(traced), plain(traced.state_dict()))
     model.head.register_buffer("mask", torch.ones(2), persistent=False)
     model.head.table, model.head.parents = torch.rand(3), [model]
     loaded = tk.load(saved({"model": model}))["model"]

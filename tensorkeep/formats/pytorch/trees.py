@@ -95,7 +95,7 @@ class Tree:
         if isinstance(value, str | bytes | int):
             length = value.bit_length() // 4 if isinstance(value, int) else len(value)
             self._budget.spend(length // STEP_BYTES)
-        return flatten_values(value, where=self._budget.path)
+        return _skeleton(value)
 
     def _tensor(self, view: View, key: str | None) -> Skeleton:
         self._placed.add(view)
@@ -153,7 +153,7 @@ class Tree:
         for at, (name, value) in enumerate(extras):
             if self._search(value, self._without_new_tensors, self._is_open, self._is_new):
                 add(self._label(name, at), value)
-        return {"dict": [[flatten_values(n, where=""), child] for n, child in children.items()]}
+        return {"dict": [[_skeleton(n), child] for n, child in children.items()]}
 
     def _label(self, name: Any, position: int) -> str | int:
         """A skeleton's dict keys are text or integers, so any other becomes text."""
@@ -190,7 +190,8 @@ class Tree:
         """A module is known by its attributes, since its class may be anyone's."""
         if not isinstance(node, Record) or node.pairs:
             return None
-        pairs = self._attributes(node)
+        traced = node.name == "torch.fx.graph_module.reduce_graph_module" and node.args
+        pairs = self._state_pairs(node.args[0]) if traced else self._attributes(node)
         found = {name for name, value in pairs if name in _MODULE_PARTS and is_dict(value)}
         return pairs if len(found) == len(_MODULE_PARTS) else None
 
@@ -234,7 +235,7 @@ class Tree:
         pending = [start]
         while pending:
             node = resolved(pending.pop())
-            if isinstance(node, (*_PLAIN, Name)):
+            if isinstance(node, _PLAIN) or type(node) is Name:
                 continue
             if id(node) in seen or id(node) in barren or skip(node):
                 continue
@@ -254,6 +255,13 @@ def _children(node: Any) -> Iterable[Any]:
     if isinstance(node, Record):
         return (*node.args, *node.items, *(x for pair in node.pairs for x in pair), node.state)
     return node  # type: ignore[no-any-return]
+
+
+def _skeleton(value: Any) -> Skeleton:
+    """Most values are their own skeleton, and a history of losses can have a million."""
+    if value is None or type(value) is str or (type(value) in (int, float) and abs(value) < 2**53):
+        return value
+    return flatten_values(value, where="")
 
 
 def _is_short(value: Any) -> bool:
