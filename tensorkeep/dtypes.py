@@ -16,7 +16,8 @@ VARIANT = "variant"
 #: Held in memory as object arrays of bytes.
 VARIABLE_LENGTH = frozenset({STRING, VARIANT})
 
-_NUMPY = {
+#: The types that NumPy has without ml_dtypes.
+NUMPY = {
     name: np.dtype(name).itemsize
     for name in (
         *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
@@ -32,7 +33,7 @@ _ML_DTYPES = {"bfloat16": 2} | dict.fromkeys(
     1,
 )
 #: Bytes an element, for every fixed-size dtype. Types narrower than a byte take a whole one.
-ITEM_SIZES = _NUMPY | _ML_DTYPES
+ITEM_SIZES = NUMPY | _ML_DTYPES
 
 #: TensorFlow's quantized types, and the integers that hold them.
 QUANTIZED = {
@@ -48,7 +49,7 @@ QUANTIZED = {
 def numpy_dtype(name: str) -> np.dtype[Any]:
     if name in VARIABLE_LENGTH:
         return np.dtype(object)
-    if name in _NUMPY:
+    if name in NUMPY:
         return np.dtype(name)
     import ml_dtypes
 

@@ -17,6 +17,11 @@ def decode_edited(data: bytes, errors: str = "strict") -> str:
     return data.decode("utf-16" if wide else "utf-8-sig", errors)
 
 
+def is_utf8(text: str) -> bool:
+    """Tell whether `text` can be encoded, which it cannot if it has a surrogate."""
+    return text.isascii() or not re.search("[\ud800-\udfff]", text)
+
+
 def printable(text: str) -> str:
     """Escape whatever a terminal would act on or could not encode."""
     if text.isprintable():

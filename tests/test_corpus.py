@@ -11,6 +11,7 @@ from tests.support import case as sample
 
 TENSORFLOW = ("tf-bundle", "saved-model")
 BUNDLES = corpus_cases("made", "public", where=lambda e: e["format"] in TENSORFLOW)
+OTHERS = corpus_cases("made", "public", where=lambda e: e["format"] not in TENSORFLOW)
 OBJECT_BASED = corpus_cases("made", "public", where=lambda e: "names_to_keys" in e)
 
 
@@ -27,6 +28,47 @@ def test_gives_its_answers_before_and_after_conversion(case, tmp_path):
     tk.convert(tmp_path / "native", tmp_path / "back.ckpt")
     assert_tensors(tmp_path / "back.ckpt", case.expected["tensors"])
     assert_same(tk.load(tmp_path / "back.ckpt"), tk.load(case.path))
+
+
+@pytest.mark.parametrize("case", OTHERS)
+def test_other_formats_give_their_answers_and_survive_conversion(case, tmp_path):
+    expected = case.expected
+    with tk.open(case.path) as checkpoint:
+        assert checkpoint.format == expected["format"]
+        if "resolves_to" in expected:
+            assert checkpoint.path == str(case.folder / expected["resolves_to"])
+    tk.convert(case.path, tmp_path / "native")
+    assert_same(tk.load(tmp_path / "native"), tk.load(case.path))
+    order = [*expected.get("order", ()), *expected.get("optimizer_order", ())]
+    for path in (case.path, tmp_path / "native"):
+        assert_tensors(path, expected["tensors"])
+        tk.verify(path)
+        assert tk.open(path).metadata == expected.get("metadata", tk.open(case.path).metadata)
+        assert list(tk.open(path).tensors)[: len(order)] == order
+        for key, value in expected.get("other_leaves", {}).items():
+            assert_same(leaf_at(tk.load(path), key), value)
+
+
+def leaf_at(tree, key):
+    for part in key.split("/"):
+        tree = tree[part if isinstance(tree, dict) else int(part)]
+    return tree
+
+
+@pytest.mark.parametrize("name", ["x.safetensors", "x.npz", "x.h5"])
+@pytest.mark.parametrize("case", corpus_cases("made", "public"))
+def test_a_single_file_holds_it_all_or_refuses_by_name(case, name, tmp_path):
+    answers = case.expected["tensors"]
+    try:
+        tk.convert(case.path, tmp_path / name)
+    except tk.InvalidArgumentError as error:
+        refused = set(error.keys)
+    else:
+        return assert_tensors(tmp_path / name, answers)
+    assert refused
+    assert refused <= set(answers)
+    assert not os.listdir(tmp_path)
+    return None
 
 
 @pytest.mark.parametrize("case", OBJECT_BASED)

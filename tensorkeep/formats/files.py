@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 
+from tensorkeep.formats import diagnosis, shards
 from tensorkeep.formats.reader import Reader
 from tensorkeep.formats.registry import Format
 from tensorkeep.formats.sources import PinnedFile
@@ -23,9 +24,46 @@ class FileFormat(Format):
         """Read the index of one file."""
 
     def locate(self, storage: Storage, path: str) -> list[str]:
-        if storage.kind(path) != "file":
+        if (head := _head(storage, path)) is None:
             return []
-        return [path] if self.recognises(storage, path, storage.read(path, HEAD_BYTES)) else []
+        file = path
+        if shards.is_index(path, head):
+            listed = shards.read_index(storage, path)
+            file = listed.paths()[0]
+            if (head := _head(storage, file)) is None:
+                raise diagnosis.missing(storage, file, "this shard is missing")
+            if problem := diagnosis.stand_in(storage, file):
+                raise problem
+        return [path] if self.recognises(storage, file, head) else []
 
     def open(self, storage: Storage, path: str) -> Reader:
-        return self.open_file(PinnedFile(storage, path))
+        if not shards.is_index(path, _head(storage, path) or b""):
+            return self.open_file(PinnedFile(storage, path))
+
+        def open_shard(shard: str) -> Reader:
+            if storage.kind(shard) != "file":
+                raise diagnosis.missing(storage, shard, "this shard is missing")
+            return self.open_file(PinnedFile(storage, shard))
+
+        return shards.ShardedReader(shards.read_index(storage, path), open_shard)
+
+    def delete(self, storage: Storage, path: str) -> None:
+        if not self.writable:
+            raise self._read_only(path)
+        for found in self.locate(storage, path):
+            for file in files_of(storage, found):
+                storage.remove(file)
+
+
+def files_of(storage: Storage, path: str) -> list[str]:
+    """Return `path` and, if it is an index, the shards that it names."""
+    if shards.is_index(path, _head(storage, path) or b""):
+        return [path, *shards.read_index(storage, path).paths()]
+    return [path]
+
+
+def _head(storage: Storage, path: str) -> bytes | None:
+    try:
+        return storage.read(path, HEAD_BYTES)
+    except FileNotFoundError:
+        return None

@@ -13,41 +13,60 @@ from tensorkeep.errors import (
     CheckpointNotFoundError,
     CheckpointWarning,
     CorruptCheckpointError,
-    UnsupportedFormatError,
 )
-from tensorkeep.formats import state
+from tensorkeep.formats import diagnosis, loose, state
 from tensorkeep.formats.bundle.locate import index_path
 from tensorkeep.formats.reader import Reader
-from tensorkeep.formats.registry import Format, format_names, formats_at
+from tensorkeep.formats.registry import Format, format_names, format_of_ending, formats_at
 from tensorkeep.formats.state import STATE_FILE, CheckpointState
-from tensorkeep.formats.storage import PathLike, Storage, storage_for
+from tensorkeep.formats.storage import PathLike, Storage, StorageOptions, storage_for
 from tensorkeep.text import bullets, natural_order
 
 
-def open_reader(path: PathLike) -> Reader:
-    storage, text = storage_for(path)
-    format, where = find(storage, text)
-    return format.open(storage, where)
+def open_reader(path: PathLike, options: StorageOptions = None) -> Reader:
+    storage, text = storage_for(path, options)
+    try:
+        with storage.remembering():
+            format, where = find(storage, text)
+            return format.open(storage, where)
+    except CorruptCheckpointError as error:
+        if better := error.path and diagnosis.stand_in(storage, error.path, error.keys):
+            raise better from error
+        raise
 
 
 def find(storage: Storage, path: str) -> tuple[Format, str]:
     found = formats_at(storage, path)
     if storage.kind(path) == "directory":
         if storage.kind(state_file := os.path.join(path, STATE_FILE)) == "file":
-            found += formats_at(storage, state_file) or latest(storage, state_file)
+            found += _by_state_file(storage, state_file, found)
+        if not found and (files := loose.candidates(storage, path)):
+            return find(storage, _only(path, files))
     elif not found and _is_state_file(storage, path):
         found = latest(storage, path)
     found = list(dict.fromkeys(found))
     if not found:
         raise _nothing_at(storage, path)
-    if len(found) > 1:
-        choices = [each.unmistakable(storage, where) for each, where in found]
+    _only(path, [each.unmistakable(storage, where) for each, where in found])
+    return found[0]
+
+
+def _by_state_file(
+    storage: Storage, file: str, found: list[tuple[Format, str]]
+) -> list[tuple[Format, str]]:
+    if any(format.name == "orbax" for format, _ in found):
+        return []  # Early Orbax has a file of that name too.
+    return formats_at(storage, file) or latest(storage, file)
+
+
+def _only(path: str, choices: list[str]) -> str:
+    if len(choices) > 1:
         raise AmbiguousError(
             f"{path} could mean several checkpoints:{bullets(choices)}Pass one of these instead.",
             path=path,
             candidates=choices,
         )
-    return found[0]
+    return choices[0]
 
 
 def _is_state_file(storage: Storage, path: str) -> bool:
@@ -101,7 +120,7 @@ def latest(storage: Storage, state_file: str) -> list[tuple[Format, str]]:
 def _in_doubt(storage: Storage, directory: str, written: str, path: str) -> bool:
     """Tell whether the state file may well mean another checkpoint than its neighbour `path`."""
     literal = os.path.join(directory, written)
-    if os.path.realpath(storage.absolute(literal)) == os.path.realpath(storage.absolute(path)):
+    if storage.canonical(literal) == storage.canonical(path):
         return False
     indexes = [index_path(each) for each in (literal, path)]
     with suppress(CheckpointError):
@@ -147,11 +166,14 @@ def _nearby(storage: Storage, directory: str) -> str:
 def _nothing_at(storage: Storage, path: str) -> CheckpointError:
     kind, known = storage.kind(path), ", ".join(format_names())
     if kind in ("file", "other"):
-        return UnsupportedFormatError(
-            f"{path}: this is not a checkpoint in a format that this release reads ({known}). "
-            "Check that it is the file you meant.",
-            path=path,
-        )
+        return diagnosis.unknown(storage, path, known)
+    if kind is None and storage.is_link(path):
+        return diagnosis.missing(storage, path, "this file is missing")
+    if kind is None and format_of_ending(path) not in (None, "tf-bundle"):
+        for ending in (".crdownload", ".part", ".download", ".incomplete"):
+            if storage.kind(path + ending):
+                problem = f"its download has not finished: only {path + ending} is there"
+                return CheckpointNotFoundError(f"{path}: {problem}. Download it again.", path=path)
     problem = "the directory holds no checkpoint" if kind else "there is no such checkpoint"
     advice = _nearby(storage, path if kind else os.path.dirname(path))
     advice = advice or f" Check the path. This release reads {known}."

@@ -9,6 +9,8 @@ from typing import Any
 from tensorkeep.tensors import TensorInfo
 from tensorkeep.tree import Skeleton, check_skeleton
 
+_OPTIONAL = ("config", "attributes")
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Origin:
@@ -22,6 +24,10 @@ class Origin:
     layer_names: Mapping[str, str] = field(default_factory=dict)
     #: Groups of keys that are one variable.
     ties: tuple[tuple[str, ...], ...] = ()
+    #: The model's architecture as JSON text, where a file of its own holds that.
+    config: str = ""
+    #: For HDF5, the attributes of every group and of the datasets that have any, by path.
+    attributes: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
     def rekeyed(self, keys: Mapping[str, str]) -> Origin:
         """Keep only what is said of the old keys in `keys`, under their new ones."""
@@ -51,7 +57,8 @@ class Index:
 
     def notes(self) -> dict[str, Any]:
         """Return the metadata and the origin as JSON data, for a format to keep where it can."""
-        return {"metadata": self.metadata, "origin": asdict(self.origin)}
+        origin = {k: v for k, v in asdict(self.origin).items() if v or k not in _OPTIONAL}
+        return {"metadata": self.metadata, "origin": origin}
 
     def with_notes(self, notes: Any) -> Index:
         """Add what `notes` gave. Raises ValueError, LookupError or TypeError if it is malformed."""
@@ -63,8 +70,12 @@ class Index:
             order=tuple(entry["order"]),
             layer_names=dict(entry["layer_names"]),
             ties=tuple(map(tuple, entry["ties"])),
+            config=entry.get("config", ""),
+            attributes={
+                path: dict(found) for path, found in dict(entry.get("attributes", ())).items()
+            },
         )
-        texts = [origin.format or "", origin.framework or "", *origin.order]
+        texts = [origin.format or "", origin.framework or "", origin.config, *origin.order]
         texts += [*origin.layer_names.values(), *(key for tie in origin.ties for key in tie)]
         if not all(type(text) is str for text in texts):
             raise ValueError("its origin is not all text")

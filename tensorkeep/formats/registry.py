@@ -24,12 +24,21 @@ _BUILT_IN = {
     "native": "tensorkeep.formats.native:NATIVE",
     "tf-bundle": "tensorkeep.formats.bundle:BUNDLE",
     "saved-model": "tensorkeep.formats.bundle:SAVED_MODEL",
+    "tf-v1": "tensorkeep.formats.v1:V1",
+    "safetensors": "tensorkeep.formats.safetensors:SAFETENSORS",
+    "npz": "tensorkeep.formats.npz:NPZ",
+    "hdf5": "tensorkeep.formats.hdf5:HDF5",
+    "keras-h5": "tensorkeep.formats.hdf5:KERAS_H5",
+    "keras-weights-h5": "tensorkeep.formats.hdf5:KERAS_WEIGHTS_H5",
+    "keras-zip": "tensorkeep.formats.hdf5:KERAS_ZIP",
+    "torch": "tensorkeep.formats.pytorch:TORCH",
+    "orbax": "tensorkeep.formats.orbax:ORBAX",
 }
 
 #: The ending of a target chooses its format, the first match first. An ending whose format cannot
 #: be written is refused: a native directory called model.pt would mislead whoever met it next.
 _ENDINGS = {
-    r"\.safetensors": "safetensors",
+    r"\.safetensors(\.index\.json)?": "safetensors",
     r"\.npz": "npz",
     r"\.weights\.h5": "keras-weights-h5",
     r"\.h5|\.hdf5": "hdf5",
@@ -59,6 +68,10 @@ class Format(ABC):
     def unmistakable(self, storage: Storage, path: str) -> str:
         """Spell a path from `locate` so that it cannot be taken for a checkpoint beside it."""
         return path
+
+    def name_for(self, index: Index) -> str:
+        """Return the format that a reader will find, once `index` is written in this one."""
+        return self.name
 
     def saved_at(self, storage: Storage, path: str) -> float:
         """Return when the checkpoint was committed, in seconds since 1970."""
@@ -110,13 +123,16 @@ def formats_at(storage: Storage, path: str) -> list[tuple[Format, str]]:
     return ask(_BUILT_IN) or ask(_plugins())
 
 
+def format_of_ending(path: str) -> str | None:
+    stem = path.rstrip(os.sep).lower()
+    return next((v for k, v in _ENDINGS.items() if re.search(rf"(?:{k})\Z", stem)), None)
+
+
 def format_for_target(path: str, name: str | None = None) -> Format:
     """Return the format called `name`, or else the one that the ending of `path` stands for."""
     reason = ""
     if name is None:
-        stem = path.rstrip(os.sep).lower()
-        endings = (v for k, v in _ENDINGS.items() if re.search(rf"(?:{k})\Z", stem))
-        name = next(endings, "native")
+        name = format_of_ending(path) or "native"
         reason = ", which this ending stands for"
     if (name in list(_BUILT_IN) or name in format_names()) and get_format(name).writable:
         return get_format(name)

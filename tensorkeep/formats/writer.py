@@ -20,6 +20,8 @@ from tensorkeep.text import bullets, quoted
 class WriteOptions:
     overwrite: bool = False
     compression: str | None = None
+    #: Cut the checkpoint into files of this many bytes of values, or of one larger tensor.
+    max_shard_bytes: int | None = None
     #: For tensors that arrive as separate parts, the regions of those parts.
     pieces: Mapping[str, Sequence[Region]] = field(default_factory=dict)
     #: The number of the data file for a key's piece, in formats that have data files.

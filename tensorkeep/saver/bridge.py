@@ -6,7 +6,7 @@ import copy
 from collections.abc import Mapping
 
 from tensorkeep.errors import InvalidArgumentError, InvalidTypeError
-from tensorkeep.formats.storage import PathLike, storage_for
+from tensorkeep.formats.storage import PathLike, StorageOptions, storage_for
 from tensorkeep.graph_mapping import KeyMapping
 from tensorkeep.runtime.session import current_session
 from tensorkeep.saver.name_based import ADVICE, Saver, strategy_of
@@ -23,6 +23,8 @@ def saver_from_object_based_checkpoint(
     builder: BaseSaverBuilder | None = None,
     names_to_keys: Mapping[str, str] | None = None,
     cached_saver: Saver | None = None,
+    *,
+    storage_options: StorageOptions = None,
 ) -> Saver:
     """Return a `Saver` that finds the named variables of `var_list` under their object keys.
 
@@ -33,10 +35,12 @@ def saver_from_object_based_checkpoint(
     Unlike TensorFlow this uses `builder`, refuses an ambiguous name, and gives a saver that refuses
     a checkpoint in which one of these names has moved to another key.
     """
-    _, where = storage_for(checkpoint_path)
+    _, where = storage_for(checkpoint_path, storage_options)
     if cached_saver is not None and not isinstance(cached_saver, Saver):
         raise InvalidTypeError(f"cached_saver must be a Saver, not {cached_saver!r:.60}.")
-    mapping = read_key_mapping(checkpoint_path)[1] if names_to_keys is None else names_to_keys
+    mapping = names_to_keys
+    if mapping is None:
+        _, mapping = read_key_mapping(checkpoint_path, storage_options)
     if not isinstance(mapping, Mapping):
         raise InvalidTypeError(f"names_to_keys must be a dict, not {mapping!r:.60}.")
     if var_list is None:
@@ -66,7 +70,7 @@ def saver_from_object_based_checkpoint(
             keys=shared,
         )
 
-    saver = Saver(by_key, builder=builder)
+    saver = Saver(by_key, builder=builder, storage_options=storage_options)
     if isinstance(mapping, KeyMapping):
         saver._looked_up = {mapping[name]: name for name in named if name not in mapping.chosen}
     if cached_saver is None:

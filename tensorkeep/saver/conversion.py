@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -13,18 +13,18 @@ import numpy as np
 from tensorkeep import dtypes, tree
 from tensorkeep.errors import InvalidArgumentError, InvalidTypeError, RuleError
 from tensorkeep.executor import Executor, Progress
-from tensorkeep.formats import Index, Reader, WriteOptions
+from tensorkeep.formats import Index, Reader
 from tensorkeep.formats.finding import open_reader
-from tensorkeep.formats.storage import PathLike, storage_for
+from tensorkeep.formats.storage import PathLike, StorageOptions, storage_for
 from tensorkeep.graph_mapping import rekeying
 from tensorkeep.graph_mapping.rule_file import parse_rules
 from tensorkeep.graph_mapping.rules import Rule, apply_rules
 from tensorkeep.graph_mapping.table import Table
 from tensorkeep.graph_mapping.template import fill_template
-from tensorkeep.graph_mapping.values import Computed, Side, Stored, Value, stored_in
+from tensorkeep.graph_mapping.values import Computed, Side, Stored, Value, is_local, stored_in
 from tensorkeep.saver.derived import DerivedReader
 from tensorkeep.saver.opened import read_graph
-from tensorkeep.saver.transfer import Target, announce, copy
+from tensorkeep.saver.transfer import Target, announce, copy, write_options
 from tensorkeep.tensors import GRAPH_KEY, TensorInfo
 from tensorkeep.text import quoted
 
@@ -82,6 +82,9 @@ def convert(
     compression: str | None = None,
     dry_run: bool = False,
     progress: Progress | None = None,
+    max_shard_size: int | str | None = None,
+    storage_options: StorageOptions = None,
+    target_storage_options: StorageOptions = None,
 ) -> ConvertReport:
     """Copy a checkpoint, checking it on the way. A failure changes nothing.
 
@@ -90,7 +93,8 @@ def convert(
     `keys="objects"` builds a graph from the names, with a `save_counter` if asked; or `like` gives
     the result a template's keys and graph. With `partial`, a key with no source keeps its value.
 
-    `progress` is called with the bytes done and the bytes in all.
+    `progress` is called with the bytes done and the bytes in all. `storage_options` serve every
+    URL, except that `target_storage_options`, if given, serve the target's.
     """
     _check_choice("keys", keys, (None, "names", "objects"))
     _check_choice("ambiguous", ambiguous, ("refuse", "paths"))
@@ -101,11 +105,12 @@ def convert(
     if partial and like is None:
         raise InvalidArgumentError("--partial is about a template: add --like, or leave it out.")
     chosen = _rules_of(rules)
-    destination = Target.at(
-        target, format, WriteOptions(overwrite=overwrite, compression=compression)
-    )
+    options = write_options(overwrite, compression, max_shard_size)
+    if target_storage_options is None:
+        target_storage_options = storage_options
+    destination = Target.at(target, format, options, target_storage_options)
     with ExitStack() as stack:
-        opened = stack.enter_context(closing(open_reader(source)))
+        opened = stack.enter_context(closing(open_reader(source, storage_options)))
         readers: dict[Side, Reader] = {"source": opened}
         values: dict[str, Value] = {key: Stored(info, key) for key, info in opened.tensors.items()}
         reader, kept = opened, {}
@@ -113,7 +118,9 @@ def convert(
             table = _table_of(opened)
             apply_rules(table, chosen, opened.path)
             if like is not None:
-                readers["template"] = stack.enter_context(closing(open_reader(like)))
+                readers["template"] = stack.enter_context(
+                    closing(open_reader(like, storage_options))
+                )
                 filled = _table_of(readers["template"])
                 kept = fill_template(table, filled, partial=partial, where=opened.path)
                 table = filled
@@ -128,8 +135,9 @@ def convert(
         if dry_run:
             destination.check(reader.index)
         else:
-            copy(reader, destination, Executor(progress=progress))
+            written = copy(reader, destination, Executor(progress=progress))
             announce(destination)
+            destination = replace(destination, path=written)
     return _report(opened, reader, destination, values, kept)
 
 
@@ -181,7 +189,10 @@ def _result(table: Table, readers: Mapping[Side, Reader]) -> tuple[Index, dict[s
         skeleton = (tree.flat_dict(values, others),)
     origin = layout.origin
     if side == "source":
-        origin = origin.rekeyed({v.key: key for key, v in values.items() if isinstance(v, Stored)})
+        moves = {stored_in(v)[0].key: key for key, v in values.items() if is_local(v)}
+        origin = origin.rekeyed(moves)
+        if any(moves.get(key) != key for key in layout.tensors) or len(moves) < len(values):
+            origin = replace(origin, attributes={})  # They would describe keys that are gone.
     tensors = {key: value.info for key, value in values.items()}
     return Index(tensors, skeleton, readers["source"].index.metadata, origin), values
 
@@ -199,7 +210,7 @@ def _report(
     return ConvertReport(
         source=source.path,
         target=target.path,
-        format=target.format.name,
+        format=target.format.name_for(result.index),
         tensor_count=len(values),
         nbytes=sum(map(result.nbytes, values)),
         tensors=dict(result.tensors),

@@ -10,39 +10,47 @@ from dataclasses import dataclass
 from tensorkeep.errors import CheckpointError, CheckpointWarning, InvalidArgumentError
 from tensorkeep.formats import Format, Storage, finding
 from tensorkeep.formats.state import STATE_FILE, CheckpointState, write_state
-from tensorkeep.formats.storage import PathLike, storage_for
+from tensorkeep.formats.storage import PathLike, StorageOptions, storage_for
 from tensorkeep.saver.retention import evict
 from tensorkeep.saver.transfer import Target
 
 
 def _state_file(
-    checkpoint_dir: PathLike, latest_filename: str | None
+    checkpoint_dir: PathLike, latest_filename: str | None, options: StorageOptions
 ) -> tuple[Storage, str | None]:
-    storage, path = storage_for(checkpoint_dir)
+    storage, path = storage_for(checkpoint_dir, options)
     if storage.kind(path) != "file":
         path = os.path.join(path, latest_filename or STATE_FILE)
     return storage, path if storage.kind(path) == "file" else None
 
 
 def get_checkpoint_state(
-    checkpoint_dir: PathLike, latest_filename: str | None = None
+    checkpoint_dir: PathLike,
+    latest_filename: str | None = None,
+    *,
+    storage_options: StorageOptions = None,
 ) -> CheckpointState | None:
     """Return the fields of a directory's `checkpoint` state file, or None if it has none.
 
     A path whose checkpoint is in the directory leads to it, wherever the file was written; any
     other is given as written. Unlike TensorFlow, a file that cannot be parsed is an error.
     """
-    storage, file = _state_file(checkpoint_dir, latest_filename)
+    storage, file = _state_file(checkpoint_dir, latest_filename, storage_options)
     return None if file is None else finding.resolved_state(storage, file)
 
 
-def latest_checkpoint(checkpoint_dir: PathLike, latest_filename: str | None = None) -> str | None:
+def latest_checkpoint(
+    checkpoint_dir: PathLike,
+    latest_filename: str | None = None,
+    *,
+    storage_options: StorageOptions = None,
+) -> str | None:
     """Return the checkpoint that a directory's state file names, or None if there is no such file.
 
     A state file that cannot be parsed, or whose checkpoint is gone, is an error. TensorFlow returns
     None then, which a training script takes for a fresh start.
     """
-    storage, file = _state_file(checkpoint_dir, latest_filename)
+    storage, file = _state_file(checkpoint_dir, latest_filename, storage_options)
     return None if file is None else finding.latest(storage, file)[0][1]
 
 
@@ -72,7 +80,7 @@ class _Saved:
     def place(self) -> tuple[str, str]:
         """The directory and the name, the same however the path was spelled."""
         directory, name = os.path.split(self.storage.absolute(self.path).rstrip(os.sep))
-        return os.path.realpath(directory), name
+        return self.storage.canonical(directory), name
 
 
 class History:
@@ -87,9 +95,9 @@ class History:
     def paths(self) -> list[str]:
         return [each.path for each in self._saved]
 
-    def recover(self, paths: Iterable[PathLike]) -> None:
+    def recover(self, paths: Iterable[PathLike], options: StorageOptions) -> None:
         found = {}
-        for storage, path in map(storage_for, paths):
+        for storage, path in (storage_for(each, options) for each in paths):
             for format, _ in finding.exactly_at(storage, path):
                 saved = _Saved(storage, path, format, format.saved_at(storage, path))
                 found[saved.place] = saved

@@ -14,7 +14,7 @@ import numpy as np
 from tensorkeep.errors import InvalidArgumentError, InvalidTypeError, Mismatch
 from tensorkeep.formats import WriteOptions
 from tensorkeep.formats.finding import open_reader
-from tensorkeep.formats.storage import PathLike
+from tensorkeep.formats.storage import PathLike, StorageOptions
 from tensorkeep.graph_mapping.names import keys_by_name, variable_names
 from tensorkeep.runtime import Session, Variable
 from tensorkeep.saver.history import History, state_file_for
@@ -69,6 +69,7 @@ class Saver:
         save_relative_paths: bool = True,
         format: str | None = None,
         clock: Callable[[], float] = time.time,
+        storage_options: StorageOptions = None,
     ) -> None:
         keep, hours = max_to_keep or 0, keep_checkpoint_every_n_hours
         if not isinstance(keep, int | np.integer) or keep < 0:
@@ -82,6 +83,7 @@ class Saver:
         self._pad_step_number = pad_step_number
         self._format = format
         self._clock = clock
+        self._storage_options = storage_options
         self._history = History(keep=keep, every_seconds=(hours or np.inf) * 3600, now=clock())
         self._named = None if var_list is None else self._checked(var_list)
         #: For keys that were looked up in some checkpoint's graph, the names that led to them.
@@ -96,7 +98,7 @@ class Saver:
         """Take over earlier checkpoints, oldest first, so that later saves may delete them."""
         if isinstance(checkpoint_paths, str | bytes | os.PathLike):
             raise InvalidTypeError("checkpoint_paths must be a list of paths.")
-        self._history.recover(checkpoint_paths)
+        self._history.recover(checkpoint_paths, self._storage_options)
 
     def save(
         self,
@@ -119,13 +121,16 @@ class Saver:
         named = self._variables_in(sess)
         if not named:
             return None
-        target = Target.at(save_path, format or self._format, WriteOptions(overwrite=True))
+        target = Target.at(
+            save_path, format or self._format, WriteOptions(overwrite=True), self._storage_options
+        )
         path = target.path
         if global_step is not None:
             path += f"-{_step(global_step):0{8 if self._pad_step_number else 1}d}"
         target = replace(target, path=path.rstrip(os.sep) or path)
         state_file = state_file_for(target, latest_filename) if write_state else None
-        if target.storage.kind(os.path.dirname(target.path)) != "directory":
+        storage = target.storage
+        if not storage.remote and storage.kind(os.path.dirname(target.path)) != "directory":
             raise InvalidArgumentError(
                 f"{path}: its parent directory does not exist. Make it first.", path=path
             )
@@ -142,7 +147,7 @@ class Saver:
         targets = [
             (name, each) for name, found in self._variables_in(sess).items() for each in found
         ]
-        with closing(open_reader(save_path)) as reader:
+        with closing(open_reader(save_path, self._storage_options)) as reader:
             graph = read_graph(reader)
             names = keys_by_name(graph, reader.tensors)
             plan = plan_restore(reader.tensors, names, targets, reshape=self._reshape)

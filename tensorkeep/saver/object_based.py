@@ -11,7 +11,7 @@ import numpy as np
 from tensorkeep.errors import InvalidArgumentError, InvalidTypeError
 from tensorkeep.formats import WriteOptions
 from tensorkeep.formats.state import write_state
-from tensorkeep.formats.storage import PathLike
+from tensorkeep.formats.storage import PathLike, StorageOptions
 from tensorkeep.graph_mapping.drafts import COUNTER, VARIABLE, finish
 from tensorkeep.runtime import Variable
 from tensorkeep.saver.history import state_file_for
@@ -62,9 +62,17 @@ class Checkpoint(Module):
     def _structure(self) -> Structure:
         return Structure(vars(self)["root"], self) if "root" in vars(self) else Structure(self)
 
-    def write(self, file_prefix: PathLike, *, format: str | None = None) -> str:
+    def write(
+        self,
+        file_prefix: PathLike,
+        *,
+        format: str | None = None,
+        storage_options: StorageOptions = None,
+    ) -> str:
         """Save at exactly this path, replacing any checkpoint there, and return the path."""
-        return self._write(Target.at(file_prefix, format, WriteOptions(overwrite=True)))
+        return self._write(
+            Target.at(file_prefix, format, WriteOptions(overwrite=True), storage_options)
+        )
 
     def _write(self, target: Target) -> str:
         for each in self._structure().objects():
@@ -79,9 +87,15 @@ class Checkpoint(Module):
         )
         return target.path
 
-    def save(self, file_prefix: PathLike, *, format: str | None = None) -> str:
+    def save(
+        self,
+        file_prefix: PathLike,
+        *,
+        format: str | None = None,
+        storage_options: StorageOptions = None,
+    ) -> str:
         """Save at `file_prefix-N` for the next count N, note it in the state file and return it."""
-        target = Target.at(file_prefix, format, WriteOptions(overwrite=True))
+        target = Target.at(file_prefix, format, WriteOptions(overwrite=True), storage_options)
         count = self.save_counter.numpy()
         target = replace(target, path=f"{target.path}-{count + 1}")
         state_file = state_file_for(target)
@@ -94,15 +108,19 @@ class Checkpoint(Module):
         write_state(target.storage, state_file, [os.path.basename(target.path)])
         return target.path
 
-    def read(self, save_path: PathLike | None) -> RestoreStatus:
+    def read(
+        self, save_path: PathLike | None, *, storage_options: StorageOptions = None
+    ) -> RestoreStatus:
         """Restore every variable that has a counterpart, or on any mismatch or damage none.
 
         Objects are matched by walking the graph, or by variable name if the checkpoint has none.
         A variable that is attached later gets its value then. With None, nothing is restored.
         """
-        return begin_restore(self._structure(), save_path)
+        return begin_restore(self._structure(), save_path, storage_options)
 
-    def restore(self, save_path: PathLike | None) -> RestoreStatus:
+    def restore(
+        self, save_path: PathLike | None, *, storage_options: StorageOptions = None
+    ) -> RestoreStatus:
         """As `read`, and restore `save_counter` too."""
         self.save_counter  # noqa: B018
-        return self.read(save_path)
+        return self.read(save_path, storage_options=storage_options)

@@ -19,7 +19,7 @@ from tensorkeep.errors import (
 from tensorkeep.executor import Executor
 from tensorkeep.formats.finding import open_reader
 from tensorkeep.formats.reader import Reader, damage
-from tensorkeep.formats.storage import PathLike
+from tensorkeep.formats.storage import PathLike, StorageOptions
 from tensorkeep.graph_mapping import KeyMapping, ObjectGraph
 from tensorkeep.graph_mapping.names import describe_ambiguity
 from tensorkeep.regions import Region, bounding_box
@@ -101,9 +101,12 @@ class OpenCheckpoint:
         return f"<{self.format} checkpoint {self.path!r} of {len(self.tensors)} tensors>"
 
 
-def open(path: PathLike) -> OpenCheckpoint:
-    """Open the checkpoint that `path` means, in any format, reading only its index."""
-    return OpenCheckpoint(open_reader(path))
+def open(path: PathLike, *, storage_options: StorageOptions = None) -> OpenCheckpoint:
+    """Open the checkpoint that `path` means, in any format, reading only its index.
+
+    For a URL, `storage_options` are the arguments of its fsspec file system.
+    """
+    return OpenCheckpoint(open_reader(path, storage_options))
 
 
 def read_graph(reader: Reader) -> ObjectGraph | None:
@@ -116,9 +119,9 @@ def read_graph(reader: Reader) -> ObjectGraph | None:
         raise damage(reader.path, f"the object graph is invalid: {error}", [GRAPH_KEY]) from error
 
 
-def read_key_mapping(path: PathLike) -> tuple[str, KeyMapping]:
+def read_key_mapping(path: PathLike, storage_options: StorageOptions) -> tuple[str, KeyMapping]:
     """Return the checkpoint that `path` means, and its mapping."""
-    with open(path) as checkpoint:
+    with open(path, storage_options=storage_options) as checkpoint:
         graph, where = checkpoint.graph, checkpoint.path
     if graph is None:
         raise NoObjectGraphError(
@@ -130,13 +133,15 @@ def read_key_mapping(path: PathLike) -> tuple[str, KeyMapping]:
     return where, KeyMapping.of(graph)
 
 
-def object_graph_key_mapping(path: PathLike) -> KeyMapping:
+def object_graph_key_mapping(
+    path: PathLike, *, storage_options: StorageOptions = None
+) -> KeyMapping:
     """Return {variable name: checkpoint key} for an object-based checkpoint, as TensorFlow does.
 
     Where several keys carry one name the last wins. TensorFlow says nothing of that; this warns,
     and lists them in the result's `ambiguous`.
     """
-    where, mapping = read_key_mapping(path)
+    where, mapping = read_key_mapping(path, storage_options)
     if mapping.ambiguous:
         warnings.warn(
             f"{where!r}: these names are ambiguous, and the mapping has only the last key of each:"

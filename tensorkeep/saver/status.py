@@ -11,7 +11,7 @@ from tensorkeep.errors import (
     RestoreAssertionError,
 )
 from tensorkeep.formats.finding import open_reader
-from tensorkeep.formats.storage import PathLike
+from tensorkeep.formats.storage import PathLike, StorageOptions
 from tensorkeep.graph_mapping.drafts import COUNTER
 from tensorkeep.graph_mapping.names import object_path
 from tensorkeep.runtime import watchers
@@ -99,11 +99,13 @@ def _failure(restore: Restore, problem: str, keys: Sequence[str]) -> RestoreAsse
     )
 
 
-def begin_restore(structure: Structure, path: PathLike | None) -> RestoreStatus:
+def begin_restore(
+    structure: Structure, path: PathLike | None, options: StorageOptions
+) -> RestoreStatus:
     reminder = _Reminder("")
     if path is None:
         return RestoreStatus(None, reminder)
-    restore = start(structure, open_reader(path))
+    restore = start(structure, open_reader(path, options))
     left = restore.never_restored()
     if left:
         reminder.message = (

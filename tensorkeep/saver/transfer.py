@@ -7,13 +7,19 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from tensorkeep.errors import CheckpointError, CheckpointExistsError, CheckpointWarning
+from tensorkeep.errors import (
+    CheckpointError,
+    CheckpointExistsError,
+    CheckpointWarning,
+    InvalidArgumentError,
+)
 from tensorkeep.executor import Executor, Steps, Task, batches, lane
 from tensorkeep.formats import Block, Format, Index, Reader, Storage, WriteOptions, Writer
 from tensorkeep.formats.finding import exactly_at
 from tensorkeep.formats.registry import format_for_target
-from tensorkeep.formats.storage import PathLike, storage_for
+from tensorkeep.formats.storage import PathLike, StorageOptions, storage_for
 from tensorkeep.regions import BLOCK_BYTES, Region
+from tensorkeep.sizes import parse_size
 
 #: Small tensors travel together, up to this much.
 _BATCH_BYTES = BLOCK_BYTES // 2
@@ -81,6 +87,13 @@ def move_task(reader: Reader, move: Move, deliver: Callable[[Sequence[Block]], N
     )
 
 
+def write_options(
+    overwrite: bool, compression: str | None, max_shard_size: int | str | None
+) -> WriteOptions:
+    limit = None if max_shard_size is None else parse_size(max_shard_size, "max_shard_size")
+    return WriteOptions(overwrite=overwrite, compression=compression, max_shard_bytes=limit)
+
+
 @dataclass(frozen=True, slots=True)
 class Target:
     """Where and how a checkpoint is to be written."""
@@ -91,9 +104,18 @@ class Target:
     options: WriteOptions
 
     @staticmethod
-    def at(path: PathLike, format: str | None, options: WriteOptions) -> Target:
-        storage, text = storage_for(path)
-        return Target(storage, text, format_for_target(text, format), options)
+    def at(
+        path: PathLike, format: str | None, options: WriteOptions, storage_options: StorageOptions
+    ) -> Target:
+        storage, text = storage_for(path, storage_options)
+        chosen = format_for_target(text, format)
+        if options.max_shard_bytes is not None and chosen.name != "safetensors":
+            raise InvalidArgumentError(
+                f"{text}: a shard size is for safetensors, and this would be {chosen.name}. "
+                "Leave it out, or end the path with .safetensors.",
+                path=text,
+            )
+        return Target(storage, text, chosen, options)
 
     def check(self, index: Index) -> None:
         """Raise whatever writing would raise before its first byte."""
@@ -132,14 +154,15 @@ def lane_per_shard(reader: Reader, writer: Writer) -> Iterable[Task]:
         yield lane(move_task(reader, move, writer.write) for move in moves)
 
 
-def copy(reader: Reader, target: Target, executor: Executor, planner: Planner = batched) -> None:
-    """Write all that `reader` holds as a new checkpoint, or leave the target as it was."""
+def copy(reader: Reader, target: Target, executor: Executor, planner: Planner = batched) -> str:
+    """Write all that `reader` holds as a new checkpoint, and return its path, or change nothing."""
     for key, info in reader.tensors.items():
         reader.check_size(key, Region.whole(info.shape))
     target.refuse_namesake()
     with target.format.create(target.storage, target.path, reader.index, target.options) as writer:
         executor.run(planner(reader, writer))
         writer.commit()
+    return writer.path
 
 
 def announce(target: Target) -> None:

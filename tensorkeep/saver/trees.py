@@ -9,18 +9,18 @@ from typing import Any
 from tensorkeep.dtypes import Array, dtype_name
 from tensorkeep.errors import CorruptCheckpointError, InvalidArgumentError, InvalidTypeError
 from tensorkeep.executor import Executor
-from tensorkeep.formats import Index, WriteOptions
+from tensorkeep.formats import Index
 from tensorkeep.formats.finding import open_reader
 from tensorkeep.formats.memory import MemoryReader
 from tensorkeep.formats.reader import damage
-from tensorkeep.formats.storage import PathLike
+from tensorkeep.formats.storage import PathLike, StorageOptions
 from tensorkeep.regions import Region
 from tensorkeep.runtime import PartitionedVariable
 from tensorkeep.runtime.variable import Variable, VariableSaveable
 from tensorkeep.saver.opened import read_graph
-from tensorkeep.saver.transfer import Target, announce, copy
+from tensorkeep.saver.transfer import Target, announce, copy, write_options
 from tensorkeep.tensors import GRAPH_KEY, TensorInfo
-from tensorkeep.tree import flatten, flatten_values, unflatten
+from tensorkeep.tree import flat_dict, flatten, flatten_values, other_leaves, unflatten
 
 
 def save(
@@ -31,15 +31,19 @@ def save(
     overwrite: bool = False,
     metadata: Mapping[Any, Any] | None = None,
     compression: str | None = None,
+    max_shard_size: int | str | None = None,
+    storage_options: StorageOptions = None,
 ) -> None:
     """Store a tree durably and atomically: a failure leaves `path` as it was.
 
     The tree is made of dicts, lists, tuples and named tuples. Its leaves are NumPy arrays and
     scalars, variables (which load as arrays), numbers, text, bytes and None, and a leaf's key is
     its path joined with "/". `metadata` is a dict of the same, without arrays. Without `format`,
-    the ending of `path` decides. `compression` is None or "zstd".
+    the ending of `path` decides. `compression` is None or "zstd". safetensors is cut into shards
+    of `max_shard_size`, in bytes or as text such as "5GB".
     """
-    target = Target.at(path, format, WriteOptions(overwrite=overwrite, compression=compression))
+    options = write_options(overwrite, compression, max_shard_size)
+    target = Target.at(path, format, options, storage_options)
     where = target.path
     if metadata is not None and not isinstance(metadata, Mapping):
         kind = type(metadata).__name__
@@ -68,17 +72,20 @@ def _value_of(leaf: object) -> Array | None:
     return VariableSaveable(leaf).read() if isinstance(leaf, Variable) else None
 
 
-def load(path: PathLike) -> Any:
-    """Return the tree as it was saved, or {key: array} from a format that has no tree.
+def load(path: PathLike, *, storage_options: StorageOptions = None) -> Any:
+    """Return the tree as it was saved, or {key: array} from a flat format.
 
     Every checksum is checked, and the arrays are the caller's own.
     """
-    with closing(open_reader(path)) as reader:
+    with closing(open_reader(path, storage_options)) as reader:
         values = reader.fill([reader.item(key) for key in reader.tensors], Executor())
     arrays = dict(zip(reader.tensors, values, strict=True))
     if not reader.index.tree:
         return arrays
     try:
-        return unflatten(reader.index.tree[0], arrays)
+        skeleton = reader.index.tree[0]
+        return unflatten(
+            flat_dict(arrays, other_leaves(skeleton)) if reader.flat else skeleton, arrays
+        )
     except ValueError as error:
         raise damage(reader.path, f"the tree is invalid: {error}") from error

@@ -12,7 +12,7 @@ from tensorkeep.executor import Executor, Progress, Steps, Task
 from tensorkeep.formats import Reader
 from tensorkeep.formats.finding import open_reader
 from tensorkeep.formats.reader import DAMAGE_ADVICE, describe_damage
-from tensorkeep.formats.storage import PathLike
+from tensorkeep.formats.storage import PathLike, StorageOptions
 from tensorkeep.regions import Region
 from tensorkeep.saver.opened import read_graph
 from tensorkeep.saver.transfer import Move, move_task, plan_moves
@@ -27,11 +27,15 @@ class VerifyReport:
     format: str
     tensor_count: int
     nbytes: int
+    #: False if some values have no checksum, so that only their structure could be checked.
+    checksummed: bool = True
 
 
-def verify(path: PathLike, *, progress: Progress | None = None) -> VerifyReport:
+def verify(
+    path: PathLike, *, progress: Progress | None = None, storage_options: StorageOptions = None
+) -> VerifyReport:
     """Check every checksum in bounded memory. Raises `CorruptCheckpointError` on any damage."""
-    with closing(open_reader(path)) as reader:
+    with closing(open_reader(path, storage_options)) as reader:
         errors = _Inspection(reader).run(Executor(progress=progress))
     if errors:
         raise _combined(reader.path, errors) from errors[0]
@@ -40,6 +44,7 @@ def verify(path: PathLike, *, progress: Progress | None = None) -> VerifyReport:
         format=reader.format,
         tensor_count=len(reader.tensors),
         nbytes=sum(map(reader.nbytes, reader.tensors)),
+        checksummed=reader.checksummed,
     )
 
 

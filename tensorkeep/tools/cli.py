@@ -29,7 +29,11 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-_WHERE = "A checkpoint: its prefix, any of its files, or its directory."
+_WHERE = "A checkpoint's path or URL: its file, its prefix or its directory."
+_Options = Annotated[
+    list[str] | None,
+    typer.Option(metavar="KEY=VALUE", help="An fsspec option for URLs. Repeatable."),
+]
 
 
 class Keys(StrEnum):
@@ -58,6 +62,24 @@ def _reporting() -> Iterator[None]:
             raise typer.Exit(1) from None
 
 
+def _storage(options: list[str] | None) -> dict[str, Any] | None:
+    """Values are text, except for true, false and JSON objects: a key may well be all digits."""
+    if not options:
+        return None
+    parsed: dict[str, Any] = {}
+    for key, equals, value in (option.partition("=") for option in options):
+        try:
+            if not key or not equals:
+                raise ValueError
+            is_json = value.startswith("{") or value.lower() in ("true", "false")
+            parsed[key] = (
+                json.loads(value if value[:1] == "{" else value.lower()) if is_json else value
+            )
+        except ValueError:
+            raise typer.BadParameter("write a storage option as KEY=VALUE") from None
+    return parsed
+
+
 def _show_version(wanted: bool) -> None:
     if wanted:
         print(f"tensorkeep {tk.__version__}")
@@ -77,6 +99,7 @@ def _options(
 def inspect(
     path: Annotated[str, typer.Argument(help=_WHERE)],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    storage_option: _Options = None,
 ) -> None:
     """List the tensors of a checkpoint, without reading their values.
 
@@ -85,7 +108,7 @@ def inspect(
     from tensorkeep.graph_mapping.names import variable_names
     from tensorkeep.tools import listing
 
-    with _reporting(), tk.open(path) as checkpoint:
+    with _reporting(), tk.open(path, storage_options=_storage(storage_option)) as checkpoint:
         names: dict[str, str] = {}
         try:
             if checkpoint.graph is not None:
@@ -145,6 +168,14 @@ def convert(
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace a checkpoint that is at TARGET.")
     ] = False,
+    max_shard_size: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Cut safetensors into shards, as in 5GB.")
+    ] = None,
+    storage_option: _Options = None,
+    target_storage_option: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=VALUE", help="The same for TARGET alone, where it differs."),
+    ] = None,
 ) -> None:
     """Copy a checkpoint to another format or other keys, checking it on the way.
 
@@ -179,21 +210,29 @@ def convert(
             overwrite=overwrite,
             dry_run=dry_run,
             progress=progress,
+            max_shard_size=max_shard_size,
+            storage_options=_storage(storage_option),
+            target_storage_options=_storage(target_storage_option),
             **choices,
         )
     print("\n".join(listing.conversion(report, dry_run=dry_run)))
 
 
 @app.command()
-def verify(path: Annotated[str, typer.Argument(help=_WHERE)]) -> None:
+def verify(
+    path: Annotated[str, typer.Argument(help=_WHERE)], storage_option: _Options = None
+) -> None:
     """Read a whole checkpoint and check every checksum.
 
     Example: tensorkeep verify out/model
     """
     with _reporting(), progress_bar("Verifying") as progress:
-        report = tk.verify(path, progress=progress)
+        report = tk.verify(path, progress=progress, storage_options=_storage(storage_option))
     amount = tensors_and_size(report.tensor_count, report.nbytes)
-    print(printable(f"OK: {report.path} ({report.format}) is whole: {amount}."))
+    verdict = "is whole" if report.checksummed else "can be read"
+    print(printable(f"OK: {report.path} ({report.format}) {verdict}: {amount}."))
+    if not report.checksummed:
+        print("It has no checksums for its values, so damage to them cannot be ruled out.")
 
 
 def main() -> None:

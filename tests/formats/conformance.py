@@ -20,15 +20,16 @@ from tensorkeep.formats.registry import get_format
 from tests.support import assert_same, assert_tensors, flip_bit, random_tensor, snapshot
 
 
+def tensors_at(path):
+    with tk.open(path) as checkpoint:
+        return {key: checkpoint.read(key) for key in checkpoint.tensors}
+
+
 @pytest.mark.usefixtures("small_blocks")
 class ReaderConformance:
     """Needs a fixture `sample`: a `Case` that may be damaged, with answers from a framework."""
 
     format: str
-
-    def checked_files(self, sample):
-        """Return the files in which damage must be noticed."""
-        raise NotImplementedError
 
     def test_is_detected_and_gives_the_right_values(self, sample):
         assert tk.open(sample.path).format == self.format
@@ -39,7 +40,9 @@ class ReaderConformance:
         monkeypatch.chdir(sample.folder)
         checkpoint = tk.open(os.fsencode(sample.expected["open"]))
         monkeypatch.chdir(os.sep)
-        assert_same({key: checkpoint.read(key) for key in checkpoint.tensors}, tk.load(sample.path))
+        assert_same(
+            {key: checkpoint.read(key) for key in checkpoint.tensors}, tensors_at(sample.path)
+        )
 
     @given(data=st.data())
     def test_a_region_is_what_numpy_would_give(self, sample, data):
@@ -65,7 +68,7 @@ class ReaderConformance:
                 assert_same(out, whole)
 
     def test_reads_from_several_threads(self, sample):
-        expected = tk.load(sample.path)
+        expected = tensors_at(sample.path)
         with tk.open(sample.path) as checkpoint, ThreadPoolExecutor(4) as pool:
             keys = list(checkpoint.tensors) * 3
             assert_same(list(pool.map(checkpoint.read, keys)), [expected[key] for key in keys])
@@ -79,6 +82,14 @@ class ReaderConformance:
                 reader.read(key, tk.Region.whole((*info.shape, 1)))
             with pytest.raises(tk.InvalidArgumentError, match="out must be"):
                 reader.read(key, out=np.empty((*info.shape, 1), info.numpy_dtype))
+
+
+class ChecksumConformance(ReaderConformance):
+    """For a format whose checksums cover every byte."""
+
+    def checked_files(self, sample):
+        """Return the files in which damage must be noticed."""
+        raise NotImplementedError
 
     def assert_noticed(self, sample, file, good):
         with pytest.raises(tk.CorruptCheckpointError) as caught:
@@ -122,6 +133,7 @@ class WriterConformance:
     format: str
     dtypes = (*dtypes.ITEM_SIZES, "string")
     compression = None
+    keys = ("../../up", "/root", "a\\b", "CON", "é😀", "a\nb\x1b", "A", "a", "x" * 600)
 
     @pytest.fixture
     def path(self, tmp_path):
@@ -153,8 +165,7 @@ class WriterConformance:
         self.assert_holds(path, arrays | {f"big{k}": v for k, v in arrays.items()})
 
     def test_any_text_is_a_key_and_none_is_a_file_name(self, path, tmp_path):
-        keys = ["../../up", "/root", "a\\b", "CON", "é😀", "a\nb\x1b", "A", "a", "x" * 600]
-        arrays = {key: random_tensor("int32", (40,), n) for n, key in enumerate(keys)}
+        arrays = {key: random_tensor("int32", (40,), n) for n, key in enumerate(self.keys)}
         self.save(path, arrays)
         self.assert_holds(path, arrays)
         assert os.listdir(tmp_path) == ["new"]
@@ -195,7 +206,7 @@ class WriterConformance:
         assert snapshot(tmp_path) == before
 
     def test_replacing_needs_overwrite_and_leaves_no_old_data(self, path, tmp_path):
-        old, new = {"old": random_tensor("int64", (300,))}, {"new": np.arange(3)}
+        old, new = {"old": random_tensor("int64", (3000,))}, {"new": np.arange(3)}
         self.save(path, old)
         with pytest.raises(tk.CheckpointExistsError, match="overwrite"):
             self.save(path, new)

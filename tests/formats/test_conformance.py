@@ -1,15 +1,18 @@
+import itertools
+
 import pytest
 
 import tensorkeep as tk
 from tensorkeep.formats.bundle.entries import DTYPE_NUMBERS
 from tensorkeep.formats.registry import format_names, get_format
-from tests.formats.conformance import ReaderConformance, WriterConformance
-from tests.support import case
+from tensorkeep.formats.safetensors.reader import DTYPES
+from tests.formats.conformance import ChecksumConformance, ReaderConformance, WriterConformance
+from tests.support import DATA, Case, case
 
 SAMPLES = ["tf-all-dtypes", "tf-strings", "tf2-max-shard-size", "tf2-tables-iterator"]
 
 
-class TestBundleReader(ReaderConformance):
+class TestBundleReader(ChecksumConformance):
     format = "tf-bundle"
 
     @pytest.fixture(params=[*SAMPLES, "tf1-adam-partitioned", "tf-odd-shapes-and-names"])
@@ -28,7 +31,7 @@ class TestSavedModelReader(TestBundleReader):
         return case("tf2-saved-model").copied_to(tmp_path / "sample")
 
 
-class TestNativeReader(ReaderConformance):
+class TestNativeReader(ChecksumConformance):
     format = "native"
 
     @pytest.fixture(params=[*((name, None) for name in SAMPLES), ("tf2-max-shard-size", "zstd")])
@@ -56,10 +59,89 @@ class TestCompressedNativeWriter(TestNativeWriter):
     compression = "zstd"
 
 
+class ForeignReader(ReaderConformance):
+    """Over every sample of the format in tests/data."""
+
+    def __init_subclass__(cls):
+        cases = (Case(path.parent) for path in sorted(DATA.glob("*/expected.json")))
+        names = [each.folder.name for each in cases if each.expected["format"] == cls.format]
+        assert names
+
+        @pytest.fixture(params=names)
+        def sample(self, request, tmp_path):
+            return case(request.param).copied_to(tmp_path / "sample")
+
+        cls.sample = sample
+
+
+class TestV1Reader(ForeignReader):
+    format = "tf-v1"
+
+
+class TestSafetensorsReader(ForeignReader):
+    format = "safetensors"
+
+
+class TestNpzReader(ForeignReader):
+    format = "npz"
+
+
+class TestHdf5Reader(ForeignReader):
+    format = "hdf5"
+
+
+class TestKeras2Reader(ForeignReader):
+    format = "keras-h5"
+
+
+class TestKeras3Reader(ForeignReader):
+    format = "keras-weights-h5"
+
+
+class TestKerasZipReader(ForeignReader):
+    format = "keras-zip"
+
+
+class TestTorchReader(ForeignReader):
+    format = "torch"
+
+
+class TestOrbaxReader(ForeignReader):
+    format = "orbax"
+
+
+class TestSealedReader(ReaderConformance):
+    """The files that we write in other formats, with strings, variants and a graph in them."""
+
+    @pytest.fixture(params=itertools.product(SAMPLES[1:], ["safetensors", "npz", "hdf5"]), ids=str)
+    def sample(self, request, tmp_path, small_blocks):
+        name, self.format = request.param
+        sample = case(name).copied_to(tmp_path / "sample")
+        tk.convert(sample.path, sample.folder / "file", format=self.format)
+        sample.expected["open"] = "file"
+        return sample
+
+
+class TestSafetensorsWriter(WriterConformance):
+    format = "safetensors"
+    dtypes = (*DTYPES.values(), "string")
+
+
+class TestNpzWriter(WriterConformance):
+    format = "npz"
+
+
+class TestHdf5Writer(WriterConformance):
+    format = "hdf5"
+    keys = tuple(key for key in WriterConformance.keys if key != "/root")
+
+
 def test_every_format_inherits_the_suite():
     def covered(suite):
         classes = (each for each in globals().values() if isinstance(each, type))
         return {getattr(each, "format", None) for each in classes if issubclass(each, suite)}
 
     assert set(format_names()) <= covered(ReaderConformance)
-    assert {n for n in format_names() if get_format(n).writable} <= covered(WriterConformance)
+    # The layouts of Keras are written by the HDF5 writer, and only from a template.
+    writers = {name for name in format_names() if get_format(name).writable}
+    assert writers - {"keras-h5", "keras-weights-h5"} <= covered(WriterConformance)

@@ -1,0 +1,79 @@
+"""HDF5 files, through h5py: plain ones, the two layouts of Keras, and `.keras` archives."""
+
+from __future__ import annotations
+
+from tensorkeep.formats.files import FileFormat
+from tensorkeep.formats.hdf5 import layouts
+from tensorkeep.formats.index import Index
+from tensorkeep.formats.reader import Reader
+from tensorkeep.formats.sources import PinnedFile
+from tensorkeep.formats.storage import Storage
+from tensorkeep.formats.writer import WriteOptions, Writer
+
+__all__: list[str] = []
+
+_MAGIC = b"\x89HDF\r\n\x1a\n"
+
+
+class _Hdf5(FileFormat):
+    name = layouts.PLAIN
+    writable = True
+
+    def recognises(self, storage: Storage, path: str, head: bytes) -> bool:
+        return any(head.startswith(_MAGIC, at) for at in (0, 512, 1024, 2048))
+
+    def name_for(self, index: Index) -> str:
+        return layouts.layout_of(index.tensors, index.origin.attributes)
+
+    def open_file(self, file: PinnedFile) -> Reader:
+        from tensorkeep.formats.hdf5.reader import open_file
+
+        return open_file(file)
+
+    def check(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> None:
+        from tensorkeep.formats.hdf5.writer import check
+
+        check(storage, path, self.name, index, options)
+
+    def create(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> Writer:
+        from tensorkeep.formats.hdf5.writer import Hdf5Writer
+
+        self.check(storage, path, index, options)
+        return Hdf5Writer(storage, path, index, options)
+
+
+class _Layout(_Hdf5):
+    """Only h5py can tell a layout, so the plain format finds these files and then names them."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def locate(self, storage: Storage, path: str) -> list[str]:
+        return []
+
+    def delete(self, storage: Storage, path: str) -> None:
+        HDF5.delete(storage, path)
+
+
+class _KerasZip(FileFormat):
+    name = "keras-zip"
+
+    def recognises(self, storage: Storage, path: str, head: bytes) -> bool:
+        if not head.startswith(b"PK\x03\x04"):
+            return False
+        from tensorkeep.formats.zips import member_names
+
+        if head[30 : 30 + int.from_bytes(head[26:28], "little")].endswith(b".npy"):
+            return False
+        return "model.weights.h5" in member_names(PinnedFile(storage, path))
+
+    def open_file(self, file: PinnedFile) -> Reader:
+        from tensorkeep.formats.hdf5.reader import open_archive
+
+        return open_archive(file)
+
+
+HDF5 = _Hdf5()
+KERAS_H5 = _Layout(layouts.KERAS_2)
+KERAS_WEIGHTS_H5 = _Layout(layouts.KERAS_3)
+KERAS_ZIP = _KerasZip()

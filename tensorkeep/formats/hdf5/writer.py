@@ -1,0 +1,183 @@
+"""Write HDF5, in the layout that the index's origin describes if it describes one.
+
+h5py can swallow a failed write and crash the process later. So it writes only the structure, to
+memory, with room left for each tensor; we copy that to the staged file and fill in the values.
+"""
+
+from __future__ import annotations
+
+import io
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+import h5py
+import numpy as np
+
+from tensorkeep import dtypes
+from tensorkeep.errors import InvalidArgumentError
+from tensorkeep.formats.file_writer import FileWriter, check_file
+from tensorkeep.formats.hdf5 import layouts
+from tensorkeep.formats.index import Index
+from tensorkeep.formats.seal import Seal
+from tensorkeep.formats.storage import Storage
+from tensorkeep.formats.writer import WriteOptions
+from tensorkeep.tensors import TensorInfo
+from tensorkeep.text import is_utf8
+from tensorkeep.tree import MAX_DEPTH
+
+_PAGE_BYTES = 4096
+_MAX_RANK = 32
+
+
+def check(storage: Storage, path: str, format: str, index: Index, options: WriteOptions) -> None:
+    found = layouts.layout_of(index.tensors, index.origin.attributes)
+    if format not in (layouts.PLAIN, found):
+        wanted = "model.weights.h5" if format == layouts.KERAS_3 else "model.h5"
+        raise InvalidArgumentError(
+            f"{path}: Keras loads only a file that is laid out as its model is, and these keys are "
+            f"not in the layout {format}. Nothing was written. Call save_weights({wanted!r}) on "
+            "the untrained model and give that file as --like; or, for plain HDF5 or a template "
+            "of Keras 2, end the path with just .h5.",
+            path=path,
+        )
+    problems = {}
+    groups = {key[:at] for key in index.tensors for at, char in enumerate(key) if char == "/"}
+    for key, info in index.tensors.items():
+        parts = key.split("/")
+        if {"", "."} & set(parts) or "\0" in key or not is_utf8(key) or len(parts) > MAX_DEPTH:
+            problems[key] = "it cannot be an HDF5 path. Rename it."
+        elif key in groups:
+            problems[key] = "it would be both a dataset and the group of other keys. Rename it."
+        elif len(info.shape) > _MAX_RANK:
+            problems[key] = f"HDF5 has no more than {_MAX_RANK} axes. Reshape it."
+    check_file(storage, path, format, options, problems)
+
+
+class _Structure(io.RawIOBase):
+    """A sparse file in memory, which remembers the writes that have not been copied yet."""
+
+    def __init__(self) -> None:
+        self.pending: list[tuple[int, bytes]] = []
+        self.size = 0
+        self._pages: dict[int, bytearray] = defaultdict(lambda: bytearray(_PAGE_BYTES))
+        self._position = 0
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self.size)[whence]
+        return self._position
+
+    def truncate(self, size: int | None = None) -> int:
+        self.size = self._position if size is None else size
+        return self.size
+
+    def _move(self, buffer: memoryview, *, writing: bool) -> int:
+        done = 0
+        while done < len(buffer):
+            number, start = divmod(self._position + done, _PAGE_BYTES)
+            page = memoryview(self._pages[number])[start : start + len(buffer) - done]
+            if writing:
+                page[:] = buffer[done : done + len(page)]
+            else:
+                buffer[done : done + len(page)] = page
+            done += len(page)
+        self._position += done
+        return done
+
+    def readinto(self, buffer: Any) -> int:
+        return self._move(memoryview(buffer).cast("B"), writing=False)
+
+    def write(self, data: Any) -> int:
+        data = bytes(data)
+        self.pending.append((self._position, data))
+        self.size = max(self.size, self._position + len(data))
+        return self._move(memoryview(data), writing=True)
+
+
+class Hdf5Writer(FileWriter):
+    def __init__(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> None:
+        self._structure = _Structure()
+        self._file: Any = None
+        super().__init__(storage, path, index, options)
+        with self._beginning():
+            self._place(0, ())
+            # The file format of HDF5 1.8 checksums its structure, and takes large attributes.
+            self._file = h5py.File(self._structure, "w", libver=("v108", "v108"))
+            for key, info in index.tensors.items():
+                if info.itemsize is not None:
+                    self._places[key] = 0, self._reserve(key, info)
+            self._file.flush()
+            self._copy_structure()
+
+    def _reserve(self, key: str, info: TensorInfo) -> int:
+        properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        properties.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+        properties.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
+        properties.set_obj_track_times(False)
+        opaque = info.dtype not in dtypes.NUMPY
+        stored = h5py.h5t.py_create(np.dtype(f"V{info.itemsize}" if opaque else info.dtype), True)
+        space = h5py.h5s.create_simple(info.shape)
+        dataset = h5py.Dataset(h5py.h5d.create(self._file.id, None, stored, space, properties))
+        self._file[key] = dataset
+        if opaque:
+            dataset.attrs["dtype"] = info.dtype  # As Keras 3 does for bfloat16.
+        return int(dataset.id.get_offset() or 0)
+
+    def _copy_structure(self) -> None:
+        with self._stage.local.edit(self._stage.file(0)) as file:
+            for offset, data in self._structure.pending:
+                file.seek(offset)
+                file.write(data)
+        self._structure.pending.clear()
+
+    def _commit(self) -> None:
+        carried = {}
+        for key, values in self._strings.items():
+            is_text = self.index.tensors[key].dtype == dtypes.STRING
+            if is_text and not any(b"\0" in element for element in values.flat):
+                self._file.create_dataset(key, data=values, dtype=h5py.string_dtype())
+            else:
+                carried[key] = values
+        self._add_attributes()
+        index = replace(self.index, origin=replace(self.index.origin, attributes={}))
+        for name, text in Seal(index, self._tiles, carried).entries().items():
+            self._file.attrs[name] = np.bytes_(text.encode())
+        self._file.close()
+        self._copy_structure()
+        local, staged = self._stage.local, self._stage.file(0)
+        if (local.size(staged) or 0) < self._structure.size:
+            with local.edit(staged) as file:
+                file.seek(self._structure.size - 1)
+                file.write(b"\0")
+        self._publish(0, self.path)
+        self._finish()
+
+    def _add_attributes(self) -> None:
+        for path, found in self.index.origin.attributes.items():
+            try:
+                exists = not path or path in self._file
+                node = self._file[path or "/"] if exists else self._file.create_group(path)
+                for name, (kind, shape, values) in found.items():
+                    node.attrs[name] = _attribute(kind, values).reshape(shape)
+            except (ValueError, TypeError, LookupError, AttributeError, OSError) as error:
+                raise InvalidArgumentError(
+                    f"{self.path}: the source's attributes of {path!r} cannot be written "
+                    f"({error}). Nothing was written. Convert from the original file.",
+                    path=self.path,
+                ) from error
+
+    def _abort(self) -> None:
+        try:
+            if self._file is not None:
+                self._file.close()
+        finally:
+            super()._abort()
+
+
+def _attribute(kind: str, values: Any) -> Any:
+    if kind == "text":
+        raw = [value.encode("utf-8", "surrogateescape") for value in values]
+        return np.array(raw, h5py.string_dtype())
+    if kind == "bytes":
+        return np.array([value.encode("latin-1") for value in values], "S")
+    return np.frombuffer(bytes.fromhex(values), kind)

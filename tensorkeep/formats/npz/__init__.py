@@ -1,0 +1,40 @@
+"""NumPy's npz: a zip archive of `.npy` files. Pickled arrays are neither read nor written."""
+
+from __future__ import annotations
+
+from tensorkeep.formats.files import FileFormat
+from tensorkeep.formats.index import Index
+from tensorkeep.formats.reader import Reader
+from tensorkeep.formats.sources import PinnedFile
+from tensorkeep.formats.storage import Storage
+from tensorkeep.formats.writer import WriteOptions, Writer
+
+__all__: list[str] = []
+
+
+class _Npz(FileFormat):
+    name = "npz"
+    writable = True
+
+    def recognises(self, storage: Storage, path: str, head: bytes) -> bool:
+        if head.startswith(b"PK\x03\x04"):  # By the first member, which a cut file still has.
+            return head[30 : 30 + int.from_bytes(head[26:28], "little")].endswith(b".npy")
+        return head.startswith(b"PK\x05\x06")
+
+    def open_file(self, file: PinnedFile) -> Reader:
+        from tensorkeep.formats.npz.reader import open_file
+
+        return open_file(file)
+
+    def check(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> None:
+        from tensorkeep.formats.npz.writer import check
+
+        check(storage, path, index, options)
+
+    def create(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> Writer:
+        from tensorkeep.formats.npz.writer import NpzWriter
+
+        return NpzWriter(storage, path, index, options)
+
+
+NPZ = _Npz()

@@ -1,0 +1,159 @@
+"""Read an npz archive.
+
+NumPy would list a member that held our seal, so the seal lies between the last member and the
+directory, where zip readers do not look. The archive's comment says where.
+"""
+
+from __future__ import annotations
+
+import io
+import re
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tensorkeep import dtypes
+from tensorkeep.errors import UnsupportedFormatError
+from tensorkeep.executor import Task
+from tensorkeep.formats import limits, seal
+from tensorkeep.formats.index import Index, Origin
+from tensorkeep.formats.reader import Reader, ReadItem, damage, scatter
+from tensorkeep.formats.sources import PinnedFile, blaming
+from tensorkeep.formats.spans import Span, SpanReader, c_strides
+from tensorkeep.formats.zips import Archive, Member
+from tensorkeep.regions import Region
+from tensorkeep.tensors import TensorInfo
+from tensorkeep.text import bullets
+
+#: The seal's offset, length and checksum.
+COMMENT = b"tensorkeep %016x %016x %s"
+_PLACE = rb" ([0-9a-f]{16}) ([0-9a-f]{16}) ([0-9a-f]{8})\Z"
+#: NumPy's own limit for a header, and the bytes before one.
+_MAX_NPY_HEADER = 10_000 + 12
+
+
+def _start_of(member: Member, file: PinnedFile, size: int) -> bytes:
+    """Pass by the checksum where that can be done, so that damage to one array spares the rest."""
+    return (
+        file.read(member.start, min(size, member.size)) if member.is_stored else member.peek(size)
+    )
+
+
+class _Array:
+    """What the header of a `.npy` member says."""
+
+    def __init__(self, member: Member, file: PinnedFile) -> None:
+        self.member = member
+        start = _start_of(member, file, 256)
+        if start[6:7] != b"\1" or int.from_bytes(start[8:10], "little") > 246:
+            start = _start_of(member, file, _MAX_NPY_HEADER)
+        stream, npy = io.BytesIO(start), np.lib.format
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                major, _ = npy.read_magic(stream)
+                parse = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
+                shape, self.fortran, self.dtype = parse(stream)
+            self.shape = TensorInfo("uint8", shape).shape
+        except Exception as error:  # NumPy lets through whatever Python's parser raises.
+            problem = f"its member {member.name!r} is no NumPy array ({error!s:.100})"
+            raise damage(member.path, problem) from error
+        self.offset = stream.tell()
+        if 0 in self.shape:  # No later read would check it.
+            member.peek(_MAX_NPY_HEADER)
+
+    def check_size(self, info: TensorInfo) -> None:
+        stored = self.member.size - self.offset
+        if stored != info.size * self.dtype.itemsize or not limits.can_expand(
+            stored, 8 * info.size
+        ):
+            problem = f"{stored:,} bytes cannot be {self.dtype} of shape {self.shape}"
+            raise damage(self.member.path, problem)
+
+
+class _Reader(SpanReader):
+    flat = True
+
+    def __init__(self, path: str, index: Index, arrays: Mapping[str, _Array]) -> None:
+        spans = {
+            key: Span(
+                array.member,
+                array.offset,
+                c_strides(array.shape[::-1])[::-1] if array.fortran else None,
+                big_endian=array.dtype.byteorder == ">",
+            )
+            for key, array in arrays.items()
+            if index.tensors[key].itemsize
+        }
+        super().__init__("npz", path, index, spans)
+        self._arrays = arrays
+
+    def nbytes(self, key: str) -> int:
+        return self._arrays[key].member.size - self._arrays[key].offset
+
+    def other_tasks(self, items: Sequence[ReadItem]) -> Iterable[Task]:
+        for item in items:
+            nbytes = self.nbytes(item.key)
+            yield Task.of(partial(self._fill_strings, item), nbytes, 3 * nbytes)
+
+    def _fill_strings(self, item: ReadItem) -> None:
+        array, data = self._arrays[item.key], bytearray(self.nbytes(item.key))
+        with blaming(item.key):
+            array.member.read_into(array.offset, memoryview(data))
+        try:
+            if array.dtype.kind == "U":  # NumPy trusts these to be characters.
+                data.decode("utf-32-be" if array.dtype.byteorder == ">" else "utf-32-le")
+            order: Any = "F" if array.fortran else "C"
+            values = dtypes.as_strings(np.ndarray(array.shape, array.dtype, data, order=order))
+        except ValueError as error:
+            raise damage(self.path, f"some text is not Unicode ({error})", [item.key]) from error
+        scatter(values, Region.whole(array.shape), [item])
+
+
+def open_file(file: PinnedFile) -> Reader:
+    archive = Archive(file)
+    sealed = _seal_of(archive)
+    saved = sealed.index.tensors if sealed else {}
+    arrays, tensors, problems = {}, {}, {}
+    for name, member in archive.members.items():
+        key = name.removesuffix(".npy")
+        if key == name:
+            problems[key] = "it is not an array"
+            continue
+        with blaming(key):
+            arrays[key] = array = _Array(member, file)
+            if (dtype := _dtype_name(array.dtype, saved.get(key))) is None:
+                pickled = "it is pickled, and loading it could run code"
+                problems[key] = pickled if array.dtype.hasobject else f"its dtype is {array.dtype}"
+                continue
+            tensors[key] = TensorInfo(dtype, array.shape)
+            array.check_size(tensors[key])
+    if problems:
+        lines = bullets(f"{key!r}: {problem}" for key, problem in problems.items())
+        raise UnsupportedFormatError(
+            f"{file.path}: these members cannot be read:{lines}Save it again with arrays of plain "
+            "numbers or text. A dtype of V2 is usually bfloat16, which NumPy does not record.",
+            path=file.path,
+            keys=problems,
+        )
+    reader = _Reader(file.path, Index(tensors, origin=Origin(format="npz")), arrays)
+    return reader if sealed is None else seal.SealedReader(reader, sealed, sealed.index)
+
+
+def _dtype_name(dtype: np.dtype[Any], saved: TensorInfo | None) -> str | None:
+    if dtype.kind == "V" and saved and saved.itemsize == dtype.itemsize:
+        return saved.dtype
+    return None if dtype.hasobject else dtypes.dtype_name(dtype)
+
+
+def _seal_of(archive: Archive) -> seal.Seal | None:
+    file = archive.file
+    place = re.search(_PLACE, file.read(max(file.size - 64, 0), min(file.size, 64)))
+    if place is None and not archive.comment.startswith(b"tensorkeep"):
+        return None
+    if place is None:
+        raise damage(file.path, "the end of this zip archive is cut short or damaged")
+    text = file.read(int(place[1], 16), int(place[2], 16)).decode("latin-1")
+    return seal.parse_seal({seal.TEXT: text, seal.CHECKSUM: place[3].decode()}, file.path)

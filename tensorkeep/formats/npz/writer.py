@@ -1,0 +1,101 @@
+"""Write an npz archive. Its members must follow one another, so the values are spooled first."""
+
+from __future__ import annotations
+
+import io
+import zipfile
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from tensorkeep import dtypes
+from tensorkeep.dtypes import Array
+from tensorkeep.formats import seal
+from tensorkeep.formats.file_writer import FileWriter, check_file
+from tensorkeep.formats.index import Index
+from tensorkeep.formats.npz.reader import COMMENT
+from tensorkeep.formats.storage import OutputFile, Storage
+from tensorkeep.formats.writer import WriteOptions, refuse_contents
+from tensorkeep.text import is_utf8
+from tensorkeep.tree import other_leaves
+
+
+def check(storage: Storage, path: str, index: Index, options: WriteOptions) -> None:
+    problems = {}
+    for key in index.tensors:
+        if "\0" in key or not is_utf8(key) or len(key.encode()) > 4000:
+            problems[key] = "it cannot be a name in a zip archive. Rename it."
+        elif key.endswith(".npy") and key.removesuffix(".npy") in index.tensors:
+            problems[key] = "NumPy would take it for the key without the ending. Rename it."
+    check_file(storage, path, "npz", options, problems)
+
+
+class _Output(io.RawIOBase):
+    def __init__(self, file: OutputFile) -> None:
+        self._file = file
+        self._position = 0
+
+    def write(self, data: Any) -> int:
+        self._file.write(data)
+        self._position += len(data)
+        return len(data)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (self._position if whence == io.SEEK_CUR else 0)
+        self._file.seek(self._position)
+        return self._position
+
+
+class NpzWriter(FileWriter):
+    def __init__(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> None:
+        check(storage, path, index, options)
+        super().__init__(storage, path, index, options)
+        with self._beginning():
+            self._place("spool", index.tensors)
+
+    def _commit(self) -> None:
+        infos = self.index.tensors
+        carried = {
+            key: values
+            for key, values in self._strings.items()
+            if infos[key].dtype != dtypes.STRING or not _fits_fixed_width(values)
+        }
+        entries = seal.Seal(self.index, self._tiles, carried).entries()
+        with self._stage.local.create(self._stage.file(0)) as file:
+            output = _Output(file)
+            with zipfile.ZipFile(output, "w") as archive:
+                for key in (key for key in infos if key not in carried):
+                    self._add(archive, key)
+                if archive.filelist:
+                    text = entries[seal.TEXT].encode()
+                    place = (output.tell(), len(text), entries[seal.CHECKSUM].encode())
+                    archive.comment = COMMENT % place
+                    archive.start_dir += output.write(text)
+                elif infos or self.index.metadata or any(map(other_leaves, self.index.tree)):
+                    problem = "NumPy opens no archive that has this and no array. Add an array."
+                    refuse_contents(self.path, "npz", dict.fromkeys(infos or ["the tree"], problem))
+        self._publish(0, self.path)
+        self._finish()
+
+    def _add(self, archive: zipfile.ZipFile, key: str) -> None:
+        info = self.index.tensors[key]
+        parts: Iterable[bytes]
+        if info.itemsize is None:
+            padded = np.array(self._strings[key].ravel().tolist(), "S")
+            descr, parts = padded.dtype.str, [padded.tobytes()]
+        else:
+            descr = info.numpy_dtype.str if info.dtype in dtypes.NUMPY else f"|V{info.itemsize}"
+            parts = self._spooled(self._places[key][1], info.nbytes or 0)
+        header = {"descr": descr, "fortran_order": False, "shape": info.shape}
+        with archive.open(zipfile.ZipInfo(key + ".npy"), "w", force_zip64=True) as member:
+            np.lib.format.write_array_header_1_0(member, header)
+            for part in parts:
+                member.write(part)
+
+
+def _fits_fixed_width(values: Array) -> bool:
+    """NumPy pads with NULs, so it would lose any at the end, and one long string pads all."""
+    lengths = [len(element) for element in values.flat]
+    modest = max(lengths, default=0) * len(lengths) <= max(1 << 20, 16 * sum(lengths))
+    return modest and not any(element.endswith(b"\0") for element in values.flat)

@@ -1,0 +1,51 @@
+"""safetensors: one file, or shards under `model.safetensors.index.json`.
+
+u64 length of the header | the header, a JSON object | every tensor's elements, with no gaps
+"""
+
+from __future__ import annotations
+
+import re
+
+from tensorkeep.formats.files import FileFormat
+from tensorkeep.formats.index import Index
+from tensorkeep.formats.reader import Reader
+from tensorkeep.formats.sources import PinnedFile
+from tensorkeep.formats.storage import Storage
+from tensorkeep.formats.writer import WriteOptions, Writer
+
+__all__: list[str] = []
+
+INDEX_SUFFIX = ".index.json"
+
+
+class _Safetensors(FileFormat):
+    name = "safetensors"
+    writable = True
+
+    def recognises(self, storage: Storage, path: str, head: bytes) -> bool:
+        # By the header's first entry, so that a file with a false length is still known.
+        return bool(re.match(rb'(?s).{5}\0{3}\s*\{|.{8}\{"[^"]*": ?\{ ?"', head))
+
+    def locate(self, storage: Storage, path: str) -> list[str]:
+        if path.endswith(".safetensors") and storage.kind(path) is None:
+            path += INDEX_SUFFIX  # The path that a sharded save was given.
+        return super().locate(storage, path)
+
+    def open_file(self, file: PinnedFile) -> Reader:
+        from tensorkeep.formats.safetensors.reader import open_file
+
+        return open_file(file)
+
+    def check(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> None:
+        from tensorkeep.formats.safetensors.writer import check
+
+        check(storage, path, index, options)
+
+    def create(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> Writer:
+        from tensorkeep.formats.safetensors.writer import SafetensorsWriter
+
+        return SafetensorsWriter(storage, path, index, options)
+
+
+SAFETENSORS = _Safetensors()

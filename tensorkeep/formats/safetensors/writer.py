@@ -1,0 +1,184 @@
+"""Write safetensors. The header's length is known beforehand, so values go straight to their place.
+
+Strings travel in the first header, whose length is then not known: that file's values are spooled.
+Shards never overwrite those that the present index names. They take names of their own, the index
+switches to them, and where files can be linked it then switches again, to the usual names.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from tensorkeep.errors import CheckpointError, CheckpointWarning
+from tensorkeep.executor import batches
+from tensorkeep.formats import shards
+from tensorkeep.formats.file_writer import FileWriter, check_file
+from tensorkeep.formats.files import files_of
+from tensorkeep.formats.index import Index, Origin
+from tensorkeep.formats.safetensors import INDEX_SUFFIX
+from tensorkeep.formats.safetensors.reader import DTYPES, METADATA, plain_metadata
+from tensorkeep.formats.seal import Seal, Shard
+from tensorkeep.formats.storage import Storage
+from tensorkeep.formats.writer import WriteOptions, refuse_contents
+from tensorkeep.text import is_utf8
+
+_CODES = {name: code for code, name in DTYPES.items()}
+#: The safetensors library reads no longer header.
+_MAX_HEADER_BYTES = 100_000_000
+_DEFAULT_SHARD_BYTES = 5_000_000_000
+
+
+def check(storage: Storage, path: str, index: Index, options: WriteOptions) -> None:
+    problems = {}
+    for key, info in index.tensors.items():
+        if info.itemsize is not None and info.dtype not in _CODES:
+            problems[key] = f"safetensors has no {info.dtype} with whole bytes. Cast it."
+        elif key == METADATA or not is_utf8(key):
+            problems[key] = "it cannot be a safetensors key. Rename it."
+    single = path.removesuffix(INDEX_SUFFIX)
+    check_file(storage, single, "safetensors", options, problems)
+    check_file(storage, single + INDEX_SUFFIX, "safetensors", options, {})
+
+
+class SafetensorsWriter(FileWriter):
+    def __init__(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> None:
+        check(storage, path, index, options)
+        self._single = path.removesuffix(INDEX_SUFFIX)
+        wants_index = path != self._single
+        limit = options.max_shard_bytes or (_DEFAULT_SHARD_BYTES if wants_index else 1 << 63)
+        sizes = {k: size for k, v in index.tensors.items() if (size := v.nbytes) is not None}
+        # The widest elements come first, which keeps each of them aligned.
+        self._groups = [
+            sorted(keys, key=lambda key: -(index.tensors[key].itemsize or 0))
+            for keys, _ in batches(sizes, sizes.__getitem__, limit)
+        ] or [[]]
+        sharded = bool(sizes) and (wants_index or len(self._groups) > 1)
+        self._save = os.urandom(8).hex() if sharded else None
+        self._spools = len(sizes) < len(index.tensors)
+        self._placed: list[str] = []
+        super().__init__(storage, self._single + INDEX_SUFFIX * sharded, index, options)
+        with self._beginning():
+            for number, keys in enumerate(self._groups):
+                if number == 0 and self._spools:
+                    self._place("spool", keys)
+                    self._place(0, ())
+                else:
+                    self._place(number, keys, len(self._header(number)))
+
+    def _seal(self, number: int) -> Seal:
+        index, ours = self.index, set(self._groups[number])
+        carried = self._strings if number == 0 else {}
+        if self._save is None:
+            return Seal(index, self._tiles, carried)
+        tensors = {k: info for k, info in index.tensors.items() if k in ours or k in carried}
+        shard = Shard(self._save, len(self._groups), [] if number else list(index.tensors))
+        if number:
+            index = Index({}, (), index.metadata, Origin(framework=index.origin.framework))
+        return Seal(replace(index, tensors=tensors), self._tiles, carried, shard)
+
+    def _header(self, number: int) -> bytes:
+        entries = plain_metadata(self.index) | self._seal(number).entries()
+        header: dict[str, Any] = {METADATA: entries}
+        offset = 0
+        for key in self._groups[number]:
+            info = self.index.tensors[key]
+            bounds = [offset, offset := offset + (info.nbytes or 0)]
+            header[key] = {"dtype": _CODES[info.dtype], "shape": info.shape, "data_offsets": bounds}
+        text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+        text += b" " * (-len(text) % 8)
+        if len(text) > _MAX_HEADER_BYTES:
+            problem = "the header, which holds strings too, would be over the limit of 100 MB."
+            culprits = list(self._strings) or [METADATA]
+            refuse_contents(self.path, "safetensors", dict.fromkeys(culprits, problem))
+        return len(text).to_bytes(8, "little") + text
+
+    def _nbytes(self, keys: Sequence[str]) -> int:
+        return sum(self.index.tensors[key].nbytes or 0 for key in keys)
+
+    def _commit(self) -> None:
+        storage, stage = self._storage, self._stage
+        for number, keys in enumerate(self._groups):
+            with stage.local.edit(stage.file(number)) as file:
+                file.write(self._header(number))
+                if number == 0 and self._spools:
+                    for data in self._spooled(0, self._nbytes(keys)):
+                        file.write(data)
+        with storage.lock(os.path.dirname(self.path), wait=True):
+            check(storage, self.path, Index({}), self.options)
+            old = self._present_files()
+            if self._save is None:
+                self._publish(0, self.path)
+            else:
+                self._publish_shards()
+                storage.remove(self._single)  # Until it goes, the path still means that file.
+                storage.sync([os.path.dirname(self.path)])
+            try:
+                if self._placed and self._placed != self._usual_paths():
+                    old += self._take_usual_names(old)
+                for path in old:
+                    if path != self.path and path not in self._placed:
+                        storage.remove(path)
+            except CheckpointError as error:
+                message = f"{self.path} was saved, but some old files remain: {error}"
+                warnings.warn(message, CheckpointWarning, stacklevel=2)
+        self._finish()
+
+    def _present_files(self) -> list[str]:
+        """Return the index that is at the path, and those of its shards that are named after it."""
+        index, stem = self._single + INDEX_SUFFIX, self._single.removesuffix(".safetensors")
+        if self._storage.kind(index) != "file":
+            return []
+        with suppress(ValueError):  # A damaged index is replaced like any other.
+            return [
+                f for f in files_of(self._storage, index) if f == index or f.startswith(stem + "-")
+            ]
+        return [index]
+
+    def _usual_paths(self, mark: str = "") -> list[str]:
+        stem, count = self._single.removesuffix(".safetensors"), len(self._groups)
+        return [f"{stem}-{n + 1:05d}-of-{count:05d}{mark}.safetensors" for n in range(count)]
+
+    def _publish_shards(self) -> None:
+        paths = self._usual_paths()
+        if any(map(self._storage.kind, paths)):
+            paths = self._usual_paths(f".{self._save}")
+        for number, path in enumerate(paths):
+            self._placed.append(path)
+            self._stage.publish(number, path, replace=True)
+        self._publish_index(paths)
+
+    def _take_usual_names(self, old: Sequence[str]) -> list[str]:
+        """Return the names that are no longer needed."""
+        storage, usual, link = self._storage, self._usual_paths(), self._stage.file("link")
+        if any(storage.kind(path) and path not in old for path in usual):
+            return []
+        for placed, path in zip(self._placed, usual, strict=True):
+            if not storage.link(placed, link):
+                return []
+            storage.publish(link, path, replace=True)
+        self._publish_index(usual)
+        unneeded, self._placed = self._placed, usual
+        return unneeded
+
+    def _publish_index(self, paths: Sequence[str]) -> None:
+        names = map(os.path.basename, paths)
+        files = {key: name for keys, name in zip(self._groups, names, strict=True) for key in keys}
+        metadata = {"total_size": self._nbytes(list(files)), shards.SAVE_ID: self._save}
+        text = json.dumps({"metadata": metadata, "weight_map": files}, indent=2) + "\n"
+        with self._stage.local.create(self._stage.file("index")) as file:
+            file.write(text.encode())
+        self._publish("index", self.path)
+
+    def _abort(self) -> None:
+        with suppress(CheckpointError):
+            named = self._present_files() if self._placed else []
+            for path in self._placed:
+                if path not in named:
+                    self._storage.remove(path)
+        super()._abort()
