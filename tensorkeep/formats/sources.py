@@ -44,13 +44,14 @@ class PinnedFile:
             with storage.open(path) as file:
                 self.size = file.size
                 self._version = file.version()
+                self._first = file
         except FileNotFoundError as error:
             raise damage(path, "this file is missing") from error
 
     @contextmanager
     def opened(self) -> Iterator[InputFile]:
         try:
-            with self.storage.open(self.path) as file:
+            with self.storage.reopen(self._first) as file:
                 try:
                     yield file
                 finally:

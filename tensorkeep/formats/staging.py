@@ -28,6 +28,8 @@ class Stage:
         self._folder = os.path.join(self._parent, self._prefix + os.urandom(8).hex())
         try:
             self.local.claim_directory(self._folder, self._locks)
+            if storage.remote:  # Everyone shares the temporary folder.
+                os.chmod(self._folder, 0o700)
         except BaseException:
             self.close()
             raise

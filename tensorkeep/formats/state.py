@@ -78,7 +78,7 @@ def resolve(
     for first in range(len(parts) - 1, max(-1, len(parts) - 65), -1):
         if parts[first] == ".." or os.path.splitdrive(parts[first])[0]:
             break
-        tails.append(os.path.join(directory, *parts[first:]))
+        tails.append(storage.join(directory, *parts[first:]))
     if (
         is_relative(written)
         and len(parts) > 1

@@ -15,7 +15,7 @@ import stat
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, partial
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from tensorkeep.errors import (
     CheckpointError,
@@ -26,6 +26,9 @@ from tensorkeep.errors import (
 )
 from tensorkeep.executor import Executor, Task
 from tensorkeep.formats.checksums import Bytes, crc32c
+
+_T = TypeVar("_T")
+_R = TypeVar("_R")
 
 PathLike = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 #: The arguments of an fsspec file system. A local path has no use for them.
@@ -44,21 +47,35 @@ _NEXT_STEPS = {
 
 
 def storage_for(path: PathLike, options: StorageOptions = None) -> tuple[Storage, str]:
-    """Return the storage that holds `path`, and the path as text."""
+    """Return the storage that holds `path`, and the path as text, less any secrets of a URL."""
     if sys.byteorder != "little":
         raise UnsupportedFormatError("tensorkeep runs on little-endian machines only.")
     if not isinstance(path, str | bytes | os.PathLike):
         raise InvalidTypeError(f"A path must be text, bytes or path-like, not {path!r:.60}.")
     text = os.fsdecode(path)
     if not text or "\0" in text:
-        raise InvalidArgumentError(f"{text!r} is not a path.")
-    if re.match(r"[A-Za-z][\w+.-]+(://|::)", text):
-        raise UnsupportedFormatError(
-            f"{text}: this release reads and writes local paths only, not URLs. "
-            "Copy the files to a disk, or mount the store.",
-            path=text,
+        raise InvalidArgumentError("A path can neither be empty nor hold a null character.")
+    if local := re.match(r"(?i)(?:file|local)://(?:localhost(?=/))?(.+)", text, re.DOTALL):
+        text = _of_file_url(local[1])
+    elif re.match(r"([A-Za-z][\w+.-]+::)*[A-Za-z][\w+.-]+://", text):
+        from tensorkeep.formats.remote import remote_storage
+
+        return remote_storage(text, options)
+    elif (lost := re.match(r"(s3|gs|https?|memory):/", text)) and not os.path.isdir(lost[0]):
+        raise InvalidArgumentError(
+            f"A URL that begins {lost[0]} has lost a slash, as it does in a pathlib.Path. "
+            f"Pass it as text that begins {lost[0]}/."
         )
     return Storage(), os.path.expanduser(text)
+
+
+def _of_file_url(path: str) -> str:
+    """pathlib escapes the characters of a file URL and fsspec does not, so take either."""
+    from urllib.request import url2pathname
+
+    folder = os.path.dirname(path)
+    literal = os.path.lexists(path) or ("%" in folder and os.path.isdir(folder))
+    return path if literal or re.search("[?#]|%00", path) else url2pathname(path)
 
 
 @contextlib.contextmanager
@@ -166,6 +183,11 @@ def _write_back() -> Callable[[int], object]:
 class Storage:
     """The local file system. Relative paths keep their meaning if the process changes directory."""
 
+    #: Remote storage has no locks, links or cheap renames, and a directory need not be made first.
+    remote = False
+    #: How many threads suit work that waits on this storage. With 0 the executor chooses.
+    threads = 0
+
     def __init__(self) -> None:
         try:
             self._base = os.getcwd()
@@ -178,6 +200,24 @@ class Storage:
     def canonical(self, path: str) -> str:
         """Return the one spelling that all paths to the same place share, for comparing them."""
         return os.path.realpath(self.absolute(path))
+
+    def join(self, directory: str, *names: str) -> str:
+        """As os.path.join, for a path that a user may be given and may open again."""
+        return os.path.join(directory, *names)
+
+    def each(self, action: Callable[[_T], _R], items: Iterable[_T]) -> list[_R]:
+        """Map `action` over `items`, side by side where each would wait for an answer."""
+        results: dict[int, _R] = {}
+
+        def work(number: int, item: _T) -> None:
+            results[number] = action(item)
+
+        tasks = (Task.of(partial(work, *pair)) for pair in enumerate(items))
+        Executor(threads=self.threads or 1).run(tasks)
+        return [results[number] for number in range(len(results))]
+
+    def check_writable(self, path: str) -> None:
+        """Raise if this kind of storage can only be read."""
 
     @contextlib.contextmanager
     def remembering(self) -> Iterator[None]:
@@ -246,6 +286,10 @@ class Storage:
             raise FileNotFoundError(path)
         with _doing("read", path, (FileNotFoundError,)):
             return InputFile(path, io.FileIO(self.absolute(path)))
+
+    def reopen(self, file: InputFile) -> InputFile:
+        """Open a file again. Whether it is still the same shows in `version`, after a read."""
+        return self.open(file.path)
 
     def read(self, path: str, limit: int) -> bytes:
         """Return the first `limit` bytes of a file, or all of a shorter one."""

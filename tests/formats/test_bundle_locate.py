@@ -128,12 +128,10 @@ def test_a_near_miss_lists_what_is_nearby(run, inner, hint):
         tk.open(run.parent / inner)
 
 
-def test_other_files_and_urls_are_refused(tmp_path):
+def test_other_files_are_refused(tmp_path):
     (tmp_path / "notes.index").write_text("hello")
     with pytest.raises(tk.UnsupportedFormatError, match="tf-bundle"):
         tk.open(tmp_path / "notes.index")
-    with pytest.raises(tk.UnsupportedFormatError, match="local paths"):
-        tk.save("memory://model", {})
 
 
 def test_a_lost_subfolder_is_never_replaced_in_silence(run):

@@ -27,7 +27,7 @@ def data_path(prefix: str, shard: int, shards: int) -> str:
 def data_files(storage: Storage, prefix: str) -> list[str]:
     folder, base = os.path.split(prefix)
     pattern = re.compile(re.escape(base) + _DATA)
-    return [os.path.join(folder, name) for name in storage.names(folder) if pattern.fullmatch(name)]
+    return [prefix + name[len(base) :] for name in storage.names(folder) if pattern.fullmatch(name)]
 
 
 def exists(storage: Storage, prefix: str) -> bool:
@@ -65,7 +65,7 @@ def prefixes(storage: Storage, path: str) -> list[str]:
 
 def listed(storage: Storage, directory: str) -> list[str]:
     names = (name for name in storage.names(directory) if name.endswith(".index"))
-    found = (os.path.join(directory, name.removesuffix(".index")) for name in names)
+    found = (storage.join(directory, name.removesuffix(".index")) for name in names)
     return sorted((prefix for prefix in found if exists(storage, prefix)), key=natural_order)
 
 
@@ -85,7 +85,7 @@ def _in_directory(storage: Storage, directory: str) -> list[str]:
 
 
 def _of_saved_model(storage: Storage, directory: str) -> list[str]:
-    prefix = os.path.join(directory, "variables", "variables")
+    prefix = storage.join(directory, "variables", "variables")
     if exists(storage, prefix):
         return [prefix]
     _refuse_lost_index(storage, prefix)

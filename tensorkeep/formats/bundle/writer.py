@@ -3,16 +3,18 @@
 The data is staged in a hidden folder. A data file's name holds the number of shards, so files of
 another count can be put beside the old ones unseen, and one rename of the index switches to them.
 When the count is the same, the save goes by way of one more, empty, shard and then switches again.
+
+Remote storage has no locks, so there a save claims a count that is free, by creating its first
+data file exclusively, and afterwards deletes only the files of the index that it replaced.
 """
 
 from __future__ import annotations
 
 import itertools
 import os
-import re
 import warnings
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 
 from tensorkeep import protos
@@ -23,6 +25,7 @@ from tensorkeep.formats.bundle.entries import Entries, Piece
 from tensorkeep.formats.bundle.table import build_table, read_table
 from tensorkeep.formats.checksums import masked
 from tensorkeep.formats.index import Index
+from tensorkeep.formats.staging import Stage
 from tensorkeep.formats.storage import OutputFile, Storage
 from tensorkeep.formats.writer import Block, WriteOptions, Writer, already_exists, refuse_contents
 from tensorkeep.regions import Region
@@ -33,7 +36,6 @@ _SLICEABLE = {
     *("bool", "int8", "int16", "int32", "int64", "uint8", "qint8", "qint32", "quint8"),
     *("bfloat16", "float32", "float64", "complex64", "complex128"),
 }
-_STAGED_FILE = re.compile(r"\d+|link|index")
 
 
 def check(storage: Storage, prefix: str, index: Index, options: WriteOptions) -> None:
@@ -51,7 +53,9 @@ def check(storage: Storage, prefix: str, index: Index, options: WriteOptions) ->
     if options.compression is not None:
         problems[options.compression] = "a bundle has no compression. Leave it off."
     refuse_contents(prefix, "tf-bundle", problems)
-    _check_target(storage, prefix, overwrite=options.overwrite)
+    storage.check_writable(prefix)
+    with storage.remembering():
+        _check_target(storage, prefix, overwrite=options.overwrite)
 
 
 def _check_target(storage: Storage, prefix: str, *, overwrite: bool) -> None:
@@ -75,21 +79,18 @@ class BundleWriter(Writer):
         check(storage, prefix, index, options)
         super().__init__(prefix, index, options)
         self._storage = storage
-        self._directory, base = os.path.split(prefix)
-        self._stage_prefix = f".{base[:100]}.staging-"
-        self._stage = os.path.join(self._directory, self._stage_prefix + os.urandom(8).hex())
+        self._directory = os.path.dirname(prefix)
         self._ends = [0] * (max(options.shards.values(), default=0) + 1)
         self._cursors: dict[tuple[str, Region], _Cursor] = {}
         self._pieces = {key: self._lay_out(key) for key in index.tensors}
         #: The data files that were last put in place, and the shard count in their names.
         self._placed: list[str] = []
         self._placed_count = 0
-        self._locks = ExitStack()
-        self._made = storage.make_directories(self._directory)
+        self._index_sent = False
+        self._stage = Stage(storage, prefix)
         try:
-            storage.claim_directory(self._stage, self._locks)
             for shard in range(len(self._ends)):
-                storage.create(self._staged(shard)).close()
+                self._stage.local.create(self._stage.file(shard)).close()
         except BaseException:
             self.abort()
             raise
@@ -99,9 +100,6 @@ class BundleWriter(Writer):
         if (info.tf_dtype or info.dtype) in _SLICEABLE:
             return super().pieces(key)
         return [Region.whole(info.shape)]
-
-    def _staged(self, name: int | str) -> str:
-        return os.path.join(self._stage, str(name))
 
     def _lay_out(self, key: str) -> list[_Cursor]:
         """Reserve room for a tensor, so that threads can write side by side. Strings come last."""
@@ -123,7 +121,7 @@ class BundleWriter(Writer):
     def _write(self, blocks: Sequence[Block]) -> None:
         placed = ((self._cursors[block.key, block.region], block) for block in blocks)
         for shard, group in itertools.groupby(placed, lambda pair: pair[0].shard):
-            with self._storage.edit(self._staged(shard)) as file:
+            with self._stage.local.edit(self._stage.file(shard)) as file:
                 for cursor, block in group:
                     self._append(file, cursor, block)
 
@@ -146,31 +144,33 @@ class BundleWriter(Writer):
         storage, count = self._storage, len(self._ends)
         pieces = {key: [each.piece() for each in found] for key, found in self._pieces.items()}
         described = Entries(count, self.index, pieces)
-        storage.sync([*map(self._staged, range(count)), *map(os.path.dirname, self._made)])
+        if storage.remote:
+            self._commit_unlocked(described)
+        else:
+            self._commit_locked(described)
+        self._stage.close()
+
+    def _commit_locked(self, described: Entries) -> None:
+        storage, count = self._storage, described.shards
+        storage.sync(map(self._stage.file, range(count)))
         with storage.lock(self._directory, wait=True):
             _check_target(storage, self.path, overwrite=self.options.overwrite)
             detour = _shard_count(storage, self.path) == count
             self._switch(replace(described, shards=count + detour))
-            try:
+            with self._tidying():
                 # Without hard links the empty shard stays, which TensorFlow does not mind.
-                if detour and self._can_link():
+                if detour and storage.link(self._placed[0], self._stage.file("link")):
                     self._switch(described)
-                self._clear_up()
-            except CheckpointError as error:
-                message = f"{self.path} was saved, but some old files remain: {error}"
-                warnings.warn(message, CheckpointWarning, stacklevel=2)
-        self._abort()
-
-    def _can_link(self) -> bool:
-        first = locate.data_path(self.path, 0, len(self._ends) + 1)
-        return self._storage.link(first, self._staged("link"))
+                for path in locate.data_files(storage, self.path):
+                    if path not in self._placed:
+                        storage.remove(path)
 
     def _switch(self, described: Entries) -> None:
         """Put the data under the names for `described.shards`, then commit an index for them."""
         storage, count = self._storage, described.shards
         sources, self._placed, self._placed_count = self._placed, [], count
         for shard in range(count):
-            staged = self._staged(shard)
+            staged = self._stage.file(shard)
             if sources:
                 storage.link(sources[shard], staged)  # If this fails, so does the rename.
             elif shard == len(self._ends):
@@ -179,31 +179,67 @@ class BundleWriter(Writer):
             self._placed.append(locate.data_path(self.path, shard, count))
             storage.rename(staged, self._placed[-1])
         storage.sync([self._directory])
-        with storage.create(self._staged("index")) as file:
-            file.write(build_table(entries.records(described)))
-        storage.publish(self._staged("index"), locate.index_path(self.path), replace=True)
+        self._publish_index(described, replace=True)
 
-    def _clear_up(self) -> None:
-        storage = self._storage
-        for path in locate.data_files(storage, self.path):
-            if path not in self._placed:
-                storage.remove(path)
-        for name in storage.names(self._directory or os.curdir):
-            if re.fullmatch(re.escape(self._stage_prefix) + "[0-9a-f]{16}", name):
-                with storage.lock(os.path.join(self._directory, name), wait=False) as abandoned:
-                    if abandoned:
-                        _delete_stage(storage, os.path.join(self._directory, name))
+    def _publish_index(self, described: Entries, *, replace: bool) -> None:
+        with self._stage.local.create(self._stage.file("index")) as file:
+            file.write(build_table(entries.records(described)))
+        self._index_sent = True
+        self._stage.publish("index", locate.index_path(self.path), replace=replace)
+
+    def _commit_unlocked(self, described: Entries) -> None:
+        storage, overwrite = self._storage, self.options.overwrite
+        _check_target(storage, self.path, overwrite=overwrite)
+        count = self._claim_count(described.shards)
+        for shard in range(described.shards, count):
+            self._stage.local.create(self._stage.file(shard)).close()
+        self._placed = [locate.data_path(self.path, shard, count) for shard in range(count)]
+        for shard in range(1, count):
+            self._stage.publish(shard, self._placed[shard], replace=True)
+        old_count, old_files = _committed_files(storage, self.path)
+        try:
+            self._publish_index(replace(described, shards=count), replace=overwrite)
+        except FileExistsError:
+            # A request that was sent twice is refused because of its own first copy.
+            if _shard_count(storage, self.path) != count:
+                self._index_sent = False
+                raise already_exists(self.path) from None
+        with self._tidying():
+            if old_count not in (count, _shard_count(storage, self.path)):
+                for path, version in reversed(old_files.items()):  # The claim goes last.
+                    if _version(storage, path) == version:
+                        storage.remove(path)
+
+    def _claim_count(self, count: int) -> int:
+        """Upload the first data file under the lowest count, from `count` on, that is free."""
+        while True:
+            # An index that has lost its data must not come to name ours.
+            if count != _shard_count(self._storage, self.path):
+                with suppress(FileExistsError):
+                    self._stage.publish(0, locate.data_path(self.path, 0, count), replace=False)
+                    return count
+                if not self.options.overwrite:
+                    raise already_exists(self.path)
+            count += 1
+
+    @contextmanager
+    def _tidying(self) -> Iterator[None]:
+        try:
+            yield
+            self._stage.sweep()
+        except CheckpointError as error:
+            message = f"{self.path} was saved, but some old files remain: {error}"
+            warnings.warn(message, CheckpointWarning, stacklevel=2)
 
     def _abort(self) -> None:
         storage = self._storage
-        with self._locks, suppress(CheckpointError):
-            _delete_stage(storage, self._stage)
+        with closing(self._stage), suppress(CheckpointError):
+            if storage.remote and self._index_sent:
+                return  # An index that was not acknowledged may still arrive.
             with storage.lock(self._directory, wait=True):
-                if _shard_count(storage, self.path) != self._placed_count:
-                    for path in self._placed:  # No index names them.
+                if self._placed and _shard_count(storage, self.path) != self._placed_count:
+                    for path in reversed(self._placed):  # No index names them.
                         storage.remove(path)
-            for directory in self._made:
-                storage.remove_if_empty(directory)
 
 
 class _Cursor:
@@ -229,11 +265,20 @@ def _shard_count(storage: Storage, prefix: str) -> int | None:
         return None
 
 
-def _delete_stage(storage: Storage, stage: str) -> None:
-    if not storage.is_link(stage):
-        for name in filter(_STAGED_FILE.fullmatch, storage.names(stage)):
-            storage.remove(os.path.join(stage, name))
-        storage.remove_if_empty(stage)
+def _version(storage: Storage, path: str) -> object:
+    with suppress(FileNotFoundError), storage.open(path) as file:
+        return file.version()
+    return None
+
+
+def _committed_files(storage: Storage, prefix: str) -> tuple[int | None, dict[str, object]]:
+    """Return the present index's count, and the version of each data file that it names."""
+    count = _shard_count(storage, prefix)
+    ending = f"-of-{count or 0:05d}"
+    paths = [path for path in locate.data_files(storage, prefix) if path.endswith(ending)]
+    versions = {path: _version(storage, path) for path in paths}
+    # Otherwise the count was given up meanwhile, and these may be the files of a save under way.
+    return (count, versions) if count and _shard_count(storage, prefix) == count else (None, {})
 
 
 def delete(storage: Storage, prefix: str) -> None:

@@ -32,6 +32,9 @@ class _Native(Format):
     def unmistakable(self, storage: Storage, path: str) -> str:
         return folders.manifest_path(path)
 
+    def saved_at(self, storage: Storage, path: str) -> float:
+        return storage.modified(folders.manifest_path(path) if storage.remote else path)
+
     def open(self, storage: Storage, path: str) -> Reader:
         from tensorkeep.formats.native.reader import NativeReader
 

@@ -13,6 +13,7 @@ from tensorkeep.text import printable
 
 METADATA_FILE = "zarr.json"
 COMPRESSIONS = (None, "zstd")
+ZSTD_LEVEL = 3
 #: tensorstore's limit.
 MAX_RANK = 32
 #: A chunk is read whole, so this bounds what a manifest can make us allocate.
@@ -65,7 +66,8 @@ class ZarrArray:
     def metadata(self) -> dict[str, Any]:
         codecs: list[Any] = [{"name": "bytes", "configuration": {"endian": "little"}}]
         if self.compression:
-            codecs.append({"name": "zstd", "configuration": {"level": 3, "checksum": False}})
+            settings = {"level": ZSTD_LEVEL, "checksum": False}
+            codecs.append({"name": "zstd", "configuration": settings})
         zero: Any = {"bool": False, "complex64": [0, 0], "complex128": [0, 0]}.get(self.dtype, 0)
         return {
             "zarr_format": 3,

@@ -1,7 +1,8 @@
-"""Two engines that move bytes in and out of the same chunk files.
+"""The engines that move bytes in and out of the same chunk files.
 
-Uncompressed chunks go straight between arrays and files; tensorstore handles compressed ones.
-Both report the CRC-32C of a chunk's decoded bytes, which the caller compares with the manifest.
+On a disk, uncompressed chunks go straight between arrays and files, and tensorstore handles
+compressed ones. A remote chunk travels whole, in one request, and is encoded here.
+All report the CRC-32C of a chunk's decoded bytes, which the caller compares with the manifest.
 """
 
 from __future__ import annotations
@@ -10,15 +11,19 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import numpy as np
 
-from tensorkeep.errors import FailedPreconditionError, StorageError
+from tensorkeep.errors import StorageError
 from tensorkeep.formats.checksums import crc32c
-from tensorkeep.formats.native.arrays import ZarrArray
+from tensorkeep.formats.native.arrays import ZSTD_LEVEL, ZarrArray
 from tensorkeep.formats.storage import InputFile, Storage
+from tensorkeep.formats.stores import reason, tensorstore_for
 from tensorkeep.regions import Shape
+
+if TYPE_CHECKING:
+    from tensorkeep.formats.remote.storage import RemoteStorage
 
 _TRAILER_BYTES = 4
 #: A zstd block of 4 bytes gives at most 128 KiB.
@@ -43,6 +48,8 @@ class Chunks(Protocol):
 
 
 def chunks_of(storage: Storage, folder: str, array: ZarrArray) -> Chunks:
+    if storage.remote:
+        return RemoteChunks(storage, folder, array)
     engine = TensorStoreChunks if array.compression else DirectChunks
     return engine(storage, folder, array)
 
@@ -108,9 +115,6 @@ class DirectChunks(_Engine):
 class TensorStoreChunks(_Engine):
     """tensorstore is shown the array as bytes, so no dtype of its own can alter a bit."""
 
-    #: The process that first used tensorstore, whose forked children it would abort.
-    _owner: int | None = None
-
     def write(self, cell: Shape, data: memoryview) -> int:
         padded = np.zeros(self._array.chunk_bytes, np.uint8)
         padded[: len(data)] = np.frombuffer(data, np.uint8)
@@ -120,7 +124,7 @@ class TensorStoreChunks(_Engine):
         except ValueError as error:
             path = self._path(cell)
             raise StorageError(
-                f"{path}: could not write: {_reason(error)}. Check the disk.", path=path
+                f"{path}: could not write: {reason(error)}. Check the disk.", path=path
             ) from error
         return crc32c(padded.data)
 
@@ -144,26 +148,18 @@ class TensorStoreChunks(_Engine):
         try:
             return memoryview(chunk.read().result().reshape(-1))
         except ValueError as error:
-            raise BadChunkError(f"this chunk cannot be decoded ({_reason(error)})") from error
+            raise BadChunkError(f"this chunk cannot be decoded ({reason(error)})") from error
 
     def _open(self, cell: Shape) -> Any:
         """Return a view of one whole chunk, padding included."""
-        if TensorStoreChunks._owner not in (None, os.getpid()):
-            raise FailedPreconditionError(
-                f"{self._folder}: compressed data needs tensorstore, which cannot run in a process "
-                "forked after its first use. Start workers with 'spawn', or leave compression off.",
-                path=self._folder,
-            )
-        TensorStoreChunks._owner = os.getpid()
-        import tensorstore
-
+        tensorstore = tensorstore_for(self._folder)
         array = self._array
         sides = (*array.chunk_shape[:-1], array.chunk_shape[-1] * array.itemsize)
         shape = tuple(side * count for side, count in zip(sides, array.grid, strict=True))
-        directory = os.path.realpath(self._storage.absolute(self._folder))
+        kvstore = self._storage.kvstore(os.path.join(self._folder, array.name))
         spec = {
             "driver": "zarr3",
-            "kvstore": {"driver": "file", "path": os.path.join(directory, array.name, "")},
+            "kvstore": kvstore,
             "metadata": replace(array, dtype="uint8", shape=shape, chunk_shape=sides).metadata(),
             # By default a missing chunk reads as zeros, and a chunk of zeros is not stored.
             "fill_missing_data_reads": False,
@@ -171,18 +167,68 @@ class TensorStoreChunks(_Engine):
             "context": {"file_io_sync": False},  # The commit syncs everything.
         }
         try:
-            if os.sep != "\\" and "\\" in directory:
-                raise ValueError("it would take a backslash for a slash")
+            if kvstore is None:
+                raise ValueError("it would misread it")
             store = tensorstore.open(spec, open=True, assume_metadata=True).result()
         except (ValueError, TypeError, RuntimeError) as error:
             raise StorageError(
-                f"{self._folder}: tensorstore cannot use this path ({_reason(error)}). "
+                f"{self._folder}: tensorstore cannot use this path ({reason(error)}). "
                 "Compressed data needs a path in UTF-8 with no backslash.",
                 path=self._folder,
             ) from error
         return store[tuple(slice(i * n, i * n + n) for i, n in zip(cell, sides, strict=True))]
 
 
-def _reason(error: Exception) -> str:
-    """Drop the source locations and specs that tensorstore appends in brackets."""
-    return str(error).split(" [")[0]
+class RemoteChunks(DirectChunks):
+    """Fetching and decoding are apart, so a failure of the network is never taken for damage."""
+
+    @property
+    def _remote(self) -> RemoteStorage:
+        return cast("RemoteStorage", self._storage)
+
+    def write(self, cell: Shape, data: memoryview) -> int:
+        stored = b"".join([data, bytes(self._array.chunk_bytes - len(data))])
+        checksum = trailer = crc32c(stored)
+        if self._array.compression:
+            import cramjam
+
+            stored = bytes(cramjam.zstd.compress(stored, level=ZSTD_LEVEL))
+            trailer = crc32c(stored)
+        stored += trailer.to_bytes(_TRAILER_BYTES, "little")
+        self._remote.write_chunk(self._path(cell), stored)
+        return checksum
+
+    def read(self, cell: Shape, out: memoryview) -> int:
+        decoded, checksum = self._decode(cell)
+        out[:] = decoded[: len(out)]
+        return checksum
+
+    def read_span(self, cell: Shape, offset: int, out: memoryview) -> None:
+        if self._array.compression:
+            out[:] = self._decode(cell)[0][offset : offset + len(out)]
+        else:
+            super().read_span(cell, offset, out)
+
+    def _decode(self, cell: Shape) -> tuple[memoryview, int]:
+        size = self._array.chunk_bytes
+        try:  # zstd adds less than this to data that it cannot compress.
+            stored = memoryview(self._remote.read_chunk(self._path(cell), size + size // 64 + 1024))
+        except FileNotFoundError as error:
+            raise BadChunkError("this chunk is missing") from error
+        check_file_size(self._array, len(stored))
+        body = stored[:-_TRAILER_BYTES]
+        checksum = crc32c(body)
+        if checksum != int.from_bytes(stored[-_TRAILER_BYTES:], "little"):
+            raise BadChunkError("this chunk fails its checksum")
+        if not self._array.compression:
+            return body, checksum
+        import cramjam
+
+        decoded = np.empty(size, np.uint8)
+        try:
+            count = cramjam.zstd.decompress_into(body, decoded)
+        except cramjam.DecompressionError as error:
+            raise BadChunkError(f"this chunk cannot be decoded ({error})") from error
+        if count != size:
+            raise BadChunkError(f"this chunk decodes to {count} bytes, not {size}")
+        return decoded.data, crc32c(decoded.data)

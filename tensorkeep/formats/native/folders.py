@@ -2,6 +2,9 @@
 
 Each save fills a data folder of its own and holds a lock on it until it has committed or failed.
 A folder that nobody locks and the manifest does not name can therefore never be needed again.
+
+Where there are no locks, the staged manifest stands for one. It is a folder's first file and leaves
+only once the commit is over, after which nothing can make the manifest name that folder again.
 """
 
 from __future__ import annotations
@@ -19,6 +22,9 @@ from tensorkeep.text import quoted
 MANIFEST = "tensorkeep.json"
 #: tensorstore stages a chunk under the suffix .__lock.
 _ARRAY_FILE = re.compile(r"zarr\.json|c(\.\d+)*(\.__lock)?")
+
+#: The folders of this process's failed saves, which a lost connection kept it from deleting.
+given_up: set[str] = set()
 
 
 def manifest_path(path: str) -> str:
@@ -78,24 +84,32 @@ def _was_committed(storage: Storage, path: str, folder: str) -> bool:
 def sweep(storage: Storage, path: str, replaced: str | None) -> None:
     """Delete the data that was replaced, and what killed saves left behind."""
     for name in data_folders(storage, path):
-        with storage.lock(os.path.join(path, name), wait=False) as abandoned:
-            # Where there are no locks, only a folder that was once committed is known to be idle.
-            if (abandoned or name == replaced) and name != live_folder(storage, path):
-                delete_folder(storage, os.path.join(path, name))
+        folder = os.path.join(path, name)
+        with storage.lock(folder, wait=False) as abandoned:
+            idle = (
+                abandoned
+                or name in given_up
+                or _was_committed(storage, path, name)
+                or (name == replaced and not storage.names(folder))
+            )
+            # In this order: a folder that is not yet idle may be committed at any moment.
+            if idle and name != live_folder(storage, path):
+                delete_folder(storage, folder)
 
 
 def delete_folder(storage: Storage, folder: str) -> None:
     """Delete the files that we write, by name. Anything else stays, and no link is followed."""
     if storage.is_link(folder):
         return
-    for name in storage.names(folder):
-        child = os.path.join(folder, name)
-        if ARRAY_NAME.fullmatch(name) and not storage.is_link(child):
-            for file in filter(_ARRAY_FILE.fullmatch, storage.names(child)):
-                storage.remove(os.path.join(child, file))
-            storage.remove_if_empty(child)
+    children = (os.path.join(folder, n) for n in storage.names(folder) if ARRAY_NAME.fullmatch(n))
+    arrays = [child for child in children if not storage.is_link(child)]
+    listed = zip(arrays, storage.each(storage.names, arrays), strict=True)
+    files = (os.path.join(a, n) for a, names in listed for n in names if _ARRAY_FILE.fullmatch(n))
+    storage.each(storage.remove, files)
+    storage.each(storage.remove_if_empty, arrays)
     storage.remove(manifest_path(folder))
     storage.remove_if_empty(folder)
+    given_up.discard(os.path.basename(folder))
 
 
 def folder_to_replace(storage: Storage, path: str) -> str | None:

@@ -132,10 +132,9 @@ def _array_json(stored: StoredArray) -> dict[str, Any]:
 
 def _document(storage: Storage, path: str) -> dict[str, Any]:
     try:
-        with storage.open(path) as file:
-            if file.size > MAX_BYTES:
-                raise damage(path, "the manifest is over the limit of 1 GiB")
-            data = file.read(0, file.size)
+        if (storage.size(path) or 0) > MAX_BYTES:
+            raise damage(path, "the manifest is over the limit of 1 GiB")
+        data = storage.read(path, MAX_BYTES)
     except (FileNotFoundError, EOFError) as error:
         raise damage(path, "the manifest is missing or cut short") from error
     if data[:_ENVELOPE_BYTES] != _envelope(data[_ENVELOPE_BYTES:]):

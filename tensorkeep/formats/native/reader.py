@@ -56,9 +56,12 @@ class NativeReader(Reader):
             chunks = self._chunks([self._whole(location.array)], None)
         else:
             chunks = self._chunks(location, region)
-        for array, cell, _ in chunks:
-            with self._blaming(array, cell, [key]):
-                check_file_size(array, self._storage.size(chunk_path(self._folder, array, cell)))
+        self._storage.each(partial(self._check_chunk_size, key), chunks)
+
+    def _check_chunk_size(self, key: str, chunk: tuple[ZarrArray, Shape, Region]) -> None:
+        array, cell, _ = chunk
+        with self._blaming(array, cell, [key]):
+            check_file_size(array, self._storage.size(chunk_path(self._folder, array, cell)))
 
     def _whole(self, name: str) -> Piece:
         return Piece(name, Region.whole(self._array(name).shape))

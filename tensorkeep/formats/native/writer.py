@@ -38,7 +38,9 @@ def check(storage: Storage, path: str, options: WriteOptions) -> None:
         raise InvalidArgumentError(
             f"{path}: {options.compression!r} is not a compression. Use 'zstd' or None.", path=path
         )
-    folders.check_target(storage, path, overwrite=options.overwrite)
+    storage.check_writable(path)
+    with storage.remembering():
+        folders.check_target(storage, path, overwrite=options.overwrite)
 
 
 class NativeWriter(Writer):
@@ -56,7 +58,7 @@ class NativeWriter(Writer):
             if not self._is_packed(key):
                 self._lay_out(key)
         self._locks = ExitStack()
-        self._publishing = False
+        self._publishing = self._refused = False
         self._made = storage.make_directories(path)
         try:
             storage.claim_directory(self._folder, self._locks)
@@ -136,7 +138,11 @@ class NativeWriter(Writer):
             target = folders.manifest_path(self.path)
             storage.publish(staged, target, replace=self.options.overwrite)
         except FileExistsError:
-            raise already_exists(self.path) from None
+            # A request that was sent twice is refused because of its own first copy.
+            if folders.folder_to_replace(storage, self.path) != self._name:
+                self._refused = True
+                raise already_exists(self.path) from None
+            storage.remove(staged)
         self._locks.close()
         try:
             folders.sweep(storage, self.path, replaced)
@@ -145,6 +151,10 @@ class NativeWriter(Writer):
             warnings.warn(message, CheckpointWarning, stacklevel=2)
 
     def _abort(self) -> None:
+        if not self._publishing:
+            folders.given_up.add(self._name)
+        elif self._storage.remote and not self._refused:
+            return  # A manifest that was sent and not acknowledged may still arrive.
         # If anything here fails the folder stays, for the next save to sweep.
         with self._locks, suppress(CheckpointError):
             if not self._publishing or folders.live_folder(self._storage, self.path) != self._name:
