@@ -89,7 +89,7 @@ def test_numbers_and_none_are_in_the_tree():
 def test_a_conversion_decodes_a_large_chunk_once(monkeypatch, tmp_path):
     decoded, read = [], StoredArray.read
     monkeypatch.setattr("tensorkeep.formats.orbax.reader.BLOCK_BYTES", 96)
-    monkeypatch.setattr(StoredArray, "read", lambda *call: decoded.append(call) or read(*call))
+    monkeypatch.setattr(StoredArray, "read", lambda *call: decoded.append(call[:2]) or read(*call))
     tk.convert(MADE[2].path, tmp_path / "native")
     assert sum(region.size for array, region in decoded if array.info.shape == (40, 24)) == 960
     assert_tensors(tmp_path / "native", MADE[2].expected["tensors"])

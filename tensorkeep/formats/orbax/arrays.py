@@ -88,8 +88,8 @@ class StoredArray:
         return math.prod((*rows, *self.info.shape[1:])) * self._itemsize
 
     def memory_bytes(self, region: Region) -> int:
-        """Chunks are held as they are stored, decoded and copied out."""
-        return 3 * max(region.size * self._itemsize, self._chunk_bytes)
+        """Chunks are held both as they are stored and decoded."""
+        return 2 * max(region.size * self._itemsize, self._chunk_bytes)
 
     def groups(self, region: Region) -> Iterator[Region]:
         """Give the boxes of whole chunks, a block's worth each, that `region` meets."""
@@ -119,8 +119,10 @@ class StoredArray:
                 stacklevel=2,
             )
 
-    def read(self, region: Region) -> Array:
-        """Return a region that has been checked."""
+    def read(self, region: Region, out: Array | None = None) -> Array:
+        """Return a region that has been checked, in `out` or in a new array."""
+        if out is None:
+            out = np.empty(region.shape, self.info.numpy_dtype)
         tensorstore = tensorstore_for(self._store.folder)
         keys = [key for key in self._chunk_keys(region) if self._size(key) is not None]
         spec = {
@@ -138,7 +140,7 @@ class StoredArray:
         try:
             opened = tensorstore.open(spec, **options).result()
             box = tuple(map(slice, region.start, region.stop))
-            values: Array = np.asarray(opened[box].read().result())
+            tensorstore.array(out, copy=False, write=True).write(opened[box]).result()
         except ValueError as error:
             # If the storage is at fault rather than the bytes, this says so.
             for key in keys:
@@ -146,7 +148,7 @@ class StoredArray:
             path = self._store.path(keys[0]) if len(keys) == 1 else self._store.folder
             problem = f"a chunk of {self._prefix[:-1]!r} cannot be decoded ({reason(error)})"
             raise damage(path, problem) from error
-        return values
+        return out
 
     def _size(self, key: str) -> int | None:
         if key not in self._sizes and (size := self._store.size(key)) is not None:

@@ -26,7 +26,7 @@ from tensorkeep.formats.orbax.arrays import StoredArray, new_context
 from tensorkeep.formats.orbax.stores import Database, Files, read_small
 from tensorkeep.formats.orbax.structure import Stored
 from tensorkeep.formats.parts import stream_parts
-from tensorkeep.formats.reader import Reader, ReadItem, damage, scatter
+from tensorkeep.formats.reader import Reader, ReadItem, damage, filling, scatter
 from tensorkeep.formats.sources import PinnedFile, blaming
 from tensorkeep.formats.storage import Storage
 from tensorkeep.regions import BLOCK_BYTES, Region
@@ -202,7 +202,11 @@ class OrbaxReader(Reader):
                 yield Task.of(partial(self._deliver, key, box, meeting), nbytes, memory)
 
     def _deliver(self, key: str, region: Region, items: Sequence[ReadItem]) -> None:
-        scatter(self._decode(key, region), region, items)
+        if key in self._held:
+            scatter(region.view(self._held[key]), region, items)
+            return
+        with filling(region, items) as out:
+            self._decode(key, region, out)
 
     def stream(self, key: str, regions: Sequence[Region]) -> Iterator[Array]:
         if not self.is_sequential(key) or len(regions) == 1:
@@ -210,10 +214,8 @@ class OrbaxReader(Reader):
         items = (self.item(key, region) for region in regions)
         return stream_parts(items, self._arrays[key].groups, partial(self._decode, key))
 
-    def _decode(self, key: str, region: Region) -> Array:
-        if key in self._held:
-            return region.view(self._held[key])
+    def _decode(self, key: str, region: Region, out: Array | None = None) -> Array:
         # Another save may take the folder's place, and no checksum would tell its chunks from ours.
         with self._pinned.opened(), blaming(key):
             self._arrays[key].check(region)
-            return self._arrays[key].read(region)
+            return self._arrays[key].read(region, out)
