@@ -9,7 +9,7 @@ from typing import Any
 from tensorkeep.dtypes import Array, dtype_name
 from tensorkeep.errors import CorruptCheckpointError, InvalidArgumentError, InvalidTypeError
 from tensorkeep.executor import Executor
-from tensorkeep.formats import Index
+from tensorkeep.formats import Index, Reader
 from tensorkeep.formats.finding import open_reader
 from tensorkeep.formats.memory import MemoryReader
 from tensorkeep.formats.reader import damage
@@ -44,7 +44,12 @@ def save(
     """
     options = write_options(overwrite, compression, max_shard_size)
     target = Target.at(path, format, options, storage_options)
-    where = target.path
+    copy(reader_of(tree, metadata, target.path), target, Executor())
+    announce(target)
+
+
+def reader_of(tree: object, metadata: Mapping[Any, Any] | None, where: str) -> Reader:
+    """Return a reader that lends the tree's values. `where` begins any error."""
     if metadata is not None and not isinstance(metadata, Mapping):
         kind = type(metadata).__name__
         raise InvalidTypeError(f"{where}: metadata must be a dict, not {kind}.", path=where)
@@ -62,8 +67,7 @@ def save(
             path=where,
             keys=[GRAPH_KEY],
         ) from error
-    copy(reader, target, Executor())
-    announce(target)
+    return reader
 
 
 def _value_of(leaf: object) -> Array | None:

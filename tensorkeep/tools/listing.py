@@ -1,15 +1,12 @@
-"""What `inspect` and `convert` print."""
+"""What `inspect` prints."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tensorkeep.saver.opened import OpenCheckpoint
-from tensorkeep.text import byte_size, counted, printable, quoted, tensors_and_size
-
-if TYPE_CHECKING:
-    from tensorkeep.saver.conversion import ConvertReport
+from tensorkeep.text import byte_size, counted, printable
 
 
 def describe(checkpoint: OpenCheckpoint, names: Mapping[str, str]) -> dict[str, Any]:
@@ -63,18 +60,3 @@ def table(listing: Mapping[str, Any]) -> Iterator[str]:
         f"Total: {counted(totals['tensors'], 'tensor')}, "
         f"{counted(totals['elements'], 'element')}, {byte_size(totals['bytes'])}"
     )
-
-
-def conversion(report: ConvertReport, *, dry_run: bool) -> Iterator[str]:
-    if dry_run:
-        for key, how in report.plan.items():
-            info = report.tensors[key]
-            yield printable(f"{key}  {info.dtype} {list(info.shape)}  <-  {how}")
-    for key, reason in report.kept.items():
-        yield printable(f"Kept the template's value of {key!r}: {reason}.")
-    if report.unused:
-        unused = quoted(report.unused, len(report.unused) if dry_run else 8)
-        yield printable(f"Left out {counted(len(report.unused), 'key')} of the source: {unused}.")
-    amount = tensors_and_size(report.tensor_count, report.nbytes)
-    verb = "Would write" if dry_run else "Wrote"
-    yield printable(f"{verb} {amount} from {report.source} to {report.target} ({report.format}).")
