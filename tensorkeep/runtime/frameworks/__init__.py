@@ -1,0 +1,1 @@
+"""One small adapter for each framework. Each is found in `sys.modules`, and never imported."""

@@ -1,0 +1,106 @@
+"""Carry torch and JAX arrays to NumPy and back, sharing their memory where they are on the host.
+
+Every function raises ValueError, with a clause that says why, for what cannot be carried exactly.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from tensorkeep import dtypes
+from tensorkeep.dtypes import Array
+from tensorkeep.tensors import TensorInfo
+
+#: The types that torch and NumPy cannot hand to each other, and so exchange as integers.
+_AS_BITS = {"bfloat16": "int16"} | {name: "uint8" for name in dtypes.ITEM_SIZES if "float8" in name}
+_SEVERAL_PROCESSES = "it is spread over several processes, which is not supported. Gather it first"
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """Tell whether `value` is a `module.name`, which it cannot be unless the module is loaded."""
+    kind = getattr(sys.modules.get(module), name, None)
+    return kind is not None and isinstance(value, kind)
+
+
+def is_torch(value: object) -> bool:
+    return is_instance(value, "torch", "Tensor")
+
+
+def is_jax(value: object) -> bool:
+    return is_instance(value, "jax", "Array")
+
+
+def torch_info(tensor: Any) -> TensorInfo:
+    """Return the dtype and shape of a dense tensor, without touching its values."""
+    torch = sys.modules["torch"]
+    name = str(tensor.dtype).removeprefix("torch.")
+    if is_instance(tensor, "torch.distributed.tensor", "DTensor") or is_instance(
+        tensor, "torch.distributed._shard.sharded_tensor", "ShardedTensor"
+    ):
+        raise ValueError(_SEVERAL_PROCESSES)
+    if torch.nn.parameter.is_lazy(tensor):
+        raise ValueError("it is a lazy parameter with no shape yet. Call the model once first")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise ValueError("it is a sparse or nested tensor. Make it dense first")
+    if name not in dtypes.NUMPY and name not in _AS_BITS:
+        raise ValueError(f"its dtype is {tensor.dtype}. Cast or dequantize it first")
+    return TensorInfo(name, tuple(tensor.shape))
+
+
+def from_torch(tensor: Any) -> Array:
+    """Return the values: a view, in any strides, of a CPU tensor, and otherwise a copy."""
+    info = torch_info(tensor)
+    if tensor.is_meta:
+        raise ValueError("it is on the meta device, and has no values. Give it a real device")
+    host = tensor.detach().cpu().resolve_conj().resolve_neg()
+    if info.dtype in _AS_BITS:
+        host = host.view(getattr(sys.modules["torch"], _AS_BITS[info.dtype]))
+    array: Array = host.numpy().view(info.numpy_dtype)
+    return array
+
+
+def to_torch(array: Array, device: Any = None) -> Any:
+    """Return a tensor on `device`. On the CPU it shares the memory of a plain, writable array."""
+    torch = sys.modules["torch"]
+    name = str(dtypes.dtype_name(array.dtype))
+    if (name not in dtypes.NUMPY and name not in _AS_BITS) or not hasattr(torch, name):
+        raise ValueError(f"torch has no dtype for {array.dtype}")
+    array = np.require(array, dtypes.numpy_dtype(name), ["C", "W", "A"])
+    tensor = torch.from_numpy(array.view(_AS_BITS.get(name, name))).view(getattr(torch, name))
+    return tensor if device is None else tensor.to(device)
+
+
+def from_jax(array: Any) -> Array:
+    """Return the values, read-only: a view of an array on one CPU device, and otherwise a copy."""
+    if array.is_deleted():
+        raise ValueError("its buffer was deleted or donated. Use the array that replaced it")
+    if not (array.is_fully_addressable or array.is_fully_replicated):
+        raise ValueError(_SEVERAL_PROCESSES)
+    if all(device.platform == "cpu" for device in array.devices()) and array.is_fully_replicated:
+        return np.asarray(array)
+    # JAX would keep a gathered copy for as long as the array lives, so short-lived twins are read.
+    jax = sys.modules["jax"]
+    values = np.empty(array.shape, array.dtype)
+    seen = set()
+    for shard in array.addressable_shards:
+        if (where := str(shard.index)) not in seen:
+            seen.add(where)
+            alone = jax.sharding.SingleDeviceSharding(shard.device)
+            twin = jax.make_array_from_single_device_arrays(shard.data.shape, alone, [shard.data])
+            values[shard.index] = np.asarray(twin)
+    return values
+
+
+def to_jax(array: Array, placement: Any = None) -> Any:
+    """Return an array on a device or sharding. It may share `array`, which must then not change."""
+    jax = sys.modules["jax"]
+    name = str(dtypes.dtype_name(array.dtype))
+    if name not in dtypes.ITEM_SIZES:
+        raise ValueError(f"JAX has no dtype for {array.dtype}")
+    dtype = dtypes.numpy_dtype(name)
+    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+        raise ValueError(f"JAX would narrow {name} to 32 bits. Turn on jax_enable_x64, or cast it")
+    return jax.device_put(array.astype(dtype, copy=False), placement)
