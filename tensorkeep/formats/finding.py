@@ -1,4 +1,4 @@
-"""From a path to the one checkpoint that it means, by way of a state file if there is one."""
+"""From a path to the one checkpoint that it means, by way of any state file or ledger."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from tensorkeep.errors import (
     CheckpointWarning,
     CorruptCheckpointError,
 )
-from tensorkeep.formats import diagnosis, loose, state
+from tensorkeep.formats import diagnosis, ledger, loose, state
 from tensorkeep.formats.bundle.locate import index_path
 from tensorkeep.formats.reader import Reader
 from tensorkeep.formats.registry import Format, format_names, format_of_ending, formats_at
@@ -40,6 +40,8 @@ def find(storage: Storage, path: str) -> tuple[Format, str]:
     if storage.kind(path) == "directory":
         if storage.kind(state_file := os.path.join(path, STATE_FILE)) == "file":
             found += _by_state_file(storage, state_file, found)
+        if ledger.is_run(storage, path):
+            found.append(ledger.newest(storage, path))
         if not found and (files := loose.candidates(storage, path)):
             return find(storage, _only(path, files))
     elif not found and _is_state_file(storage, path):

@@ -1,0 +1,267 @@
+"""The directory of a training run: a folder for each step, and the ledger that lists them.
+
+    run/tensorkeep-run.json    {"crc32c":"XXXXXXXX","run":{...}}, the checksum being of the rest
+    run/step-1000/             a native checkpoint, or a folder that holds one of another format
+
+A checkpoint belongs to the run once the ledger lists it. The ledger holds no paths, only steps, so
+a run can be moved, and nothing outside it can be reached. Every checkpoint opens without it.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import re
+import warnings
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from tensorkeep.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    CheckpointWarning,
+    CorruptCheckpointError,
+    UnsupportedFormatError,
+)
+from tensorkeep.formats.checksums import crc32c
+from tensorkeep.formats.limits import MAX_HEADER_BYTES
+from tensorkeep.formats.native import folders
+from tensorkeep.formats.registry import Format, get_format
+from tensorkeep.formats.storage import Storage
+
+LEDGER = "tensorkeep-run.json"
+VERSION = 1
+#: What each format's checkpoint is called inside its step's folder.
+FILES = {
+    "native": "",
+    "tf-bundle": "model.ckpt",
+    "safetensors": "model.safetensors",
+    "npz": "model.npz",
+    "hdf5": "model.h5",
+    "keras-weights-h5": "model.weights.h5",
+}
+MAX_STEP = 2**63 - 1
+
+_STEP_FOLDER = re.compile(r"step-(0|[1-9][0-9]{0,18})")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Entry:
+    step: int
+    format: str = "native"
+    #: When it was saved, in seconds since 1970.
+    time: float = 0.0
+    #: The size of its values, or 0 if that is not known.
+    nbytes: int = 0
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    pinned: bool = False
+    #: Spared for good by `keep_checkpoint_every_n_hours`.
+    periodic: bool = False
+    #: It failed its checks when it was last read.
+    damaged: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Ledger:
+    #: In order of their steps.
+    entries: tuple[Entry, ...] = ()
+    #: Being written or being deleted. Nothing is ever deleted that was not first noted here.
+    unwanted: tuple[Entry, ...] = ()
+    #: From when `keep_checkpoint_every_n_hours` counts.
+    began: float = 0.0
+    #: The last writer's retention settings.
+    policy: Mapping[str, Any] = field(default_factory=dict)
+    #: A random name for the writer that last took the run, and has not closed it.
+    writer: str = ""
+
+
+def step_folder(storage: Storage, directory: str, step: int) -> str:
+    return storage.join(directory, f"step-{step}")
+
+
+def path_of(storage: Storage, directory: str, entry: Entry) -> str:
+    folder, file = step_folder(storage, directory, entry.step), FILES[entry.format]
+    return storage.join(folder, file) if file else folder
+
+
+def is_run(storage: Storage, directory: str) -> bool:
+    return storage.kind(storage.join(directory, LEDGER)) == "file"
+
+
+def write(storage: Storage, directory: str, ledger: Ledger) -> None:
+    document = {
+        "version": VERSION,
+        **_as_dict(ledger),
+        "entries": list(map(_entry_json, ledger.entries)),
+        "unwanted": list(map(_entry_json, ledger.unwanted)),
+    }
+    body = json.dumps(document, separators=(",", ":"), allow_nan=False).encode() + b"}\n"
+    storage.replace_file(storage.join(directory, LEDGER), _envelope(body) + body)
+
+
+def _as_dict(record: Entry | Ledger) -> dict[str, Any]:
+    return {each.name: getattr(record, each.name) for each in fields(record)}
+
+
+def _entry_json(entry: Entry) -> dict[str, Any]:
+    return {**_as_dict(entry), "metrics": metrics_json(entry.metrics)}
+
+
+def metrics_json(metrics: Mapping[str, float]) -> dict[str, float | str]:
+    """JSON has no NaN or infinity, so they are text."""
+    return {name: x if math.isfinite(x) else repr(x) for name, x in metrics.items()}
+
+
+def _envelope(body: bytes) -> bytes:
+    return b'{"crc32c":"%08x","run":' % crc32c(body)
+
+
+def read(storage: Storage, directory: str) -> Ledger | None:
+    """Return the ledger, or None if there is none. Raises `CorruptCheckpointError`."""
+    file = storage.join(directory, LEDGER)
+    start = len(_envelope(b""))
+    try:
+        data = storage.read(file, MAX_HEADER_BYTES)
+        if data[:start] != _envelope(data[start:]):
+            raise ValueError("it fails its checksum")
+        document = json.loads(data)["run"]
+        if (version := document["version"]) == VERSION:
+            return _ledger(document)
+    except FileNotFoundError:
+        return None
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, EOFError) as error:
+        raise CorruptCheckpointError(f"{file} is damaged: {error}.", path=file) from error
+    raise UnsupportedFormatError(
+        f"{file}: it has version {version!r}, and this release reads version {VERSION}. "
+        "Upgrade tensorkeep.",
+        path=file,
+    )
+
+
+def _ledger(document: Any) -> Ledger:
+    entries, unwanted = (tuple(map(_entry, document[name])) for name in ("entries", "unwanted"))
+    steps = [each.step for each in entries]
+    if steps != sorted(set(steps) - {each.step for each in unwanted}):
+        raise ValueError("its steps are repeated or out of order")
+    return Ledger(
+        entries=entries,
+        unwanted=unwanted,
+        began=_seconds(document["began"]),
+        policy=dict(document["policy"]),
+        writer=str(document["writer"]),
+    )
+
+
+def _entry(stored: Any) -> Entry:
+    counts = {name: stored[name] for name in ("step", "nbytes")}
+    if not all(type(count) is int and 0 <= count <= MAX_STEP for count in counts.values()):
+        raise ValueError("a step or a size is out of range")
+    if stored["format"] not in FILES:
+        raise ValueError("a format is unknown")
+    return Entry(
+        format=stored["format"],
+        time=_seconds(stored["time"]),
+        metrics={name: float(value) for name, value in stored["metrics"].items()},
+        **counts,
+        **{flag: bool(stored[flag]) for flag in ("pinned", "periodic", "damaged")},
+    )
+
+
+def _seconds(value: Any) -> float:
+    if not math.isfinite(value):
+        raise ValueError("a time is out of range")
+    return float(value)
+
+
+def read_or_rebuild(storage: Storage, directory: str) -> Ledger | None:
+    """As `read`, but where the ledger is lost or damaged, warn and list the folders instead.
+
+    Nothing then says who wrote them or what was pinned, so all of them are pinned.
+    """
+    try:
+        if (ledger := read(storage, directory)) is not None:
+            return ledger
+        problem = f"{storage.join(directory, LEDGER)} is missing."
+        if not (entries := _scan(storage, directory)):
+            return None
+        if (ledger := read(storage, directory)) is not None:  # A writer has just begun.
+            return ledger
+    except CorruptCheckpointError as error:
+        problem = str(error)
+        if not (entries := _scan(storage, directory)):
+            raise CorruptCheckpointError(
+                f"{error} No checkpoint was found beside it. To begin afresh, delete it.",
+                path=error.path,
+            ) from error
+    warnings.warn(
+        f"{problem} The run's steps were taken from its folders instead. Their metrics are not "
+        "known, and they stay pinned until you unpin them.",
+        CheckpointWarning,
+        stacklevel=2,
+    )
+    return Ledger(entries=entries, began=max(each.time for each in entries))
+
+
+def _scan(storage: Storage, directory: str) -> tuple[Entry, ...]:
+    matches = filter(None, map(_STEP_FOLDER.fullmatch, storage.names(directory)))
+    entries = []
+    for step in sorted(int(match[1]) for match in matches if int(match[1]) <= MAX_STEP):
+        folder = step_folder(storage, directory, step)
+        names = storage.names(folder)
+        found = [name for name, file in FILES.items() if {file, f"{file}.index"} & set(names)]
+        if folders.MANIFEST in names or folders.data_folders(storage, folder):
+            found = ["native"]
+        if found:
+            time = storage.modified(folder)
+            entries.append(Entry(step=step, format=found[0], time=time, pinned=True))
+    return tuple(entries)
+
+
+def newest(storage: Storage, directory: str) -> tuple[Format, str]:
+    """Return the run's newest checkpoint, passing over only those that it notes as damaged."""
+    entries = (read_or_rebuild(storage, directory) or Ledger()).entries
+    if not entries:
+        raise CheckpointNotFoundError(
+            f"{directory}: this run has no checkpoint yet. Wait for its first save.", path=directory
+        )
+    entry = next((each for each in reversed(entries) if not each.damaged), entries[-1])
+    path, format = path_of(storage, directory, entry), get_format(entry.format)
+    if entry is not entries[-1]:
+        message = f"{directory}: step {entries[-1].step} is damaged, so {path} was taken instead."
+        warnings.warn(message, CheckpointWarning, stacklevel=2)
+    if not format.locate(storage, path):
+        raise CheckpointNotFoundError(
+            f"{path}: this is the run's newest checkpoint, but it is gone. Open the run again, or "
+            "pass an earlier step's folder.",
+            path=path,
+        )
+    return format, path
+
+
+def delete_step(storage: Storage, directory: str, entry: Entry) -> None:
+    """Delete what saving `entry` writes, whole, damaged or half written. Anything else stays."""
+    folder, file = step_folder(storage, directory, entry.step), re.escape(FILES[entry.format])
+    if storage.is_link(folder) or storage.kind(folder) == "file":
+        return
+    if not file:
+        storage.remove(folders.manifest_path(folder))
+    for name in storage.names(folder):
+        path = storage.join(folder, name)
+        if not file and folders.FOLDER_NAME.fullmatch(name):
+            folders.delete_folder(storage, path)
+        elif file and re.fullmatch(rf"{file}(\.index|\.data-\d+-of-\d+)?", name):
+            storage.remove(path)
+        elif file and re.fullmatch(rf"\.{file}\.staging-[0-9a-f]{{16}}", name):
+            _delete_stage(storage, path)
+    storage.remove_if_empty(folder)
+
+
+def _delete_stage(storage: Storage, stage: str) -> None:
+    if not storage.is_link(stage):
+        for name in storage.names(stage):
+            with suppress(CheckpointError):
+                storage.remove(os.path.join(stage, name))
+        storage.remove_if_empty(stage)

@@ -1,0 +1,80 @@
+"""Read a training run. Nothing here locks or changes it, so a trainer may be writing meanwhile."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+
+from tensorkeep.errors import CheckpointNotFoundError, InvalidArgumentError
+from tensorkeep.formats import Storage, ledger
+from tensorkeep.formats.ledger import Ledger
+from tensorkeep.formats.storage import PathLike, StorageOptions, storage_for
+from tensorkeep.saver.retention import Retention
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RunCheckpoint:
+    step: int
+    path: str
+    time: float
+    nbytes: int
+    metrics: Mapping[str, float]
+    #: Some of "latest", "best", "pinned" and "periodic". With none, the next save deletes it.
+    kept: tuple[str, ...]
+    #: Whether it is gone, or failed its checks when a trainer last read it.
+    damaged: bool
+
+
+def checkpoints_of(
+    directory: PathLike, storage_options: StorageOptions = None, *, damaged: bool = False
+) -> list[RunCheckpoint]:
+    """Return a run's checkpoints, oldest first, and those known to be `damaged` only on request.
+
+    Raises `CheckpointNotFoundError` if `directory` is not a run.
+    """
+    storage, path = storage_for(directory, storage_options)
+    with storage.remembering():
+        run = ledger_of(storage, path)
+        found = describe(storage, path, run, retention_of(run))
+    return [each for each in found if damaged or not each.damaged]
+
+
+def ledger_of(storage: Storage, directory: str) -> Ledger:
+    if (run := ledger.read_or_rebuild(storage, directory)) is None:
+        problem = (
+            "no CheckpointManager has saved here" if storage.kind(directory) else "it is absent"
+        )
+        raise CheckpointNotFoundError(
+            f"{directory} is not a training run: {problem}. Pass a manager's directory.",
+            path=directory,
+        )
+    return run
+
+
+def retention_of(run: Ledger) -> Retention:
+    """Return the last writer's settings. Any that make no sense keep everything."""
+    known = {each.name for each in fields(Retention)} & run.policy.keys()
+    try:
+        return Retention(**{name: run.policy[name] for name in known})
+    except InvalidArgumentError:
+        return Retention()
+
+
+def describe(
+    storage: Storage, directory: str, run: Ledger, retention: Retention
+) -> list[RunCheckpoint]:
+    names = storage.names(directory)
+    # A web server may not list its files, which does not mean that they are gone.
+    there = set(names) if not storage.remote or any(n.startswith("step-") for n in names) else None
+    return [
+        RunCheckpoint(
+            step=entry.step,
+            path=ledger.path_of(storage, directory, entry),
+            time=entry.time,
+            nbytes=entry.nbytes,
+            metrics=entry.metrics,
+            kept=tuple(reasons),
+            damaged=entry.damaged or (there is not None and f"step-{entry.step}" not in there),
+        )
+        for entry, reasons in retention.decide(run.entries, run.began)
+    ]
