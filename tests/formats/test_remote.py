@@ -1,6 +1,8 @@
 import base64
+import gc
 import os
 import sys
+import threading
 import traceback
 import uuid
 import zipfile
@@ -14,6 +16,7 @@ from fsspec.implementations.local import LocalFileSystem
 import tensorkeep as tk
 from tensorkeep.formats.remote.gcs import GcsObjects
 from tensorkeep.formats.storage import storage_for
+from tests.formats.remotely import RemoteCheckedReaders, RemoteReaders, RemoteWriters, mirroring
 from tests.formats.stores import StoreConformance, every_commit
 from tests.servers import free_port, serving
 from tests.support import DATA, assert_same, assert_tensors, case, random_tensor
@@ -27,10 +30,45 @@ def empty_memory():
     fsspec.filesystem("memory").store.clear()
 
 
+@pytest.fixture
+def root():
+    return f"memory://{uuid.uuid4().hex}"
+
+
+@pytest.fixture
+def mirror(root):
+    return mirroring(root)
+
+
 class TestMemory(StoreConformance):
+    pass
+
+
+class TestMemoryReaders(RemoteReaders):
+    pass
+
+
+class TestMemoryCheckedReaders(RemoteCheckedReaders):
+    pass
+
+
+class TestMemoryWriters(RemoteWriters):
+    pass
+
+
+class OverHttp:
     @pytest.fixture
-    def root(self):
-        return f"memory://{uuid.uuid4().hex}"
+    def mirror(self, tmp_path):
+        with serving(tmp_path, ranges=self.ranges) as server:
+            yield lambda folder: f"{server.url}/{folder.name}"
+
+
+class TestHttpReaders(OverHttp, RemoteReaders):
+    ranges = False
+
+
+class TestHttpCheckedReaders(OverHttp, RemoteCheckedReaders):
+    ranges = True
 
 
 class Folders(fsspec.AbstractFileSystem):
@@ -119,9 +157,7 @@ def test_what_is_no_url_is_refused(tmp_path, monkeypatch):
     ],
 )
 def test_tensorstore_gets_gcs_only_with_the_same_credentials(monkeypatch, method, options, shared):
-    fake = SimpleNamespace(
-        credentials=SimpleNamespace(method=method), _strip_protocol=lambda u: u[5:]
-    )
+    fake = SimpleNamespace(credentials=SimpleNamespace(method=method))
     monkeypatch.setattr(GcsObjects, "connect", lambda self: fake)
     storage, path = storage_for("gs://bucket/run/m", options)
     spec = storage.kvstore(path)
@@ -204,3 +240,19 @@ def test_many_small_tensors_take_few_requests(tmp_path, name, ranges):
     with serving(tmp_path, ranges=ranges) as server:
         assert_same(tk.load(f"{server.url}/{name}"), arrays)
     assert len(server.requests) < 70
+
+
+def test_no_collection_runs_on_the_thread_that_h5py_waits_for(tmp_path):
+    tk.save(tmp_path / "m.h5", {str(n): np.ones(9000) for n in range(60)})
+    threads = set()
+    with serving(tmp_path) as server:
+        file = storage_for(server.url)[0].open(f"{server.url}/m.h5")
+        gc.callbacks.append(lambda *_: threads.add(threading.current_thread().name))
+        try:
+            for offset in range(file.size - 100, 0, -20_000):
+                file.read(offset, 10)
+        finally:
+            gc.callbacks.pop()
+    assert gc.isenabled()
+    assert "MainThread" in threads
+    assert "fsspecIO" not in threads

@@ -13,6 +13,7 @@ import tensorstore
 import tensorkeep as tk
 from tensorkeep.formats.storage import storage_for
 from tests import servers
+from tests.formats.remotely import RemoteCheckedReaders, RemoteReaders, RemoteWriters, mirroring
 from tests.formats.stores import StoreConformance, every_commit, files_under
 from tests.servers import KEY, REGION, SECRET, s3_options
 from tests.support import assert_same, random_tensor, run_python
@@ -77,7 +78,24 @@ def chunk_clients(proxy):
     return {(client, method) for client, method, path in proxy.requests if "/c." in path}
 
 
+@pytest.fixture
+def mirror(root):
+    return mirroring(root)
+
+
 class TestS3(StoreConformance):
+    pass
+
+
+class TestReaders(RemoteReaders):
+    pass
+
+
+class TestCheckedReaders(RemoteCheckedReaders):
+    pass
+
+
+class TestWriters(RemoteWriters):
     pass
 
 

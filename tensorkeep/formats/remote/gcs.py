@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 from typing import Any
 
@@ -16,7 +17,7 @@ class GcsObjects(Objects):
     requirement = "gcsfs"
 
     def connect(self) -> Any:
-        fs = super().connect()
+        fs = importlib.import_module("gcsfs").GCSFileSystem(**self.options)
         try:
             self.run(fs._info(self.url.host), CONTACT_SECONDS)
         except FileNotFoundError:
@@ -26,6 +27,9 @@ class GcsObjects(Objects):
         except Exception:
             pass  # The right to read objects does not include the right to look at their bucket.
         return fs
+
+    def key(self, inner: str) -> str:
+        return inner
 
     def kvstore(self, key: str) -> dict[str, Any] | None:
         # tensorstore can only find the application default credentials, and use Google's endpoint.

@@ -19,7 +19,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
-from tensorkeep.formats.remote.objects import DIRECTORY, HiddenError, Objects, Stat
+from tensorkeep.formats.remote.objects import CONTACT_SECONDS, DIRECTORY, HiddenError, Objects, Stat
 from tensorkeep.formats.remote.urls import Url
 
 _T = TypeVar("_T")
@@ -42,6 +42,7 @@ class HttpObjects(Objects):
         self._copies: dict[str, _Copy] = {}
         self._copying = threading.Lock()
         self._ranges = True
+        self._answered = False
 
     @property
     def read_only(self) -> str:
@@ -90,6 +91,7 @@ class HttpObjects(Objects):
             for pause in _PAUSES_SECONDS:
                 try:
                     async with self._session.request(method, address, **arguments) as answer:
+                        self._answered = True
                         if pause is None or answer.status not in _PASSING_TROUBLE:
                             return await take(answer)
                 except (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError) as error:
@@ -98,7 +100,8 @@ class HttpObjects(Objects):
                 await asyncio.sleep(pause)
             raise AssertionError("the last attempt returns or raises")
 
-        return self.run(attempts())
+        first = method == "HEAD" and not self._answered
+        return self.run(attempts(), CONTACT_SECONDS if first else None)
 
     def stat(self, key: str) -> Stat | None:
         async def head(answer: Any) -> Stat | None:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import errno
 import posixpath
+import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cached_property, partial
 from typing import Any, Literal, TypeVar
 
 from tensorkeep.errors import CheckpointError, StorageError
+from tensorkeep.formats.collector import collection_paused
 from tensorkeep.formats.remote.files import RemoteInput, RemoteOutput, Seen
 from tensorkeep.formats.remote.objects import DIRECTORY, HiddenError, Objects, Stat
 from tensorkeep.formats.storage import InputFile, OutputFile, Storage
@@ -23,7 +25,7 @@ _T = TypeVar("_T")
 _LANDMARKS = (
     *("tensorkeep.json", "checkpoint", "saved_model.pb", "variables/variables.index"),
     *("model.safetensors", "model.safetensors.index.json"),
-    *("pytorch_model.bin", "pytorch_model.bin.index.json", "_METADATA", "_CHECKPOINT_METADATA"),
+    *("pytorch_model.bin", "pytorch_model.bin.index.json", "_METADATA", "default/_METADATA"),
 )
 _HEAD_BYTES = 4096
 #: tensorstore has no limit of its own for a connection that goes silent.
@@ -47,7 +49,8 @@ class RemoteStorage(Storage):
     @contextmanager
     def _doing(self, action: str, path: str, *passing: type[OSError]) -> Iterator[None]:
         try:
-            yield
+            with collection_paused() if "h5py" in sys.modules else nullcontext():
+                yield
         except Exception as error:  # Each library has errors of its own.
             if isinstance(error, (CheckpointError, MemoryError, *passing)):
                 raise
