@@ -313,7 +313,7 @@ class RemoteStorage(Storage):
         """As `read`, for a file of a zarr array."""
         found = self._drive(path, lambda driver, key: driver.read(key))
         if found is None:
-            return self.read(path, limit)
+            return self._get(path, 0, limit)[0]
         if found.state != "value":
             raise FileNotFoundError(path)
         return bytes(found.value[:limit])
