@@ -4,6 +4,7 @@ Readers need a fixture `mirror`: a function that makes a local folder's present 
 and returns their URL. Writers need `root`: the URL of an empty place.
 """
 
+import importlib
 import itertools
 import os
 from functools import cache
@@ -22,6 +23,7 @@ from tests.formats import conformance, test_conformance
 from tests.formats.stores import files_under
 from tests.support import DATA, Case, assert_same, random_tensor, snapshot
 
+_SIZED = ("native", "bundle", "orbax")
 _CHECKED = ["tf-bundle", "saved-model", "native", "native zstd"]
 _WRITERS = {
     name.removeprefix("Test"): each
@@ -70,6 +72,9 @@ class _FewBlocks:
     @pytest.fixture
     def small_blocks(self, monkeypatch):
         """Larger than on a disk, since each block is a request."""
+        # If these were first imported later, they would keep the small size for good.
+        for module in ("saver.transfer", *(f"formats.{name}.reader" for name in _SIZED)):
+            importlib.import_module(f"tensorkeep.{module}")
         monkeypatch.setattr("tensorkeep.formats.native.writer.PACK_BELOW_BYTES", 500)
         monkeypatch.setattr("tensorkeep.regions.BLOCK_BYTES", 2048)
 
