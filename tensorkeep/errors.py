@@ -139,7 +139,26 @@ class FailedPreconditionError(CheckpointError, RuntimeError):
 
 
 class ResourceExhaustedError(CheckpointError, MemoryError):
-    """There is not enough memory."""
+    """There is not enough memory. If a device's limit is the cause, `device` names it."""
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        path: str | None = None,
+        keys: Iterable[str] = (),
+        device: str | None = None,
+        needed_bytes: int | None = None,
+        limit_bytes: int | None = None,
+    ) -> None:
+        super().__init__(message, path=path, keys=keys)
+        self.device = device
+        self.needed_bytes = needed_bytes
+        self.limit_bytes = limit_bytes
+
+
+class DeadlineExceededError(CheckpointError, TimeoutError):
+    """A save or a restore outlasted its session's timeout, and was stopped with nothing changed."""
 
 
 class StorageError(CheckpointError, OSError):

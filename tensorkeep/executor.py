@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator
-from dataclasses import dataclass
+import time
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from tensorkeep.errors import InvalidTypeError
+from tensorkeep.errors import DeadlineExceededError, InvalidTypeError
 
 _T = TypeVar("_T")
 
@@ -18,6 +22,59 @@ Progress = Callable[[int, int], None]
 #: Work that has not begun. After each step it yields the bytes that the step moved.
 Steps = Generator[int, None, None]
 
+_MAX_THREADS = 256
+#: How long a step may overrun the deadline before it is taken to be stuck.
+_GRACE_SECONDS = 0.5
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    """Bounds on one operation: the tensors in flight, the threads in each, the time. 0 is none."""
+
+    inter_op: int = 0
+    intra_op: int = 0
+    timeout_ms: int = 0
+    started: float = field(default_factory=time.monotonic, compare=False)
+
+    def seconds_left(self) -> float | None:
+        return self.started + self.timeout_ms / 1000 - time.monotonic() if self.timeout_ms else None
+
+    def check_deadline(self) -> None:
+        if (left := self.seconds_left()) is not None and left <= 0:
+            raise DeadlineExceededError(
+                f"it took longer than the session's operation_timeout_in_ms, {self.timeout_ms}"
+            )
+
+
+_process_limits = Limits()
+_LIMITS: ContextVar[Limits | None] = ContextVar("limits", default=None)
+
+
+def process_limits() -> Limits:
+    return _process_limits
+
+
+def set_process_limits(limits: Limits) -> None:
+    global _process_limits
+    _process_limits = limits
+
+
+def current_limits() -> Limits:
+    return _LIMITS.get() or _process_limits
+
+
+@contextmanager
+def limited(limits: Limits | None) -> Iterator[None]:
+    """Put the block, and the tasks that it runs, under `limits` rather than the process's.
+
+    An outer block wins, so that an operation has one deadline.
+    """
+    token = _LIMITS.set(_LIMITS.get() or limits)
+    try:
+        yield
+    finally:
+        _LIMITS.reset(token)
+
 
 @dataclass(frozen=True, slots=True)
 class Task:
@@ -26,6 +83,8 @@ class Task:
     steps: Steps
     nbytes: int = 0
     memory_bytes: int = 0
+    #: The tensor that it works on, or the first of several that are its alone. None if unknown.
+    key: str | None = None
 
     @staticmethod
     def of(action: Callable[[], object], nbytes: int = 0, memory_bytes: int = 0) -> Task:
@@ -38,7 +97,7 @@ class Task:
         return Task(steps(), nbytes, memory_bytes)
 
 
-def lane(tasks: Iterable[Task]) -> Task:
+def lane(tasks: Iterable[Task], key: str | None = None) -> Task:
     """Join tasks into one that runs them in turn."""
     joined = list(tasks)
 
@@ -47,7 +106,7 @@ def lane(tasks: Iterable[Task]) -> Task:
             yield from task.steps
 
     memory_bytes = max((task.memory_bytes for task in joined), default=0)
-    return Task(steps(), sum(task.nbytes for task in joined), memory_bytes)
+    return Task(steps(), sum(task.nbytes for task in joined), memory_bytes, key)
 
 
 def batches(
@@ -67,6 +126,26 @@ def batches(
         yield batch, total
 
 
+def by_tensor(
+    plan: Callable[[Sequence[_T]], Iterable[Task]],
+    items: Sequence[_T],
+    key_of: Callable[[_T], str],
+    size_of: Callable[[str], int],
+    batch_bytes: int,
+) -> Iterator[Task]:
+    """Give `plan(items)`, planned so that each task knows its tensor if a limit needs that."""
+    limits = current_limits()
+    if not limits.inter_op and not limits.intra_op:
+        yield from plan(items)
+        return
+    grouped: dict[str, list[_T]] = {}
+    for item in items:
+        grouped.setdefault(key_of(item), []).append(item)
+    for keys, _ in batches(grouped, size_of, batch_bytes):
+        tasks = plan([item for key in keys for item in grouped[key]])
+        yield from (replace(t, key=keys[0]) for t in ([lane(tasks)] if len(keys) > 1 else tasks))
+
+
 def _default_threads() -> int:
     # More threads than cores made loads slower, but one should compute while another waits.
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -79,11 +158,19 @@ class Executor:
 
     Threads last for one `run` only, so there is no pool for a fork to break. Running tasks hold at
     most `memory_bytes` together, except that a larger task may run alone.
+
+    The current `Limits` bound the tasks that have keys. Those without might be of one tensor or of
+    many, so they get the lower of the two bounds; unless `threads` is given, as it is for work
+    that moves no tensors.
     """
 
     threads: int = 0
     memory_bytes: int = 96 << 20
     progress: Progress | None = None
+    #: Whether the current deadline applies. It must not to a commit, or to clearing up.
+    timed: bool = False
+    #: Whether a step that is stuck at the deadline may be left behind, as it changes nothing.
+    abandon: bool = False
 
     def __post_init__(self) -> None:
         if self.progress is not None and not callable(self.progress):
@@ -92,22 +179,31 @@ class Executor:
     def run(self, tasks: Iterable[Task]) -> None:
         """Run every task, or raise the first failure once no task is running any more."""
         queue = list(tasks)
-        run = _Run(self, queue)
+        limits = current_limits()
+        run = _Run(self, queue, limits)
+        inter, intra = limits.inter_op, limits.intra_op
+        chosen = min(inter * intra or max(inter, intra, _default_threads()), _MAX_THREADS)
+        count = min(self.threads or chosen, len(queue))
+        watching = self.timed and self.abandon and limits.timeout_ms > 0 and count > 0
         helpers = []
         try:
-            for _ in range(min(self.threads or _default_threads(), len(queue)) - 1):
-                helper = threading.Thread(target=run.work, name="tensorkeep")
+            for _ in range(count if watching else count - 1):
+                helper = threading.Thread(target=run.work, name="tensorkeep", daemon=watching)
                 try:
                     helper.start()
                 except RuntimeError:  # None to be had, as at interpreter exit: do with fewer.
                     break
                 helpers.append(helper)
-            run.work()
+            if not watching or not helpers:
+                run.work()
             for helper in helpers:
-                helper.join()
+                left = limits.seconds_left() if watching else None
+                helper.join(left and min(max(left + _GRACE_SECONDS, 0), threading.TIMEOUT_MAX))
+                if helper.is_alive():
+                    limits.check_deadline()
         except BaseException as interrupt:
             run.fail(interrupt)
-            for helper in helpers:
+            for helper in () if watching else helpers:
                 helper.join()
             raise
         if run.failure is not None:
@@ -119,10 +215,15 @@ INLINE = Executor(threads=1)
 
 
 class _Run:
-    def __init__(self, executor: Executor, tasks: list[Task]) -> None:
+    def __init__(self, executor: Executor, tasks: list[Task], limits: Limits) -> None:
         self.failure: BaseException | None = None
         self._executor = executor
-        self._waiting = tasks[::-1]
+        self._limits = limits
+        self._bounded = bool(limits.inter_op or limits.intra_op)
+        self._waiting: OrderedDict[str | None, deque[Task]] = OrderedDict()
+        for task in tasks:
+            self._waiting.setdefault(self._key(task), deque()).append(task)
+        self._running: Counter[str | None] = Counter()
         self._total = sum(task.nbytes for task in tasks)
         self._done = 0
         self._held = 0
@@ -130,17 +231,19 @@ class _Run:
 
     def work(self) -> None:
         try:
-            while (task := self._take()) is not None:
-                try:
-                    for nbytes in task.steps:
-                        if self.failure is not None:
-                            return
-                        self._advance(nbytes)
-                finally:
-                    task.steps.close()
-                with self._changed:
-                    self._held -= task.memory_bytes
-                    self._changed.notify_all()
+            with limited(self._limits):
+                while (task := self._take()) is not None:
+                    try:
+                        for nbytes in task.steps:
+                            if self.failure is not None:
+                                return
+                            self._advance(nbytes)
+                    finally:
+                        task.steps.close()
+                    with self._changed:
+                        self._held -= task.memory_bytes
+                        self._running -= Counter([self._key(task)])
+                        self._changed.notify_all()
         except BaseException as error:
             self.fail(error)
 
@@ -150,17 +253,42 @@ class _Run:
                 self.failure = error
             self._changed.notify_all()
 
+    def _key(self, task: Task) -> str | None:
+        return task.key if self._bounded else None
+
     def _take(self) -> Task | None:
         with self._changed:
             while self._waiting and self.failure is None:
-                need = self._waiting[-1].memory_bytes
-                if not self._held or self._held + need <= self._executor.memory_bytes:
-                    self._held += need
-                    return self._waiting.pop()
+                if self._executor.timed:
+                    self._limits.check_deadline()
+                task = self._next()
+                if task is not None and (
+                    not self._held or self._held + task.memory_bytes <= self._executor.memory_bytes
+                ):
+                    key = self._key(task)
+                    self._waiting[key].popleft()
+                    if not self._waiting[key]:
+                        del self._waiting[key]
+                    self._held += task.memory_bytes
+                    self._running[key] += 1
+                    return task
                 self._changed.wait()
             return None
 
+    def _next(self) -> Task | None:
+        """Return the first waiting task that the limits on threads let begin."""
+        inter, intra = self._limits.inter_op, self._limits.intra_op
+        for key in self._running if 0 < inter <= len(self._running) else self._waiting:
+            bounds = (
+                (intra,) if key is not None else () if self._executor.threads else (inter, intra)
+            )
+            if key in self._waiting and not any(0 < n <= self._running[key] for n in bounds):
+                return self._waiting[key][0]
+        return None
+
     def _advance(self, nbytes: int) -> None:
+        if self._executor.timed:
+            self._limits.check_deadline()
         if self._executor.progress is not None:
             with self._changed:
                 self._done += nbytes

@@ -54,22 +54,56 @@ _SCHEMA = {
 }
 
 
+_SCHEMAS = [_SCHEMA]
+
+
+def declare(schema: dict[str, list[str]]) -> None:
+    """Add messages that refer only to one another, and are built apart from the rest.
+
+    Beside "repeated" a field may be "packed", and its type "map<key,value>". An enum is a list of
+    "NAME=number".
+    """
+    _SCHEMAS.append(schema)
+
+
 @cache
-def _pool() -> Any:
+def _pool(position: int) -> Any:
     from google.protobuf import descriptor_pb2, descriptor_pool
 
+    schema = _SCHEMAS[position]
     kinds: Any = descriptor_pb2.FieldDescriptorProto
     file = descriptor_pb2.FileDescriptorProto(name="tensorkeep.proto", package="tensorkeep")
-    for message_name, fields in _SCHEMA.items():
+
+    def add_field(message: Any, declaration: str) -> None:
+        number, *repeated, kind, name = declaration.split()
+        label = kinds.LABEL_REPEATED if repeated or "<" in kind else kinds.LABEL_OPTIONAL
+        field = message.field.add(name=name, number=int(number), label=label)
+        if repeated == ["packed"]:
+            field.options.packed = True
+        if kind.startswith("map<"):
+            entry = message.nested_type.add(name=f"{name.title().replace('_', '')}Entry")
+            entry.options.map_entry = True
+            key, value = kind[4:-1].split(",")
+            add_field(entry, f"1 {key} key")
+            add_field(entry, f"2 {value} value")
+            field.type = kinds.TYPE_MESSAGE
+            field.type_name = f".tensorkeep.{message.name}.{entry.name}"
+        elif kind not in schema:
+            field.type = getattr(kinds, f"TYPE_{kind.upper()}")
+        elif "=" in schema[kind][0]:
+            field.type, field.type_name = kinds.TYPE_ENUM, f".tensorkeep.{kind}.{kind}"
+        else:
+            field.type, field.type_name = kinds.TYPE_MESSAGE, f".tensorkeep.{kind}"
+
+    for message_name, fields in schema.items():
         message = file.message_type.add(name=message_name)
-        for declaration in fields:
-            number, *repeated, kind, name = declaration.split()
-            label = kinds.LABEL_REPEATED if repeated else kinds.LABEL_OPTIONAL
-            field = message.field.add(name=name, number=int(number), label=label)
-            if kind in _SCHEMA:
-                field.type, field.type_name = kinds.TYPE_MESSAGE, f".tensorkeep.{kind}"
-            else:
-                field.type = getattr(kinds, f"TYPE_{kind.upper()}")
+        if "=" in fields[0]:  # Within a message of its own, so that enums may share names.
+            enum = message.enum_type.add(name=message_name)
+            for name, number in (each.split("=") for each in fields):
+                enum.value.add(name=name, number=int(number))
+        else:
+            for declaration in fields:
+                add_field(message, declaration)
     pool = descriptor_pool.DescriptorPool()
     pool.AddSerializedFile(file.SerializeToString())
     return pool
@@ -79,7 +113,8 @@ def _pool() -> Any:
 def message_class(name: str) -> Any:
     from google.protobuf import message_factory
 
-    return message_factory.GetMessageClass(_pool().FindMessageTypeByName(f"tensorkeep.{name}"))
+    pool = _pool(next(n for n, schema in enumerate(_SCHEMAS) if name in schema))
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName(f"tensorkeep.{name}"))
 
 
 @cache
@@ -97,12 +132,12 @@ def parse(name: str, data: bytes) -> Any:
         raise ValueError(f"it is not a valid {name} message") from error
 
 
-def parse_text(name: str, text: str) -> Any:
+def parse_text(name: str, text: str, *, repeats: bool = True) -> Any:
     """Parse a text message. Raises ValueError, with the line and column, if `text` is not one."""
     from google.protobuf import text_format
 
     try:
-        return text_format.Merge(text, message_class(name)())
+        return (text_format.Merge if repeats else text_format.Parse)(text, message_class(name)())
     except text_format.ParseError as error:
         raise ValueError(str(error)[:300]) from error
 

@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike
 from tensorkeep.dtypes import Array
 from tensorkeep.errors import InvalidArgumentError
 from tensorkeep.regions import Region
-from tensorkeep.runtime.devices import Device, place
-from tensorkeep.runtime.session import Session, current_session
+from tensorkeep.runtime.devices import Device, DeviceSpec
+from tensorkeep.runtime.session import current_session
 from tensorkeep.runtime.variable import Variable, own_copy
 
 
@@ -41,15 +41,22 @@ class PartitionedVariable:
         self.axis = axis = axis % value.ndim
         if isinstance(devices, str) or not devices:
             raise InvalidArgumentError(f"{name!r}: devices must be a list such as ['/cpu:0'].")
-        known = (current_session() or Session()).list_devices()
-        places = itertools.cycle([place(each, known, name) for each in devices])
-        made, start = [], [0] * value.ndim
-        for number, length in enumerate(lengths):
-            region = Region(tuple(start), (*self.shape[:axis], length, *self.shape[axis + 1 :]))
-            part = Variable(region.view(value), name=f"{name}/part_{number}", device=next(places))
-            part._part_of = (self, region)
-            made.append(part)
-            start[axis] += length
+        places = itertools.cycle([str(DeviceSpec.parse(each)) for each in devices])
+        made, start = list[Variable](), [0] * value.ndim
+        try:
+            for number, length in enumerate(lengths):
+                sides = (*self.shape[:axis], length, *self.shape[axis + 1 :])
+                region = Region(tuple(start), sides)
+                label = f"{name}/part_{number}"
+                made.append(Variable(region.view(value), name=label, device=next(places)))
+                made[-1]._part_of = (self, region)
+                start[axis] += length
+        except BaseException:
+            for part in made:
+                part._lease.resize(0)
+                if (session := current_session()) is not None:
+                    session._disown(part)
+            raise
         self.parts = tuple(made)
 
     def _lengths(self, parts: int | Sequence[int], axis: int) -> list[int]:

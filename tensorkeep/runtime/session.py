@@ -8,9 +8,10 @@ from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Self
 
-from tensorkeep.errors import FailedPreconditionError, InvalidArgumentError, InvalidTypeError
+from tensorkeep.errors import FailedPreconditionError, InvalidArgumentError
 from tensorkeep.runtime.devices import Device
-from tensorkeep.runtime.session_config import SessionConfig, devices_of
+from tensorkeep.runtime.layout import Layout
+from tensorkeep.runtime.session_config import SessionConfig, as_config
 
 if TYPE_CHECKING:
     from tensorkeep.runtime.variable import Variable
@@ -24,17 +25,27 @@ def current_session() -> Session | None:
     return entered[-1] if entered else None
 
 
+def current_layout() -> Layout:
+    """Return the devices on which a new variable would be placed."""
+    session = current_session()
+    return Layout.of_process("a Variable was made") if session is None else session._layout
+
+
 class Session:
     """Owns the variables that are made inside its `with` block, and closes at the block's end.
+
+    `config` is a `SessionConfig`, or the bytes of a ConfigProto. `backend` is what holds the
+    values: "numpy", "torch" or "jax". By default NumPy holds them on CPUs, and torch or else JAX
+    on GPUs.
 
     Sessions share no state. A variable keeps its value after its session has closed.
     """
 
-    def __init__(self, *, config: SessionConfig | None = None) -> None:
-        if config is not None and not isinstance(config, SessionConfig):
-            raise InvalidTypeError(f"config must be a SessionConfig, not {type(config).__name__}.")
-        self.config = config or SessionConfig()
-        self._devices = devices_of(self.config)
+    def __init__(
+        self, *, config: SessionConfig | bytes | None = None, backend: str | None = None
+    ) -> None:
+        self.config = as_config(config)
+        self._layout = Layout.start("a Session was made", self.config, backend)
         self._variables: dict[int, Variable] = {}
         self._names: set[str] = set()
         self._automatic = (f"Variable_{n}" if n else "Variable" for n in itertools.count())
@@ -42,7 +53,12 @@ class Session:
         self._closed = False
 
     def list_devices(self) -> list[Device]:
-        return list(self._devices)
+        """Return the CPU devices, and then any GPUs."""
+        return [site.device for site in self._layout.sites()]
+
+    def memory_in_use(self) -> dict[str, int]:
+        """Return the bytes that this session's variables hold, for each device's name."""
+        return {site.device.name: site.used_bytes for site in self._layout.sites()}
 
     def list_variables(self) -> list[Variable]:
         """Return this session's variables, in the order in which they were made."""
@@ -91,6 +107,10 @@ class Session:
             self._names.add(name)
             self._variables[id(variable)] = variable
         return name
+
+    def _disown(self, variable: Variable) -> None:
+        with self._lock:
+            self._variables.pop(id(variable), None)
 
     def _require_open(self) -> None:
         if self._closed:

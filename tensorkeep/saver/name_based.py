@@ -12,11 +12,13 @@ from typing import Any
 import numpy as np
 
 from tensorkeep.errors import InvalidArgumentError, InvalidTypeError, Mismatch
+from tensorkeep.executor import limited
 from tensorkeep.formats import WriteOptions
 from tensorkeep.formats.finding import open_reader
 from tensorkeep.formats.storage import PathLike, StorageOptions
 from tensorkeep.graph_mapping.names import keys_by_name, variable_names
 from tensorkeep.runtime import Session, Variable
+from tensorkeep.saveable import limits_of
 from tensorkeep.saver.history import History, state_file_for
 from tensorkeep.saver.opened import read_graph
 from tensorkeep.saver.restoring import plan_restore, run_restore
@@ -147,7 +149,10 @@ class Saver:
         targets = [
             (name, each) for name, found in self._variables_in(sess).items() for each in found
         ]
-        with closing(open_reader(save_path, self._storage_options)) as reader:
+        with (
+            limited(limits_of(each for _, each in targets)),
+            closing(open_reader(save_path, self._storage_options)) as reader,
+        ):
             graph = read_graph(reader)
             names = keys_by_name(graph, reader.tensors)
             plan = plan_restore(reader.tensors, names, targets, reshape=self._reshape)

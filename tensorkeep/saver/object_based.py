@@ -9,11 +9,13 @@ from dataclasses import replace
 import numpy as np
 
 from tensorkeep.errors import InvalidArgumentError, InvalidTypeError
+from tensorkeep.executor import limited
 from tensorkeep.formats import WriteOptions
 from tensorkeep.formats.state import write_state
 from tensorkeep.formats.storage import PathLike, StorageOptions
 from tensorkeep.graph_mapping.drafts import COUNTER, VARIABLE, finish
 from tensorkeep.runtime import Variable
+from tensorkeep.saveable import limits_of
 from tensorkeep.saver.history import state_file_for
 from tensorkeep.saver.objects import Leaf, Module, Structure, catch_up, is_tracked
 from tensorkeep.saver.status import RestoreStatus, begin_restore
@@ -116,7 +118,9 @@ class Checkpoint(Module):
         Objects are matched by walking the graph, or by variable name if the checkpoint has none.
         A variable that is attached later gets its value then. With None, nothing is restored.
         """
-        return begin_restore(self._structure(), save_path, storage_options)
+        structure = self._structure()
+        with limited(limits_of(s for leaf, _ in structure.leaves() for s in saveables_of(leaf))):
+            return begin_restore(structure, save_path, storage_options)
 
     def restore(
         self, save_path: PathLike | None, *, storage_options: StorageOptions = None

@@ -11,12 +11,14 @@ from dataclasses import dataclass, field, replace
 
 from tensorkeep.dtypes import Array
 from tensorkeep.errors import CorruptCheckpointError, Mismatch
+from tensorkeep.executor import Limits
 from tensorkeep.formats import Reader
 from tensorkeep.graph_mapping import ObjectGraph, Slot
 from tensorkeep.graph_mapping.drafts import COUNTER, VARIABLE, leading_to, paths_from
 from tensorkeep.regions import Region
 from tensorkeep.runtime import watchers
-from tensorkeep.saveable import Saveable
+from tensorkeep.runtime.memory import size_of
+from tensorkeep.saveable import Need, Resident, Saveable
 from tensorkeep.saver.objects import Leaf, Module, Structure, pending_restores, slots_of
 from tensorkeep.saver.opened import read_graph
 from tensorkeep.saver.restoring import plan_restore, run_restore
@@ -154,7 +156,7 @@ class Restore(ABC):
         return [(v, at) for v, at in self.unmatched() if at != COUNTER and v not in _RESTORED_BY]
 
 
-class _NewSlot:
+class _NewSlot(Resident):
     """A slot that the checkpoint has and the optimizer has not yet made. Assigning makes it."""
 
     def __init__(self, module: Module, variable: Leaf, name: str, reader: Reader, key: str) -> None:
@@ -171,6 +173,19 @@ class _NewSlot:
     def assign(self, value: Array) -> None:
         module, variable, name = self._place
         module.add_slot(variable, name, value)
+
+    def limits(self) -> Limits | None:
+        return saveables_of(self._place[1])[0].limits()
+
+    def needs(self, value: Array | None) -> list[Need]:
+        """A slot is cut and placed as its variable is, if it has the same shape."""
+        _, variable, name = self._place
+        parts, label = saveables_of(variable), f"{variable.name}/{name}"
+        nbytes = (self.info.nbytes or 0) if value is None else size_of(value)
+        if self.info.shape != variable.shape or not self.info.size:
+            return [Need(parts[0].variable._site, label, nbytes)]
+        size = self.info.size
+        return [Need(p.variable._site, label, nbytes * p.region.size // size) for p in parts]
 
 
 class ByGraph(Restore):

@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
+from tensorkeep import regions
 from tensorkeep.dtypes import Array
 from tensorkeep.errors import (
+    DeadlineExceededError,
     InterruptedRestoreError,
     Mismatch,
     MismatchError,
     MissingVariablesError,
+    ResourceExhaustedError,
 )
-from tensorkeep.executor import batches
+from tensorkeep.executor import batches, current_limits, limited
 from tensorkeep.formats import Reader
-from tensorkeep.saveable import Saveable
+from tensorkeep.saveable import Need, Resident, Room, Saveable, limits_of
 from tensorkeep.saver.strategies import Strategy
+from tensorkeep.saver.streaming import STAGING_BYTES, checking, filling, streams
 from tensorkeep.tensors import GRAPH_KEY, TensorInfo
-from tensorkeep.text import bullets, counted, nearest_hint, quoted
+from tensorkeep.text import bullets, counted, nearest_hint, printable, quoted
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,11 +115,27 @@ def run_restore(reader: Reader, plan: RestorePlan, strategy: Strategy, advice: s
     """Carry out `plan`, or raise its mismatches with `advice` on what to do about them."""
     if plan.mismatches:
         raise refusal(reader.path, plan, advice)
+    try:
+        with limited(limits_of(each.target for each in plan.assignments)):
+            _restore(reader, plan.assignments, strategy)
+    except DeadlineExceededError as error:
+        raise DeadlineExceededError(
+            f"{reader.path}: the restore was stopped: {error}. Nothing was restored. "
+            "Raise the timeout, and restore again.",
+            path=reader.path,
+        ) from None
+
+
+def _restore(reader: Reader, assignments: Sequence[Assignment], strategy: Strategy) -> None:
+    needs = {id(each): _needs(each, None) for each in assignments}
+    _require_room(reader.path, needs.values())
 
     def read(group: Sequence[Assignment]) -> list[Array]:
         items = [reader.item(a.key, None if a.reshaped else a.target.region) for a in group]
         strategy.read(reader, items, [each.target.device for each in group])
-        return [each.value_from(item.out) for each, item in zip(group, items, strict=True)]
+        values = [each.value_from(item.out) for each, item in zip(group, items, strict=True)]
+        needs.update((id(a), _needs(a, value)) for a, value in zip(group, values, strict=True))
+        return values
 
     def size(each: Assignment) -> int:
         whole = max(each.target.info.size, 1)
@@ -121,20 +143,45 @@ def run_restore(reader: Reader, plan: RestorePlan, strategy: Strategy, advice: s
             reader.nbytes(each.key) * (whole if each.reshaped else each.target.region.size) // whole
         )
 
-    first, *rest = [g for g, _ in batches(plan.assignments, size, strategy.staging_bytes)] or [[]]
+    staging_bytes = strategy.staging_bytes
+    if any(streams(each.target) for each in assignments):
+        staging_bytes = min(staging_bytes, STAGING_BYTES)
+    staged, streamed = list[Assignment](), list[Assignment]()
+    for each in assignments:
+        large = streams(each.target) and not each.reshaped and size(each) > regions.BLOCK_BYTES
+        (streamed if large else staged).append(each)
+
+    first, *rest = [group for group, _ in batches(staged, size, staging_bytes)] or [[]]
     for group in rest:
         read(group)
+    checks = [(a.target.device, checking(reader, a.key, a.target.region)) for a in streamed]
+    strategy.run(checks, abandon=True)
     values = read(first)
+    _require_room(reader.path, needs.values())
+    current_limits().check_deadline()
 
     changed: dict[str, None] = {}
+    unfinished: set[str] = set()
+
+    def track(each: Assignment, finished: bool) -> None:
+        changed[each.name] = None
+        (unfinished.discard if finished else unfinished.add)(each.name)
+
     try:
         for group in (first, *rest):
             for each, value in zip(group, values or read(group), strict=True):
                 each.target.assign(value)
                 changed[each.name] = None
             values = []
+        # One at a time, so that a device holds at most one passing copy.
+        for each in streamed:
+            filling(reader, each.key, each.target, partial(track, each))
     except BaseException as error:
+        if isinstance(error, DeadlineExceededError) and not changed:
+            raise
         outcome = f"These variables had been restored, and no others: {quoted(changed, 1000)}."
+        if unfinished:
+            outcome += f" {quoted(unfinished)} may be only partly so."
         if not isinstance(error, Exception):
             error.add_note(outcome)
             raise
@@ -143,3 +190,21 @@ def run_restore(reader: Reader, plan: RestorePlan, strategy: Strategy, advice: s
             path=reader.path,
             changed=changed,
         ) from error
+
+
+def _needs(each: Assignment, value: Array | None) -> list[Need]:
+    return each.target.needs(value) if isinstance(each.target, Resident) else []
+
+
+def _require_room(path: str, needs: Iterable[list[Need]]) -> None:
+    by_room: dict[Room, list[Need]] = defaultdict(list)
+    for need in (need for found in needs for need in found if need.nbytes):
+        by_room[need.room].append(need)
+    for room, found in by_room.items():
+        held = [need for need in found if not need.passing]
+        held += sorted((need for need in found if need.passing), key=lambda n: -n.nbytes)[:1]
+        try:
+            room.require([need.name for need in held], sum(need.nbytes for need in held))
+        except ResourceExhaustedError as error:
+            error.path, error.args = path, (f"{printable(path)}: nothing was restored. {error}",)
+            raise

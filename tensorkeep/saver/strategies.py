@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
 
-from tensorkeep import dtypes
-from tensorkeep.executor import Executor, lane
-from tensorkeep.formats import Index, Reader, ReadItem
+from tensorkeep import dtypes, regions
+from tensorkeep.errors import DeadlineExceededError
+from tensorkeep.executor import Executor, Task, by_tensor, lane, limited
+from tensorkeep.formats import Index, Reader, ReadItem, Writer
 from tensorkeep.formats.memory import MemoryReader
 from tensorkeep.graph_mapping import ObjectGraph
 from tensorkeep.regions import Region
-from tensorkeep.saveable import Saveable
-from tensorkeep.saver.transfer import Target, batched, copy, lane_per_shard
+from tensorkeep.saveable import Saveable, limits_of
+from tensorkeep.saver.transfer import Target, copy, lane_per_shard, move_task, plan_moves
 from tensorkeep.tensors import GRAPH_KEY, TensorInfo
 
 _MAX_LANES = 64
@@ -32,17 +33,27 @@ class Strategy:
 
     def _executor(self, devices: int) -> Executor:
         if not self.per_device:
-            return Executor(threads=self.threads)
+            return Executor(threads=self.threads, timed=True)
         lanes = max(1, min(devices, _MAX_LANES))
-        return Executor(threads=lanes, memory_bytes=lanes * Executor().memory_bytes)
+        return Executor(threads=lanes, memory_bytes=lanes * Executor().memory_bytes, timed=True)
 
     def read(self, reader: Reader, items: Sequence[ReadItem], devices: Sequence[str]) -> None:
         """Fill `items`, each of which is for the device at the same place in `devices`."""
         shares = defaultdict(list)
         for item, device in zip(items, devices, strict=True):
             shares[device].append(item)
-        lanes = (lane(reader.read_tasks(share)) for share in shares.values())
-        self._executor(len(shares)).run(lanes if self.per_device else reader.read_tasks(items))
+        lanes = (lane(reader.read_tasks(share), device) for device, share in shares.items())
+        tasks = by_tensor(
+            reader.read_tasks, items, lambda item: item.key, reader.nbytes, regions.BLOCK_BYTES
+        )
+        replace(self._executor(len(shares)), abandon=True).run(lanes if self.per_device else tasks)
+
+    def run(self, tasks: Sequence[tuple[str, Task]], *, abandon: bool = False) -> None:
+        """Run tasks, each of which is for the device that is named beside it."""
+        devices = dict.fromkeys(device for device, _ in tasks)
+        lanes = (lane((task for at, task in tasks if at == each), each) for each in devices)
+        executor = replace(self._executor(len(devices)), abandon=abandon)
+        executor.run(lanes if self.per_device else (task for _, task in tasks))
 
     def write(
         self,
@@ -53,6 +64,7 @@ class Strategy:
         graph: ObjectGraph | None = None,
     ) -> None:
         """Save each key's saveables. With `sharded`, every device gets a data file of its own."""
+        limits = limits_of(each for found in saveables.values() for each in found)
         tensors = {key: found[0].info for key, found in saveables.items()}
         parts = {key: [(s.region, s.read()) for s in found] for key, found in saveables.items()}
         pieces = {
@@ -71,8 +83,26 @@ class Strategy:
             tensors[GRAPH_KEY] = TensorInfo(dtypes.STRING, ())
             parts[GRAPH_KEY] = [(Region.whole(()), np.array(graph.to_bytes(), object))]
         target = replace(target, options=replace(target.options, pieces=pieces, shards=shards))
-        planner = lane_per_shard if self.per_device else batched
-        copy(MemoryReader(Index(tensors), parts), target, self._executor(len(devices)), planner)
+        reader = MemoryReader(Index(tensors), parts)
+        planner = _lanes if self.per_device else _moves
+        try:
+            with limited(limits):
+                copy(reader, target, self._executor(len(devices)), planner)
+        except DeadlineExceededError as error:
+            raise DeadlineExceededError(
+                f"{target.path}: the save was stopped: {error}. Nothing was changed. "
+                "Raise the timeout, and save again.",
+                path=target.path,
+            ) from None
+
+
+def _moves(reader: Reader, writer: Writer) -> Iterator[Task]:
+    for move in plan_moves(reader, reader.tensors, writer.runs, in_order=writer.sequential):
+        yield replace(move_task(reader, move, writer.write), key=move.keys[0])
+
+
+def _lanes(reader: Reader, writer: Writer) -> Iterator[Task]:
+    return (replace(task, key=str(n)) for n, task in enumerate(lane_per_shard(reader, writer)))
 
 
 BULK = Strategy()

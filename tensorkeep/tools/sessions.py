@@ -1,5 +1,107 @@
 """The commands that configure sessions and start tasks."""
 
+import os
+import textwrap
+import tomllib
 from collections.abc import Callable
+from enum import StrEnum
+from typing import Annotated, Any
 
-COMMANDS: dict[str, Callable[..., None]] = {}
+import typer
+
+import tensorkeep as tk
+from tensorkeep.text import printable
+from tensorkeep.tools.common import reporting
+
+
+class Form(StrEnum):
+    toml = "toml"
+    text = "text"
+    hex = "hex"
+    java = "java"
+    binary = "binary"
+
+
+def config(
+    file: Annotated[
+        str | None,
+        typer.Argument(help="Settings in TOML or JSON, or a text or binary ConfigProto."),
+    ] = None,
+    changes: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="NAME=VALUE", help="Change a setting. Repeatable."),
+    ] = None,
+    format: Annotated[
+        Form | None,
+        typer.Option(help="toml lists every setting. The others are the ConfigProto itself."),
+    ] = None,
+    out: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Write here: binary, unless it ends .toml or .pbtxt."),
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the --out file.")] = False,
+) -> None:
+    """Print a session's settings with their defaults, or make TensorFlow's ConfigProto of them.
+
+    Example: tensorkeep config --set gpu_options.allow_growth=true --format java
+    """
+    from tensorkeep.runtime import config_files
+
+    chosen = format or (Form.toml if out is None else config_files.form_of(out) or Form.binary)
+    if chosen == "json":
+        raise typer.BadParameter("JSON is only read. Use .toml, .pbtxt or .pb", param_hint="--out")
+    if chosen == Form.binary and out is None:
+        raise typer.BadParameter("binary needs --out FILE", param_hint="--format")
+    settings = [_setting(each) for each in changes or ()]
+    with reporting():
+        found = tk.SessionConfig() if file is None else tk.SessionConfig.from_file(file)
+        for each in settings:
+            found = config_files.updated(found, each)
+        data = found.to_bytes()
+        text = {
+            "toml": "\n".join(config_files.as_toml(found)),
+            "text": found.to_text().rstrip("\n"),
+            "java": _java(data),
+        }.get(chosen, data.hex())
+        if out is None:
+            print(text)
+        else:
+            _write(out, data if chosen == Form.binary else f"{text}\n".encode(), overwrite)
+            print(printable(f"Wrote {out} ({chosen})."))
+
+
+def _setting(text: str) -> dict[str, Any]:
+    name, equals, value = (part.strip() for part in text.partition("="))
+    if not name or not equals:
+        raise typer.BadParameter("write it as NAME=VALUE", param_hint="--set")
+    if name.endswith("visible_device_list"):  # It is text, although it may look like a number.
+        found: Any = value.strip("'\"")
+    else:
+        try:
+            spelt = value.lower() if value in ("True", "False") else value
+            found = tomllib.loads(f"value = {spelt}")["value"]
+        except (ValueError, RecursionError):
+            found = value
+    for part in reversed(name.split(".")[1:]):
+        found = {part: found}
+    return {name.partition(".")[0]: found}
+
+
+def _java(data: bytes) -> str:
+    """Java's bytes are signed, so a literal above 127 does not compile."""
+    numbers = ", ".join(str(byte - 256 * (byte > 127)) for byte in data)
+    return textwrap.fill(f"byte[] config = {{{numbers}}};", 100, subsequent_indent="    ")
+
+
+def _write(path: str, data: bytes, overwrite: bool) -> None:
+    if os.path.lexists(path) and not overwrite:
+        raise tk.CheckpointExistsError(f"{path} exists. Replace it with --overwrite.", path=path)
+    try:
+        with open(path, "wb") as file:
+            file.write(data)
+    except OSError as error:
+        message = f"{path}: could not write: {error.strerror}. Check the path."
+        raise tk.StorageError(message, path=path, errno=error.errno) from error
+
+
+COMMANDS: dict[str, Callable[..., None]] = {"config": config}

@@ -1,0 +1,273 @@
+"""What holds a variable's value: NumPy, torch or JAX.
+
+A backend finds its hardware, and moves values between NumPy and what it holds. A *unit* is its own
+name for one piece of hardware. Nothing else in the runtime looks into a unit or a held value.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import importlib.util
+import os
+import sys
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+
+from tensorkeep import dtypes, regions
+from tensorkeep.dtypes import Array
+from tensorkeep.errors import FailedPreconditionError, InvalidArgumentError
+from tensorkeep.regions import Region
+from tensorkeep.runtime.frameworks import arrays
+
+Blocks = Iterable[tuple[Region, Array]]
+
+
+class Backend(ABC):
+    name: str
+    #: Whether `fill` overwrites what is held, and so needs no room for a second copy.
+    in_place = False
+
+    def cpus(self, count: int) -> list[Any]:
+        """Return the units of so many CPU devices, or raise."""
+        return [None] * count
+
+    def gpus(self) -> list[tuple[Any, int]]:
+        """Return each GPU's unit and memory in bytes."""
+        return []
+
+    def prepare(self, unit: Any, *, growth: bool, reserve_bytes: int, unified: bool) -> None:  # noqa: B027
+        """Apply a GPU's settings, or raise for one that cannot be honoured."""
+
+    def refusal(self, dtype: np.dtype[Any]) -> str | None:
+        """Return why it cannot hold numbers of this dtype, if it cannot."""
+        return None
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, MemoryError)
+
+    @abstractmethod
+    def put(self, array: Array, unit: Any) -> Any:
+        """Return what holds the values of `array`, which the caller will not use again."""
+
+    @abstractmethod
+    def get(self, held: Any) -> Array:
+        """Return the values, in an array that nothing will change."""
+
+    @abstractmethod
+    def fill(self, held: Any, blocks: Blocks, unit: Any) -> Any:
+        """Return what holds a new value, given as slabs in C order."""
+
+    def lend(self, held: Any) -> Any:
+        """Return what `Variable.value` gives."""
+        return held
+
+
+class _NumPy(Backend):
+    name = "numpy"
+
+    def put(self, array: Array, unit: Any) -> Array:
+        return array
+
+    def get(self, held: Array) -> Array:
+        return held
+
+    def fill(self, held: Any, blocks: Blocks, unit: Any) -> Array:
+        ((_, whole),) = blocks  # Values that are already on the host are not streamed.
+        return whole
+
+    def lend(self, held: Array) -> Array:
+        view = held.view()
+        view.flags.writeable = False
+        return view
+
+
+class _Framework(Backend):
+    def __init__(self) -> None:
+        try:
+            self._module: Any = importlib.import_module(self.name)
+        except ImportError as error:
+            raise FailedPreconditionError(
+                f"The {self.name} backend cannot be loaded ({error}). "
+                f"Install it with: pip install 'tensorkeep[{self.name}]'"
+            ) from error
+
+    def _refusal(self, convert: Any, dtype: np.dtype[Any]) -> str | None:
+        try:
+            convert(np.zeros(1, dtype))
+        except ValueError as error:
+            return str(error)
+        return None
+
+
+class _Torch(_Framework):
+    name = "torch"
+    in_place = True
+    _pinned_lock = threading.Lock()
+
+    def cpus(self, count: int) -> list[Any]:
+        return [self._module.device("cpu")] * count
+
+    def gpus(self) -> list[tuple[Any, int]]:
+        cuda = self._module.cuda
+        return [
+            (self._module.device("cuda", n), cuda.get_device_properties(n).total_memory)
+            for n in range(cuda.device_count() if cuda.is_available() else 0)
+        ]
+
+    def prepare(self, unit: Any, *, growth: bool, reserve_bytes: int, unified: bool) -> None:
+        if unified:
+            raise InvalidArgumentError(
+                "torch has no unified memory. Turn use_unified_memory off and keep the memory "
+                "fraction at most 1, or use backend='jax'."
+            )
+        # torch's allocator keeps what has been freed, so this takes the memory from the driver.
+        self._module.empty(reserve_bytes, dtype=self._module.uint8, device=unit)
+
+    def refusal(self, dtype: np.dtype[Any]) -> str | None:
+        return self._refusal(arrays.to_torch, dtype)
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, MemoryError | self._module.cuda.OutOfMemoryError)
+
+    def put(self, array: Array, unit: Any) -> Any:
+        # A tensor that was made in inference mode could never be assigned outside it.
+        with self._module.inference_mode(False):
+            return arrays.to_torch(array, unit)
+
+    def get(self, held: Any) -> Array:
+        array = arrays.from_torch(held)
+        return array.copy() if held.device.type == "cpu" else array
+
+    @cached_property
+    def _pinned(self) -> Any:
+        with self._module.inference_mode(False):
+            return self._module.empty(regions.BLOCK_BYTES, dtype=self._module.uint8).pin_memory()
+
+    def fill(self, held: Any, blocks: Blocks, unit: Any) -> Any:
+        for region, values in blocks:
+            for slab in region.slabs(values.itemsize):
+                source = arrays.to_torch(slab.view(values, region))
+                target = slab.view(held.detach())
+                self._copy(source, target, pinned=unit.type != "cpu")
+        return held
+
+    def _copy(self, source: Any, target: Any, *, pinned: bool) -> None:
+        if not pinned:
+            target.copy_(source)
+            return
+        with self._pinned_lock:  # The copy blocks, so the buffer is free again when it returns.
+            buffer = self._pinned[: source.nbytes].view(source.dtype).view(source.shape)
+            target.copy_(buffer.copy_(source))
+
+
+class _Jax(_Framework):
+    name = "jax"
+
+    def cpus(self, count: int) -> list[Any]:
+        found: list[Any] = self._module.local_devices(backend="cpu")
+        if len(found) < count:
+            raise InvalidArgumentError(
+                f"{count} CPU devices are wanted, and JAX has {len(found)}. Before JAX starts, "
+                f"call jax.config.update('jax_num_cpu_devices', {count})."
+            )
+        return found[:count]
+
+    def gpus(self) -> list[tuple[Any, int]]:
+        found = (each for each in self._module.local_devices() if each.platform == "gpu")
+        return [(each, (each.memory_stats() or {}).get("bytes_limit", 1 << 62)) for each in found]
+
+    def prepare(self, unit: Any, *, growth: bool, reserve_bytes: int, unified: bool) -> None:
+        for wanted, setting, variable, values in (
+            (growth, "memory growth", "XLA_PYTHON_CLIENT_PREALLOCATE", ("false", "False", "0")),
+            (unified, "unified memory", "TF_FORCE_UNIFIED_MEMORY", ("true", "1")),
+        ):
+            if wanted and os.environ.get(variable) not in values:
+                raise InvalidArgumentError(
+                    f"JAX cannot turn on {setting} once it has started. Set {variable}={values[0]} "
+                    "in the environment."
+                )
+
+    def refusal(self, dtype: np.dtype[Any]) -> str | None:
+        return self._refusal(arrays.to_jax, dtype)
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
+
+    def put(self, array: Array, unit: Any) -> Any:
+        return arrays.to_jax(array, unit)
+
+    def get(self, held: Any) -> Array:
+        return arrays.from_jax(held)
+
+    @cached_property
+    def _update(self) -> Any:
+        return self._module.jit(self._module.lax.dynamic_update_slice, donate_argnums=0)
+
+    @cached_property
+    def _recast(self) -> Any:
+        recast = self._module.lax.bitcast_convert_type
+        return self._module.jit(recast, static_argnums=1)
+
+    def fill(self, held: Any, blocks: Blocks, unit: Any) -> Any:
+        # XLA may widen narrow floats to move them, which alters NaNs, so they move as integers.
+        name, size = str(dtypes.dtype_name(held.dtype)), held.dtype.itemsize
+        as_bits = "float16" in name or "float8" in name
+        moved = np.dtype(f"u{size}") if as_bits else held.dtype
+        on_device = (as_bits or name in dtypes.NUMPY) and max(held.shape, default=0) < 2**31
+        new: Any = None
+        for region, values in blocks:
+            if region.shape == held.shape:
+                new = self.put(values, unit)
+            elif on_device:
+                # The old array may have been lent, so only the new one is donated.
+                if new is None:
+                    new = self._module.numpy.zeros(held.shape, moved, device=unit)
+                slab = self.put(values.view(moved), unit)
+                new = self._update(new, slab, region.start).block_until_ready()
+            else:
+                new = np.empty(held.shape, held.dtype) if new is None else new
+                region.view(new)[...] = values
+        if isinstance(new, np.ndarray):
+            return self.put(new, unit)
+        return new if new.dtype == held.dtype else self._recast(new, held.dtype)
+
+
+NUMPY = _NumPy()
+_FRAMEWORKS: dict[str, type[_Framework]] = {"torch": _Torch, "jax": _Jax}
+
+
+def backend_named(name: str) -> Backend:
+    if name not in ("numpy", *_FRAMEWORKS):
+        raise InvalidArgumentError(f"backend is {name!r:.60}. Use 'numpy', 'torch' or 'jax'.")
+    return NUMPY if name == "numpy" else _loaded(name)
+
+
+@cache
+def _loaded(name: str) -> Backend:
+    return _FRAMEWORKS[name]()
+
+
+@cache
+def gpu_backend() -> Backend:
+    """Return the first framework that has a GPU. None is imported on a machine with no driver."""
+    if _has_gpu_driver():
+        for name in _FRAMEWORKS:
+            if importlib.util.find_spec(name) is not None and (found := _loaded(name)).gpus():
+                return found
+    return NUMPY
+
+
+def _has_gpu_driver() -> bool:
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return False
+    try:
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return os.path.exists("/dev/kfd")  # AMD's, which torch also calls "cuda".
+    return True

@@ -1,0 +1,11 @@
+import pytest
+
+from tensorkeep import executor
+from tensorkeep.runtime import settings
+
+
+@pytest.fixture(autouse=True)
+def fresh_runtime(monkeypatch):
+    """Each test meets a runtime that has not started."""
+    monkeypatch.setattr(settings, "PROCESS", settings.Settings())
+    monkeypatch.setattr(executor, "_process_limits", executor.Limits())
