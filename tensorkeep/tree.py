@@ -11,7 +11,8 @@ import collections
 import math
 import re
 import struct
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -33,61 +34,83 @@ _MAPPINGS: dict[str, Any] = {
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple}
 _TAGS = {kind: tag for tag, kind in (_MAPPINGS | _SEQUENCES).items()}
 _TENSOR_TAGS = ("tensor", "scalar", "strings")
+_UNWRITTEN = "Nothing was written."
 
 Path = tuple[str | int, ...]
 
 
+@dataclass(slots=True)
+class Ref:
+    """A leaf that stands for the tensor `key`, whose values are elsewhere."""
+
+    key: str
+    #: In an outline, the node that it came from.
+    node: Skeleton = None
+
+
+def key_of(path: Path) -> str:
+    return "/".join(map(str, path))
+
+
+def is_container(node: object) -> bool:
+    return type(node) in _TAGS or (isinstance(node, tuple) and hasattr(type(node), "_fields"))
+
+
+def is_value(leaf: object) -> bool:
+    """Tell whether a skeleton holds this leaf itself."""
+    return leaf is None or type(leaf) in (bool, int, float, complex, str, bytes, np.str_, np.bytes_)
+
+
 def flatten(
-    tree: object, *, where: str, as_array: Callable[[object], Array | None] = lambda leaf: None
+    tree: object, *, where: str, outcome: str = _UNWRITTEN
 ) -> tuple[Skeleton, dict[str, Array]]:
-    """Return the skeleton and the tensors by key. `as_array` may adopt leaves of other types.
+    """Return the skeleton and the NumPy tensors by key.
 
     Every leaf that cannot be stored is refused in one error, which begins with `where`.
     """
-    flattener = _Flattener(as_array)
+    flattener = _Flattener(with_tensors=True)
     skeleton = flattener.visit(tree, ())
-    flattener.raise_problems(where)
+    flattener.raise_problems(where, outcome)
     return skeleton, flattener.tensors
 
 
 def flatten_values(tree: object, *, where: str) -> Skeleton:
     """Return the skeleton of a tree that has no tensors, such as the user's metadata."""
-    flattener = _Flattener(None)
+    flattener = _Flattener(with_tensors=False)
     skeleton = flattener.visit(tree, ())
-    flattener.raise_problems(where)
+    flattener.raise_problems(where, _UNWRITTEN)
     return skeleton
 
 
 class _Flattener:
-    def __init__(self, as_array: Callable[[object], Array | None] | None) -> None:
+    def __init__(self, *, with_tensors: bool) -> None:
         self.tensors: dict[str, Array] = {}
-        self._as_array = as_array
+        self._with_tensors = with_tensors
         self._paths: dict[str, Path] = {}
         self._ancestors: set[int] = set()
         self._unstorable: dict[str, str] = {}
         self._collisions: dict[str, str] = {}
 
-    def raise_problems(self, where: str) -> None:
+    def raise_problems(self, where: str, outcome: str) -> None:
         problems = [*self._unstorable.items(), *self._collisions.items()]
         if problems:
             raise (InvalidTypeError if self._unstorable else InvalidArgumentError)(
                 f"{where} cannot be stored:"
                 + bullets(f"{key!r}: {problem}" for key, problem in problems)
-                + "Nothing was written.",
+                + outcome,
                 keys=(key for key, _ in problems),
             )
 
     def visit(self, node: Any, path: Path) -> Skeleton:
         kind = type(node)
-        named = kind not in _TAGS and isinstance(node, tuple) and hasattr(kind, "_fields")
-        if kind not in _TAGS and not named:
+        if not is_container(node):
             return self._leaf(node, path)
         if id(node) in self._ancestors:
             return self._refuse(path, "it contains itself. Break the cycle.")
         if len(path) >= MAX_DEPTH:
             return self._refuse(path, f"it is nested over {MAX_DEPTH} deep. Flatten it.")
         self._ancestors.add(id(node))
-        if named:
+        if kind not in _TAGS:
             items = self._items(zip(kind._fields, node, strict=True), path)
             origin = {"module": kind.__module__, "name": kind.__qualname__}
             skeleton: Skeleton = {"named_tuple": {**origin, "items": items}}
@@ -113,8 +136,8 @@ class _Flattener:
         return pairs
 
     def _leaf(self, leaf: Any, path: Path) -> Skeleton:
-        key = "/".join(map(str, path))
-        if self._as_array is None:
+        key = key_of(path)
+        if not self._with_tensors:
             leaf = (
                 leaf.item()
                 if isinstance(leaf, np.generic) and dtypes.dtype_name(leaf.dtype)
@@ -123,18 +146,18 @@ class _Flattener:
         elif self._paths.setdefault(key, path) is not path:
             both = f"{_subscripts(self._paths[key])} and {_subscripts(path)}"
             self._collisions[key] = f"{both} would share this key. Rename one of them."
-        if leaf is None or type(leaf) in (bool, int, float, complex, str, bytes):
-            return _value(leaf)
-        if self._as_array is not None:
-            if isinstance(leaf, np.str_ | np.bytes_):
-                return _value(leaf[:])
-            array = leaf if isinstance(leaf, np.ndarray | np.generic) else self._as_array(leaf)
-            if array is not None:
-                return self._tensor(array, key, path)
+        if is_value(leaf):
+            return _value(leaf[:] if isinstance(leaf, np.generic) else leaf)  # type: ignore[index]
+        if self._with_tensors and isinstance(leaf, np.ndarray | np.generic):
+            return self._tensor(leaf, key, path)
+        if self._with_tensors and isinstance(leaf, Ref):
+            return {"tensor": leaf.key}
         if isinstance(leaf, Mapping):
             advice = "Convert it with dict()."
         elif hasattr(leaf, "__array__") and not isinstance(leaf, np.generic):
-            advice = "Convert it with " + ("numpy.asarray()." if self._as_array else "tolist().")
+            advice = "Convert it with " + (
+                "numpy.asarray()." if self._with_tensors else "tolist()."
+            )
         else:
             advice = "Convert it to containers, numbers or text, or leave it out."
         return self._refuse(path, f"it is a {type(leaf).__name__}. {advice}")
@@ -164,7 +187,7 @@ class _Flattener:
         return {"strings": [key, f"{kind}{width}"]}
 
     def _refuse(self, path: Path, problem: str) -> Skeleton:
-        self._unstorable["/".join(map(str, path))] = problem
+        self._unstorable[key_of(path)] = problem
         return None
 
 
@@ -185,8 +208,11 @@ def _value(value: Any) -> Skeleton:
     return value
 
 
-def unflatten(skeleton: Skeleton, tensors: Mapping[str, Array]) -> Any:
-    """Return the tree that was flattened. Raises ValueError if the skeleton is malformed."""
+def unflatten(skeleton: Skeleton, tensors: Mapping[str, Array] | None) -> Any:
+    """Return the tree that was flattened. Raises ValueError if the skeleton is malformed.
+
+    Without `tensors` the result is an outline, with a `Ref` in the place of each.
+    """
     try:
         return _Builder(tensors).build(skeleton, 0)
     except (LookupError, TypeError, AttributeError, ArithmeticError, struct.error) as error:
@@ -194,8 +220,9 @@ def unflatten(skeleton: Skeleton, tensors: Mapping[str, Array]) -> Any:
 
 
 class _Builder:
-    def __init__(self, tensors: Mapping[str, Array]) -> None:
-        self._tensors = tensors
+    def __init__(self, tensors: Mapping[str, Array] | None) -> None:
+        self._outline = tensors is None
+        self._tensors = tensors or {}
         self._classes: dict[tuple[str, str, tuple[str, ...]], Any] = {}
 
     def build(self, node: Skeleton, depth: int) -> Any:
@@ -205,6 +232,8 @@ class _Builder:
             raise ValueError("a node is nested too deep or has no tag")
         ((tag, body),) = node.items()
         depth += 1
+        if self._outline and tag in _TENSOR_TAGS:
+            return Ref(body[0] if tag == "strings" else body, node)
         if tag == "tensor":
             return self._tensors[body]
         if tag in _MAPPINGS:
@@ -282,7 +311,7 @@ def _leaves(skeleton: Skeleton) -> Iterator[tuple[Path, str, Skeleton]]:
 def other_leaves(skeleton: Skeleton) -> dict[str, Skeleton]:
     """Return the leaves that are not tensors, which only a tree can hold, by key."""
     found = ((path, node) for path, tag, node in _leaves(skeleton) if tag not in _TENSOR_TAGS)
-    return {"/".join(map(str, path)): node for path, node in found}
+    return {key_of(path): node for path, node in found}
 
 
 def edited(
@@ -305,7 +334,7 @@ def edited(
             before = body["items"] if tag == "named_tuple" else body
             after = [[n, x] for n, child in before for x in visit(child, (*path, unflatten(n, {})))]
         else:
-            key = "/".join(map(str, path))
+            key = key_of(path)
             return [others[key]] if key in others else []
         if before and not after:
             return []

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+
+import numpy as np
 
 from tensorkeep.dtypes import Array
 from tensorkeep.executor import Task
@@ -16,31 +18,57 @@ Parts = Sequence[tuple[Region, Array]]
 
 
 class MemoryReader(Reader):
-    """Lends the arrays to the writer without a copy, unless a region spans several parts."""
+    """Lends the arrays to the writer without a copy, unless a region spans several parts.
 
-    def __init__(self, index: Index, parts: Mapping[str, Parts]) -> None:
+    A tensor that is on a device is given as a function, which fetches all of it for each use.
+    """
+
+    def __init__(self, index: Index, parts: Mapping[str, Parts | Callable[[], Array]]) -> None:
         super().__init__("memory", "<memory>", index)
         self._parts = parts
 
     def nbytes(self, key: str) -> int:
-        arrays = (array for _, array in self._parts[key])
-        return sum(a.nbytes + (sum(map(len, a.flat)) if a.dtype == object else 0) for a in arrays)
+        if (nbytes := self.tensors[key].nbytes) is not None:
+            return nbytes
+        return sum(a.nbytes + sum(map(len, a.flat)) for _, a in self._fetch(key))
+
+    def is_sequential(self, key: str) -> bool:
+        return callable(self._parts[key])
+
+    def held_bytes(self, key: str) -> int:
+        return self.nbytes(key) if callable(self._parts[key]) else 0
 
     def read_tasks(self, items: Sequence[ReadItem]) -> Iterable[Task]:
         for item in items:
-            for region, array in self._parts[item.key]:
-                yield Task.of(partial(scatter, array, region, [item]))
+            parts = self._parts[item.key]
+            if callable(parts):
+                yield Task.of(partial(self._fill, item), 0, self.held_bytes(item.key))
+            else:
+                yield from (Task.of(partial(scatter, a, region, [item])) for region, a in parts)
 
     def borrow(self, keys: Sequence[str]) -> list[Array]:
-        return [self._lend(key, Region.whole(self.tensors[key].shape)) for key in keys]
+        return [_lend(self._fetch(key), Region.whole(self.tensors[key].shape)) for key in keys]
 
     def stream(self, key: str, regions: Sequence[Region]) -> Iterator[Array]:
-        return (self._lend(key, region) for region in regions)
+        parts = self._fetch(key)
+        yield from (_lend(parts, region) for region in regions)
 
-    def _lend(self, key: str, wanted: Region) -> Array:
-        for region, array in self._parts[key]:
-            if region == wanted:
-                return array
-            if region.intersect(wanted) == wanted:
-                return wanted.view(array, region)
-        return self.read(key, wanted)
+    def _fetch(self, key: str) -> Parts:
+        parts = self._parts[key]
+        return [(Region.whole(self.tensors[key].shape), parts())] if callable(parts) else parts
+
+    def _fill(self, item: ReadItem) -> None:
+        for region, array in self._fetch(item.key):
+            scatter(array, region, [item])
+
+
+def _lend(parts: Parts, wanted: Region) -> Array:
+    for region, array in parts:
+        if region == wanted:
+            return array
+        if region.intersect(wanted) == wanted:
+            return wanted.view(array, region)
+    item = ReadItem("", wanted, np.empty(wanted.shape, parts[0][1].dtype.newbyteorder("=")))
+    for region, array in parts:
+        scatter(array, region, [item])
+    return item.out

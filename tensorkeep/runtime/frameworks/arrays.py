@@ -16,7 +16,7 @@ from tensorkeep.tensors import TensorInfo
 
 #: The types that torch and NumPy cannot hand to each other, and so exchange as integers.
 _AS_BITS = {"bfloat16": "int16"} | {name: "uint8" for name in dtypes.ITEM_SIZES if "float8" in name}
-_SEVERAL_PROCESSES = "it is spread over several processes, which is not supported. Gather it first"
+SEVERAL_PROCESSES = "it is spread over several processes, which is not supported. Gather it first"
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
@@ -40,7 +40,7 @@ def torch_info(tensor: Any) -> TensorInfo:
     if is_instance(tensor, "torch.distributed.tensor", "DTensor") or is_instance(
         tensor, "torch.distributed._shard.sharded_tensor", "ShardedTensor"
     ):
-        raise ValueError(_SEVERAL_PROCESSES)
+        raise ValueError(SEVERAL_PROCESSES)
     if torch.nn.parameter.is_lazy(tensor):
         raise ValueError("it is a lazy parameter with no shape yet. Call the model once first")
     if tensor.layout != torch.strided or tensor.is_nested:
@@ -78,7 +78,7 @@ def from_jax(array: Any) -> Array:
     if array.is_deleted():
         raise ValueError("its buffer was deleted or donated. Use the array that replaced it")
     if not (array.is_fully_addressable or array.is_fully_replicated):
-        raise ValueError(_SEVERAL_PROCESSES)
+        raise ValueError(SEVERAL_PROCESSES)
     if all(device.platform == "cpu" for device in array.devices()) and array.is_fully_replicated:
         return np.asarray(array)
     # JAX would keep a gathered copy for as long as the array lives, so short-lived twins are read.

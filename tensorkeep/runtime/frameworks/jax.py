@@ -1,0 +1,101 @@
+"""JAX arrays, their descriptions and pytrees. Keys are those that Orbax gives."""
+
+from __future__ import annotations
+
+import collections
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from tensorkeep import dtypes
+from tensorkeep.dtypes import Array
+from tensorkeep.runtime.frameworks import arrays
+from tensorkeep.runtime.frameworks.cells import Branch, Cell
+from tensorkeep.tensors import TensorInfo
+
+
+def cell_of(leaf: Any) -> Cell | None:
+    abstract = arrays.is_instance(leaf, "jax", "ShapeDtypeStruct")
+    if not abstract and (not arrays.is_jax(leaf) or is_variable(leaf)):
+        return None
+    jax = sys.modules["jax"]
+    if isinstance(leaf, jax.core.Tracer):
+        raise ValueError("it is being traced. Save and load outside jit")
+    placement = leaf.sharding
+    if isinstance(getattr(placement, "mesh", None), jax.sharding.AbstractMesh):
+        placement = placement.spec if placement.mesh.axis_names else None
+    elif placement is not None and not placement.is_fully_addressable:
+        raise ValueError(arrays.SEVERAL_PROCESSES)
+    if not abstract and not leaf.committed and placement.device_set == {jax.local_devices()[0]}:
+        placement = None  # Once committed, it could no longer follow the other inputs of a jit.
+    data, impl = leaf, None
+    if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        data, impl = _key_form(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype))
+    name = dtypes.dtype_name(np.dtype(data.dtype))
+    if name not in dtypes.ITEM_SIZES:
+        raise ValueError(f"its dtype is {leaf.dtype}. Cast it to a numeric type")
+
+    def fetch() -> Array:
+        return arrays.from_jax(leaf if impl is None else jax.random.key_data(leaf))
+
+    def make(values: Array) -> Any:
+        if impl is None:
+            return arrays.to_jax(values, placement)
+        return jax.device_put(jax.random.wrap_key_data(values, impl=impl), placement)
+
+    read: Callable[[], Array] | str = fetch
+    if abstract or leaf.is_deleted():
+        read = "it has no values: it only describes an array, or was donated. Give a real array"
+    narrowed = jax.dtypes.canonicalize_dtype(data.dtype) != data.dtype
+    return Cell(
+        info=TensorInfo(name, tuple(map(int, data.shape))),
+        read=read,
+        store="a JAX array cannot change. Use tensorkeep.load(path, like=tree)",
+        make=f"JAX would narrow {name}. Turn on jax_enable_x64" if narrowed else make,
+        copies=abstract or [d.platform for d in leaf.sharding.device_set] != ["cpu"],
+        framework="jax",
+    )
+
+
+def _key_form(keys: Any) -> tuple[Any, Any]:
+    """Return the shape and dtype of the integers behind typed random keys, and their generator."""
+    jax, impls = sys.modules["jax"], []
+
+    def data_of(traced: Any) -> Any:
+        impls.append(jax.random.key_impl(traced))
+        return jax.random.key_data(traced)
+
+    return jax.eval_shape(data_of, keys), impls[0]
+
+
+def is_variable(node: object) -> bool:
+    return arrays.is_instance(node, "flax.nnx", "Variable")
+
+
+def branch_of(node: Any) -> Branch | None:
+    """Open one level of a registered pytree."""
+    tree_util = sys.modules.get("jax.tree_util")
+    if tree_util is None or isinstance(node, collections.defaultdict):
+        return None
+    pairs, treedef = tree_util.tree_flatten_with_path(node, is_leaf=lambda each: each is not node)
+    if pairs and not pairs[0][0]:
+        return None
+    children = {_name(path[0]): child for path, child in pairs}
+    if len(children) != len(pairs):
+        raise ValueError("several of its children have one name. Register it with distinct keys")
+
+    def build(new: Mapping[Any, Any]) -> Any:
+        return treedef.unflatten([new[name] for name in children])
+
+    def load(new: Mapping[Any, Any]) -> None:
+        node.update_from_state(build(new))
+
+    return Branch(children=children, build=build, load=load if is_variable(node) else None)
+
+
+def _name(entry: Any) -> Any:
+    return next(
+        (getattr(entry, a) for a in ("key", "name", "idx") if hasattr(entry, a)), str(entry)
+    )

@@ -1,0 +1,170 @@
+"""What a checkpoint holds once the rules have applied, for objects that must take its form.
+
+A fresh optimizer has no state and a list of losses may be empty, so these cannot be templates as
+they are: they first grow what the checkpoint has for them.
+"""
+
+from __future__ import annotations
+
+import bisect
+import re
+from collections.abc import Callable, Sequence, Set
+from functools import cached_property
+from itertools import takewhile
+from typing import Any
+
+from tensorkeep import tree
+from tensorkeep.formats import Reader
+from tensorkeep.graph_mapping import optimizers
+from tensorkeep.graph_mapping.graph import VARIABLE_SUFFIX
+from tensorkeep.graph_mapping.rules import Rule, apply_rules
+from tensorkeep.graph_mapping.table import Table
+from tensorkeep.graph_mapping.values import stored_in
+from tensorkeep.saver.opened import read_graph
+from tensorkeep.tensors import TensorInfo
+from tensorkeep.tree import Path, Ref, key_of
+
+ABSENT = object()
+
+_OPTIMIZER = re.compile(r"(\A|/)(\w*optimizer\w*|\.OPTIMIZER_SLOT|opt_state|param_groups)(/|\Z)")
+#: What the reader of torch files leaves where it would have had to run code.
+_NOT_LOADED = re.compile(r"<.*, not loaded>")
+
+
+class Source:
+    def __init__(self, reader: Reader, rules: Sequence[Rule]) -> None:
+        self.reader = reader
+        self.rules = rules
+        leaves = {k: v for each in reader.index.tree for k, v in tree.other_leaves(each).items()}
+        self._table = table = Table(reader.tensors, read_graph(reader), leaves)
+        before = {item: item.key for item in table.items}
+        apply_rules(table, rules, reader.path)
+        self._moved = before != {item: item.key for item in table.items}
+        self.has_graph = table.root is not None
+        self.tensors = {item.key: item.value.info for item in table.items if item.value}
+        #: The leaves that are not tensors.
+        self.values = {i.key: tree.unflatten(i.leaf, {}) for i in table.items if i.value is None}
+
+    @cached_property
+    def optimizer_keys(self) -> frozenset[str]:
+        """The keys that hold an optimizer's state, by any framework's habits."""
+        shapes = {key: info.shape for key, info in self.tensors.items()}
+        labels = {item.key: label for item, label in self._table.labels().items()}
+        found = {key for key, label in labels.items() if _OPTIMIZER.search(label)}
+        scopes = {key.partition("param_groups/")[0] for key in found if "param_groups/" in key}
+        if self._table.root is not None:
+            nodes = optimizers.optimizer_nodes(self._table.root)
+            scopes |= {f"{path}/" for node, path in self._table.paths().items() if node in nodes}
+        prefixes = tuple(scopes)
+        found |= {key for key, label in labels.items() if label.startswith(prefixes)}
+        return frozenset(found | optimizers.states_by_name(shapes).keys())
+
+    @cached_property
+    def has_slots(self) -> bool:
+        return any(self.tensors[key].shape for key in self.optimizer_keys & self.tensors.keys())
+
+    @cached_property
+    def top_names(self) -> list[str]:
+        labels = self._table.labels().values()
+        return list({label.partition("/")[0]: None for label in labels if "/" in label})
+
+    def made_only_of(self, stored: Set[str]) -> list[str]:
+        """Return the tensors that the rules made from none but these stored keys."""
+        items = (item for item in self._table.items if stored)
+        return [i.key for i in items if i.value and {s.key for s in stored_in(i.value)} <= stored]
+
+    def scalar(self, key: str) -> TensorInfo | None:
+        """Describe the tensor of one number that is at `key`, if there is one."""
+        info = self.tensors.get(key) or self.tensors.get(key + VARIABLE_SUFFIX)
+        return info if info and info.itemsize and not info.shape else None
+
+    @cached_property
+    def _outline(self) -> Any:
+        skeletons = () if self._moved else self.reader.index.tree
+        return tree.unflatten(skeletons[0], None) if skeletons else ABSENT
+
+    @cached_property
+    def _keys(self) -> list[str]:
+        return sorted([*self.tensors, *self.values])
+
+    def subtree(self, path: Path) -> Any:
+        """Return what is stored at `path`, with a `Ref` for each tensor, or else ABSENT."""
+        node = self._outline
+        for step in path:
+            node = _child(node, step)
+        if node is not ABSENT and not (isinstance(node, dict) and any("/" in str(k) for k in node)):
+            return node
+        # A flat table has only its keys to show for the containers.
+        prefix, root = key_of((*path, "")), _Unknown()
+        later = self._keys[bisect.bisect_left(self._keys, prefix) :]
+        for key in takewhile(lambda key: key.startswith(prefix), later):
+            *steps, last = map(_step, key.removeprefix(prefix).split("/", tree.MAX_DEPTH // 2))
+            holder = root
+            for step in steps:
+                holder = holder.setdefault(step, _Unknown()) if type(holder) is _Unknown else holder
+            if type(holder) is _Unknown:
+                holder[last] = self.values.get(key, Ref(key))
+        return root or ABSENT
+
+
+class _Unknown(dict[Any, Any]):
+    """A container that may have been a dict or a list."""
+
+
+def _step(text: str) -> str | int:
+    return int(text) if re.fullmatch("0|[1-9][0-9]{0,17}", text) else text
+
+
+def _child(node: Any, step: str | int) -> Any:
+    if isinstance(node, dict):
+        return node.get(step, node.get(str(step), node.get(_step(str(step)), ABSENT)))
+    if isinstance(node, list | tuple) and isinstance(step, int) and 0 <= step < len(node):
+        return node[step]
+    return ABSENT
+
+
+def is_placeholder(value: object) -> bool:
+    return isinstance(value, str) and _NOT_LOADED.fullmatch(value) is not None
+
+
+def is_plain(node: Any, depth: int = 0) -> bool:
+    """Tell whether a tree has only numbers, text and None for leaves."""
+    if not tree.is_container(node) and not isinstance(node, _Unknown):
+        return tree.is_value(node) and not is_placeholder(node)
+    children = node.values() if isinstance(node, dict) else node
+    return depth < tree.MAX_DEPTH and all(is_plain(child, depth + 1) for child in children)
+
+
+def shaped(own: Any, stored: Any, path: Path, tensor: Callable[[Ref, Path], object]) -> Any:
+    """Return a tree of `stored`'s form, with `own`'s kinds of containers and tensors.
+
+    The tensors that only `own` has stay in it, to be found missing. `tensor` gives a stand-in for
+    each that only `stored` has.
+    """
+    if isinstance(stored, Ref):
+        return tensor(stored, path) if own is ABSENT or is_plain(own) else own
+    if is_placeholder(stored) and own is not ABSENT:
+        return own
+    if not isinstance(stored, dict | list | tuple):
+        return stored
+    if (
+        type(stored) is _Unknown
+        and not isinstance(own, dict)
+        and {*stored} == {*range(len(stored))}
+    ):
+        stored = [stored[place] for place in range(len(stored))]
+    if isinstance(stored, dict):
+        ours = own if isinstance(own, dict) else {}
+        names = {str(name): name for name in ours}
+        items = {}
+        for step, child in stored.items():
+            name = names.get(str(step), step) if type(stored) is _Unknown else step
+            items[name] = shaped(ours.get(name, ABSENT), child, (*path, name), tensor)
+        items |= {name: x for name, x in ours.items() if name not in items and not is_plain(x)}
+        return type(ours)(items) if tree.is_container(ours) else items
+    others = own if isinstance(own, list | tuple) else stored[:0]
+    children = [shaped(_child(others, i), x, (*path, i), tensor) for i, x in enumerate(stored)]
+    children += [child for child in others[len(stored) :] if not is_plain(child)]
+    if hasattr(others, "_fields") and len(others) == len(children):
+        return type(others)(*children)
+    return tuple(children) if isinstance(others, tuple) else children
