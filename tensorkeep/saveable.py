@@ -67,7 +67,7 @@ class Resident(ABC):
         return False
 
     def filler(self) -> Fill:
-        """Get ready for a new value, and return what takes it, which may run on any thread."""
+        """Get ready for a new value, and return what takes it."""
         raise NotImplementedError
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 import operator
 from typing import Any
@@ -27,7 +26,8 @@ def integer(name: str, value: Any, least: int = -INT32 - 1, most: int = INT32) -
 def number(name: str, value: Any, *, zero: bool) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise InvalidTypeError(f"{name} must be a number, not {value!r:.60}.")
-    if value > 2**43 or math.isnan(value) or value < 0 or (value == 0 and not zero):
+    amount: Any = value
+    if not 0 <= amount <= 2**43 or (amount == 0 and not zero):
         least = "0 or more" if zero else "above 0"
         raise InvalidArgumentError(f"{name} is {value}, and must be finite and {least}.")
     return float(value)

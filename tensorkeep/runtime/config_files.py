@@ -46,9 +46,10 @@ def read_file(path: Any) -> SessionConfig:
 
 
 def _parse(data: bytes, form: str | None) -> SessionConfig:
-    # Text can pass for a message of unknown fields, so only control bytes make a file binary.
+    # Text can pass for a message of unknown fields, so only control bytes make a file binary,
+    # or the tag of a thread count or a timeout, which are "(" and "X".
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    if form is None and not wide and re.search(rb"[\x00-\x08\x0e-\x1f]|\A[(X\x10][^A-Za-z]", data):
+    if form is None and not wide and re.search(rb"[\x00-\x08\x0e-\x1f]|\A[(X]", data):
         return SessionConfig.from_bytes(data)
     try:
         text = re.sub(r"\r\n?", "\n", decode_edited(data))
@@ -131,20 +132,19 @@ def as_toml(config: SessionConfig) -> Iterator[str]:
     defaults = dict(settings_of(SessionConfig()))
     for name, value in settings_of(config):
         if name == "device_count":
-            for kind, count in {"CPU": 1, **value}.items():
-                yield f"{name}.{kind} = {count}" + "  # default" * (kind not in value)
-            if "GPU" not in value:
-                yield f"# {name}.GPU is not set: every visible GPU"
+            yield from (f"{name}.{kind} = {count}" for kind, count in value.items())
+            for kind, meaning in (("CPU", "1"), ("GPU", "every visible GPU")):
+                yield from [f"# {name}.{kind} is not set: {meaning}"] * (kind not in value)
         else:
             meaning = _MEANINGS.get(name.rpartition(".")[2], "")
             yield f"{name} = {_toml(value)}" + f"  # default{meaning}" * (value == defaults[name])
     message = to_message(config)
     for name in _others(message, set(defaults), ""):
-        yield f"# {name} is kept for TensorFlow, and has no effect here"
+        yield f"# {name} has no effect here, and is kept only in the ConfigProto"
     size = message.ByteSize()
     message.DiscardUnknownFields()
     if size > message.ByteSize():
-        yield f"# {size - message.ByteSize()} bytes of unknown fields are kept"
+        yield f"# {size - message.ByteSize()} bytes of unknown fields are kept only in the ConfigProto"
 
 
 _MEANINGS = {

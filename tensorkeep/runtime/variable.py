@@ -138,7 +138,7 @@ class Variable:
         self._fill([(Region.whole(value.shape), value)])
 
     def _fill(self, blocks: Iterable[tuple[Region, Array]]) -> None:
-        """Take a new value. This tells no watcher, so it can run on any thread."""
+        """Take a new value. The caller has told the watchers."""
         with self._site.allocating(self._name, self._lease.nbytes):
             self._held = self._backend.fill(self._held, blocks, self._site.unit)
         self._on_read = None

@@ -56,8 +56,9 @@ def test_the_setter_deals_to_the_tasks_that_a_cluster_has():
     found = [spec.candidates(cluster.devices(), soft=False) for spec in specs]
     assert [(each.job, each.task) for (each,) in found] == [("ps", 3), ("ps", 7), ("ps", 3)]
     assert tk.replica_device_setter(cluster={"worker": ["c:1"]}) is None
-    with tk.device(tk.replica_device_setter(2, ps_strategy=lambda _: 2)):
-        pytest.raises(tk.InvalidArgumentError, asks).match("chose task 2")
+    astray = tk.replica_device_setter(2, ps_strategy=lambda _: 2)
+    with tk.device(astray), pytest.raises(tk.InvalidArgumentError, match="chose task 2"):
+        asks()
 
 
 def test_soft_placement_falls_back_within_a_task_and_is_logged(capsys):
