@@ -115,6 +115,7 @@ def _update(message: Any, settings: dict[str, Any], prefix: str) -> None:
                 json_format.ParseDict({name: counts | value if counts else value}, message)
             except (json_format.ParseError, TypeError, ValueError) as error:
                 kind = {str: "text in quotes", bool: "true or false", int: "an integer"}
+                kind[float] = "a finite number"
                 cause = f"it must be {kind[type(present)]}" if type(present) in kind else str(error)
                 raise InvalidArgumentError(
                     f"{path} cannot be {value!r:.60}: {cause.splitlines()[0].rstrip('.')}."
@@ -144,7 +145,7 @@ def as_toml(config: SessionConfig) -> Iterator[str]:
     size = message.ByteSize()
     message.DiscardUnknownFields()
     if size > message.ByteSize():
-        yield f"# {size - message.ByteSize()} bytes of unknown fields are kept only in the ConfigProto"
+        yield "# Fields that this release does not know are kept only in the ConfigProto"
 
 
 _MEANINGS = {
