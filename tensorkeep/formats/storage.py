@@ -26,6 +26,7 @@ from tensorkeep.errors import (
 )
 from tensorkeep.executor import Executor, Task
 from tensorkeep.formats.checksums import Bytes, crc32c
+from tensorkeep.formats.descriptors import unshared_directory
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -408,10 +409,9 @@ class Storage:
                 import fcntl
 
                 with contextlib.suppress(OSError):
-                    descriptor = os.open(self.absolute(directory), os.O_RDONLY | os.O_DIRECTORY)
-                    stack.callback(os.close, descriptor)
+                    descriptor = stack.enter_context(unshared_directory(self.absolute(directory)))
                     fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-                    # Closing would not release it if the process has forked meanwhile.
+                    # Closing would not release it while a child that was just forked has it too.
                     stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
                     held = True
             yield held
