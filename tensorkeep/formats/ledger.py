@@ -24,12 +24,14 @@ from tensorkeep.errors import (
     CheckpointNotFoundError,
     CheckpointWarning,
     CorruptCheckpointError,
+    StorageError,
     UnsupportedFormatError,
 )
 from tensorkeep.formats.checksums import crc32c
 from tensorkeep.formats.limits import MAX_HEADER_BYTES
 from tensorkeep.formats.native import folders
-from tensorkeep.formats.registry import Format, get_format
+from tensorkeep.formats.native.manifest import ARRAY_NAME, FOLDER_NAME
+from tensorkeep.formats.registry import Format, formats_at
 from tensorkeep.formats.storage import Storage
 
 LEDGER = "tensorkeep-run.json"
@@ -228,17 +230,17 @@ def newest(storage: Storage, directory: str) -> tuple[Format, str]:
             f"{directory}: this run has no checkpoint yet. Wait for its first save.", path=directory
         )
     entry = next((each for each in reversed(entries) if not each.damaged), entries[-1])
-    path, format = path_of(storage, directory, entry), get_format(entry.format)
+    path = path_of(storage, directory, entry)
     if entry is not entries[-1]:
         message = f"{directory}: step {entries[-1].step} is damaged, so {path} was taken instead."
         warnings.warn(message, CheckpointWarning, stacklevel=2)
-    if not format.locate(storage, path):
+    if not (found := formats_at(storage, path)):
         raise CheckpointNotFoundError(
             f"{path}: this is the run's newest checkpoint, but it is gone. Open the run again, or "
             "pass an earlier step's folder.",
             path=path,
         )
-    return format, path
+    return found[0]
 
 
 def delete_step(storage: Storage, directory: str, entry: Entry) -> None:
@@ -250,13 +252,25 @@ def delete_step(storage: Storage, directory: str, entry: Entry) -> None:
         storage.remove(folders.manifest_path(folder))
     for name in storage.names(folder):
         path = storage.join(folder, name)
-        if not file and folders.FOLDER_NAME.fullmatch(name):
+        if not file and FOLDER_NAME.fullmatch(name):
             folders.delete_folder(storage, path)
         elif file and re.fullmatch(rf"{file}(\.index|\.data-\d+-of-\d+)?", name):
             storage.remove(path)
         elif file and re.fullmatch(rf"\.{file}\.staging-[0-9a-f]{{16}}", name):
             _delete_stage(storage, path)
     storage.remove_if_empty(folder)
+    if not storage.remote and _is_hollow(storage, folder):
+        raise StorageError(f"{folder}: could not delete this empty folder.", path=folder)
+
+
+def _is_hollow(storage: Storage, folder: str, depth: int = 2) -> bool:
+    """Tell whether this is a folder that holds nothing but empty folders of ours."""
+    return storage.kind(folder) == "directory" and all(
+        depth
+        and (FOLDER_NAME if depth == 2 else ARRAY_NAME).fullmatch(name)
+        and _is_hollow(storage, os.path.join(folder, name), depth - 1)
+        for name in storage.names(folder)
+    )
 
 
 def _delete_stage(storage: Storage, stage: str) -> None:

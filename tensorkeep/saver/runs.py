@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 
 from tensorkeep.errors import CheckpointNotFoundError, InvalidArgumentError
 from tensorkeep.formats import Storage, ledger
-from tensorkeep.formats.ledger import Ledger
+from tensorkeep.formats.ledger import Entry, Ledger
 from tensorkeep.formats.storage import PathLike, StorageOptions, storage_for
 from tensorkeep.saver.retention import Retention
+from tensorkeep.text import quoted
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -51,6 +52,16 @@ def ledger_of(storage: Storage, directory: str) -> Ledger:
     return run
 
 
+def entry_at(directory: str, entries: Sequence[Entry], step: int) -> Entry:
+    for entry in entries:
+        if entry.step == step:
+            return entry
+    newest = quoted((each.step for each in reversed(entries)), 20) or "none"
+    raise CheckpointNotFoundError(
+        f"{directory} has no checkpoint of step {step}. Its steps are: {newest}.", path=directory
+    )
+
+
 def retention_of(run: Ledger) -> Retention:
     """Return the last writer's settings. Any that make no sense keep everything."""
     known = {each.name for each in fields(Retention)} & run.policy.keys()
@@ -60,12 +71,18 @@ def retention_of(run: Ledger) -> Retention:
         return Retention()
 
 
+def surveyed(storage: Storage, directory: str, entries: Sequence[Entry]) -> list[Entry]:
+    """Return the entries, with those whose folders are gone marked as damaged."""
+    names = {name for name in storage.names(directory) if name.startswith("step-")}
+    if storage.remote and not names:  # A web server may not list its files.
+        return list(entries)
+    return [e if f"step-{e.step}" in names else replace(e, damaged=True) for e in entries]
+
+
 def describe(
     storage: Storage, directory: str, run: Ledger, retention: Retention
 ) -> list[RunCheckpoint]:
-    names = storage.names(directory)
-    # A web server may not list its files, which does not mean that they are gone.
-    there = set(names) if not storage.remote or any(n.startswith("step-") for n in names) else None
+    entries = surveyed(storage, directory, run.entries)
     return [
         RunCheckpoint(
             step=entry.step,
@@ -74,7 +91,7 @@ def describe(
             nbytes=entry.nbytes,
             metrics=entry.metrics,
             kept=tuple(reasons),
-            damaged=entry.damaged or (there is not None and f"step-{entry.step}" not in there),
+            damaged=entry.damaged,
         )
-        for entry, reasons in retention.decide(run.entries, run.began)
+        for entry, reasons in retention.decide(entries, run.began)
     ]

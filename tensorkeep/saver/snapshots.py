@@ -1,0 +1,72 @@
+"""Copy a reader's values into memory that is used again for each copy."""
+
+from __future__ import annotations
+
+import mmap
+import sys
+from contextlib import suppress
+
+import numpy as np
+
+from tensorkeep.dtypes import Array
+from tensorkeep.errors import ResourceExhaustedError
+from tensorkeep.executor import Executor
+from tensorkeep.formats import Index, Reader
+from tensorkeep.formats.memory import MemoryReader
+from tensorkeep.regions import Region
+from tensorkeep.text import byte_size
+
+_ALIGNMENT = 64
+_MADV_HUGEPAGE, _MADV_WIPEONFORK = 14, 18
+
+
+class Snapshots:
+    """Each `take` overwrites the last, so that must no longer be in use."""
+
+    def __init__(self) -> None:
+        self._memory: Array = np.empty(0, np.uint8)
+
+    def take(self, reader: Reader) -> Reader:
+        twins = _twins(reader.index)
+        offsets, total = {}, 0
+        for key, info in reader.tensors.items():
+            if key not in twins:
+                offsets[key] = total
+                total += -(-(info.nbytes or 0) // _ALIGNMENT) * _ALIGNMENT
+        if not total <= len(self._memory) <= 2 * total:
+            self._memory = np.empty(0, np.uint8)  # The old goes before the new comes.
+            self._memory = _allocate(total) if total else self._memory
+        items = {}
+        for key, offset in offsets.items():
+            info = reader.tensors[key]
+            out = None
+            if info.nbytes:
+                out = np.ndarray(info.shape, info.numpy_dtype, self._memory.data, offset)
+            items[key] = reader.item(key, out=out)
+        reader.fill(list(items.values()), Executor())
+        copies = {key: items[twins.get(key, key)].out for key in reader.tensors}
+        parts = {key: [(Region.whole(array.shape), array)] for key, array in copies.items()}
+        return MemoryReader(reader.index, parts)
+
+
+def _twins(index: Index) -> dict[str, str]:
+    """From each tied key but the first of its group, to that first."""
+    ties = ([key for key in tie if key in index.tensors] for tie in index.origin.ties)
+    return {k: t[0] for t in ties for k in t[1:] if index.tensors[k] == index.tensors[t[0]]}
+
+
+def _allocate(nbytes: int) -> Array:
+    try:
+        if sys.platform != "linux":
+            return np.empty(nbytes, np.uint8)
+        memory = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
+    except (MemoryError, OSError) as error:
+        raise ResourceExhaustedError(
+            f"A snapshot of {byte_size(nbytes)} does not fit in memory. Nothing was saved. "
+            "Save in the foreground, which needs none."
+        ) from error
+    # A forked data loader would otherwise keep the old pages, and each snapshot copy them first.
+    for advice in (_MADV_HUGEPAGE, _MADV_WIPEONFORK):
+        with suppress(OSError):
+            memory.madvise(advice)
+    return np.frombuffer(memory, np.uint8)
