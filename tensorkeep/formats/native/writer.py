@@ -23,6 +23,8 @@ from tensorkeep.formats.native import arrays, folders, manifest, packing
 from tensorkeep.formats.native.arrays import ZarrArray
 from tensorkeep.formats.native.chunks import chunk_path, chunks_of
 from tensorkeep.formats.native.manifest import Location, Manifest, Packed, Piece, StoredArray
+from tensorkeep.formats.native.ties import Ties
+from tensorkeep.formats.reader import damage
 from tensorkeep.formats.storage import Storage
 from tensorkeep.formats.writer import Block, WriteOptions, Writer, already_exists
 from tensorkeep.regions import Region, Shape, slab_shape
@@ -53,10 +55,15 @@ class NativeWriter(Writer):
         self._numbers = {key: number for number, key in enumerate(index.tensors)}
         self._locations: dict[str, Location] = {}
         self._arrays: dict[str, _GrowingArray] = {}
-        self._chunks: dict[tuple[str, Region], tuple[_GrowingArray, Shape]] = {}
+        self._ties = Ties(index, self.pieces)
+        #: For a group of tied keys that are packed, the one that was stored for them.
+        self._packed_for: dict[str, str] = {}
+        #: Where each chunk goes, by the number of its tensor's arrays.
+        self._chunks: dict[tuple[int, Region], tuple[_GrowingArray, Shape]] = {}
         for key in index.tensors:
-            if not self._is_packed(key):
-                self._lay_out(key)
+            if not self._is_packed(key) and self._ties.leaders.get(key, key) == key:
+                self._lay_out(key, self._numbers[key])
+        self._shared = dict(self._locations)
         self._locks = ExitStack()
         self._publishing = self._refused = False
         self._made = storage.make_directories(path)
@@ -79,15 +86,15 @@ class NativeWriter(Writer):
             return [[Region.whole(self.index.tensors[key].shape)]]
         return super().runs(key)
 
-    def _lay_out(self, key: str) -> None:
+    def _lay_out(self, key: str, number: int) -> None:
         info = self.index.tensors[key]
         assert info.itemsize is not None
         pieces = []
         for count, region in enumerate(self.pieces(key)):
-            name = f"{self._numbers[key]}-{count}" if count else str(self._numbers[key])
+            name = f"{number}-{count}" if count else str(number)
             array = self._add_array(name, arrays.zarr_dtype(info.dtype), region.shape, key)
             for chunk in region.slabs(info.itemsize):
-                self._chunks[key, chunk] = array, array.zarr.cell(chunk, region)
+                self._chunks[number, chunk] = array, array.zarr.cell(chunk, region)
             pieces.append(Piece(name, region))
         self._locations[key] = tuple(pieces)
 
@@ -100,12 +107,43 @@ class NativeWriter(Writer):
     def _write(self, blocks: Sequence[Block]) -> None:
         spans = []
         for block in blocks:
-            if (place := self._chunks.get((block.key, block.region))) is not None:
-                place[0].write(place[1], stored_bytes(block.values))
+            key, leader = block.key, self._ties.leaders.get(block.key, block.key)
+            place = self._chunks.get((self._numbers[leader], block.region))
+            data = stored_bytes(block.values) if place else packing.to_span(block.values)
+            verdict = self._ties.compare(key, block.region, data)
+            if verdict == "same":
+                continue
+            if place is None:
+                spans.append((key, data))
+                if verdict == "new":
+                    self._packed_for[leader] = key
             else:
-                spans.append((block.key, packing.to_span(block.values)))
+                array, cell = place if verdict == "new" else self._own_chunk(key, block.region)
+                array.write(cell, data)
         for members, _ in batches(spans, lambda member: len(member[1]) + _ALIGNMENT, _PACK_BYTES):
             self._write_pack(members)
+
+    def _own_chunk(self, key: str, region: Region) -> tuple[_GrowingArray, Shape]:
+        """Return a place apart, for a tied key that turns out to have values of its own."""
+        number = len(self._numbers) + self._numbers[key]
+        with self._lock:
+            if (number, region) not in self._chunks:
+                self._lay_out(key, number)
+            return self._chunks[number, region]
+
+    def _settle_ties(self) -> None:
+        """Point tied keys at what their group stored, or complete the arrays that they began."""
+        for key, leader in self._ties.leaders.items():
+            if key not in self._ties.differences:
+                packed = self._packed_for.get(leader)
+                shared = self._shared[leader] if packed is None else self._locations[packed]
+                self._locations[key] = shared
+            elif not self._is_packed(key):
+                for region in set(self.regions(key)) - self._ties.differences[key]:
+                    source, cell = self._chunks[self._numbers[leader], region]
+                    data = memoryview(bytearray(region.size * source.zarr.itemsize))
+                    source.read(cell, data)
+                    self._own_chunk(key, region)[0].write(cell, data)
 
     def _write_pack(self, members: Sequence[tuple[str, memoryview]]) -> None:
         name = str(self._numbers[members[0][0]])
@@ -122,6 +160,7 @@ class NativeWriter(Writer):
 
     def _commit(self) -> None:
         storage = self._storage
+        self._settle_ties()
         stored = {name: array.finish() for name, array in self._arrays.items()}
         data = manifest.encode(Manifest(self._name, self.index, stored, self._locations), self.path)
         staged = folders.manifest_path(self._folder)
@@ -187,6 +226,11 @@ class _GrowingArray:
         with self._lock:
             self._checksums[self.zarr.number(cell)] = checksum
             self.paths.append(chunk_path(self._folder, self.zarr, cell))
+
+    def read(self, cell: Shape, out: memoryview) -> None:
+        checksum = chunks_of(self._storage, self._folder, self.zarr).read(cell, out)
+        if checksum != self._checksums[self.zarr.number(cell)]:
+            raise damage(chunk_path(self._folder, self.zarr, cell), "it changed during the save")
 
     def finish(self) -> StoredArray:
         checksums = tuple(self._checksums[n] for n in range(math.prod(self.zarr.grid)))
