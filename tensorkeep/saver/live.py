@@ -129,7 +129,7 @@ def _carry_out(found: Fit) -> list[str]:
     # To a new tree, one NumPy array in two places is two descriptions and not a tie.
     ties = [tie for tie in view.ties() if view.in_place or view.cells[tie[0]].framework]
     groups = {key: [key] for key in found.mapped.report.matches if key != GRAPH_KEY}
-    conflicts = []
+    conflicts: list[Mismatch] = []
     for tie in ties:
         if sourced := [key for key in tie if key in groups]:
             conflicts += _differing(reader, sourced)
@@ -187,8 +187,8 @@ def _differing(reader: Reader, tie: list[str]) -> Iterator[Mismatch]:
     (first,) = reader.borrow(tie[:1])
     for key in tie[1:]:
         (other,) = reader.borrow([key])
-        pair = (a if a.dtype == object else dtypes.stored_bytes(a) for a in (first, other))
-        if not np.array_equal(*pair):
+        pair = [a if a.dtype == object else dtypes.stored_bytes(a) for a in (first, other)]
+        if not np.array_equal(pair[0], pair[1]):
             why = f"{tie[0]!r} and {key!r} are one tensor here, but their stored values differ"
             yield Mismatch("ambiguous", key, (tie[0], key), why)
 

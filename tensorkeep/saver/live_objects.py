@@ -51,6 +51,7 @@ class Objects:
         self.found: list[Any] = []
         #: The path of each, once the graph is finished.
         self.paths: set[str] = set()
+        self._keys: dict[DraftNode, str] = {}
 
     def add(self, path: Path, start: object) -> DraftNode:
         """Put `start`, and all that it leads to, at `path`."""
@@ -85,7 +86,15 @@ class Objects:
                     slots[self._nodes[id(variable)], name] = self._node(slot)
         self.paths = set(edge_paths(self._root).values()) - {""}
         graph, keys = finish(self._root)
-        return graph, {node: (key, self._cells[node]) for (node, _), key in keys.items()}
+        self._keys = {node: key for (node, _), key in keys.items()}
+        return graph, {node: (key, self._cells[node]) for node, key in self._keys.items()}
+
+    def keys_only_in(self, holders: list[Any]) -> list[str]:
+        """Return the keys of the variables and slots that would go if `holders` did."""
+        gone = {self._nodes[id(each)] for each in holders if id(each) in self._nodes}
+        left = edge_paths(self._root, gone).keys()
+        kept = left | {slot for node in left for slot in node.slots.values()}
+        return [key for node, key in self._keys.items() if node not in kept]
 
 
 def _edges(holder: Any) -> dict[str, object]:

@@ -75,7 +75,7 @@ def _fit(view: TargetView, *, infer: bool) -> Fit:
     # A file need hold only one of several tied weights.
     served = {key for tie in view.ties() if report.matches.keys() & tie for key in tie}
     for key, cell in view.cells.items():
-        if key == GRAPH_KEY or key in report.matches:
+        if key == GRAPH_KEY or key in report.matches or key in view.optional:
             continue
         stored = source.tensors.get(key)
         why = f"{key!r}: {report.open.get(key) or report.kept.get(key)}"
@@ -107,7 +107,7 @@ def _spare(view: TargetView, mapped: Mapped) -> Iterator[Mismatch]:
             if key.startswith(prefixes):
                 yield Mismatch("missing", key, (key,), f"{key!r} is stored, and the model lacks it")
         elif holder.rpartition("/")[0] in view.objects.paths or (
-            view.optimizers and key.startswith(prefixes)
+            view.has_optimizer and key.startswith(prefixes)
         ):
             why = f"{key!r} is stored, and the optimizer has no such slot. Build it first"
             yield Mismatch("missing", key, (key,), why)
@@ -118,9 +118,7 @@ def _reordered(view: TargetView, mapped: Mapped) -> Iterator[Mismatch]:
     places = {key: place for place, key in enumerate(view.source.reader.index.origin.order)}
     for path, optimizer in view.optimizers.items():
         key, prefix = key_of(path), key_of((*path, ""))
-        if not torch.is_optimizer(optimizer) or not any(
-            k.startswith(prefix) for k in view.stand_ins
-        ):
+        if not any(k.startswith(prefix) for k in view.stand_ins):
             continue
         for group in optimizer.param_groups:
             if (

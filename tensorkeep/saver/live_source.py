@@ -158,7 +158,7 @@ def shaped(own: Any, stored: Any, path: Path, tensor: Callable[[Ref, Path], obje
         names = {str(name): name for name in ours}
         items = {}
         for step, child in stored.items():
-            name = names.get(str(step), step) if type(stored) is _Unknown else step
+            name: Any = names.get(str(step), step) if type(stored) is _Unknown else step
             items[name] = shaped(ours.get(name, ABSENT), child, (*path, name), tensor)
         items |= {name: x for name, x in ours.items() if name not in items and not is_plain(x)}
         return type(ours)(items) if tree.is_container(ours) else items

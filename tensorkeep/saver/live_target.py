@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import sys
 from collections.abc import Callable, Mapping, Set
-from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 from typing import Any
@@ -44,15 +43,16 @@ class TargetView(View):
         #: What may stay as it is even in a strict restore, and why.
         self.optional: dict[str, str] = {}
         self.hooks: list[Callable[[Set[str]], None]] = []
+        #: torch's optimizers, and whether there is one of Keras or TensorFlow.
         self.optimizers: dict[Path, Any] = {}
+        self.has_optimizer = False
         #: The keys of tensors that only the source has, which must therefore be filled.
         self.stand_ins: set[str] = set()
         self._own_states: dict[Path, Any] = {}
         self._containers: dict[Path, Any] = {}
         super().__init__(root, source.reader.path, as_objects=as_objects)
-        for holder in self.objects.found:
-            if hasattr(holder, "apply_gradients"):
-                self.optimizers[("", id(holder))] = holder
+        self.has_optimizer |= any(hasattr(each, "apply_gradients") for each in self.objects.found)
+        self._spare_extras()
         #: The paths of the tensors that are made anew, by key.
         self.fresh: dict[str, Path] = {}
         self._sort_leaves()
@@ -153,11 +153,13 @@ class TargetView(View):
         source = self.source
         if source.has_slots and hasattr(model, "compile"):
             keras.build_optimizer(model)
-        layout = (
-            keras.layout_3(model) if keras.is_version_3(model) else self._layout_2(model, prefix)
-        )
+        if keras.is_version_3(model):
+            layout = keras.layout_3(model)
+        else:
+            stored = [key.removeprefix(prefix) for key in source.tensors if key.startswith(prefix)]
+            layout = keras.layout_2_like(model, stored, with_optimizer=source.has_slots)
         if hasattr(model, "apply_gradients") or getattr(model, "optimizer", None) is not None:
-            self.optimizers[(prefix,)] = model
+            self.has_optimizer = True
         for key, kind in layout.extras.items():
             absent = prefix + key not in source.tensors
             if absent and (kind == "metric" or not source.optimizer_keys):
@@ -168,17 +170,16 @@ class TargetView(View):
         self.hooks.append(partial(_finalize, model))
         return layout
 
-    def _layout_2(self, model: Any, prefix: str) -> Layout:
-        stored = [k.removeprefix(prefix) for k in self.source.tensors if k.startswith(prefix)]
-        whole = any(key.startswith(f"{keras.WEIGHTS_GROUP}/") for key in stored)
-        own = keras.layout_2(model, whole=whole or self.source.has_slots)
-        weights = [key for key in stored if not key.startswith("optimizer_weights/")]
-        ours = [key for key in own.cells if key not in own.extras]
-        rename = keras.renumbering(model, ours, weights)
-        # Keras itself goes by position, so numbers are set aside only where that agrees.
-        if ours != weights and list(map(rename, ours)) == weights:
-            return replace(keras.layout_2(model, whole=whole, rename=rename), config="")
-        return own
+    def _spare_extras(self) -> None:
+        """Among objects too, a Keras model does without metrics and its optimizer's state."""
+        found = self.objects.found
+        extras = {"metric": [each for each in found if hasattr(each, "update_state")]}
+        if not self.source.optimizer_keys:
+            models = (each for each in found if hasattr(each, "compile"))
+            extras["optimizer"] = [getattr(model, "optimizer", None) for model in models]
+        for kind, holders in extras.items():
+            keys = self.objects.keys_only_in(holders)
+            self.optional |= dict.fromkeys(keys, f"the checkpoint has no {kind} state")
 
     def _sort_leaves(self) -> None:
         """Decide which tensors are made anew, and find every leaf that cannot be restored."""

@@ -9,6 +9,7 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,8 +21,8 @@ from tensorkeep.runtime.frameworks.cells import Cell, Layout
 from tensorkeep.tensors import TensorInfo
 from tensorkeep.text import natural_order
 
-#: Where a whole-model file of Keras 2 has its weights.
-WEIGHTS_GROUP = "model_weights"
+#: The groups of a whole-model file of Keras 2.
+_WEIGHTS, _OPTIMIZER = "model_weights", "optimizer_weights/"
 
 
 def is_version_3(node: object) -> bool:
@@ -56,11 +57,14 @@ def require_built(model: Any) -> None:
 
 def build_optimizer(model: Any) -> None:
     """Give a compiled model's optimizer its slots, as the first step of training would."""
-    optimizer = getattr(model, "optimizer", None)
-    if hasattr(optimizer, "_create_all_weights"):
-        optimizer._create_all_weights(model.trainable_variables)  # type: ignore[union-attr]
-    elif optimizer is not None and not getattr(optimizer, "built", False):
-        optimizer.build(model.trainable_variables)
+    optimizer: Any = getattr(model, "optimizer", None)
+    if is_version_3(optimizer):
+        if not optimizer.built:
+            optimizer.build(model.trainable_variables)
+    elif tensorflow.is_trackable(optimizer):
+        build = getattr(optimizer, "_create_all_weights", None) or optimizer.build
+        with sys.modules["tensorflow"].name_scope(type(optimizer).__name__):
+            build(model.trainable_variables)
 
 
 def _config_of(model: Any) -> str:
@@ -160,7 +164,7 @@ def layout_2(model: Any, *, whole: bool | None, rename: Callable[[str], str] = s
     state = list(state() if callable(state) else state)
     if whole is None:
         whole = any(variable.shape.rank for variable in state)
-    root, layout = f"{WEIGHTS_GROUP}/" if whole else "", Layout(config=_config_of(model))
+    root, layout = f"{_WEIGHTS}/" if whole else "", Layout(config=_config_of(model))
     stamp = {"backend": "tensorflow", "keras_version": str(package.__version__)}
 
     def add(group: str, weights: Sequence[Any]) -> list[str]:
@@ -182,7 +186,7 @@ def layout_2(model: Any, *, whole: bool | None, rename: Callable[[str], str] = s
     if whole:
         layout.attributes[""] = stamp | _descriptions(package, model)
         if state:
-            layout.extras.update(dict.fromkeys(add("optimizer_weights", state), "optimizer"))
+            layout.extras.update(dict.fromkeys(add(_OPTIMIZER.rstrip("/"), state), "optimizer"))
     return layout
 
 
@@ -196,7 +200,38 @@ def _descriptions(package: Any, model: Any) -> dict[str, str]:
     return {}
 
 
-def renumbering(model: Any, own: Iterable[str], stored: Iterable[str]) -> Callable[[str], str]:
+def layout_2_like(model: Any, stored: Sequence[str], *, with_optimizer: bool) -> Layout:
+    """Return the layout with the `stored` keys, if they differ from its own only by chance.
+
+    Keras itself goes by position, so a name is replaced only where the positions agree as well.
+    """
+    whole = with_optimizer or any(key.startswith(f"{_WEIGHTS}/") for key in stored)
+    layout = layout_2(model, whole=whole)
+    ours = [key for key in layout.cells if key not in layout.extras]
+    theirs = [key for key in stored if not key.startswith(_OPTIMIZER)]
+    rename = _renumbering(model, ours, theirs)
+    if ours != theirs and list(map(rename, ours)) == theirs:
+        layout = replace(layout_2(model, whole=whole, rename=rename), config="")
+
+    # A slot's name begins with whichever scopes were open when it was made.
+    theirs = [key for key in stored if key.startswith(_OPTIMIZER)]
+    pairs = list(zip(layout.extras, theirs, strict=False))
+    if len(theirs) == len(layout.extras) and all(_same_but_for_scope(*pair) for pair in pairs):
+        cells = [layout.cells.pop(key) for key in layout.extras]
+        layout.cells.update(zip(theirs, cells, strict=True))
+        if theirs:
+            names = [key.removeprefix(_OPTIMIZER) for key in theirs]
+            layout.attributes[_OPTIMIZER.rstrip("/")] = {"weight_names": names}
+        return replace(layout, extras=dict.fromkeys(theirs, "optimizer"))
+    return layout
+
+
+def _same_but_for_scope(*keys: str) -> bool:
+    short, long = sorted((key.removeprefix(_OPTIMIZER) for key in keys), key=len)
+    return f"/{long}".endswith(f"/{short}")
+
+
+def _renumbering(model: Any, own: Iterable[str], stored: Iterable[str]) -> Callable[[str], str]:
     """Return how to give names the automatic numbers that the `stored` keys have.
 
     Keras 2 counts on from one model to the next, so the same code makes `dense_2` and `dense_3`
@@ -212,7 +247,7 @@ def renumbering(model: Any, own: Iterable[str], stored: Iterable[str]) -> Callab
                 found[stem].append(part)
         return found
 
-    theirs, names = numbered(stored), {}
+    theirs, names = numbered(stored), dict[str, str]()
     for stem, ours in numbered(own).items():
         if len(ours) == len(theirs[stem]):
             names.update(zip(ours, theirs[stem], strict=True))

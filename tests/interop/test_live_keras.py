@@ -1,0 +1,177 @@
+"""Live Keras and TensorFlow objects, against the files that they write and read themselves."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+import tf_keras
+
+import tensorkeep as tk
+
+X = np.random.default_rng(0).normal(2, 3, (8, 5, 4)).astype("f4")
+FILES = {keras: "a.weights.h5", tf_keras: "a.h5"}
+both = pytest.mark.parametrize("k", FILES, ids=["keras3", "keras2"])
+
+
+def build(k, compiled=True):
+    inputs = k.Input((5, 4))
+    inner = k.Sequential([k.layers.Dense(4), k.layers.BatchNormalization(), k.layers.Dense(4)])
+    outputs = k.layers.Dense(2, name="head")(inner(k.layers.Normalization()(inputs)))
+    model = k.Model(inputs, outputs)
+    if compiled:
+        model.compile(k.optimizers.Adam(0.05), "mse", run_eagerly=True)
+    return model
+
+
+def train(model):
+    for _ in range(2):
+        model.train_on_batch(X, X[..., :2])
+    return model
+
+
+def trained(k):
+    model = build(k)
+    model.layers[1].set_weights([w + 2 for w in model.layers[1].get_weights()])
+    model.layers[1].finalize_state()
+    return train(model)
+
+
+def same(a, b):
+    np.testing.assert_array_equal(a(X), b(X))
+
+
+def native_save(k, model, path):
+    (model.save_weights if k is keras else model.save)(str(path))
+
+
+@both
+def test_a_model_is_saved_as_keras_saves_it_and_loads_there(tmp_path, k):
+    old, ours, theirs = trained(k), tmp_path / FILES[k], tmp_path / f"own.{FILES[k]}"
+    tk.save(ours, old)
+    native_save(k, old, theirs)
+    with tk.open(ours) as a, tk.open(theirs) as b:
+        assert (a.format, a.tensors) == (b.format, b.tensors)
+        origins = [each._reader.index.origin for each in (a, b)]
+        assert len({(o.framework, o.order, frozenset(o.layer_names.items())) for o in origins}) == 1
+    if k is keras:
+        new = build(k)
+        new.optimizer.build(new.trainable_variables)
+        new.load_weights(ours)
+    else:
+        new = k.models.load_model(ours)
+        new.run_eagerly = True
+    same(train(new), train(old))
+
+
+@both
+@pytest.mark.parametrize("writer", ["keras", "tensorflow", "tree"])
+def test_training_resumes_in_a_fresh_model(tmp_path, k, writer):
+    old, new, bare, path = trained(k), build(k), build(k, compiled=False), tmp_path / FILES[k]
+    wrap = (lambda model: model) if writer == "keras" else lambda model: {"net": model}
+    if writer == "keras":
+        native_save(k, old, path)
+    elif writer == "tensorflow":
+        path = tf.train.Checkpoint(net=old).save(tmp_path / "ckpt")
+    else:
+        tk.save(path := tmp_path / "native", wrap(old))
+    tk.restore(path, wrap(new))
+    assert tk.restore(path, wrap(bare)).unused
+    same(bare, old)
+    same(train(new), train(old))
+
+
+@both
+def test_weights_alone_leave_the_optimizer_and_go_to_tensorflow_too(tmp_path, k):
+    old, new, other = build(k, compiled=False), trained(k), build(k, compiled=False)
+    old.save_weights(str(tmp_path / FILES[k]))
+    tk.restore(tmp_path / FILES[k], new)
+    same(new, old)
+    assert int(new.optimizer.iterations) == 2
+    tk.save(tmp_path / "a.ckpt", {"net": old})
+    tf.train.Checkpoint(net=other).read(str(tmp_path / "a.ckpt")).assert_consumed()
+    same(other, old)
+    tk.restore(tmp_path / "a.ckpt", {"net": train(new)})
+    same(new, old)
+
+
+def test_keras_3_subclasses_lora_bfloat16_and_archives(tmp_path):
+    @keras.saving.register_keras_serializable("test_live")
+    class Custom(keras.Model):
+        def __init__(self, **options):
+            super().__init__(**options)
+            self.blocks = [keras.layers.Dense(4, dtype="bfloat16"), [keras.layers.Dense(4)]]
+            self.attention = keras.layers.MultiHeadAttention(2, 2)
+            self.rnn = keras.layers.Bidirectional(keras.layers.GRU(2))
+
+        def call(self, x):
+            x = self.blocks[1][0](self.blocks[0](x))
+            return self.rnn(self.attention(x, x))
+
+    old, new, loaded = Custom(), Custom(), Custom()
+    with pytest.raises(tk.InvalidTypeError, match="no weights yet"):
+        tk.save(tmp_path / "empty", old)
+    for model in (old, new, loaded):
+        model(X)
+    new.blocks[1][0].enable_lora(2, b_initializer="ones")
+    old.save(tmp_path / "a.keras")
+    tk.restore(tmp_path / "a.keras", new)
+    same(new, old)
+    tk.save(tmp_path / "a.weights.h5", new)
+    assert tk.open(tmp_path / "a.weights.h5").tensors == tk.open(tmp_path / "a.keras").tensors
+    loaded.load_weights(tmp_path / "a.weights.h5")
+    same(loaded, old)
+
+
+def test_keras_3_layers_that_changed_places_are_not_restored_by_number(tmp_path):
+    def chain(*names):
+        return keras.Sequential(
+            [keras.Input((4,)), *(keras.layers.Dense(4, name=n) for n in names)]
+        )
+
+    chain("mean", "spread").save_weights(tmp_path / "a.weights.h5")
+    with pytest.raises(tk.MismatchError):
+        tk.restore(tmp_path / "a.weights.h5", chain("spread", "mean"))
+
+
+class Module(tf.Module):
+    def __init__(self, value):
+        self.w = tf.Variable(tf.fill([2], float(value)), name="w")
+        self.more = {"a.b": [self.w, tf.Variable(tf.cast(value, tf.bfloat16))]}
+        self.text = tf.Variable(str(value))
+
+
+def values(module):
+    return [np.asarray(each.numpy()).tolist() for each in module.variables]
+
+
+def test_a_tf_module_goes_to_and_from_tensorflow(tmp_path):
+    tk.save(tmp_path / "a.ckpt", old := Module(1))
+    tf.train.Checkpoint(new := Module(0)).read(str(tmp_path / "a.ckpt")).assert_consumed()
+    assert values(new) == values(old)
+    path = tf.train.Checkpoint(old).save(tmp_path / "b")
+    for wrap in (lambda module: module, tf.train.Checkpoint):
+        tk.restore(path, wrap(new := Module(0)))
+        assert values(new) == values(old)
+    old.table = tf.lookup.experimental.MutableHashTable(tf.int64, tf.int64, 0)
+    with pytest.raises(tk.InvalidTypeError, match="MutableHashTable"):
+        tk.save(tmp_path / "c", old)
+
+
+def test_a_tree_of_tf_objects_keeps_its_slots(tmp_path):
+    def state(value, steps):
+        module, optimizer = Module(value), tf_keras.optimizers.legacy.Adam()
+        for _ in range(steps):
+            optimizer.apply_gradients([(tf.ones(2), module.w)])
+        return {"model": module, "opt": optimizer, "step": tf.Variable(value)}
+
+    def slot(tree):
+        return tree["opt"].get_slot(tree["model"].w, "m").numpy().tolist()
+
+    old, theirs, ours = state(5, 3), state(0, 1), state(0, 1)
+    tk.save(tmp_path / "a.ckpt", old)
+    tf.train.Checkpoint(**theirs).read(str(tmp_path / "a.ckpt")).assert_consumed()
+    path = tf.train.Checkpoint(**theirs).write(str(tmp_path / "b"))
+    tk.restore(path, ours)
+    assert (slot(ours), int(ours["step"]), int(ours["opt"].iterations)) == (slot(old), 5, 3)
+    with pytest.raises(tk.MismatchError, match="Build it first"):
+        tk.restore(path, state(0, 0))
