@@ -15,28 +15,39 @@ __all__ = [
     "BulkSaverBuilder",
     "Cast",
     "Checkpoint",
+    "CheckpointConfig",
     "CheckpointError",
     "CheckpointExistsError",
+    "CheckpointManager",
     "CheckpointNotFoundError",
     "CheckpointState",
     "CheckpointWarning",
+    "ClusterConfig",
     "Concatenate",
     "ConvertReport",
     "CorruptCheckpointError",
     "Device",
+    "DiffReport",
     "Drop",
     "FailedPreconditionError",
+    "Fill",
+    "InspectReport",
     "InterruptedRestoreError",
     "InvalidArgumentError",
     "InvalidTypeError",
+    "JobConfig",
     "KeyMapping",
+    "MapReport",
+    "Match",
     "Mismatch",
     "MismatchError",
     "MissingKeyError",
     "MissingVariablesError",
     "Module",
     "MultiDeviceSaver",
+    "NoCheckpoints",
     "NoObjectGraphError",
+    "NoSummaries",
     "ObjectGraph",
     "OpenCheckpoint",
     "PartitionedVariable",
@@ -47,6 +58,7 @@ __all__ = [
     "Reshape",
     "ResourceExhaustedError",
     "RestoreAssertionError",
+    "RestoreReport",
     "RestoreStatus",
     "Rule",
     "RuleError",
@@ -55,22 +67,37 @@ __all__ = [
     "Session",
     "SessionConfig",
     "Split",
+    "StepBasedCheckpoints",
+    "StepBasedSummaries",
     "StorageError",
     "StripOptimizer",
+    "SummaryConfig",
+    "TensorBoardConfig",
     "TensorInfo",
+    "TimeBasedCheckpoints",
+    "TimeBasedSummaries",
     "Transpose",
     "UnsupportedFormatError",
     "UseEma",
     "Variable",
     "VerifyReport",
+    "average",
+    "config",
     "convert",
+    "device",
+    "diff",
     "get_checkpoint_state",
+    "infer_mapping",
+    "inspect",
     "latest_checkpoint",
     "load",
     "load_rules",
     "object_graph_key_mapping",
     "open",
+    "replica_device_setter",
+    "restore",
     "save",
+    "save_async",
     "saver_from_object_based_checkpoint",
     "verify",
 ]
@@ -80,13 +107,14 @@ _HOMES = {
     "formats.state": "CheckpointState",
     "graph_mapping": "KeyMapping ObjectGraph",
     "graph_mapping.rules": (
-        "Cast Concatenate Drop Rename Reorder Reroot Reshape "
+        "Cast Concatenate Drop Fill Rename Reorder Reroot Reshape "
         "Rule Select Split StripOptimizer Transpose UseEma"
     ),
     "regions": "Region",
     "runtime": "Device PartitionedVariable Session SessionConfig Variable",
     "saver.bridge": "saver_from_object_based_checkpoint",
-    "saver.conversion": "ConvertReport convert load_rules",
+    "saver.conversion": "ConvertReport convert",
+    "saver.rule_sources": "load_rules",
     "saver.history": "get_checkpoint_state latest_checkpoint",
     "saver.name_based": "MultiDeviceSaver Saver",
     "saver.object_based": "Checkpoint",
@@ -96,10 +124,24 @@ _HOMES = {
     "saver.strategies": "BaseSaverBuilder BulkSaverBuilder",
     "saver.trees": "load save",
     "saver.verification": "VerifyReport verify",
+    "saver.live": "RestoreReport restore",
+    "saver.background": "save_async",
+    "saver.manager": "CheckpointManager",
+    "saver.policies": "CheckpointConfig NoCheckpoints StepBasedCheckpoints TimeBasedCheckpoints",
+    "saver.summaries": (
+        "NoSummaries StepBasedSummaries SummaryConfig TensorBoardConfig TimeBasedSummaries"
+    ),
+    "saver.inspection": "InspectReport inspect",
+    "saver.comparison": "DiffReport diff",
+    "saver.averaging": "average",
+    "saver.mapping": "MapReport Match infer_mapping",
+    "runtime.placement": "device replica_device_setter",
+    "runtime.cluster": "ClusterConfig JobConfig",
     "tensors": "TensorInfo",
 }
 
 if TYPE_CHECKING:
+    from tensorkeep import config
     from tensorkeep.errors import (
         AmbiguousError,
         CheckpointError,
@@ -128,6 +170,7 @@ if TYPE_CHECKING:
         Cast,
         Concatenate,
         Drop,
+        Fill,
         Rename,
         Reorder,
         Reroot,
@@ -141,15 +184,38 @@ if TYPE_CHECKING:
     )
     from tensorkeep.regions import Region
     from tensorkeep.runtime import Device, PartitionedVariable, Session, SessionConfig, Variable
+    from tensorkeep.runtime.cluster import ClusterConfig, JobConfig
+    from tensorkeep.runtime.placement import device, replica_device_setter
+    from tensorkeep.saver.averaging import average
+    from tensorkeep.saver.background import save_async
     from tensorkeep.saver.bridge import saver_from_object_based_checkpoint
-    from tensorkeep.saver.conversion import ConvertReport, convert, load_rules
+    from tensorkeep.saver.comparison import DiffReport, diff
+    from tensorkeep.saver.conversion import ConvertReport, convert
     from tensorkeep.saver.history import get_checkpoint_state, latest_checkpoint
+    from tensorkeep.saver.inspection import InspectReport, inspect
+    from tensorkeep.saver.live import RestoreReport, restore
+    from tensorkeep.saver.manager import CheckpointManager
+    from tensorkeep.saver.mapping import MapReport, Match, infer_mapping
     from tensorkeep.saver.name_based import MultiDeviceSaver, Saver
     from tensorkeep.saver.object_based import Checkpoint
     from tensorkeep.saver.objects import Module
     from tensorkeep.saver.opened import OpenCheckpoint, object_graph_key_mapping, open
+    from tensorkeep.saver.policies import (
+        CheckpointConfig,
+        NoCheckpoints,
+        StepBasedCheckpoints,
+        TimeBasedCheckpoints,
+    )
+    from tensorkeep.saver.rule_sources import load_rules
     from tensorkeep.saver.status import RestoreStatus
     from tensorkeep.saver.strategies import BaseSaverBuilder, BulkSaverBuilder
+    from tensorkeep.saver.summaries import (
+        NoSummaries,
+        StepBasedSummaries,
+        SummaryConfig,
+        TensorBoardConfig,
+        TimeBasedSummaries,
+    )
     from tensorkeep.saver.trees import load, save
     from tensorkeep.saver.verification import VerifyReport, verify
     from tensorkeep.tensors import TensorInfo
@@ -158,6 +224,8 @@ else:
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'tensorkeep' has no attribute {name!r}")
+        if name == "config":
+            return _import_module("tensorkeep.config")
         home = next((module for module, names in _HOMES.items() if name in names.split()), "errors")
         globals()[name] = getattr(_import_module(f"tensorkeep.{home}"), name)
         return globals()[name]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 import tomllib
 from dataclasses import MISSING, fields
@@ -9,7 +10,7 @@ from typing import Any
 
 from tensorkeep.errors import RuleError
 from tensorkeep.graph_mapping.rules import Rule
-from tensorkeep.text import decode_edited, quoted
+from tensorkeep.text import decode_edited, printable, quoted
 
 _OPS: dict[str, Any] = {
     re.sub(r"(?<!^)(?=[A-Z])", "_", kind.__name__).lower(): kind for kind in Rule.__subclasses__()
@@ -55,3 +56,14 @@ def _rule(table: Any, place: str) -> Rule:
         raise RuleError(f"{place}: {op} {problem}. Its fields are: {', '.join(['op', *allowed])}.")
     rule: Rule = _OPS[op](**table, place=place)
     return rule
+
+
+def toml_string(text: str) -> str:
+    """Quote `text` so that it reads back the same and does nothing to a terminal."""
+    quoted_text = json.dumps(text, ensure_ascii=False)
+    return "".join(c if printable(c) == c else f"\\U{ord(c):08x}" for c in quoted_text)
+
+
+def fill_rule(target: str, value: str) -> list[str]:
+    lines = ["[[rule]]", 'op = "fill"', f"target = {toml_string(target)}"]
+    return [*lines, f"value = {toml_string(value)}"]

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, fields
 
 from tensorkeep import dtypes
 from tensorkeep.errors import CheckpointError, RuleError
-from tensorkeep.graph_mapping import drafts, optimizers, regrouping, values
+from tensorkeep.graph_mapping import drafts, expressions, optimizers, regrouping, values
 from tensorkeep.graph_mapping.drafts import DraftNode
 from tensorkeep.graph_mapping.patterns import Pattern
 from tensorkeep.graph_mapping.table import Item, Table
@@ -58,6 +58,9 @@ class Rule(ABC):
 def apply_rules(table: Table, rules: Iterable[Rule], where: str) -> None:
     for rule in rules:
         try:
+            if isinstance(rule, Fill):  # These change nothing here, and there can be thousands.
+                rule._apply(table)
+                continue
             regrouping.link_slots(table)
             rule._apply(table)
             table.check_keys()
@@ -252,6 +255,19 @@ class Concatenate(Rule):
 
         if not regrouping.regroup(table, self.match, [self.to], change):
             raise _no_match(table, self.match[0])
+
+
+@dataclass(frozen=True)
+class Fill(Rule):
+    """Give the template's key `target` the `value`, an expression over the source's keys."""
+
+    target: str
+    value: str
+
+    def _apply(self, table: Table) -> None:
+        if self.target in table.fills:
+            raise ValueError(f"an earlier rule already fills {self.target!r}")
+        table.fills[self.target] = expressions.parse(self.value, table, self.place or "a rule")
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,9 @@ import bisect
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Protocol
 
 from tensorkeep.graph_mapping import drafts, optimizers
 from tensorkeep.graph_mapping.drafts import VARIABLE, DraftNode
@@ -20,7 +21,7 @@ from tensorkeep.graph_mapping.names import object_path
 from tensorkeep.graph_mapping.patterns import Pattern
 from tensorkeep.graph_mapping.values import Stored, Value
 from tensorkeep.tensors import GRAPH_KEY, TensorInfo
-from tensorkeep.text import quoted
+from tensorkeep.text import nearest_hint, quoted
 from tensorkeep.tree import Skeleton
 
 #: Stands for an optimizer's slots, as if they hung from one more edge.
@@ -41,6 +42,8 @@ class Item:
     #: For a slot: its variable, and which state it is. These outlast any renaming of either.
     owner: Item | None = None
     slot: str = ""
+    #: What the tensor was when its side was described, before any rule.
+    stored: TensorInfo | None = None
 
     @property
     def name(self) -> str:
@@ -51,6 +54,32 @@ class Item:
     def called(self) -> str:
         """What stands for the variable's name: outside a graph, that is the key."""
         return self.name if self.node else self.key
+
+
+class Getter(Protocol):
+    """Gives the value of a source's tensor or else, if `of_slots`, of one of its slots."""
+
+    @property
+    def of_slots(self) -> bool: ...
+
+    def __call__(self, item: Item) -> Value: ...
+
+    def template(self, key: str) -> Value: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    """How a template's tensor is made from `items`, so that its slots can be made in the same way.
+
+    With no `build` it is a copy of the one item or, if there is none, keeps the template's value.
+    """
+
+    items: tuple[Item, ...]
+    reason: str
+    build: Callable[[Getter], Value] | None = None
+
+    def value(self, get: Getter) -> Value:
+        return get(self.items[0]) if self.build is None else self.build(get)
 
 
 class Table:
@@ -66,6 +95,9 @@ class Table:
         self.items += [Item(key, None, leaf) for key, leaf in others.items()]
         #: Whether the graph is no longer the stored one.
         self.rewired = False
+        #: What `fill` rules have said of a template's keys.
+        self.fills: dict[str, Recipe] = {}
+        self._spellings: dict[str, list[Item]] | None = None
 
     def _claim(self, graph: ObjectGraph) -> DraftNode:
         """Give each tensor its node. Some attributes are stored under extensions of their key."""
@@ -104,6 +136,21 @@ class Table:
             for item in self.items
         }
 
+    def named(self, text: str) -> Item:
+        """Return the one item that has this key, object path or name."""
+        if self._spellings is None:
+            self._spellings = defaultdict(list)
+            for item, label in self.labels().items():
+                for spelling in {item.key, label, item.name} - {""} | {item.key}:
+                    self._spellings[spelling].append(item)
+        found = self._spellings.get(text, [])
+        found = [item for item in found if item.key == text] or found
+        if len(found) > 1:
+            raise ValueError(f"{text!r} could be any of {quoted(item.key for item in found)}")
+        if not found:
+            raise ValueError(f"there is no {text!r}{nearest_hint(text, self._spellings)}")
+        return found[0]
+
     def matching(self, pattern: Pattern) -> list[Item]:
         whole_key = {pattern.text, object_path(pattern.text)}
         return [
@@ -136,6 +183,8 @@ class Table:
         return graph
 
     def check_keys(self) -> None:
+        """Call this after any change."""
+        self._spellings = None
         holders = defaultdict(list)
         for item in self.items:
             holders[item.key].append(item)

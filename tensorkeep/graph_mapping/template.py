@@ -1,190 +1,387 @@
-"""Fill a template's keys with a source's values, matched by variable name or by object path.
-
-Where both kinds of evidence exist they must agree: automatic names shift between models, and
-positions between library versions, so either alone can point at the wrong tensor.
-"""
+"""Fill a template's keys with a source's values: by rule, by equal keys, and then by inference."""
 
 from __future__ import annotations
 
-import re
-from collections import Counter, defaultdict
-from collections.abc import Container, Iterator
-from dataclasses import replace
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
 
-from tensorkeep.errors import Mismatch, MismatchError, MissingVariablesError
-from tensorkeep.graph_mapping import optimizers, regrouping
-from tensorkeep.graph_mapping.drafts import DraftNode
+from tensorkeep.errors import Mismatch, RuleError
+from tensorkeep.graph_mapping.inference import exact, training, transfer, weights
+from tensorkeep.graph_mapping.inference.sides import Side, is_bookkeeping
+from tensorkeep.graph_mapping.inference.training_state import STEP
+from tensorkeep.graph_mapping.inference.weights import Doubt
 from tensorkeep.graph_mapping.names import object_path
-from tensorkeep.graph_mapping.table import Item, Table
-from tensorkeep.graph_mapping.values import Stored
-from tensorkeep.text import bullets, counted, nearest_hint, quoted
+from tensorkeep.graph_mapping.table import Item, Recipe
+from tensorkeep.graph_mapping.values import Stored, Value
+from tensorkeep.text import counted, nearest_hint, quoted
 
-#: State that a new model may as well begin afresh, known by the end of its path or name.
-_BOOKKEEPING = re.compile(
-    r"(\A|[/.])(save_counter|num_batches_tracked|_?learning_rate|lr|OBJECT_CONFIG_JSON"
-    r"|seed_generator_state|_state_var|StateVar|rng_state)\Z"
-)
+_FRESH = "bookkeeping with no source"
 
 
-def fill_template(source: Table, template: Table, *, partial: bool, where: str) -> dict[str, str]:
-    """Give `template`'s items the source's values. Return why each that kept its own did so."""
-    by_path, by_name = _by_path(source, template), _by_name(source, template)
-    candidates = {}
-    for item in template.items:
-        paths, named = by_path.get(item, []), by_name.get(item, [])
+@dataclass
+class Outcome:
+    """By the template's keys. Each is in one of `matches`, `kept` and `open`."""
+
+    #: The source's keys, how the value is made from them, and why.
+    matches: dict[str, tuple[tuple[str, ...], str, str]] = field(default_factory=dict)
+    kept: dict[str, str] = field(default_factory=dict)
+    open: dict[str, Mismatch] = field(default_factory=dict)
+    #: For open keys, the values of `fill` rules that would each settle it.
+    candidates: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
+def fill_template(source: Side, template: Side, *, infer: bool, where: str) -> Outcome:
+    """Give the template's items their values. Those that have no source keep their own."""
+    source.refresh()
+    return _Mapper(source, template, where).outcome(infer)
+
+
+class _Values:
+    of_slots = False
+
+    def __init__(self, template: Side) -> None:
+        self._table = template.table
+        self._own = {item: item.value for item in template.table.items}
+
+    def __call__(self, item: Item) -> Value:
+        if item.value is None:
+            raise ValueError(f"{item.key!r} is not a tensor")
+        return item.value
+
+    def template(self, key: str) -> Value:
+        value = self._own[self._table.named(key)]
+        if not isinstance(value, Stored):
+            raise ValueError(f"{key!r} is not a tensor")
+        return replace(value, side="template")
+
+
+class _Mapper:
+    def __init__(self, source: Side, template: Side, where: str) -> None:
+        self._source, self._template, self._where = source, template, where
+        self._get = _Values(template)
+        self._recipes: dict[Item, Recipe] = {}
+        self._doubts: dict[Item, Doubt] = {}
+        self._warnings: list[str] = []
+        self._labels = template.table.labels()
+        self._paths = exact.by_path(source.table, template.table)
+        self._names = exact.by_name(source.table, template.table)
+        self._equal = {item: self._equals(item, True, True) for item in template.table.items}
+        self._follow_rules()
+        self._ruled = set(self._recipes)
+        self._fill_weights()
+        self._fill_others()
+        self._fill_optimizers()
+
+    def _equals(self, item: Item, by_path: bool, by_name: bool) -> list[Item]:
+        paths = self._paths.get(item, []) if by_path else []
+        named = self._names.get(item, []) if by_name else []
         # A name that several carry is no evidence, but it does not speak against a path.
-        candidates[item] = paths if paths and len(named) > 1 else list(dict.fromkeys(paths + named))
-    takers = defaultdict(list)
-    for item, found in candidates.items():
-        for each in found:
-            takers[each].append(item)
-    unused = [item.name or object_path(item.key) for item in source.items if item not in takers]
+        return paths if paths and len(named) > 1 else list(dict.fromkeys(paths + named))
 
-    kept, refused = dict[str, str](), list[Mismatch]()
-    for item, found in candidates.items():
-        rivals = takers[found[0]] if found else []
-        tied = all(by_path.get(rival) == found for rival in rivals)
-        problem = _problem(item, found, [] if tied else rivals, unused, len(refused))
-        if problem is None:
-            item.value, item.leaf = found[0].value, found[0].leaf
-            continue
-        if not found and any(map(_BOOKKEEPING.search, (object_path(item.key), item.name))):
-            kept[item.key] = "bookkeeping with no source"
-        elif partial and problem.kind in ("missing", "ambiguous"):
-            kept[item.key] = problem.message
-        else:
-            refused.append(problem)
-        if isinstance(item.value, Stored):
-            item.value = replace(item.value, side="template")
-    if refused:
-        raise _refusal(refused, unused, where)
-    return kept
+    def _follow_rules(self) -> None:
+        for target, recipe in self._source.table.fills.items():
+            try:
+                item = self._template.table.named(target)
+                if item in self._recipes:
+                    raise ValueError(f"an earlier rule already fills {target!r}")
+                if (recipe.items or recipe.build) and (problem := self._misfit(item, recipe)):
+                    raise ValueError(problem.message)
+            except ValueError as error:
+                raise RuleError(
+                    f"{self._where}: {recipe.reason}: {error}. Nothing was written. Correct or "
+                    "remove this rule.",
+                    path=self._where,
+                ) from error
+            self._recipes[item] = replace(recipe, reason=f"rule: {recipe.reason}")
 
+    def _take_equal(self, candidates: dict[Item, list[Item]]) -> None:
+        """Where a path and a name both give an answer they must agree."""
+        takers = defaultdict(list)
+        for item, found in candidates.items():
+            for each in found:
+                takers[each].append(item)
+        for item, found in candidates.items():
+            if not found or item in self._recipes:
+                continue
+            rivals = [each for each in takers[found[0]] if each is not item]
+            is_tied = all(self._paths.get(each) == found for each in takers[found[0]])
+            choices = tuple(Recipe((each,), "") for each in found)
+            if len(found) > 1:
+                self._doubts[item] = Doubt(
+                    "its path and its name do not lead to one tensor", choices
+                )
+            elif rivals and not is_tied:
+                self._doubts[item] = Doubt(
+                    f"that also fits {quoted(i.key for i in rivals)}", choices
+                )
+            else:
+                reason = "equal path" if found == self._paths.get(item) else "equal name"
+                self._recipes[item] = Recipe(
+                    (found[0],), "equal key" if item.key == found[0].key else reason
+                )
+                self._doubts.pop(item, None)
 
-def _by_path(source: Table, template: Table) -> dict[Item, list[Item]]:
-    found: dict[Item, list[Item]] = defaultdict(list)
-    if source.root is not None and template.root is not None:
-        roots, at = (template.root, source.root), defaultdict(list)
-        for item in source.items:
-            at[item.node, item.attribute, item.suffix].append(item)
+    def _fill_weights(self) -> None:
+        source, template = self._source, self._template
+        items = list(filter(template.is_weight, template.table.items))
+        numbering = exact.Numbering(*(_texts(side) for side in (source, template)))
+        is_same = self._is_same_model(items)
 
-        def matches(skip: Container[DraftNode]) -> Iterator[tuple[Item, Item]]:
-            counterparts = _walk_together(*roots, skip)
-            for item in template.items:
-                for node in counterparts.get(item.node, []) if item.node else []:
-                    yield from ((item, each) for each in at[node, item.attribute, item.suffix])
+        def sure(item: Item) -> list[Item]:
+            if is_same or any(each in source.renamed for each in self._equal[item]):
+                return self._equal[item]
+            return self._equals(
+                item, numbering.is_proof(self._labels[item]), numbering.is_proof(item.called)
+            )
 
-        # A place in an optimizer's list depends on which layers were frozen, and on its version.
-        holders = optimizers.optimizer_nodes(template.root)
-        lists = {
-            n for each in holders for e, n in each.children.items() if e[:1] == "_" and n.children
-        }
-        for item, each in matches(lists):
-            found[item].append(each)
-        for table in (source, template):
-            regrouping.link_slots(table)
-        for item, each in matches(()):
-            same_slot = item.owner and item.slot == each.slot and each.owner in found[item.owner]
-            if each not in found[item] and (
-                same_slot or (item.name == each.name and not item.owner)
-            ):
-                found[item].append(each)
-    # Without two graphs to walk, a key is compared with a key or a path as text.
-    texts = defaultdict(list)
-    for item, label in source.labels().items():
-        for text in {label, item.key}:
-            texts[text].append(item)
-    for item, label in template.labels().items():
-        others = (each for text in (label, item.key) for each in texts.get(text, []))
-        found[item] += dict.fromkeys(each for each in others if not (each.node and item.node))
-    return found
+        self._take_equal({item: sure(item) for item in items})
+        self._weights = found = weights.infer(source, template, self._recipes)
+        paired = {item for pair in found.pairs for item in pair.targets[0].items}
+        for item in items:
+            pinned = self._recipes.get(item)
+            if item in self._ruled or item in self._doubts:
+                continue
+            if pinned is None and item in found.recipes:
+                self._recipes[item] = found.recipes[item]
+            elif item in found.doubts and (pinned is None or item not in paired):
+                self._recipes.pop(item, None)
+                self._doubts[item] = found.doubts[item]
+            elif pinned is not None and pinned.items[0] in source.renamed:
+                self._reconcile(item, pinned, found.recipes.get(item))
+        self._fill_leftovers(items, numbering)
+        for tie in template.ties:
+            if filled := next((item for item in tie if item in self._recipes), None):
+                tied = replace(self._recipes[filled], reason=f"tied to {filled.key!r}")
+                self._recipes.update((item, tied) for item in tie if item not in self._recipes)
+        self._warnings += weights.warnings(found.pairs, source, template)
 
+    def _is_same_model(self, items: list[Item]) -> bool:
+        """Tell whether the two agree in every key, name and order, which leaves nothing to infer."""
 
-def _walk_together(
-    ours: DraftNode, theirs: DraftNode, skip: Container[DraftNode]
-) -> dict[DraftNode, list[DraftNode]]:
-    """Return, for each of our nodes, their nodes that the same edges and slots lead to."""
-    pairs = [(ours, theirs)]
-    seen = set(pairs)
-    for left, right in pairs:
-        for edge, child in left.children.items():
-            if (
-                child not in skip
-                and edge in right.children
-                and (pair := (child, right.children[edge])) not in seen
-            ):
-                seen.add(pair)
-                pairs.append(pair)
-    found = defaultdict(list)
-    for left, right in pairs:
-        found[left].append(right)
-    for left, right in pairs:
-        for (variable, name), slot in left.slots.items():
-            others = (right.slots.get((each, name)) for each in found.get(variable, []))
-            found[slot] += filter(None, others)
-    return found
+        def described(side: Side, found: list[Item]) -> object:
+            keys = {item.key for item in found}
+            order = [key for key in side.evidence.order if key in keys]
+            return {i.key: (i.name, i.stored) for i in found}, order, side.evidence.layer_names
 
+        theirs = list(filter(self._source.is_weight, self._source.table.items))
+        return described(self._source, theirs) == described(self._template, items)
 
-def _by_name(source: Table, template: Table) -> dict[Item, list[Item]]:
-    def name_of(item: Item) -> str:
-        if item.node is None:
-            return item.key
-        # Every unnamed variable is called Variable.
+    def _reconcile(self, item: Item, pinned: Recipe, derived: Recipe | None) -> None:
+        """A rule gave a tensor the template's key, and did not say how it is to lie."""
+        if derived is None or derived.items != pinned.items or derived.build is None:
+            return
+        if self._misfit(item, pinned):
+            self._recipes[item] = replace(derived, reason="renamed by a rule")
+        elif not transfer.is_rearranged(pinned.items[0]) and not isinstance(
+            derived.value(self._get), Stored
+        ):
+            del self._recipes[item]
+            why = "a rule renames it, and its shape fits with or without the change of layout"
+            self._doubts[item] = Doubt(why, (derived, pinned))
+
+    def _fill_leftovers(self, items: list[Item], numbering: exact.Numbering) -> None:
+        """Between models that differ, trust equal text if its neighbours are the same too."""
+        used = {each for recipe in self._recipes.values() for each in recipe.items}
+        candidates = {}
+        for item in items:
+            doubt = self._doubts.get(item)
+            if item in self._recipes or (doubt and not doubt.is_uneven):
+                continue
+            found = self._equals(
+                item,
+                numbering.is_unchanged(self._labels[item]),
+                numbering.is_unchanged(item.called),
+            )
+            if not found and not doubt:  # Only to report that it has another shape.
+                found = [
+                    each for each in self._equal[item] if self._misfit(item, Recipe((each,), ""))
+                ]
+            candidates[item] = [each for each in found if each not in used]
+        self._take_equal(candidates)
+
+    def _fill_others(self) -> None:
+        template = self._template
+        others = [
+            i
+            for i in template.table.items
+            if not (template.is_weight(i) or i in template.state or i.owner)
+        ]
+        self._take_equal({item: self._equal[item] for item in others})
+        ours, theirs = training.global_step(template), training.global_step(self._source)
+        steps = [each.scalars[STEP] for each in self._source.optimizers if STEP in each.scalars]
+        theirs = theirs or (
+            steps[0] if len(steps) == 1 and steps[0] in self._source.present else None
+        )
+        if ours and theirs and ours not in self._recipes:
+            self._recipes[ours] = training.counted_as(ours, theirs, "the count of steps")
+
+    def _fill_optimizers(self) -> None:
+        source, template, found = self._source, self._template, self._weights
+        partners = found.partners
+        for side, units in ((source, found.sources), (template, found.targets)):
+            for optimizer in side.optimizers:
+                training.link_numbered(optimizer, units, partners)
+        carrier = training.Training(source, self._recipes, self._equal)
+        # State that is known only by its position means the same only if no weight has moved.
+        unmoved = all(
+            (recipe := self._recipes.get(item))
+            and recipe.build is None
+            and list(recipe.items) == self._equal[item]
+            for item in filter(template.is_weight, template.table.items)
+        )
+        counts = {(len(each.items), each.name) for each in source.optimizers}
+        for optimizer in template.optimizers:
+            carried = dict(carrier.carry(optimizer))
+            is_same = (
+                unmoved
+                and (len(optimizer.items), optimizer.name) in counts
+                and _same_order(source, template)
+            )
+            for item in (each for each in optimizer.items if each not in self._ruled):
+                result = carried.get(item)
+                is_scalar = item in optimizer.scalars.values()
+                if isinstance(result, Recipe):
+                    self._recipes[item] = result
+                elif self._equal[item] and (is_same or (is_scalar and not optimizer.is_numbered)):
+                    self._take_equal({item: self._equal[item]})
+                elif (
+                    is_scalar
+                    and (
+                        item is not optimizer.scalars.get(STEP)
+                        or not (optimizer.slots or optimizer.unlinked)
+                    )
+                    and "_power" not in item.key
+                ):
+                    self._recipes[item] = Recipe((), _FRESH)
+                elif source.state & source.present:
+                    self._doubts[item] = Doubt(
+                        result or "nothing shows which state of which variable it is"
+                    )
+        self._take_equal(
+            {i: self._equal[i] for i in template.table.items if i.owner and i not in template.state}
+        )
+        self._warnings += carrier.warnings
+
+    def _misfit(self, item: Item, recipe: Recipe) -> Mismatch | None:
+        keys = tuple(each.key for each in recipe.items)
+        ours = item.value and item.value.info
+        try:
+            is_leaf = recipe.build is None and recipe.items[0].value is None
+            theirs = None if is_leaf else recipe.value(self._get).info
+        except ValueError as error:
+            message = f"{_label(item)} cannot be made from {quoted(keys)}: {error}"
+            return Mismatch("shape", _name(item), keys, message)
+        if ours == theirs:
+            return None
+        told = [
+            f"{i.tf_dtype or i.dtype} {i.shape}" if i else "not a tensor" for i in (ours, theirs)
+        ]
+        message = f"{_label(item)} is {told[0]}, but its source {quoted(keys)} is {told[1]}"
+        is_shape = ours and theirs and ours.shape != theirs.shape
+        return Mismatch("shape" if is_shape else "dtype", _name(item), keys, message)
+
+    def _text(self, recipe: Recipe) -> str:
+        is_leaf = recipe.build is None and recipe.items[0].value is None
+        return repr(recipe.items[0].key) if is_leaf else str(recipe.value(self._get))
+
+    def _is_exact(self, item: Item, recipe: Recipe) -> bool:
+        is_copy = (
+            recipe.build is None
+            or not recipe.items
+            or self._text(recipe) == self._text(Recipe(recipe.items[:1], ""))
+        )
+        follows = (item.owner in self._ruled) or recipe.reason.startswith(("tied", "rule"))
         return (
-            "" if re.fullmatch(r"(.*/)?Variable(_\d+)?", item.name) and both_graphs else item.name
+            item in self._ruled
+            or follows
+            or (is_copy and set(recipe.items) <= set(self._equal[item]))
         )
 
-    both_graphs = source.root is not None and template.root is not None
-    holders = defaultdict(list)
-    for item in source.items:
-        holders[name_of(item)].append(item)
-    counts = Counter(map(name_of, template.items))
-    return {
-        item: holders[name]
-        for item in template.items
-        if (name := name_of(item)) and not (both_graphs and counts[name] > 1)
-    }
+    def outcome(self, infer: bool) -> Outcome:
+        result, filled = Outcome(warnings=self._warnings), {}
+        used = {each for recipe in self._recipes.values() for each in recipe.items}
+        unused = [_name(item) for item in self._source.table.items if item not in used]
+        for item in self._template.table.items:
+            recipe = self._recipes.get(item)
+            if recipe is None and item not in self._doubts and is_bookkeeping(item):
+                recipe = Recipe((), _FRESH)
+            if recipe is not None and not recipe.items and recipe.build is None:
+                result.kept[item.key] = recipe.reason
+            elif recipe is not None and (problem := self._misfit(item, recipe)):
+                result.open[item.key] = problem
+            elif recipe is not None and (infer or self._is_exact(item, recipe)):
+                keys = tuple(each.key for each in recipe.items)
+                result.matches[item.key] = keys, self._text(recipe), recipe.reason
+                filled[item] = recipe
+            elif recipe is not None and is_bookkeeping(item):
+                result.kept[item.key] = _FRESH
+            else:
+                doubt = (
+                    self._doubts.get(item)
+                    if recipe is None
+                    else Doubt("it takes inference", (recipe,))
+                )
+                self._leave_open(item, doubt, unused, result)
+        for item in self._template.table.items:
+            if (recipe := filled.get(item)) is None:
+                item.value = item.value and self._get.template(item.key)
+            elif item.value is None:
+                item.leaf = recipe.items[0].leaf
+            else:
+                item.value = recipe.value(self._get)
+        if lost := (self._source.state & self._source.present) - used:
+            slots = [item for item in lost if item.value and item.value.info.shape]
+            cause = (
+                ""
+                if any(o.slots for o in self._template.optimizers)
+                else ": the template has no slots for them"
+            )
+            result.warnings += [
+                f"{counted(len(slots), 'tensor')} of optimizer state cannot be carried{cause}."
+            ] * bool(slots)
+        return result
+
+    def _leave_open(
+        self, item: Item, doubt: Doubt | None, unused: list[str], result: Outcome
+    ) -> None:
+        choices = [
+            each
+            for each in (doubt.candidates if doubt else ())
+            if self._source.present.issuperset(each.items)
+        ]
+        keys = tuple(dict.fromkeys(each.key for recipe in choices for each in recipe.items))
+        if doubt is None or not keys:
+            hint = (
+                f": {doubt.why}" if doubt else nearest_hint(_name(item), unused, len(result.open))
+            )
+            message = f"{_label(item)} has no source{hint}"
+            result.open[item.key] = Mismatch("missing", _name(item), (item.key,), message)
+            return
+        message = f"{_label(item)} could come from {quoted(keys)}, but {doubt.why}"
+        result.open[item.key] = Mismatch("ambiguous", _name(item), keys, message)
+        result.candidates[item.key] = tuple(
+            self._text(r) for r in choices if not self._misfit(item, r)
+        )
 
 
-def _problem(
-    item: Item, found: list[Item], rivals: list[Item], unused: list[str], earlier: int
-) -> Mismatch | None:
-    name = item.name or object_path(item.key)
-    label = (
-        repr(item.key)
-        if item.name in ("", item.key)
-        else f"{object_path(item.key)!r} (named {name!r})"
-    )
-    keys = tuple(each.key for each in found)
-    if not found:
-        hint = nearest_hint(name, unused, earlier)
-        return Mismatch("missing", name, (item.key,), f"{label} has no source{hint}")
-    if len(found) > 1:
-        return Mismatch("ambiguous", name, keys, f"{label} could come from any of {quoted(keys)}")
-    if len(rivals) > 1:
-        others = quoted(rival.key for rival in rivals if rival is not item)
-        message = f"{label} would take {keys[0]!r}, which also fits {others}"
-        return Mismatch("ambiguous", name, keys, message)
-    ours, theirs = (each.value.info if each.value else None for each in (item, found[0]))
-    if ours == theirs:
-        return None
-    described = [
-        f"{i.tf_dtype or i.dtype} {i.shape}" if i else "not a tensor" for i in (ours, theirs)
-    ]
-    message = f"{label} is {described[0]}, but its source {keys[0]!r} is {described[1]}"
-    return Mismatch(
-        "shape" if ours and theirs and ours.shape != theirs.shape else "dtype", name, keys, message
-    )
+def _texts(side: Side) -> list[str]:
+    labels = side.table.labels()
+    weights = filter(side.is_weight, side.table.items)
+    return [text for item in weights for text in (labels[item], item.name) if text]
 
 
-def _refusal(refused: list[Mismatch], unused: list[str], where: str) -> MismatchError:
-    missing = any(each.kind == "missing" for each in refused)
-    spare = f"\nUnused in the source: {quoted(unused, 20)}." if unused else ""
-    return (MissingVariablesError if missing else MismatchError)(
-        f"{where}: {counted(len(refused), 'key')} of the template cannot be filled:"
-        f"{bullets(each.message for each in refused)}Nothing was written. Use rules to rename, "
-        "transform or exclude the source's tensors. With --partial, a key with no source or no "
-        f"certain one keeps the template's value.{spare}",
-        path=where,
-        mismatches=refused,
-    )
+def _same_order(source: Side, template: Side) -> bool:
+    ours, theirs = (list(side.evidence.order) for side in (source, template))
+    shared = set(ours) & set(theirs)
+    return [key for key in ours if key in shared] == [key for key in theirs if key in shared]
+
+
+def _name(item: Item) -> str:
+    return item.name or object_path(item.key)
+
+
+def _label(item: Item) -> str:
+    if item.name in ("", item.key):
+        return repr(item.key)
+    return f"{object_path(item.key)!r} (named {item.name!r})"

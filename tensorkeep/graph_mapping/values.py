@@ -5,6 +5,7 @@ Making a value that does not fit its inputs raises ValueError.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -38,16 +39,21 @@ class Computed:
     info: TensorInfo
     inputs: tuple[Value, ...]
     function: Callable[..., Array] = field(compare=False)
-    #: For people. Each {} stands for the inputs.
+    #: In the notation that `expressions` reads. Each {} stands for the inputs.
     description: str
     #: Whether any region of the result follows from the same region of the one input.
     elementwise: bool = False
 
     def __str__(self) -> str:
-        return self.description.replace("{}", ", ".join(map(str, self.inputs)))
+        return self.description.replace("{}", ", ".join(map(_operand, self.inputs)))
 
 
 Value = Stored | Computed
+
+
+def _operand(value: Value) -> str:
+    is_ours = isinstance(value, Stored) and value.side == "template"
+    return f"template({value.key!r})" if isinstance(value, Stored) and is_ours else str(value)
 
 
 def stored_in(value: Value) -> list[Stored]:
@@ -69,6 +75,18 @@ def evaluate(value: Value, read: Callable[[Stored], Array]) -> Array:
 
 def zero(info: TensorInfo) -> Value:
     return Computed(info, (), lambda: np.zeros(info.shape, info.numpy_dtype), "0")
+
+
+def full(info: TensorInfo, number: float) -> Value:
+    description = f"full({list(info.shape)}, {number}, {info.dtype!r})"
+    return Computed(info, (), lambda: np.full(info.shape, number, info.numpy_dtype), description)
+
+
+def added(terms: Sequence[Value]) -> Value:
+    info = terms[0].info
+    if len(terms) != 2 or terms[1].info != info or info.itemsize is None:
+        raise ValueError("only two numeric tensors of one shape and dtype can be added")
+    return Computed(info, tuple(terms), lambda a, b: np.asarray(a + b, a.dtype), "add({})")
 
 
 def _axis(axis: int, info: TensorInfo) -> int:
@@ -106,13 +124,20 @@ def split(value: Value, axis: int, count: int, sizes: Sequence[int] | None) -> l
     if len(lengths) != count or sum(lengths) != total or min(lengths) < 0:
         parts = f"{count} equal parts" if sizes is None else f"{count} parts of sizes {lengths}"
         raise ValueError(f"axis {axis} of its shape {value.info.shape} does not make {parts}")
-    values, start = list[Value](), [0] * len(value.info.shape)
-    for length in lengths:
-        info = _resized(value.info, axis, length)
-        region = Region(tuple(start), info.shape)
-        values.append(Computed(info, (value,), region.view, f"{{}}{region}"))
-        start[axis] += length
-    return values
+    bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
+    return [cut(value, axis, start, stop) for start, stop in bounds]
+
+
+def cut(value: Value, axis: int, start: int, stop: int) -> Value:
+    axis = _axis(axis, value.info)
+    starts = tuple(start * (each == axis) for each in range(len(value.info.shape)))
+    return boxed(value, Region(starts, _resized(value.info, axis, stop - start).shape))
+
+
+def boxed(value: Value, region: Region) -> Value:
+    if not region.fits(value.info.shape):
+        raise ValueError(f"{region} is outside its shape {value.info.shape}")
+    return Computed(replace(value.info, shape=region.shape), (value,), region.view, f"{{}}{region}")
 
 
 def concatenated(values: Sequence[Value], axis: int) -> Value:
@@ -122,7 +147,7 @@ def concatenated(values: Sequence[Value], axis: int) -> Value:
         found = ", ".join(f"{each.info.dtype} {each.info.shape}" for each in values)
         raise ValueError(f"{found} cannot be joined along axis {axis}")
     info = _resized(values[0].info, axis, sum(each.info.shape[axis] for each in values))
-    description = f"concatenate({{}}, axis {axis})"
+    description = f"concatenate({{}}, axis={axis})"
     return Computed(info, tuple(values), lambda *x: np.concatenate(x, axis), description)
 
 
@@ -135,7 +160,7 @@ def reordered(value: Value, axis: int, order: Sequence[int]) -> Value:
         blocks = np.split(array, len(order), axis)
         return np.concatenate([blocks[number] for number in order], axis)
 
-    return Computed(value.info, (value,), function, f"reorder({{}}, {list(order)}, axis {axis})")
+    return Computed(value.info, (value,), function, f"reorder({{}}, {list(order)}, axis={axis})")
 
 
 def cast(value: Value, dtype: str, where: str) -> Value:

@@ -2,35 +2,29 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
-import numpy as np
-
-from tensorkeep import dtypes, tree
-from tensorkeep.errors import InvalidArgumentError, InvalidTypeError, RuleError
+from tensorkeep.errors import InvalidArgumentError, RuleError
 from tensorkeep.executor import Executor, Progress
-from tensorkeep.formats import Index, Reader
+from tensorkeep.formats import Reader
 from tensorkeep.formats.finding import open_reader
-from tensorkeep.formats.storage import PathLike, StorageOptions, storage_for
+from tensorkeep.formats.reader import damage
+from tensorkeep.formats.storage import PathLike, StorageOptions
 from tensorkeep.graph_mapping import rekeying
-from tensorkeep.graph_mapping.rule_file import parse_rules
-from tensorkeep.graph_mapping.rules import Rule, apply_rules
+from tensorkeep.graph_mapping.rules import apply_rules
 from tensorkeep.graph_mapping.table import Table
-from tensorkeep.graph_mapping.template import fill_template
-from tensorkeep.graph_mapping.values import Computed, Side, Stored, Value, is_local, stored_in
-from tensorkeep.saver.derived import DerivedReader
+from tensorkeep.graph_mapping.values import Stored, Value, stored_in
+from tensorkeep.saver.derived import DerivedReader, other_leaves, reader_of, table_of
+from tensorkeep.saver.mapping import MapReport, plan_mapping
 from tensorkeep.saver.opened import read_graph
+from tensorkeep.saver.rule_sources import Rules, rules_of
 from tensorkeep.saver.transfer import Target, announce, copy, write_options
+from tensorkeep.saver.verification import damaged_keys
 from tensorkeep.tensors import GRAPH_KEY, TensorInfo
 from tensorkeep.text import quoted
-
-Rules = PathLike | Rule | Iterable[Rule]
-
-_MAX_RULES_BYTES = 64 << 20
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -49,22 +43,10 @@ class ConvertReport:
     unused: tuple[str, ...]
     #: The keys that kept the template's value, each with the reason.
     kept: Mapping[str, str]
-
-
-def load_rules(path: PathLike) -> list[Rule]:
-    """Read a TOML rules file."""
-    storage, text = storage_for(path)
-    try:
-        data = storage.read(text, _MAX_RULES_BYTES + 1)
-    except FileNotFoundError as error:
-        raise RuleError(
-            f"{text}: there is no such rules file. Check the path.", path=text
-        ) from error
-    if len(data) > _MAX_RULES_BYTES:
-        raise RuleError(
-            f"{text}: this is over 64 MiB, so no rules file. Check the path.", path=text
-        )
-    return parse_rules(data, text)
+    #: What must agree between the two models although no tensor holds it, and state that was lost.
+    warnings: tuple[str, ...] = ()
+    #: The source's damaged keys that `skip_damaged` left out, each with its problem.
+    skipped: Mapping[str, str] = field(default_factory=dict)
 
 
 def convert(
@@ -81,6 +63,7 @@ def convert(
     overwrite: bool = False,
     compression: str | None = None,
     dry_run: bool = False,
+    skip_damaged: bool = False,
     progress: Progress | None = None,
     max_shard_size: int | str | None = None,
     storage_options: StorageOptions = None,
@@ -91,7 +74,8 @@ def convert(
     `rules` (a TOML file, or `Rule`s) apply first. Then `keys="names"` keys tensors by variable name
     and drops the graph, refusing names that several carry unless `ambiguous="paths"`; or
     `keys="objects"` builds a graph from the names, with a `save_counter` if asked; or `like` gives
-    the result a template's keys and graph. With `partial`, a key with no source keeps its value.
+    the result a template's keys and graph, inferring the mapping. With `partial`, a key with no
+    certain source keeps its value. `skip_damaged` leaves out the tensors that fail their checks.
 
     `progress` is called with the bytes done and the bytes in all. `storage_options` serve every
     URL, except that `target_storage_options`, if given, serve the target's.
@@ -104,41 +88,42 @@ def convert(
         )
     if partial and like is None:
         raise InvalidArgumentError("--partial is about a template: add --like, or leave it out.")
-    chosen = _rules_of(rules)
+    chosen = rules_of(rules)
     options = write_options(overwrite, compression, max_shard_size)
     if target_storage_options is None:
         target_storage_options = storage_options
     destination = Target.at(target, format, options, target_storage_options)
     with ExitStack() as stack:
         opened = stack.enter_context(closing(open_reader(source, storage_options)))
-        readers: dict[Side, Reader] = {"source": opened}
-        values: dict[str, Value] = {key: Stored(info, key) for key, info in opened.tensors.items()}
-        reader, kept = opened, {}
-        if chosen or keys or save_counter or like is not None:
-            table = _table_of(opened)
+        skipped = damaged_keys(opened, Executor(progress=progress)) if skip_damaged else {}
+        reader = whole = _without(opened, skipped) if skipped else opened
+        mapped = None
+        if like is not None:
+            template = stack.enter_context(closing(open_reader(like, storage_options)))
+            mapped = plan_mapping(whole, template, rules=chosen, partial=True)
+            mapped.refuse(partial=partial)
+            reader = mapped.reader
+        elif chosen or keys or save_counter:
+            table = table_of(whole)
             apply_rules(table, chosen, opened.path)
-            if like is not None:
-                readers["template"] = stack.enter_context(
-                    closing(open_reader(like, storage_options))
+            if table.fills:
+                raise RuleError(
+                    f"{opened.path}: a fill rule is about a template's key. Add --like."
                 )
-                filled = _table_of(readers["template"])
-                kept = fill_template(table, filled, partial=partial, where=opened.path)
-                table = filled
-            elif keys == "names":
+            if keys == "names":
                 rekeying.to_names(table, paths_if_ambiguous=ambiguous == "paths", where=opened.path)
             elif keys == "objects":
                 rekeying.to_objects(table)
             if save_counter:
                 rekeying.add_save_counter(table, opened.path)
-            index, values = _result(table, readers)
-            reader = DerivedReader(index, values, readers)
+            reader = reader_of(table, {"source": whole})
         if dry_run:
             destination.check(reader.index)
         else:
             written = copy(reader, destination, Executor(progress=progress))
             announce(destination)
             destination = replace(destination, path=written)
-    return _report(opened, reader, destination, values, kept)
+    return replace(_report(whole, reader, destination, mapped and mapped.report), skipped=skipped)
 
 
 def _check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
@@ -146,67 +131,34 @@ def _check_choice(name: str, value: object, choices: tuple[object, ...]) -> None
         raise InvalidArgumentError(f"{name} is {value!r}, and must be one of {quoted(choices)}.")
 
 
-def _rules_of(rules: Rules | None) -> list[Rule]:
-    if isinstance(rules, str | bytes | os.PathLike):
-        return load_rules(rules)
-    found = [] if rules is None else list(rules) if isinstance(rules, Iterable) else [rules]
-    if strangers := [each for each in found if not isinstance(each, Rule)]:
-        raise InvalidTypeError(
-            f"rules must be a path or a list of rules, not {strangers[0]!r:.60}."
-        )
-    return found
-
-
-def _other_leaves(index: Index) -> dict[str, tree.Skeleton]:
-    return {k: leaf for skeleton in index.tree for k, leaf in tree.other_leaves(skeleton).items()}
-
-
-def _table_of(reader: Reader) -> Table:
-    return Table(reader.tensors, read_graph(reader), _other_leaves(reader.index))
-
-
-def _result(table: Table, readers: Mapping[Side, Reader]) -> tuple[Index, dict[str, Value]]:
-    """Return the index of what `table` has become, and how each tensor is made."""
-    side: Side = "template" if "template" in readers else "source"
-    layout = readers[side].index
-    values: dict[str, Value] = {}
-    if table.root is not None:
-        info = TensorInfo(dtypes.STRING, ())
-        values[GRAPH_KEY] = Stored(info, GRAPH_KEY, side)
-        if table.rewired:
-            graph = np.array(table.rewire().to_bytes(), object)
-            values[GRAPH_KEY] = Computed(info, (), lambda: graph, "a new object graph")
-    values |= {item.key: item.value for item in table.items if item.value is not None}
-    others = {item.key: item.leaf for item in table.items if item.value is None}
-
-    # A tree keeps its form while its keys stay. Otherwise its leaves go into one flat dict.
-    same_keys = (
-        values.keys() <= layout.tensors.keys() and others.keys() <= _other_leaves(layout).keys()
+def _without(reader: Reader, damaged: Mapping[str, str]) -> Reader:
+    """Leave out the damaged tensors, and cut them out of the graph if that is whole."""
+    tensors = {
+        key: info for key, info in reader.tensors.items() if key not in damaged or key != GRAPH_KEY
+    }
+    table = Table(
+        tensors, None if GRAPH_KEY in damaged else read_graph(reader), other_leaves(reader.index)
     )
-    same_keys &= all(v.info.itemsize or v.info == layout.tensors.get(k) for k, v in values.items())
-    skeleton = tree.edited(layout.tree[0], values, others) if layout.tree and same_keys else ()
-    if others and not skeleton:
-        skeleton = (tree.flat_dict(values, others),)
-    origin = layout.origin
-    if side == "source":
-        moves = {stored_in(v)[0].key: key for key, v in values.items() if is_local(v)}
-        origin = origin.rekeyed(moves)
-        if any(moves.get(key) != key for key in layout.tensors) or len(moves) < len(values):
-            origin = replace(origin, attributes={})  # They would describe keys that are gone.
-    tensors = {key: value.info for key, value in values.items()}
-    return Index(tensors, skeleton, readers["source"].index.metadata, origin), values
+    if table.root is not None and any(key not in tensors for key in damaged):
+        table.rewire()
+    table.remove([item for item in table.items if item.key in damaged])
+    if not any(item.value for item in table.items):
+        raise damage(
+            reader.path, "every tensor is damaged, so there is nothing to salvage", damaged
+        )
+    return reader_of(table, {"source": reader})
 
 
 def _report(
-    source: Reader,
-    result: Reader,
-    target: Target,
-    values: Mapping[str, Value],
-    kept: Mapping[str, str],
+    source: Reader, result: Reader, target: Target, mapping: MapReport | None
 ) -> ConvertReport:
+    values: Mapping[str, Value] = {key: Stored(info, key) for key, info in source.tensors.items()}
+    if isinstance(result, DerivedReader) and result is not source:
+        values = result.values
     used = {s.key for value in values.values() for s in stored_in(value) if s.side == "source"}
-    before, after = _other_leaves(source.index), _other_leaves(result.index)
+    before, after = other_leaves(source.index), other_leaves(result.index)
     lost_leaves = [key for key in before if key not in after] if len(after) < len(before) else []
+    unused = (*(k for k in source.tensors if k not in used and k != GRAPH_KEY), *lost_leaves)
     return ConvertReport(
         source=source.path,
         target=target.path,
@@ -215,6 +167,7 @@ def _report(
         nbytes=sum(map(result.nbytes, values)),
         tensors=dict(result.tensors),
         plan={key: str(value) for key, value in values.items()},
-        unused=(*(k for k in source.tensors if k not in used and k != GRAPH_KEY), *lost_leaves),
-        kept=kept,
+        unused=mapping.unused if mapping else unused,
+        kept={**mapping.kept, **mapping.open} if mapping else {},
+        warnings=mapping.warnings if mapping else (),
     )

@@ -4,14 +4,29 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
+from tensorkeep import dtypes, tree
 from tensorkeep.dtypes import Array
 from tensorkeep.executor import Task
 from tensorkeep.formats import Index, Reader, ReadItem
 from tensorkeep.formats.reader import scatter
-from tensorkeep.graph_mapping.values import Side, Value, evaluate, is_local, stored_in
+from tensorkeep.graph_mapping.table import Table
+from tensorkeep.graph_mapping.values import (
+    Computed,
+    Side,
+    Stored,
+    Value,
+    evaluate,
+    is_local,
+    stored_in,
+)
 from tensorkeep.regions import Region
+from tensorkeep.saver.opened import read_graph
+from tensorkeep.tensors import GRAPH_KEY, TensorInfo
 
 
 class DerivedReader(Reader):
@@ -21,42 +36,42 @@ class DerivedReader(Reader):
         self, index: Index, values: Mapping[str, Value], readers: Mapping[Side, Reader]
     ) -> None:
         super().__init__(readers["source"].format, readers["source"].path, index)
-        self._values = values
+        self.values = values
         self._readers = readers
 
     def is_sequential(self, key: str) -> bool:
-        value = self._values[key]
+        value = self.values[key]
         inputs = stored_in(value)
         return not is_local(value) or self._readers[inputs[0].side].is_sequential(inputs[0].key)
 
     def held_bytes(self, key: str) -> int:
-        value = self._values[key]
+        value = self.values[key]
         return 0 if is_local(value) else self.nbytes(key) + self._input_bytes(value)
 
     def nbytes(self, key: str) -> int:
         nbytes = self.tensors[key].nbytes
-        return self._input_bytes(self._values[key]) if nbytes is None else nbytes
+        return self._input_bytes(self.values[key]) if nbytes is None else nbytes
 
     def _input_bytes(self, value: Value) -> int:
         return sum(self._readers[each.side].nbytes(each.key) for each in stored_in(value))
 
     def check_size(self, key: str, region: Region) -> None:
-        for each in stored_in(self._values[key]):
+        for each in stored_in(self.values[key]):
             self._readers[each.side].check_size(each.key, Region.whole(each.info.shape))
 
     def borrow(self, keys: Sequence[str]) -> list[Array]:
         wanted: dict[Side, dict[str, None]] = defaultdict(dict)
         for key in keys:
-            for each in stored_in(self._values[key]):
+            for each in stored_in(self.values[key]):
                 wanted[each.side][each.key] = None
         arrays = {
             side: dict(zip(found, self._readers[side].borrow(list(found)), strict=True))
             for side, found in wanted.items()
         }
-        return [evaluate(self._values[key], lambda s: arrays[s.side][s.key]) for key in keys]
+        return [evaluate(self.values[key], lambda s: arrays[s.side][s.key]) for key in keys]
 
     def stream(self, key: str, regions: Sequence[Region]) -> Iterator[Array]:
-        value = self._values[key]
+        value = self.values[key]
         if not is_local(value):
             (whole,) = self.borrow([key])
             yield from (region.view(whole) for region in regions)
@@ -72,3 +87,47 @@ class DerivedReader(Reader):
     def _fill(self, item: ReadItem) -> None:
         for values in self.stream(item.key, [item.region]):
             scatter(values, item.region, [item])
+
+
+def other_leaves(index: Index) -> dict[str, tree.Skeleton]:
+    return {k: leaf for skeleton in index.tree for k, leaf in tree.other_leaves(skeleton).items()}
+
+
+def table_of(reader: Reader) -> Table:
+    return Table(reader.tensors, read_graph(reader), other_leaves(reader.index))
+
+
+def reader_of(table: Table, readers: Mapping[Side, Reader]) -> DerivedReader:
+    """Return a reader of what `table` has become."""
+    side: Side = "template" if "template" in readers else "source"
+    layout = readers[side].index
+    values: dict[str, Value] = {}
+    if table.root is not None:
+        info = TensorInfo(dtypes.STRING, ())
+        values[GRAPH_KEY] = Stored(info, GRAPH_KEY, side)
+        if table.rewired:
+            graph = np.array(table.rewire().to_bytes(), object)
+            values[GRAPH_KEY] = Computed(info, (), lambda: graph, "a new object graph")
+    values |= {item.key: item.value for item in table.items if item.value is not None}
+    others = {item.key: item.leaf for item in table.items if item.value is None}
+
+    # A tree keeps its form while its keys stay. Otherwise its leaves go into one flat dict.
+    same_keys = (
+        values.keys() <= layout.tensors.keys() and others.keys() <= other_leaves(layout).keys()
+    )
+    same_keys &= all(v.info.itemsize or v.info == layout.tensors.get(k) for k, v in values.items())
+    skeleton = tree.edited(layout.tree[0], values, others) if layout.tree and same_keys else ()
+    if others and not skeleton:
+        skeleton = (tree.flat_dict(values, others),)
+    origin = layout.origin
+    if side == "source":
+        moves = {stored_in(v)[0].key: key for key, v in values.items() if is_local(v)}
+        origin = origin.rekeyed(moves)
+        if any(moves.get(key) != key for key in layout.tensors) or len(moves) < len(values):
+            origin = replace(origin, attributes={})  # They would describe keys that are gone.
+    # A tie must hold of the values that are written, since a format may store them once.
+    ties = (tie for tie in origin.ties if len({str(values.get(key)) for key in tie}) == 1)
+    origin = replace(origin, ties=tuple(ties))
+    tensors = {key: value.info for key, value in values.items()}
+    index = Index(tensors, skeleton, readers["source"].index.metadata, origin)
+    return DerivedReader(index, values, readers)

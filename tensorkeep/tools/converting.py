@@ -1,6 +1,8 @@
 """The commands that convert and map."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
 from enum import StrEnum
 from typing import Annotated, Any
 
@@ -64,6 +66,9 @@ def convert(
         list[str] | None, typer.Option(metavar="OLD=NEW", help="Rename by pattern. Repeatable.")
     ] = None,
     dtype: Annotated[str | None, typer.Option(help="Cast every floating-point tensor.")] = None,
+    skip_damaged: Annotated[
+        bool, typer.Option("--skip-damaged", help="Leave out damaged tensors, and list them.")
+    ] = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print the plan, and write nothing.")
     ] = False,
@@ -114,6 +119,7 @@ def convert(
             save_counter=save_counter,
             overwrite=overwrite,
             dry_run=dry_run,
+            skip_damaged=skip_damaged,
             progress=progress,
             max_shard_size=max_shard_size,
             storage_options=storage_options(storage_option),
@@ -130,6 +136,9 @@ def _lines(report: "tk.ConvertReport", *, dry_run: bool) -> Iterator[str]:
             yield printable(f"{key}  {info.dtype} {list(info.shape)}  <-  {how}")
     for key, reason in report.kept.items():
         yield printable(f"Kept the template's value of {key!r}: {reason}.")
+    for key, problem in report.skipped.items():
+        yield printable(f"Left out {key!r}, which is damaged: {problem}.")
+    yield from (printable(f"Warning: {text}") for text in report.warnings)
     if report.unused:
         unused = quoted(report.unused, len(report.unused) if dry_run else 8)
         yield printable(f"Left out {counted(len(report.unused), 'key')} of the source: {unused}.")
@@ -138,4 +147,36 @@ def _lines(report: "tk.ConvertReport", *, dry_run: bool) -> Iterator[str]:
     yield printable(f"{verb} {amount} from {report.source} to {report.target} ({report.format}).")
 
 
-COMMANDS = {"convert": convert}
+def map_keys(
+    source: Annotated[str, typer.Argument(help=WHERE)],
+    like: Annotated[
+        str, typer.Option(metavar="TEMPLATE", help="A checkpoint of the new model, untrained.")
+    ],
+    rules: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Apply the rules of a TOML file first.")
+    ] = None,
+    out: Annotated[
+        str | None, typer.Option(metavar="RULES", help="Write the mapping as a rules file to edit.")
+    ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace a file at RULES.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    storage_option: StorageOption = None,
+) -> None:
+    """Show where each key of a template would get its value, and why. Exits with 1 if any is open.
+
+    Example: tensorkeep map old/model.ckpt --like untrained.weights.h5 --out rules.toml
+    """
+    from tensorkeep.saver.rule_sources import write_rules
+
+    with reporting():
+        options = storage_options(storage_option)
+        report = tk.infer_mapping(source, like, rules=rules, storage_options=options)
+        if out is not None:
+            write_rules(out, report.to_toml(), overwrite=overwrite)
+    print(json.dumps(asdict(report), indent=2) if as_json else report)
+    raise typer.Exit(1 if report.open else 0)
+
+
+COMMANDS: dict[str, Callable[..., None]] = {"convert": convert, "map": map_keys}

@@ -32,7 +32,7 @@ DTYPES = {
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
 #: By the metadata entry "format".
-_FRAMEWORKS = {"pt": "torch", "tf": "tensorflow", "flax": "jax"}
+_FRAMEWORKS = {"pt": "torch", "tf": "tensorflow", "flax": "jax", "mlx": "mlx"}
 
 
 class _Reader(SpanReader):

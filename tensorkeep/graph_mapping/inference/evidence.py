@@ -1,0 +1,57 @@
+"""What a checkpoint says of its tensors besides their keys, and what that says of Keras models."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+KERAS_3_KEY = re.compile(r"(?:(.*)/)?vars/([0-9]{1,9})", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    framework: str | None = None
+    order: Sequence[str] = ()
+    layer_names: Mapping[str, str] = field(default_factory=dict)
+    ties: Sequence[Sequence[str]] = ()
+    #: A Keras model's configuration, as JSON.
+    config: str = ""
+    #: The groups of a Keras file, among which are its layers without weights.
+    groups: Sequence[str] = ()
+
+    @cached_property
+    def configured(self) -> dict[str, tuple[int, str]]:
+        """The position and the class, in snake case, of each layer whose name is its own."""
+        try:
+            layers = list(_layers(json.loads(self.config)))
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            return {}
+        counts = Counter(name for name, _ in layers)
+        return {name: (n, kind) for n, (name, kind) in enumerate(layers) if counts[name] == 1}
+
+    @cached_property
+    def only_pools(self) -> bool:
+        """Whether every layer is known, and feature maps end in global pooling and nothing else."""
+        kinds = [kind for _, kind in self.configured.values()]
+        if not kinds and all("/layers/" in f"/{g}/" for g in self.groups if _holds_a_layer(g)):
+            kinds = [g.rpartition("/")[2] for g in self.groups if re.search(r"layers/[^/]+\Z", g)]
+        reshaping = re.compile("flatten|reshape|permute|lambda|transpose\\Z")
+        pooled = any(kind.startswith("global_") for kind in kinds)
+        return pooled and not any(reshaping.search(k) for k in kinds if "conv" not in k)
+
+
+def _holds_a_layer(group: str) -> bool:
+    return group.endswith("/vars") and not re.search(r"(\A|/)(optimizer|_?metrics?)\b", group)
+
+
+def _layers(node: Any) -> Iterator[tuple[str, str]]:
+    config = node["config"]
+    for layer in config if isinstance(config, list) else config.get("layers", ()):
+        kind = re.sub(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])", "_", layer["class_name"])
+        yield str(layer["config"].get("name") or layer["name"]), kind.lower()
+        yield from _layers(layer)

@@ -1,0 +1,323 @@
+"""Group one side's weights into layers, and give each tensor its role, whatever the framework."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from tensorkeep.graph_mapping import drafts
+from tensorkeep.graph_mapping.drafts import DraftNode
+from tensorkeep.graph_mapping.inference import words
+from tensorkeep.graph_mapping.inference.evidence import KERAS_3_KEY, Evidence
+from tensorkeep.graph_mapping.inference.words import Label
+from tensorkeep.graph_mapping.table import Item, Table
+from tensorkeep.regions import Shape
+
+_ROLES = {
+    spelling: group.split()[0]
+    for group in (
+        "kernel weight weights w matrix filter filters",
+        "bias biases b",
+        "gamma scale g",
+        "beta offset shift",
+        "mean moving_mean running_mean pop_mean",
+        "variance moving_variance running_var var running_variance pop_var moving_var",
+        "table embeddings embedding",
+        "recurrent_kernel",
+        "depthwise_kernel depthwise_weights depthwise_filter",
+        "pointwise_kernel pointwise_weights pointwise_filter",
+        "in_proj_weight",
+        "in_proj_bias",
+        *(f"{letter}_proj_weight" for letter in "qkv"),
+    )
+    for spelling in group.split()
+}
+_SPELLINGS = "|".join(sorted(_ROLES, key=len, reverse=True))
+#: A role with the layer's name before or after it: conv1_w, W_conv1, b1.
+_AFFIXED = re.compile(rf"(?i)(?:(.+?)_)??({_SPELLINGS})(?:(_.+|[0-9]+))?")
+_TORCH_RECURRENT = re.compile(r"((?:weight|bias)_(?:ih|hh|hr))(?:_(l[0-9]+(?:_reverse)?))?")
+_UNNAMED = re.compile(r"(?:Variable|arr|param)(?:_([0-9]{1,9}))?")
+#: The sub-layers that are one recurrent cell: Flax's gates, and those of TensorFlow 1's GRU.
+_GATES = re.compile(r"[ih][ifgorzn]|gates|candidate")
+_COLLECTIONS = ("params", "batch_stats")
+
+
+@dataclass(eq=False)
+class Layer:
+    """`tensors` is by role. One that has none is alone in its layer, under the role ""."""
+
+    tensors: dict[str, Item]
+    #: What places it among the others: "path", "name", "counter" and "stored".
+    labels: dict[str, Label]
+    path: tuple[str, ...]
+    #: How its kernel's key is spelled, which tells the convention where the file does not.
+    spelling: str = ""
+    #: Its class in snake case, or failing that its name.
+    kind: str = ""
+    words: frozenset[str] = field(default_factory=frozenset)
+
+
+def shape_of(item: Item) -> Shape:
+    """The stored shape, which rules do not change."""
+    assert item.stored is not None
+    return item.stored.shape
+
+
+@dataclass(frozen=True)
+class _Place:
+    item: Item
+    scope: tuple[str, ...]
+    role: str
+    spelling: str = ""
+    name: tuple[str, ...] = ()
+
+
+def _split(parts: Sequence[str]) -> tuple[tuple[str, ...], str, str]:
+    """Return the layer's path, the role and its spelling."""
+    if len(parts) > 1 and parts[-1] == "value" and parts[-2] in _ROLES:
+        parts = parts[:-1]  # Flax's NNX wraps each variable.
+    *scope, leaf = parts or [""]
+    leaf = re.sub(r":[0-9]+\Z", "", leaf).lstrip("_")
+    if match := _TORCH_RECURRENT.fullmatch(leaf):
+        return (*scope, *filter(None, [match[2]])), match[1], "weight"
+    if match := _AFFIXED.fullmatch(leaf):
+        role = _ROLES[match[2].lower()]
+        if role == "table" and leaf.lower() != match[2].lower():
+            return (*scope, leaf), role, leaf
+        # TensorFlow 1 makes w, w_1 and so on, which count as layers of those names would.
+        after = f"layer{match[3] or ''}" if not match[1] else (match[3] or "")
+        own = [each for each in (match[1], after if match[3] or not scope else "") if each]
+        return (*scope, *own), role, match[2].lower()
+    return (*scope, leaf), "", leaf
+
+
+def _plain(text: str, evidence: Evidence) -> list[str]:
+    parts = words.components(text)
+    if evidence.framework != "torch":
+        parts = [p for p in parts[:-1] if p not in (*_COLLECTIONS, "model_weights")] + parts[-1:]
+    if evidence.framework == "keras":  # A layer's group, and then its name again.
+        parts = [p for n, p in enumerate(parts) if not n or p != parts[n - 1]]
+    return parts
+
+
+def _places(items: Sequence[Item], table: Table, evidence: Evidence) -> Iterator[_Place]:
+    labels, counts = table.labels(), Counter(item.name for item in items)
+    for item in items:
+        if item.node is None:
+            yield _Place(item, *_split(_plain(item.key, evidence)))
+            continue
+        by_path = _split(drafts.split_path(labels[item]))
+        by_name = _split(words.components(item.name))
+        named = by_name[0] if counts[item.name] == 1 else ()
+        yield _Place(
+            item, *(by_name if named and by_name[1] and not by_path[1] else by_path), named
+        )
+
+
+def _grouped(places: Sequence[_Place]) -> dict[tuple[str, ...], dict[str, _Place]]:
+    scopes = {place.scope for place in places}
+    found: dict[tuple[str, ...], dict[str, _Place]] = defaultdict(dict)
+    for place in places:
+        scope, role = place.scope, place.role
+        if role and (*scope, "layer_1") in scopes:
+            scope = (*scope, "layer")  # The first of the series w, w_1.
+        elif role and scope and _GATES.fullmatch(scope[-1]):
+            cell = (("gates", "candidate"), ("ii", "hi"), ("ir", "hr"))
+            if any(all((*scope[:-1], gate) in scopes for gate in gates) for gates in cell):
+                scope, role = scope[:-1], f"{scope[-1]}/{role}"
+        while scope in found and (role in found[scope] or not role or "" in found[scope]):
+            scope = (*scope, place.spelling)
+        found[scope][role] = place
+    _split_skewed_series(found)
+    _pair_unnamed(found)
+    return found
+
+
+def _split_skewed_series(found: dict[tuple[str, ...], dict[str, _Place]]) -> None:
+    """In w, w_1 and b, b_1 each spelling counts on its own, so one missing bias shifts the rest."""
+    series = defaultdict(list)
+    for scope, places in found.items():
+        if all(re.search(r"(\A|/)[a-zA-Z]+(_[0-9]+)?\Z", p.item.called) for p in places.values()):
+            if re.fullmatch(r"layer(_[0-9]+)?", scope[-1] if scope else ""):
+                flat = all(p.item.called.split("/")[-2:-1] != [scope[-1]] for p in places.values())
+                series[scope[:-1]] += [scope] * flat
+    for scopes in series.values():
+        if len({frozenset(found[scope]) for scope in scopes}) > 1:
+            for scope in scopes:
+                for role, place in found.pop(scope).items():
+                    found[(*scope[:-1], role, scope[-1])] = {role: place}
+
+
+def _pair_unnamed(found: dict[tuple[str, ...], dict[str, _Place]]) -> None:
+    """Variables with no names make layers if they are a kernel and its bias, turn and turn about."""
+    series = defaultdict(list)
+    for scope, places in found.items():
+        if "" in places and (match := _UNNAMED.fullmatch(places[""].spelling)):
+            series[scope[:-1]].append((int(match[1] or 0), scope))
+    for numbered in series.values():
+        scopes = [scope for _, scope in sorted(numbered)]
+        shapes = [shape_of(found[scope][""].item) for scope in scopes]
+        pairs = list(zip(shapes[::2], shapes[1::2], strict=False))
+        if len(scopes) % 2 == 0 and all(len(w) > 1 and b in (w[-1:], w[:1]) for w, b in pairs):
+            for kernel, bias in zip(scopes[::2], scopes[1::2], strict=True):
+                found[kernel] = {"kernel": found[kernel][""], "bias": found.pop(bias)[""]}
+
+
+def _graph_positions(table: Table) -> dict[DraftNode, Label]:
+    """Objects list their attributes as they were set, but a Checkpoint sorts its keywords."""
+    if table.root is None:
+        return {}
+    paths = table.paths()
+    if all(list(node.children) == sorted(node.children) for node in paths):
+        return {}
+    positions: dict[DraftNode, Label] = {table.root: ()}
+    queue = [table.root]
+    for node in queue:
+        edges = [edge for edge in node.children if edge != drafts.COUNTER]
+        is_sorted = node is table.root and edges == sorted(edges)
+        for number, (edge, child) in enumerate(node.children.items()):
+            path = drafts.join_path(None if node is table.root else paths[node], edge)
+            if child not in positions and paths.get(child) == path:
+                step = words.label_of([edge]) if is_sorted else words.ranked(number)
+                positions[child] = positions[node] + step
+                queue.append(child)
+    return positions
+
+
+def _counter(name: Sequence[str]) -> Label:
+    """Keras numbers the layers of a class through the whole process, whatever holds them."""
+    for at, part in enumerate(name):
+        if words.is_automatic(part) and not part.startswith(("sequential", "functional")):
+            return words.label_of(name[at:])
+    return ()
+
+
+def _configured(name: Sequence[str], evidence: Evidence) -> tuple[Label, str]:
+    for at in reversed(range(len(name))):
+        if name[at] in evidence.configured:
+            position, kind = evidence.configured[name[at]]
+            inner = words.label_of(name[at + 1 :])
+            return words.ranked(position) + inner, "" if inner else kind
+    return (), ""
+
+
+def _named_layers(items: Sequence[Item], table: Table, evidence: Evidence) -> Iterator[Layer]:
+    positions = _graph_positions(table)
+    ranks = _stored_ranks(evidence)
+    series = evidence.framework in ("tensorflow", "keras") or table.root is not None
+    for scope, places in _grouped(list(_places(items, table, evidence))).items():
+        main = places.get("kernel") or next(iter(places.values()))
+        item, name = main.item, main.name if main.item.node else scope
+        labels = {"path": words.label_of(scope, series=series)}
+        stored, kind = _configured(name, evidence)
+        if item.node is not None:
+            labels["name"] = words.label_of(name)
+            stored = positions.get(item.node, ())
+        elif not stored:
+            stored = min(ranks.get(place.item.key, ()) for place in places.values())
+        labels["stored"] = stored
+        if item.node is not None or evidence.framework == "keras":
+            labels["counter"] = _counter(name)
+        dotted = main.spelling == "weight" and re.search(r"\.[^/]*\Z", item.key) and not item.node
+        yield Layer(
+            {role: place.item for role, place in places.items()},
+            labels,
+            scope,
+            ".weight" if dotted else main.spelling,
+            kind or "/".join(name[-2:] or scope[-1:]).lower(),
+        )
+
+
+def _stored_ranks(evidence: Evidence) -> dict[str, Label]:
+    """Keras 2 lists a nested model's frozen layers last, which shows if they follow statistics."""
+    seen, after_statistics, shuffled = set[str](), set[str](), set[str]()
+    for key in evidence.order:
+        outer, (scope, _, leaf) = evidence.layer_names.get(key, ""), key.rpartition("/")
+        if outer and outer in after_statistics and scope not in seen:
+            shuffled.add(outer)
+        if leaf.startswith("moving_") and scope in seen:
+            after_statistics.add(outer)
+        seen.add(scope)
+    first: dict[str, int] = {}
+    ranks = {}
+    for rank, key in enumerate(evidence.order):
+        outer = evidence.layer_names.get(key, "")
+        ranks[key] = words.ranked(first.setdefault(outer, rank) if outer in shuffled else rank)
+    return ranks
+
+
+def _keras_3_roles(kind: str, shapes: Sequence[Shape]) -> Sequence[str] | None:
+    """Keras 3 only numbers a layer's variables. "affine" is a lone gamma or beta."""
+    ranks = tuple(map(len, shapes))
+    if len(set(shapes)) == 1 and (ranks[0] == 1 or "norm" in kind):
+        is_norm = re.search(r"norm|(\b|_)(bn|ln)", kind)
+        if len(shapes) == 4 or (len(shapes) == 3 and is_norm):
+            return (*(("gamma", "beta") if len(shapes) == 4 else ("affine",)), "mean", "variance")
+        if len(shapes) == 2 and is_norm:
+            return (
+                ("mean", "variance") if re.search(r"batch|\bnormal|bn", kind) else ("gamma", "beta")
+            )
+        return None
+    if ranks == (2,):
+        return ("table",) if "embedding" in kind else ("kernel",) if "dense" in kind else None
+    if ranks[:2] == (2, 2) and len(ranks) < 4 and shapes[0][1] == shapes[1][1]:
+        return ("kernel", "recurrent_kernel", "bias")
+    if ranks[:2] in ((3, 3), (4, 4)) and len(ranks) < 4 and set(shapes[1][:-2]) == {1}:
+        return ("depthwise_kernel", "pointwise_kernel", "bias")
+    if ranks[0] > 1 and len(ranks) < 3 and ranks[0] > sum(ranks[1:]):
+        return ("depthwise_kernel" if "depthwise" in kind else "kernel", "bias")
+    return None
+
+
+def _keras_3_layers(items: Sequence[Item], evidence: Evidence) -> Iterator[Layer]:
+    groups = defaultdict(list)
+    for item in items:
+        match = KERAS_3_KEY.fullmatch(item.key)
+        assert match is not None
+        groups[match[1] or ""].append((int(match[2]), item))
+    for group, numbered in groups.items():
+        path = tuple(filter(None, group.split("/")))
+        prefixes = ("/".join(path[: n + 1]) for n in range(len(path)))
+        name = [evidence.layer_names[each] for each in prefixes if each in evidence.layer_names]
+        stored, kind = _configured(name, evidence)
+        classes = [part for part in (*path[-1:], *name[-1:]) if words.is_automatic(part)]
+        kind = kind or next(iter(classes), "/".join((*path[-1:], *name[-1:]))).lower()
+        labels = {"path": words.label_of(path), "name": words.label_of(name)}
+        labels |= {"stored": stored, "counter": _counter(name)}
+        variables = [item for _, item in sorted(numbered, key=lambda pair: pair[0])]
+        roles = _keras_3_roles(kind, list(map(shape_of, variables)))
+        if roles is not None:
+            yield Layer(dict(zip(roles, variables, strict=False)), labels, path, "kernel", kind)
+            continue
+        for number, item in enumerate(variables):
+            own = {k: v + words.ranked(number) * bool(v) for k, v in labels.items()}
+            yield Layer({"": item}, own, (*path, str(number)), "", kind)
+
+
+def layers_of(items: Sequence[Item], table: Table, evidence: Evidence) -> list[Layer]:
+    numbered = {item for item in items if item.node is None and KERAS_3_KEY.fullmatch(item.key)}
+    layers = [
+        *_keras_3_layers([item for item in items if item in numbered], evidence),
+        *_named_layers([item for item in items if item not in numbered], table, evidence),
+    ]
+    counters = [layer.labels.get("counter") for layer in layers]
+    repeated = any(count > 1 for each, count in Counter(counters).items() if each)
+    for layer in layers:
+        layer.labels = {
+            k: v for k, v in layer.labels.items() if v and not (repeated and k == "counter")
+        }
+        layer.words = words.telling_words(layer.labels.get(k, ()) for k in ("path", "name"))
+    return layers
+
+
+def rename(layer: Layer, channel: str, text: str) -> None:
+    """Know a layer by the key ("path") or the "name" that a rule gave one of its tensors."""
+    match = KERAS_3_KEY.fullmatch(text)
+    scope = words.components(match[1] or "") if match else _split(words.components(text))[0]
+    is_graph = any(item.node for item in layer.tensors.values())
+    kept = ("stored", "path", "name") if is_graph else ("stored",)
+    layer.labels = {k: v for k, v in layer.labels.items() if k in kept}
+    layer.labels[channel] = words.label_of(scope)
+    layer.words = words.telling_words(layer.labels.get(k, ()) for k in ("path", "name"))

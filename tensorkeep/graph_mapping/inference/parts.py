@@ -1,0 +1,163 @@
+"""The neutral form of a layer, and the reversible steps that lead to it from stored tensors.
+
+A dense kernel is (in, out), a convolution's (*window, in / groups, out), and a recurrent one's
+(in, gates * units). Reading one side's steps forwards and the other's backwards gives any transform.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from tensorkeep.graph_mapping import values
+from tensorkeep.graph_mapping.inference.layers import Layer, shape_of
+from tensorkeep.graph_mapping.inference.words import Label
+from tensorkeep.graph_mapping.table import Getter, Item
+from tensorkeep.graph_mapping.values import Value
+from tensorkeep.regions import Shape
+
+#: An axis, and where a cut along it starts and stops.
+Cut = tuple[int, int, int]
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    op: Literal["transpose", "reshape", "reorder", "offset"]
+    #: The axes, the shape, the order of the last axis's blocks, or what is added.
+    forward: tuple[int, ...]
+    backward: tuple[int, ...]
+
+    def apply(self, value: Value, get: Getter, *, undo: bool = False) -> Value:
+        argument = self.backward if undo else self.forward
+        if self.op == "transpose":
+            return values.transposed(value, argument)
+        if self.op == "reshape":
+            return value if value.info.shape == argument else values.reshaped(value, argument)
+        if self.op == "reorder":
+            return values.reordered(value, len(value.info.shape) - 1, argument)
+        return (
+            value if get.of_slots else values.added([value, values.full(value.info, argument[0])])
+        )
+
+
+def permute(op: Literal["transpose", "reorder"], *order: int) -> Step:
+    return Step(op, order, tuple(order.index(n) for n in range(len(order))))
+
+
+def reshape(stored: Shape, neutral: Shape) -> tuple[Step, ...]:
+    return () if stored == neutral else (Step("reshape", neutral, stored),)
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """A tensor, or a cut of it, after `steps`. With no item it is `width` zeros."""
+
+    item: Item | None
+    steps: tuple[Step, ...] = ()
+    cut: Cut | None = None
+    #: The length of its last axis, where it is one of several that are joined.
+    width: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """One neutral tensor: its views side by side along the last axis or, if `summed`, added up."""
+
+    views: tuple[View, ...]
+    summed: bool = False
+
+    @staticmethod
+    def of(item: Item, *steps: Step, cut: Cut | None = None) -> Part:
+        return Part((View(item, steps, cut),))
+
+    @property
+    def items(self) -> list[Item]:
+        return [view.item for view in self.views if view.item is not None]
+
+    def has_form_of(self, other: Part) -> bool:
+        def form(part: Part) -> object:
+            return part.summed, [(v.item and shape_of(v.item), v.steps, v.cut) for v in part.views]
+
+        return form(self) == form(other)
+
+    def read(self, get: Getter) -> Value:
+        found = [None if v.item is None else _read(v, get(v.item), get) for v in self.views]
+        like = next(value.info for value in found if value is not None)
+        joined = [
+            values.full(replace(like, shape=(view.width,)), 0) if value is None else value
+            for view, value in zip(self.views, found, strict=True)
+        ]
+        if len(joined) == 1:
+            return joined[0]
+        return values.added(joined) if self.summed else values.concatenated(joined, -1)
+
+    def write(self, value: Value, get: Getter) -> Iterator[tuple[Item, Cut | None, Value]]:
+        shares = [value, *[values.full(value.info, 0)] * (len(self.views) - 1)]
+        if len(self.views) > 1 and not self.summed:
+            shares = values.split(value, -1, len(self.views), [view.width for view in self.views])
+        for view, share in zip(self.views, shares, strict=True):
+            if view.item is not None:
+                for step in reversed(view.steps):
+                    share = step.apply(share, get, undo=True)
+                yield view.item, view.cut, share
+
+
+def _read(view: View, value: Value, get: Getter) -> Value:
+    if view.cut is not None:
+        value = values.cut(value, *view.cut)
+    for step in view.steps:
+        value = step.apply(value, get)
+    return value
+
+
+def without_shared_steps(source: Part, target: Part) -> tuple[Part, Part]:
+    """Drop the last steps of both while they are equal, as one would only undo the other."""
+    if len(source.views) > 1 or len(target.views) > 1:
+        return source, target
+    ours, theirs = source.views[0], target.views[0]
+    while ours.steps and ours.steps[-1:] == theirs.steps[-1:]:
+        ours, theirs = (
+            replace(ours, steps=ours.steps[:-1]),
+            replace(theirs, steps=theirs.steps[:-1]),
+        )
+    return Part((ours,)), Part((theirs,))
+
+
+@dataclass(eq=False)
+class Unit:
+    """What is matched: a layer, or one of several that a layer fuses. Equal signatures fit."""
+
+    layer: Layer
+    kind: str
+    #: The shape of its main part.
+    shape: Shape
+    parts: dict[str, Part]
+    #: What it is for, where that is certain: an attention's "query", or a "backward" direction.
+    tag: str = ""
+    #: Added to the layer's labels, to tell it from the others that the layer fuses.
+    suffix: Label = ()
+    #: Whatever else must be equal.
+    detail: tuple[object, ...] = ()
+    channels_first: bool = False
+    #: Facts that only matter between frameworks: "unoriented", "table", "transposed" and the like.
+    traits: frozenset[str] = frozenset()
+    labels: Mapping[str, Label] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.relabel()
+
+    def relabel(self) -> None:
+        self.labels = {name: label + self.suffix for name, label in self.layer.labels.items()}
+
+    @property
+    def signature(self) -> tuple[object, ...]:
+        return self.kind, self.shape, self.detail
+
+    @property
+    def items(self) -> list[Item]:
+        return list(dict.fromkeys(item for part in self.parts.values() for item in part.items))
+
+    @property
+    def words(self) -> frozenset[str]:
+        return self.layer.words

@@ -1,0 +1,77 @@
+"""One checkpoint as the mapper sees it: weights in layers, optimizers, and the rest."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from tensorkeep import dtypes
+from tensorkeep.graph_mapping import regrouping
+from tensorkeep.graph_mapping.inference import layers, training_state
+from tensorkeep.graph_mapping.inference.conventions import Conventions, Reading
+from tensorkeep.graph_mapping.inference.evidence import Evidence
+from tensorkeep.graph_mapping.names import object_path
+from tensorkeep.graph_mapping.table import Item, Table
+
+#: State that a new model may as well begin afresh, known by the end of its path or name.
+_BOOKKEEPING = re.compile(
+    r"(\A|[/.])(save_counter|num_batches_tracked|_?learning_rate|lr|OBJECT_CONFIG_JSON"
+    r"|seed_generator_state|_state_var|StateVar|rng_state|position_ids|rngs/.*(count|key)(/value)?"
+    r"|_?seed_generator(_\d+)?/(state|vars/0)|_?(compile_)?metrics/.*|_loss_tracker/.*)\Z"
+)
+
+
+def is_bookkeeping(item: Item) -> bool:
+    return any(map(_BOOKKEEPING.search, (object_path(item.key), item.name)))
+
+
+class Side:
+    """Made before any rule applies: a rule changes names and values, but not what a layer is."""
+
+    def __init__(self, table: Table, evidence: Evidence) -> None:
+        self.table = table
+        self.evidence = evidence
+        regrouping.link_slots(table)
+        self.optimizers = training_state.optimizers_of(table, evidence)
+        self.state = {item for optimizer in self.optimizers for item in optimizer.items}
+        by_key = {item.key: item for item in table.items}
+        self.ties = [[by_key[key] for key in tie if key in by_key] for tie in evidence.ties]
+        self.layers = self._described(table.items)
+        self._before = self._spellings()
+        self.renamed: set[Item] = set()
+        self.present = set(table.items)
+
+    def _spellings(self) -> dict[Item, dict[str, str]]:
+        return {i: {"path": label, "name": i.name} for i, label in self.table.labels().items()}
+
+    def _described(self, items: Sequence[Item]) -> list[layers.Layer]:
+        weights = list(filter(self.is_weight, items))
+        for item in weights:
+            item.stored = item.value and item.value.info
+        return layers.layers_of(weights, self.table, self.evidence)
+
+    def is_weight(self, item: Item) -> bool:
+        if item.value is None or item.owner or item in self.state or is_bookkeeping(item):
+            return False
+        return dtypes.is_floating(item.value.info.dtype) and bool(item.value.info.shape)
+
+    def refresh(self) -> None:
+        """Take account of the rules. Layers that they dropped stay, to keep the others' places."""
+        now = self._spellings()
+        self.present = set(now)
+        self.renamed = {item for item in now if now[item] != self._before.get(item)}
+        fresh, kept = [item for item in now if item not in self._before], []
+        for layer in self.layers:
+            if layer.tensors.get("") in self.renamed:
+                fresh.append(layer.tensors[""])
+                continue
+            kept.append(layer)
+            for item in [i for i in layer.tensors.values() if i in self.renamed][:1]:
+                for channel, text in now[item].items():
+                    if text != self._before[item][channel]:
+                        layers.rename(layer, channel, text)
+        self.layers = kept + (self._described(fresh) if fresh else [])
+
+    def readings(self) -> list[list[Reading]]:
+        conventions = Conventions(self.layers, self.evidence.framework)
+        return list(map(conventions.readings, self.layers))

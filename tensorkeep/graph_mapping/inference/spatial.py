@@ -1,0 +1,155 @@
+"""Find the layers next to a flattened feature map, between a channels-first and a -last framework.
+
+The same values lie in another order there, unless the model's code permutes them. No file says
+whether it does, and the shapes fit either way.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tensorkeep.graph_mapping.inference import matching
+from tensorkeep.graph_mapping.inference.matching import Group
+from tensorkeep.graph_mapping.inference.parts import Unit
+
+
+@dataclass(frozen=True, slots=True)
+class Flattening:
+    #: The feature map's channels.
+    channels: int
+    #: The parts that it reorders, each with the neutral axis.
+    axes: dict[str, int]
+    source_has_channels_first: bool
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _Link:
+    pair: Group
+    kind: str
+    inputs: int
+    outputs: int
+
+
+def _link(pair: Group) -> _Link | None:
+    unit, traits = pair.targets[0], pair.sources[0].traits | pair.targets[0].traits
+    if unit.kind == "conv":
+        inputs, outputs = unit.shape[-2:][:: -1 if "transposed" in traits else 1]
+        return _Link(pair, "conv", inputs, outputs)
+    if unit.kind == "matrix":
+        is_table = "table" in traits
+        return (
+            _Link(pair, "table", 0, unit.shape[1])
+            if is_table
+            else _Link(pair, "dense", *unit.shape[::-1])
+        )
+    return (
+        _Link(pair, unit.kind, *unit.shape)
+        if unit.kind in ("dense", "lstm", "gru", "rnn")
+        else None
+    )
+
+
+def _in_order(links: Sequence[_Link]) -> list[_Link] | None:
+    for side in (0, 1):
+        by_unit = {link.pair.units[side]: link for link in links}
+        if order := matching.total_order(list(by_unit)):
+            return [by_unit[unit] for unit in order]
+    return None
+
+
+def _ends(convs: Sequence[_Link]) -> tuple[set[int], set[int]]:
+    """Return the channels with which the convolutions may begin, and end."""
+    # A depthwise convolution does not show its inputs, and mostly passes on what it gets.
+    proper = [link for link in convs if link.inputs > 1 or link is convs[0]]
+    taken, made = Counter(x.inputs for x in proper), Counter(x.outputs for x in proper)
+    first, last = set(taken - made), set(made - taken)
+    last |= {x.outputs for x in convs if x.inputs == 1 and x.outputs not in taken}
+    if order := _in_order(convs):
+        return first | {order[0].inputs}, {order[-1].outputs} | (last if len(last) > 1 else set())
+    return first or set(taken), last or set(made)
+
+
+def _readers(
+    links: Sequence[_Link], last: set[int], order: list[_Link] | None
+) -> Iterator[tuple[_Link, int]]:
+    """Give the dense layers that may read a flattened map, with its channels."""
+    dense = [link for link in links if link.kind == "dense"]
+    made = Counter(link.outputs for link in links if link.kind != "conv")
+    made.update(2 * link.outputs for link in links if link.kind in ("lstm", "gru", "rnn"))
+    every = {link.outputs for link in links if link.kind == "conv"}
+    before = dict(zip(order[1:], order, strict=False)) if order else {}
+
+    def channels(link: _Link) -> int:
+        fitting = [c for c in (*sorted(last), *sorted(every)) if 1 < c < link.inputs]
+        return next((c for c in fitting if link.inputs % c == 0), 0) or next(iter(fitting), 0)
+
+    found = []
+    for link in dense:
+        previous = before.get(link)
+        explained = link.inputs in last or made[link.inputs] > (link.inputs == link.outputs)
+        if previous is not None and previous.kind == "conv":
+            if 1 < previous.outputs < link.inputs:
+                found.append((link, previous.outputs))
+        elif not explained and not (previous and link.inputs in every) and channels(link):
+            found.append((link, channels(link)))
+    if not found and not order and not any(x.inputs in last for x in links if x.kind != "conv"):
+        # Something must read the last map, so a width that seemed explained is a coincidence.
+        fitting = [x for x in dense if any(1 < c < x.inputs and x.inputs % c == 0 for c in last)]
+        first = _in_order(fitting) if fitting else None
+        found = [(link, channels(link)) for link in (first[:1] if first else fitting)]
+    widths = {link.inputs: count for link, count in found}
+    yield from found
+    for link in dense:  # Further heads on the same map.
+        previous = before.get(link)
+        if link.inputs in widths and previous and previous.outputs != link.inputs:
+            yield link, widths[link.inputs]
+
+
+def _writers(
+    links: Sequence[_Link], first: set[int], order: list[_Link] | None
+) -> Iterator[tuple[_Link, int]]:
+    """Give the dense layers whose outputs may be reshaped into a map, with its channels."""
+    after = dict(zip(order, order[1:], strict=False)) if order else {}
+    taken = Counter(link.inputs for link in links)
+    decodes = any("transposed" in unit.traits for link in links for unit in link.pair.units)
+    for link in (link for link in links if link.kind == "dense"):
+        following = after.get(link)
+        if following is not None and following.kind == "conv":
+            fitting = [following.inputs]
+        elif taken[link.outputs] > (link.inputs == link.outputs) or (order and not following):
+            fitting = []
+        else:  # The few channels of an image say nothing, unless this model makes images.
+            fitting = [c for c in sorted(set(taken) if decodes else first) if decodes or c > 3]
+        for count in fitting:
+            if 1 < count < link.outputs and link.outputs % count == 0:
+                yield link, count
+
+
+def flattenings(pairs: Sequence[Group], *, only_pools: bool) -> dict[Unit, Flattening]:
+    """Return what is in doubt, by the template's unit."""
+    links = [link for pair in pairs if (link := _link(pair))]
+    convs = [link for link in links if link.kind == "conv"]
+    crossing = any(len({unit.channels_first for unit in x.pair.units}) > 1 for x in convs)
+    if not crossing:
+        return {}
+    from_first = any(link.pair.sources[0].channels_first for link in convs)
+    (first, last), order = _ends(convs), _in_order(links)
+    found, widths = dict[Unit, Flattening](), dict[int, int]()
+    for link, channels in () if only_pools else _readers(links, last, order):
+        found[link.pair.targets[0]] = Flattening(channels, {"kernel": 0}, from_first)
+        widths[link.inputs] = channels
+    for link, channels in () if only_pools else _writers(links, first, order):
+        found[link.pair.targets[0]] = Flattening(channels, {"kernel": 1, "bias": 0}, from_first)
+        widths[link.outputs] = channels
+    for unit in (pair.targets[0] for pair in pairs):
+        if unit.kind in ("norm", "vector") and unit.shape[0] in widths and len(unit.shape) == 1:
+            found[unit] = Flattening(
+                widths[unit.shape[0]], dict.fromkeys(unit.parts, 0), from_first
+            )
+        elif unit.kind in ("norm", "other") and sum(side > 1 for side in unit.shape) > 2 - (
+            unit.kind == "norm"
+        ):
+            found[unit] = Flattening(0, dict.fromkeys(unit.parts, 0), from_first)
+    return found

@@ -1,0 +1,257 @@
+"""Carry optimizer state: each slot follows its variable, and the step follows the slots."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from tensorkeep.graph_mapping import optimizer_values, optimizers, values
+from tensorkeep.graph_mapping.inference import layers, matching, words
+from tensorkeep.graph_mapping.inference.parts import Unit
+from tensorkeep.graph_mapping.inference.sides import Side
+from tensorkeep.graph_mapping.inference.training_state import STEP, Optimizer
+from tensorkeep.graph_mapping.table import Getter, Item, Recipe
+from tensorkeep.graph_mapping.values import Value
+from tensorkeep.regions import Shape
+
+_POWERS = ("beta1_power", "beta2_power")
+_WITHIN_LAYER = ("", "backward", "query", "key", "value", "attention output")
+
+
+def link_numbered(
+    optimizer: Optimizer, units: Sequence[Unit], partners: Mapping[Unit, Unit]
+) -> None:
+    """A Keras 3 file only lists slots, in the order of the trainable variables. Find theirs."""
+    shapes = [item.value.info.shape for item in optimizer.unlinked if item.value]
+    names = {"adam": ("momentum", "velocity"), "sgd": ("momentum",), "rmsprop": ("velocity",)}
+    each = names.get(optimizer.name, ())
+    if (
+        not optimizer.is_numbered
+        or not each
+        or shapes[:: len(each)] != shapes[len(each) - 1 :: len(each)]
+    ):
+        return
+    slots: dict[Shape, list[list[Item]]] = defaultdict(list)
+    for at in range(0, len(shapes), len(each)):
+        slots[shapes[at]].append(optimizer.unlinked[at : at + len(each)])
+    variables: dict[Shape, dict[Item, Unit]] = defaultdict(dict)
+    for unit in units:
+        for role, item in unit.layer.tensors.items():
+            if role not in ("mean", "variance") and item in unit.items:
+                variables[layers.shape_of(item)][item] = unit
+    if any(len(found) > len(variables[shape]) for shape, found in slots.items()):
+        return  # It keeps more than these slots.
+    for shape, found in slots.items():
+        owners = variables[shape]
+        ranks = _ranks(list(dict.fromkeys(owners.values())), partners)
+        if len(found) == len(owners) and ranks:
+            for variable, group in zip(
+                sorted(owners, key=lambda v: ranks[owners[v]]), found, strict=True
+            ):
+                optimizer.slots.update((s, (variable, n)) for s, n in zip(group, each, strict=True))
+    optimizer.unlinked = [item for item in optimizer.unlinked if item not in optimizer.slots]
+
+
+def _ranks(units: Sequence[Unit], partners: Mapping[Unit, Unit]) -> dict[Unit, int] | None:
+    if len(units) == 1:
+        return {units[0]: 0}
+    for stand_in, channel in (
+        (None, "stored"),
+        (None, "path"),
+        (partners, "stored"),
+        (None, "counter"),
+    ):
+        known = {u: u if stand_in is None else stand_in.get(u) for u in units}
+        labels = {u: each.labels.get(channel, ()) if each else () for u, each in known.items()}
+        order = []
+        for run in words.in_order(units, labels.__getitem__):
+            is_one_layer = len({unit.layer.path[:-1] for unit in run}) == 1
+            if len(run) > 1 and (
+                not is_one_layer
+                or len({unit.tag for unit in run}) < len(run)
+                or not all(u.tag for u in run)
+            ):
+                break
+            order += sorted(run, key=lambda unit: (*_WITHIN_LAYER, unit.tag).index(unit.tag))
+        else:
+            return {unit: rank for rank, unit in enumerate(order)}
+    found = (
+        matching.total_order([partners[u] for u in units]) if set(units) <= set(partners) else None
+    )
+    return (found and {u: found.index(partners[u]) for u in units}) or None
+
+
+@dataclass(frozen=True)
+class _Slots:
+    """Stands each variable's slot in for it."""
+
+    slots: Mapping[Item, Item]
+    get: Getter
+    of_slots: bool = True
+
+    def __call__(self, item: Item) -> Value:
+        return self.get(self.slots[item])
+
+    def template(self, key: str) -> Value:
+        return self.get.template(key)
+
+
+class Training:
+    def __init__(
+        self, source: Side, recipes: Mapping[Item, Recipe], equal: Mapping[Item, list[Item]]
+    ) -> None:
+        self.warnings: list[str] = []
+        self._source = source
+        self._recipes = recipes
+        self._equal = equal
+        self._slots: dict[tuple[Item, str], list[tuple[Item, Optimizer]]] = defaultdict(list)
+        for optimizer in source.optimizers:
+            for slot, meaning in optimizer.meanings().items():
+                if slot in source.present:
+                    self._slots[meaning].append((slot, optimizer))
+
+    def carry(self, target: Optimizer) -> Iterator[tuple[Item, Recipe | str]]:
+        """Give a recipe for the state that has one, and for other slots the reason why not."""
+        givers: dict[Optimizer, None] = {}
+        meanings = target.meanings()
+        for slot, (variable, meaning) in meanings.items():
+            recipe = self._recipes.get(variable)
+            if recipe is None or not recipe.items:
+                yield slot, f"it is a slot of {variable.key!r}, which takes nothing from the source"
+                continue
+            found = {item: self._slot_of(item, meaning, slot) for item in recipe.items}
+            chosen = {item: each for item, each in found.items() if each is not None}
+            if len(chosen) == len(found):
+                giver = next(iter(chosen.values()))[1]
+                givers |= {giver: None} if meaning != optimizers.AVERAGE else {}
+                slots = {item: each[0] for item, each in chosen.items()}
+                yield slot, self._follow(recipe, slots, meaning, giver, target)
+            elif (
+                meaning == "rmsprop momentum"
+                and STEP not in target.scalars
+                and self._slot_of(recipe.items[0], "rmsprop rms", slot)
+            ):
+                yield slot, Recipe((), "TensorFlow 1 keeps this slot even with no momentum")
+            else:
+                yield slot, f"the source has no one {meaning!r} for {recipe.items[0].key!r}"
+        if not meanings and not target.unlinked:
+            givers = {
+                each: None
+                for each in self._source.optimizers
+                if set(each.scalars.values()) == set(each.items)
+            }
+        if len(givers) == 1:
+            yield from self._scalars(next(iter(givers)), target)
+
+    def _slot_of(self, item: Item, meaning: str, slot: Item) -> tuple[Item, Optimizer] | None:
+        found = self._slots.get((item, meaning), [])
+        if len(found) > 1:  # Several optimizers train it.
+            found = [each for each in found if each[0] in self._equal.get(slot, ())]
+        return found[0] if len(found) == 1 else None
+
+    def _follow(
+        self,
+        recipe: Recipe,
+        slots: dict[Item, Item],
+        meaning: str,
+        giver: Optimizer,
+        target: Optimizer,
+    ) -> Recipe | str:
+        items, reason = tuple(slots.values()), f"{meaning}, following its variable"
+        to_keras, from_keras = (STEP in each.scalars for each in (target, giver))
+        if meaning != "sgd momentum" or to_keras == from_keras:
+            build = None if recipe.build is None else lambda get: recipe.value(_Slots(slots, get))
+            return Recipe(items, reason, build)
+        rate = (target if to_keras else giver).scalars.get("learning_rate")
+        if rate is None:
+            return (
+                "momentum is in other units in Keras, and no learning rate is stored to convert it"
+            )
+        self._warn(
+            f"Momentum was converted with the learning rate at {rate.key!r}: training must go on at that rate."
+        )
+
+        def convert(get: Getter) -> Value:
+            slot = recipe.value(_Slots(slots, get))
+            if to_keras:
+                return optimizer_values.velocity(slot, get.template(rate.key))
+            return optimizer_values.accumulator(slot, get(rate))
+
+        return Recipe(items if to_keras else (*items, rate), reason, convert)
+
+    def _warn(self, text: str) -> None:
+        if text not in self.warnings:
+            self.warnings.append(text)
+
+    def _scalars(self, giver: Optimizer, target: Optimizer) -> Iterator[tuple[Item, Recipe]]:
+        theirs = {
+            name: item for name, item in giver.scalars.items() if item in self._source.present
+        }
+        counter = global_step(self._source)
+        for name, item in target.scalars.items():
+            reason = f"the optimizer's {name}"
+            if name in theirs and (name == STEP or giver.family() == target.family()):
+                yield item, counted_as(item, theirs[name], reason)
+            elif name == STEP and set(_POWERS) <= set(theirs):
+                inputs = (*(theirs[each] for each in _POWERS), *filter(None, [counter]))
+                yield item, _step_from_powers(item, inputs, reason)
+                if counter is None:
+                    self._warn(
+                        "With no global_step, Adam's step was taken from its powers, for a beta2 of 0.999."
+                    )
+            elif name == STEP and counter is not None:
+                yield item, counted_as(item, counter, reason)
+            elif name == STEP:
+                yield item, Recipe((), "the source's optimizer counts no steps")
+            elif name in _POWERS and STEP in theirs and set(_POWERS) <= set(target.scalars):
+                yield item, _power(_POWERS.index(name) + 1, theirs, target, reason)
+        if set(giver.scalars) != set(target.scalars):
+            self._warn(
+                "An optimizer's settings (learning rate, betas, epsilon) are in its code: make them equal."
+            )
+
+
+def _as(target: Item, value: Value) -> Value:
+    assert target.value is not None
+    is_count = "int" in value.info.dtype and "int" in target.value.info.dtype
+    return values.cast(value, target.value.info.dtype, repr(target.key)) if is_count else value
+
+
+def counted_as(target: Item, source: Item, reason: str) -> Recipe:
+    """Copy a scalar. A count may change its type of integer."""
+    if source.value and _as(target, source.value) is not source.value:
+        return Recipe((source,), reason, lambda get: _as(target, get(source)))
+    return Recipe((source,), reason)
+
+
+def _step_from_powers(target: Item, inputs: tuple[Item, ...], reason: str) -> Recipe:
+    return Recipe(
+        inputs, reason, lambda get: _as(target, optimizer_values.adam_step(*map(get, inputs)))
+    )
+
+
+def _power(which: int, theirs: Mapping[str, Item], target: Optimizer, reason: str) -> Recipe:
+    stored = tuple(theirs[name] for name in ("beta_1", "beta_2") if name in theirs)
+
+    def build(get: Getter) -> Value:
+        own = [get.template(target.scalars[name].key) for name in _POWERS]
+        return optimizer_values.beta_power(
+            which, get(theirs[STEP]), *(map(get, stored) if len(stored) == 2 else own)
+        )
+
+    return Recipe((theirs[STEP], *stored), reason, build)
+
+
+def is_global_step(item: Item) -> bool:
+    is_count = (
+        item.value is not None and "int" in item.value.info.dtype and not item.value.info.shape
+    )
+    spellings = (item.name, item.key.partition("/.ATTRIBUTES/")[0])
+    return is_count and any(re.search(r"(\A|/)global_step\Z|\Astep\Z", each) for each in spellings)
+
+
+def global_step(side: Side) -> Item | None:
+    found = [item for item in side.table.items if item not in side.state and is_global_step(item)]
+    return found[0] if len(found) == 1 else None

@@ -1,0 +1,196 @@
+"""Map a checkpoint onto a template's keys, and explain the result."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tensorkeep.errors import Mismatch, MismatchError, MissingVariablesError
+from tensorkeep.formats import Reader
+from tensorkeep.formats.finding import open_reader
+from tensorkeep.formats.hdf5.layouts import texts
+from tensorkeep.formats.storage import PathLike, StorageOptions
+from tensorkeep.graph_mapping.expressions import KEEP
+from tensorkeep.graph_mapping.inference.evidence import Evidence
+from tensorkeep.graph_mapping.inference.sides import Side
+from tensorkeep.graph_mapping.rule_file import fill_rule
+from tensorkeep.graph_mapping.rules import apply_rules
+from tensorkeep.graph_mapping.template import fill_template
+from tensorkeep.graph_mapping.values import stored_in
+from tensorkeep.saver.derived import DerivedReader, other_leaves, reader_of, table_of
+from tensorkeep.saver.rule_sources import rules_of
+from tensorkeep.tensors import GRAPH_KEY
+from tensorkeep.text import bullets, counted, printable, quoted
+
+if TYPE_CHECKING:
+    from tensorkeep.saver.rule_sources import Rules
+
+#: A refusal spells out the rules for this many keys. `map --out` writes them all.
+_MAX_RULES_SHOWN = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Match:
+    """The source's keys that fill one key, the expression that makes its value, and the evidence."""
+
+    sources: tuple[str, ...]
+    transform: str
+    reason: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class MapReport:
+    """Each of the template's keys is in `matches`, `open` or `kept`. `str` gives it as text."""
+
+    source: str
+    template: str
+    matches: Mapping[str, Match]
+    #: The keys with no source, or no certain one, each with the reason.
+    open: Mapping[str, str]
+    #: For open keys, the values of the `Fill` rules that would each settle it.
+    candidates: Mapping[str, tuple[str, ...]]
+    #: The keys that need no source and keep the template's value, each with the reason.
+    kept: Mapping[str, str]
+    #: The source's keys from which nothing is taken.
+    unused: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return "\n".join(map(printable, self._lines()))
+
+    def _lines(self) -> Iterator[str]:
+        for key, match in self.matches.items():
+            yield f"{key}  <-  {match.transform}  ({match.reason})"
+        for key, why in self.kept.items():
+            yield f"{key}  keeps the template's value  ({why})"
+        for key, why in self.open.items():
+            yield f"OPEN: {why}."
+            for value in self.candidates.get(key, ()):
+                yield "    " + "  ".join(fill_rule(key, value))
+        yield from (f"Unused: {key}" for key in self.unused)
+        yield from (f"Warning: {text}" for text in self.warnings)
+        yield (
+            f"{counted(len(self.matches), 'key')} matched, {len(self.kept):,} kept, "
+            f"{len(self.open):,} open; {len(self.unused):,} of the source's unused."
+        )
+
+    def to_toml(self) -> str:
+        """Return rules that give this result, with those that would settle open keys in comments."""
+        lines = [printable(f"# From {self.source} to the keys of {self.template}.")]
+        lines += (f"# {text}" for text in map(printable, self.warnings))
+        for key, why in self.open.items():
+            lines += [
+                "",
+                printable(f"# OPEN: {why}."),
+                "# Complete one of these, and take away its # signs.",
+            ]
+            for value in self.candidates.get(key) or [KEEP]:
+                lines += ["#", *(f"# {line}" for line in fill_rule(key, value))]
+        for key, match in self.matches.items():
+            lines += ["", printable(f"# {match.reason}"), *fill_rule(key, match.transform)]
+        for key, why in self.kept.items():
+            lines += ["", printable(f"# {why}"), *fill_rule(key, KEEP)]
+        return "\n".join(lines) + "\n"
+
+
+@dataclass(frozen=True, slots=True)
+class Mapped:
+    """`reader` has the template's keys. Those that are open or kept have the template's values."""
+
+    reader: DerivedReader
+    report: MapReport
+    mismatches: Mapping[str, Mismatch]
+
+    def refuse(self, *, partial: bool) -> None:
+        """Raise for the open keys or, with `partial`, for those whose source does not fit."""
+        tolerated = ("missing", "ambiguous") if partial else ()
+        refused = {key: each for key, each in self.mismatches.items() if each.kind not in tolerated}
+        if not refused:
+            return
+        report, lines, shown = self.report, [], 0
+        for key, mismatch in refused.items():
+            lines.append(mismatch.message)
+            shown += key in report.candidates
+            for value in report.candidates.get(key, ()) if shown <= _MAX_RULES_SHOWN else ():
+                lines.append("    " + "  ".join(fill_rule(key, value)))
+        missing = any(each.kind == "missing" for each in refused.values())
+        spare = f"\nUnused in the source: {quoted(report.unused, 20)}." if report.unused else ""
+        raise (MissingVariablesError if missing else MismatchError)(
+            f"{report.source}: {counted(len(refused), 'key')} of the template cannot be filled:"
+            f"{bullets(lines)}Nothing was written. `tensorkeep map --out` writes a rules file in "
+            "which to settle them; other rules rename, transform, cast or exclude the source's "
+            "tensors. With --partial, a key with no source or no certain one keeps the template's "
+            f"value.{spare}",
+            path=report.source,
+            mismatches=refused.values(),
+        )
+
+
+def _side(reader: Reader) -> Side:
+    origin = reader.index.origin
+    config = origin.config or "".join(texts(origin.attributes, "", "model_config"))
+    evidence = Evidence(
+        origin.framework,
+        origin.order,
+        origin.layer_names,
+        origin.ties,
+        config,
+        list(origin.attributes),
+    )
+    return Side(table_of(reader), evidence)
+
+
+def plan_mapping(
+    source: Reader,
+    template: Reader,
+    *,
+    rules: Rules | None = None,
+    partial: bool = False,
+    infer: bool = True,
+) -> Mapped:
+    """Read no values. Without `infer`, only rules and equal keys that nothing contradicts count."""
+    ours, theirs = _side(source), _side(template)
+    stored = {item: item.key for item in ours.table.items if item.value is None}
+    apply_rules(ours.table, rules_of(rules), source.path)
+    leaves = {item.key: stored[item] for item in ours.table.items if item in stored}
+    outcome = fill_template(ours, theirs, infer=infer, where=source.path)
+    reader = reader_of(theirs.table, {"source": source, "template": template})
+    matches = {}
+    for key, (keys, transform, reason) in outcome.matches.items():
+        if key in reader.values:
+            keys = tuple({s.key: None for s in stored_in(reader.values[key]) if s.side == "source"})
+        else:
+            keys, transform = (leaves[keys[0]],), repr(leaves[keys[0]])
+        matches[key] = Match(keys, transform, reason)
+    used = {GRAPH_KEY, *(key for match in matches.values() for key in match.sources)}
+    report = MapReport(
+        source=source.path,
+        template=template.path,
+        matches=matches,
+        open={key: mismatch.message for key, mismatch in outcome.open.items()},
+        candidates=outcome.candidates,
+        kept=outcome.kept,
+        unused=tuple(k for k in (*source.tensors, *other_leaves(source.index)) if k not in used),
+        warnings=tuple(outcome.warnings),
+    )
+    mapped = Mapped(reader, report, outcome.open)
+    if not partial:
+        mapped.refuse(partial=False)
+    return mapped
+
+
+def infer_mapping(
+    source: PathLike,
+    like: PathLike,
+    *,
+    rules: Rules | None = None,
+    storage_options: StorageOptions = None,
+) -> MapReport:
+    """Work out how `convert` would fill the template `like` from `source`, reading no weights."""
+    with (
+        closing(open_reader(source, storage_options)) as opened,
+        closing(open_reader(like, storage_options)) as template,
+    ):
+        return plan_mapping(opened, template, rules=rules, partial=True).report
