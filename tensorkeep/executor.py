@@ -176,13 +176,16 @@ class Executor:
         if self.progress is not None and not callable(self.progress):
             raise InvalidTypeError("progress must be a function of the bytes done and in all.")
 
-    def run(self, tasks: Iterable[Task]) -> None:
-        """Run every task, or raise the first failure once no task is running any more."""
+    def run(self, tasks: Iterable[Task], *, waiting: int = 0) -> None:
+        """Run every task, or raise the first failure once no task is running any more.
+
+        Tasks that mostly wait for a network get `waiting` threads, unless a limit says otherwise.
+        """
         queue = list(tasks)
         limits = current_limits()
         run = _Run(self, queue, limits)
         inter, intra = limits.inter_op, limits.intra_op
-        chosen = min(inter * intra or max(inter, intra, _default_threads()), _MAX_THREADS)
+        chosen = min(inter * intra or max(inter, intra, waiting, _default_threads()), _MAX_THREADS)
         count = min(self.threads or chosen, len(queue))
         watching = self.timed and self.abandon and limits.timeout_ms > 0 and count > 0
         helpers = []

@@ -61,7 +61,7 @@ def _head(storage: Storage, path: str) -> bytes | None:
     return None
 
 
-def stand_in(storage: Storage, path: str, keys: tuple[str, ...] = ()) -> CheckpointError | None:
+def stand_in(storage: Storage, path: str, keys: tuple[str, ...] = ()) -> NotDownloadedError | None:
     """Return the error for a file that is only what a failed download left, if it is."""
     head = _head(storage, path)
     for pattern, problem, advice in _STAND_INS if head is not None else ():

@@ -29,6 +29,7 @@ def check_file(
     if options.compression is not None:
         problems = {**problems, options.compression: "it is written uncompressed. Leave this off."}
     refuse_contents(path, format, problems)
+    storage.check_writable(path)
     kind = storage.kind(path)
     if kind not in (None, "file") or not os.path.basename(path):
         raise CheckpointExistsError(

@@ -28,11 +28,14 @@ def open_reader(path: PathLike, options: StorageOptions = None) -> Reader:
     try:
         with storage.remembering():
             format, where = find(storage, text)
-            return format.open(storage, where)
+            reader = format.open(storage, where)
     except CorruptCheckpointError as error:
-        if better := error.path and diagnosis.stand_in(storage, error.path, error.keys):
+        is_data = error.path and os.path.basename(error.path) != STATE_FILE
+        if is_data and (better := diagnosis.stand_in(storage, error.path or "", error.keys)):
             raise better from error
         raise
+    reader.threads = storage.threads
+    return reader
 
 
 def find(storage: Storage, path: str) -> tuple[Format, str]:
@@ -85,8 +88,15 @@ def exactly_at(storage: Storage, path: str) -> list[tuple[Format, str]]:
     return []
 
 
+def _named(storage: Storage, path: str) -> list[tuple[Format, str]]:
+    """A state file may name a set of V1 shards by its prefix, or by one of them."""
+    with suppress(CorruptCheckpointError, CheckpointNotFoundError):
+        return [(f, at) for f, at in formats_at(storage, path) if at == path or f.name == "tf-v1"]
+    return []
+
+
 def _resolve(storage: Storage, directory: str, written: str) -> str | None:
-    return state.resolve(storage, directory, written, lambda path: bool(exactly_at(storage, path)))
+    return state.resolve(storage, directory, written, lambda path: bool(_named(storage, path)))
 
 
 def latest(storage: Storage, state_file: str) -> list[tuple[Format, str]]:
@@ -106,7 +116,7 @@ def latest(storage: Storage, state_file: str) -> list[tuple[Format, str]]:
                 CheckpointWarning,
                 stacklevel=2,
             )
-        return exactly_at(storage, path)
+        return _named(storage, path)
     beside = os.path.join(directory, state.path_parts(written)[-1])
     # A format that finds part of it there explains what is missing.
     if not formats_at(storage, beside) and storage.kind(beside) == "file":

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tensorkeep import regions
 from tensorkeep.dtypes import Array
 from tensorkeep.errors import (
     CorruptCheckpointError,
@@ -17,7 +18,7 @@ from tensorkeep.errors import (
     MissingKeyError,
     ResourceExhaustedError,
 )
-from tensorkeep.executor import INLINE, Executor, Task
+from tensorkeep.executor import INLINE, Executor, Task, by_tensor
 from tensorkeep.formats.index import Index
 from tensorkeep.regions import Region
 from tensorkeep.tensors import TensorInfo
@@ -44,6 +45,8 @@ class Reader(ABC):
     flat = False
     #: Whether every value is checked against a stored checksum.
     checksummed = True
+    #: How many threads suit its storage, if that is remote.
+    threads = 0
 
     def __init__(self, format: str, path: str, index: Index) -> None:
         self.format = format
@@ -121,9 +124,13 @@ class Reader(ABC):
             )
         return ReadItem(key, region, out)
 
+    def keyed_tasks(self, items: Sequence[ReadItem]) -> Iterable[Task]:
+        """As `read_tasks`, with each task naming its tensor where a limit on threads needs that."""
+        return by_tensor(self.read_tasks, items, lambda i: i.key, self.nbytes, regions.BLOCK_BYTES)
+
     def fill(self, items: Sequence[ReadItem], executor: Executor = INLINE) -> list[Array]:
         """Read `items` and return their arrays."""
-        executor.run(self.read_tasks(items))
+        executor.run(self.keyed_tasks(items), waiting=self.threads)
         return [item.out for item in items]
 
     def read(self, key: str, region: Region | None = None, out: Array | None = None) -> Array:

@@ -108,7 +108,7 @@ class _Evaluation:
         for axis, part in enumerate(parts):
             if not isinstance(part, ast.Slice) or part.step is not None:
                 raise ValueError("an index is a range for each axis, such as [0:3, :]")
-            low, high = (each and ast.literal_eval(each) for each in (part.lower, part.upper))
+            low, high = (ast.literal_eval(x) if x else None for x in (part.lower, part.upper))
             bounds[axis] = (low or 0, shape[axis] if high is None else high)
         starts, sides = tuple(a for a, _ in bounds), tuple(b - a for a, b in bounds)
         if min((*starts, *sides, 0)) < 0:

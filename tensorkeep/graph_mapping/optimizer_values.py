@@ -51,7 +51,7 @@ def adam_step(*inputs: Value) -> Value:
         if n is None:
             keys = [each.key for value in inputs for each in stored_in(value)]
             raise RuleError(
-                f"Adam's step cannot be worked out from {keys[0]!r} and {keys[1]!r}: its betas were "
+                f"Adam's step does not follow from {keys[0]!r} and {keys[1]!r}: its betas were "
                 "not 0.9 and 0.999, or the powers have underflowed. Nothing was written. Give the "
                 "step with a fill rule whose value is full([], STEP, 'int64').",
                 keys=keys,
@@ -93,7 +93,7 @@ def _by_rate(slot: Value, rate: Value, operation: np.ufunc, description: str) ->
     def function(array: Array, number: Array) -> Array:
         if not 0 < float(number) < math.inf:
             raise RuleError(
-                f"Momentum cannot be carried with the learning rate {number} of {rate}. Nothing was "
+                f"Momentum cannot be carried at the learning rate {number} ({rate}). Nothing was "
                 "written. Use --strip-optimizer and --partial to begin it afresh."
             )
         return np.asarray(operation(array, -number), array.dtype)

@@ -131,8 +131,11 @@ class _Mapper:
         def sure(item: Item) -> list[Item]:
             if is_same or any(each in source.renamed for each in self._equal[item]):
                 return self._equal[item]
+            is_one = len(self._names.get(item, ())) == 1  # Layers may still tell several apart.
             return self._equals(
-                item, numbering.is_proof(self._labels[item]), numbering.is_proof(item.called)
+                item,
+                numbering.is_proof(self._labels[item]),
+                is_one and numbering.is_proof(item.called),
             )
 
         self._take_equal({item: sure(item) for item in items})
@@ -157,7 +160,7 @@ class _Mapper:
         self._warnings += weights.warnings(found.pairs, source, template)
 
     def _is_same_model(self, items: list[Item]) -> bool:
-        """Tell whether the two agree in every key, name and order, which leaves nothing to infer."""
+        """Tell whether the two agree in every key, name and order."""
 
         def described(side: Side, found: list[Item]) -> object:
             keys = {item.key for item in found}

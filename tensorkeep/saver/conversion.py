@@ -123,7 +123,9 @@ def convert(
             written = copy(reader, destination, Executor(progress=progress))
             announce(destination)
             destination = replace(destination, path=written)
-    return replace(_report(whole, reader, destination, mapped and mapped.report), skipped=skipped)
+    return replace(
+        _report(whole, reader, destination, mapped.report if mapped else None), skipped=skipped
+    )
 
 
 def _check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:

@@ -38,6 +38,7 @@ class DerivedReader(Reader):
         super().__init__(readers["source"].format, readers["source"].path, index)
         self.values = values
         self._readers = readers
+        self.threads = readers["source"].threads
 
     def is_sequential(self, key: str) -> bool:
         value = self.values[key]

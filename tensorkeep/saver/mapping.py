@@ -33,7 +33,7 @@ _MAX_RULES_SHOWN = 4
 
 @dataclass(frozen=True, slots=True)
 class Match:
-    """The source's keys that fill one key, the expression that makes its value, and the evidence."""
+    """The source's keys that fill one key, the expression for its value, and the evidence."""
 
     sources: tuple[str, ...]
     transform: str
@@ -77,7 +77,7 @@ class MapReport:
         )
 
     def to_toml(self) -> str:
-        """Return rules that give this result, with those that would settle open keys in comments."""
+        """Return rules that give this result, and in comments those that settle open keys."""
         lines = [printable(f"# From {self.source} to the keys of {self.template}.")]
         lines += (f"# {text}" for text in map(printable, self.warnings))
         for key, why in self.open.items():

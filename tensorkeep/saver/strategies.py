@@ -9,15 +9,15 @@ from typing import ClassVar
 
 import numpy as np
 
-from tensorkeep import dtypes, regions
+from tensorkeep import dtypes
 from tensorkeep.errors import DeadlineExceededError
-from tensorkeep.executor import Executor, Task, by_tensor, lane, limited
+from tensorkeep.executor import Executor, Task, lane, limited
 from tensorkeep.formats import Index, Reader, ReadItem, Writer
 from tensorkeep.formats.memory import MemoryReader
 from tensorkeep.graph_mapping import ObjectGraph
 from tensorkeep.regions import Region
 from tensorkeep.saveable import Saveable, limits_of
-from tensorkeep.saver.transfer import Target, copy, lane_per_shard, move_task, plan_moves
+from tensorkeep.saver.transfer import Target, batched, copy, lane_per_shard
 from tensorkeep.tensors import GRAPH_KEY, TensorInfo
 
 _MAX_LANES = 64
@@ -43,9 +43,7 @@ class Strategy:
         for item, device in zip(items, devices, strict=True):
             shares[device].append(item)
         lanes = (lane(reader.read_tasks(share), device) for device, share in shares.items())
-        tasks = by_tensor(
-            reader.read_tasks, items, lambda item: item.key, reader.nbytes, regions.BLOCK_BYTES
-        )
+        tasks = reader.keyed_tasks(items)
         replace(self._executor(len(shares)), abandon=True).run(lanes if self.per_device else tasks)
 
     def run(self, tasks: Sequence[tuple[str, Task]], *, abandon: bool = False) -> None:
@@ -84,7 +82,7 @@ class Strategy:
             parts[GRAPH_KEY] = [(Region.whole(()), np.array(graph.to_bytes(), object))]
         target = replace(target, options=replace(target.options, pieces=pieces, shards=shards))
         reader = MemoryReader(Index(tensors), parts)
-        planner = _lanes if self.per_device else _moves
+        planner = _lanes if self.per_device else batched
         try:
             with limited(limits):
                 copy(reader, target, self._executor(len(devices)), planner)
@@ -94,11 +92,6 @@ class Strategy:
                 "Raise the timeout, and save again.",
                 path=target.path,
             ) from None
-
-
-def _moves(reader: Reader, writer: Writer) -> Iterator[Task]:
-    for move in plan_moves(reader, reader.tensors, writer.runs, in_order=writer.sequential):
-        yield replace(move_task(reader, move, writer.write), key=move.keys[0])
 
 
 def _lanes(reader: Reader, writer: Writer) -> Iterator[Task]:

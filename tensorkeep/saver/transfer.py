@@ -84,6 +84,7 @@ def move_task(reader: Reader, move: Move, deliver: Callable[[Sequence[Block]], N
         parts() if move.regions else whole(),
         move.nbytes,
         2 * held + sum(map(reader.held_bytes, move.keys)),
+        move.keys[0],
     )
 
 
@@ -124,7 +125,9 @@ class Target:
 
     def refuse_namesake(self) -> None:
         """A checkpoint of another format would stay, and make the path ambiguous."""
-        for other, _ in exactly_at(self.storage, self.path):
+        with self.storage.remembering():
+            found = exactly_at(self.storage, self.path)
+        for other, _ in found:
             if not isinstance(self.format, type(other)):
                 raise CheckpointExistsError(
                     f"{self.path}: a {other.name} checkpoint is there, which {self.format.name} "
@@ -160,7 +163,7 @@ def copy(reader: Reader, target: Target, executor: Executor, planner: Planner = 
         reader.check_size(key, Region.whole(info.shape))
     target.refuse_namesake()
     with target.format.create(target.storage, target.path, reader.index, target.options) as writer:
-        executor.run(planner(reader, writer))
+        executor.run(planner(reader, writer), waiting=max(reader.threads, target.storage.threads))
         writer.commit()
     return writer.path
 

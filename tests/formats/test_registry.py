@@ -38,7 +38,7 @@ def test_an_entry_point_adds_a_format(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "format"),
-    [("a.pt", None), ("a.keras", None), ("a.NPZ", None), ("a", "saved-model"), ("a", "nonsense")],
+    [("a.pt", None), ("a.keras", None), ("a.PTH", None), ("a", "saved-model"), ("a", "nonsense")],
 )
 def test_a_format_that_cannot_be_written_is_refused(tmp_path, name, format):
     with pytest.raises(tk.UnsupportedFormatError, match="native"):

@@ -73,11 +73,10 @@ def test_peak_concurrency_follows_a_sessions_settings(saved, monkeypatch, method
 def test_the_process_settings_bound_every_call(saved, monkeypatch, call, inter, intra):
     THREADING.set_inter_op_parallelism_threads(inter)
     THREADING.set_intra_op_parallelism_threads(intra)
-    peaks = Peaks(monkeypatch, "read" if call == "load" else "write", min(inter, intra))
+    peaks = Peaks(monkeypatch, "read" if call == "load" else "write", inter * intra)
     other = saved.parent / "other"
     getattr(tk, call)(*{"save": (other, TREE), "load": (saved,), "convert": (saved, other)}[call])
-    assert peaks.tensors <= inter
-    assert min(inter, intra) <= peaks.threads <= intra
+    assert (peaks.tensors, peaks.threads) == (inter, intra)
 
 
 def test_tensorstore_is_held_to_the_intra_op_limit(tmp_path):

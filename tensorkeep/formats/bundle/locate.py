@@ -6,7 +6,7 @@ import os
 import re
 
 from tensorkeep.errors import CheckpointNotFoundError
-from tensorkeep.formats.reader import damage
+from tensorkeep.formats.diagnosis import missing
 from tensorkeep.formats.state import STATE_FILE
 from tensorkeep.formats.storage import Storage
 from tensorkeep.text import natural_order
@@ -101,4 +101,4 @@ def _of_saved_model(storage: Storage, directory: str) -> list[str]:
 def _refuse_lost_index(storage: Storage, prefix: str) -> None:
     if data := data_files(storage, prefix):
         problem = f"this index is missing, and {os.path.basename(data[0])} is no use without it"
-        raise damage(index_path(prefix), problem)
+        raise missing(storage, index_path(prefix), problem)

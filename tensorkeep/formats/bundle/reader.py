@@ -15,6 +15,7 @@ import numpy as np
 from tensorkeep.dtypes import Array, byte_view
 from tensorkeep.errors import CorruptCheckpointError, UnsupportedFormatError
 from tensorkeep.executor import Steps, Task, batches
+from tensorkeep.formats import diagnosis
 from tensorkeep.formats.bundle import elements
 from tensorkeep.formats.bundle.entries import Piece, parse_entries
 from tensorkeep.formats.bundle.locate import data_path, index_path
@@ -128,7 +129,7 @@ class BundleReader(Reader):
             raise self._short(key, piece) from error
         cursor.done += out.nbytes
         if cursor.done == piece.nbytes and masked(cursor.checksum) != piece.checksum:
-            raise damage(file.path, _WRONG_CHECKSUM, [key])
+            raise self._damage(file.path, _WRONG_CHECKSUM, key)
 
     def _read_elements(self, shard: _OpenShard, key: str, piece: Piece) -> Array:
         path = self._data_path(piece)
@@ -152,8 +153,16 @@ class BundleReader(Reader):
         path = self._data_path(piece)
         size = self._storage.size(path)
         if size is None:
-            return damage(path, "this data file is missing", [key])
-        return damage(path, f"it has {size} bytes, so it is cut short or from another save", [key])
+            return diagnosis.missing(self._storage, path, "this data file is missing", key)
+        return self._damage(
+            path, f"it has {size} bytes, so it is cut short or from another save", key
+        )
+
+    def _damage(self, path: str, problem: str, key: str) -> CorruptCheckpointError:
+        """Data that is empty or begins with zeros is no rarity, so only text is a stand-in."""
+        is_text = self._storage.read(path, 1) in (b"v", b"<", b"\n")
+        stand_in = diagnosis.stand_in(self._storage, path, (key,)) if is_text else None
+        return stand_in or damage(path, problem, [key])
 
 
 class _Cursor:

@@ -76,15 +76,11 @@ class Conventions:
             return tag
         for depth in (1, 2):
             own = {word for part in layer.path[-depth:] for word in re.split("[_-]", part.lower())}
-            names = {"out", "output", "o", "wo", "proj", *(["dense"] if depth == 1 else [])}
-            is_beside = layer.path[:-depth] in self._attention
-            if (
-                is_beside
-                and own & names
-                and (layer.path[:-depth] or "proj" not in own or len(own) > 1)
-            ):
-                if _width(self._attention[layer.path[:-depth]]) in _ends(layer):
-                    return "attention output"
+            scope, names = layer.path[:-depth], {"out", "output", "o", "wo"}
+            names |= {"proj", "projection", "dense"} if depth == 1 and scope else set()
+            query = self._attention.get(scope)
+            if query and own & names and _width(query) in _ends(layer):
+                return "attention output"
         return ""
 
     def readings(self, layer: Layer) -> list[Reading]:
@@ -265,7 +261,7 @@ def _dense(layer: Layer, tag: str, outputs_first: bool, *, known: bool) -> Readi
 
 
 def _heads(layer: Layer, tag: str) -> Reading:
-    """Keras and Flax keep an attention's heads as an axis: (in, heads, size), (heads, size, out)."""
+    """Keras and Flax keep the heads as an axis: (in, heads, size), (heads, size, out)."""
     item = layer.tensors["kernel"]
     stored = shape_of(item)
     inputs = math.prod(stored[: 2 if tag == "attention output" else 1])
@@ -287,7 +283,9 @@ def _thirds(layer: Layer, kernel: Item, bias: Item | None, outputs_first: bool) 
     for number, tag in enumerate(QKV if total % 3 == 0 else ()):
         span = (number * width, (number + 1) * width)
         part = Part.of(kernel, *turn, cut=(int(not outputs_first), *span))
-        unit = _affine(layer, part, (inputs, width), Part.of(bias, cut=(0, *span)) if bias else None, tag)
+        unit = _affine(
+            layer, part, (inputs, width), Part.of(bias, cut=(0, *span)) if bias else None, tag
+        )
         units.append(replace(unit, suffix=(Token(tag),), channels_first=outputs_first))
     return units
 
@@ -333,8 +331,8 @@ def _conv(layer: Layer, role: str, outputs_first: bool, is_flax: bool = False) -
     if unit.detail[0] not in (0, *unit.shape[-2:]) and not outputs_first:
         return []
     unit.channels_first = outputs_first
-    is_transposed = re.search(r"transpose|deconv|up_?conv|conv_?t\b|tconv", layer.kind)
-    is_transposed = is_transposed or unit.detail[0] not in (0, unit.shape[-1])
+    is_named = re.search(r"transpose|deconv|up_?conv|conv_?t\b|tconv", layer.kind)
+    is_transposed = is_named or unit.detail[0] not in (0, unit.shape[-1])
     unit.traits = frozenset(["transposed"] * bool(is_transposed) + ["flax"] * is_flax)
     return [unit]
 

@@ -137,12 +137,13 @@ def _grouped(places: Sequence[_Place]) -> dict[tuple[str, ...], dict[str, _Place
 
 def _split_skewed_series(found: dict[tuple[str, ...], dict[str, _Place]]) -> None:
     """In w, w_1 and b, b_1 each spelling counts on its own, so one missing bias shifts the rest."""
-    series = defaultdict(list)
+    series: dict[tuple[str, ...], list[tuple[str, ...]]] = defaultdict(list)
     for scope, places in found.items():
-        if all(re.search(r"(\A|/)[a-zA-Z]+(_[0-9]+)?\Z", p.item.called) for p in places.values()):
-            if re.fullmatch(r"layer(_[0-9]+)?", scope[-1] if scope else ""):
-                flat = all(p.item.called.split("/")[-2:-1] != [scope[-1]] for p in places.values())
-                series[scope[:-1]] += [scope] * flat
+        spelled = {
+            part for place in places.values() for part in words.components(place.item.called)
+        }
+        if scope and re.fullmatch(r"layer(_[0-9]+)?", scope[-1]) and scope[-1] not in spelled:
+            series[scope[:-1]].append(scope)
     for scopes in series.values():
         if len({frozenset(found[scope]) for scope in scopes}) > 1:
             for scope in scopes:
@@ -151,7 +152,7 @@ def _split_skewed_series(found: dict[tuple[str, ...], dict[str, _Place]]) -> Non
 
 
 def _pair_unnamed(found: dict[tuple[str, ...], dict[str, _Place]]) -> None:
-    """Variables with no names make layers if they are a kernel and its bias, turn and turn about."""
+    """Variables with no names make layers if kernels and their biases take turns."""
     series = defaultdict(list)
     for scope, places in found.items():
         if "" in places and (match := _UNNAMED.fullmatch(places[""].spelling)):

@@ -171,7 +171,7 @@ def _with_words(parts: list[Group], whole: Group) -> list[Group]:
     ours, theirs = (
         set[str]().union(*(u.words for u in side)) for side in (whole.sources, whole.targets)
     )
-    shared, result, crossed = ours & theirs, [], list[Group]()
+    shared, result, crossed = ours & theirs, list[Group](), list[Group]()
     for part in parts:
         left, right = (side[0].words & shared for side in (part.sources, part.targets))
         is_crossed = (left - right and right - left) or len({u.tag for u in part.units} - {""}) > 1
@@ -278,7 +278,7 @@ def _check_stored_order(groups: list[Group]) -> list[Group]:
 def _withdrawn(
     groups: list[Group], is_doubtful: Callable[[Group], bool], doubt: str
 ) -> list[Group]:
-    kept, doubtful = [], defaultdict(list)
+    kept, doubtful = list[Group](), defaultdict[object, list[Group]](list)
     for group in groups:
         (doubtful[group.targets[0].signature] if is_doubtful(group) else kept).append(group)
     return kept + [_merged(each, doubt) for each in doubtful.values()]

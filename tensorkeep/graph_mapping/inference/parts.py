@@ -1,7 +1,7 @@
 """The neutral form of a layer, and the reversible steps that lead to it from stored tensors.
 
 A dense kernel is (in, out), a convolution's (*window, in / groups, out), and a recurrent one's
-(in, gates * units). Reading one side's steps forwards and the other's backwards gives any transform.
+(in, gates * units). One side's steps forwards and the other's backwards give any transform.
 """
 
 from __future__ import annotations

@@ -47,7 +47,7 @@ class Side:
     def _described(self, items: Sequence[Item]) -> list[layers.Layer]:
         weights = list(filter(self.is_weight, items))
         for item in weights:
-            item.stored = item.value and item.value.info
+            item.stored = item.value.info if item.value else None
         return layers.layers_of(weights, self.table, self.evidence)
 
     def is_weight(self, item: Item) -> bool:

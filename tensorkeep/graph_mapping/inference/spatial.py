@@ -6,6 +6,7 @@ whether it does, and the shapes fit either way.
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -111,7 +112,7 @@ def _writers(
     links: Sequence[_Link], first: set[int], order: list[_Link] | None
 ) -> Iterator[tuple[_Link, int]]:
     """Give the dense layers whose outputs may be reshaped into a map, with its channels."""
-    after = dict(zip(order, order[1:], strict=False)) if order else {}
+    after = dict(itertools.pairwise(order)) if order else {}
     taken = Counter(link.inputs for link in links)
     decodes = any("transposed" in unit.traits for link in links for unit in link.pair.units)
     for link in (link for link in links if link.kind == "dense"):

@@ -169,9 +169,7 @@ class Training:
             return (
                 "momentum is in other units in Keras, and no learning rate is stored to convert it"
             )
-        self._warn(
-            f"Momentum was converted with the learning rate at {rate.key!r}: training must go on at that rate."
-        )
+        self._warn(f"Momentum was converted with the learning rate {rate.key!r}: keep that rate.")
 
         def convert(get: Getter) -> Value:
             slot = recipe.value(_Slots(slots, get))
@@ -198,9 +196,7 @@ class Training:
                 inputs = (*(theirs[each] for each in _POWERS), *filter(None, [counter]))
                 yield item, _step_from_powers(item, inputs, reason)
                 if counter is None:
-                    self._warn(
-                        "With no global_step, Adam's step was taken from its powers, for a beta2 of 0.999."
-                    )
+                    self._warn("With no global_step, Adam's step assumes a beta2 of 0.999.")
             elif name == STEP and counter is not None:
                 yield item, counted_as(item, counter, reason)
             elif name == STEP:
@@ -208,9 +204,7 @@ class Training:
             elif name in _POWERS and STEP in theirs and set(_POWERS) <= set(target.scalars):
                 yield item, _power(_POWERS.index(name) + 1, theirs, target, reason)
         if set(giver.scalars) != set(target.scalars):
-            self._warn(
-                "An optimizer's settings (learning rate, betas, epsilon) are in its code: make them equal."
-            )
+            self._warn("Make the optimizers' settings equal: learning rate, betas and epsilon.")
 
 
 def _as(target: Item, value: Value) -> Value:

@@ -1,4 +1,4 @@
-"""Describe each optimizer in a checkpoint in one form, whichever of Keras's or TF's layouts it has."""
+"""Describe each optimizer in one form, whichever of Keras's or TensorFlow's layouts it has."""
 
 from __future__ import annotations
 

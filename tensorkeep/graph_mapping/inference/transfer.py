@@ -36,9 +36,10 @@ def obstacle(source: Unit, target: Unit, name: str) -> str:
     if {"table", "dense"} <= traits:
         return "one is an embedding and the other a dense layer"
     if "unoriented" in traits and not _is_table(source, target):
-        if "unoriented" in one_sided or source.layer.spelling != target.layer.spelling:
-            if "" not in source.layer.tensors | target.layer.tensors or len(set(target.shape)) == 1:
-                return "nothing shows which of the kernel's axes is its input"
+        is_alike = "unoriented" not in one_sided and source.layer.spelling == target.layer.spelling
+        has_no_role = "" in source.layer.tensors | target.layer.tensors
+        if not is_alike and not (has_no_role and len(set(target.shape)) > 1):
+            return "nothing shows which of the kernel's axes is its input"
     if "transposed" in traits and "flax" in one_sided:
         return "Flax flips a transposed convolution's window, unless transpose_kernel was set"
     if (

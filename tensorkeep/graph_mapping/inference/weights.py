@@ -146,7 +146,7 @@ def _doubt(
     elif name not in group.sources[0].parts:
         return None
     elif name in getattr(flattened.get(target), "axes", ()):
-        why = "it is next to a flattened feature map, whose channels the two models may order differently"
+        why = "it is next to a flattened feature map, whose channels may come first or last"
     elif not (why := transfer.obstacle(group.sources[0], target, name)):
         return None
     candidates = tuple(_candidates(group.sources[:_MAX_CANDIDATES], target, name, flattened))
