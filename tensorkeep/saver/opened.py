@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any, Self
@@ -11,6 +12,7 @@ from typing import Any, Self
 from tensorkeep import dtypes, tree
 from tensorkeep.dtypes import Array
 from tensorkeep.errors import (
+    CheckpointError,
     CheckpointWarning,
     FailedPreconditionError,
     InvalidArgumentError,
@@ -21,7 +23,7 @@ from tensorkeep.formats.finding import open_reader
 from tensorkeep.formats.reader import Reader, damage
 from tensorkeep.formats.storage import PathLike, StorageOptions
 from tensorkeep.graph_mapping import KeyMapping, ObjectGraph
-from tensorkeep.graph_mapping.names import describe_ambiguity
+from tensorkeep.graph_mapping.names import describe_ambiguity, variable_names
 from tensorkeep.regions import Region, bounding_box
 from tensorkeep.tensors import GRAPH_KEY, TensorInfo
 
@@ -99,6 +101,15 @@ class OpenCheckpoint:
 
     def __repr__(self) -> str:
         return f"<{self.format} checkpoint {self.path!r} of {len(self.tensors)} tensors>"
+
+    def _repr_html_(self) -> str:
+        """A notebook's view: the first few tensors."""
+        from tensorkeep.saver.page import short_table
+
+        names: dict[str, str] = {}
+        with suppress(CheckpointError):  # The index is worth seeing without the graph.
+            names = variable_names(self.graph) if self.graph else {}
+        return short_table(self._reader, names)
 
 
 def open(path: PathLike, *, storage_options: StorageOptions = None) -> OpenCheckpoint:

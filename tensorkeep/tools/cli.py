@@ -1,27 +1,29 @@
 """The commands.
 
-Exit status: 0 for success, 1 for damage or a refusal, 2 for wrong usage. Results go to standard
-output, progress and errors to standard error.
+Exit status: 0 for success, 1 for a difference, damage or a refusal, 2 for wrong usage, and 128
+plus the signal's number for an interruption. Results go to standard output, progress and errors to
+standard error.
 """
 
 import io
-import json
 import os
+import signal
 import sys
+import time
 from typing import Annotated
 
 import typer
 
 import tensorkeep as tk
-from tensorkeep.text import printable, tensors_and_size
-from tensorkeep.tools import converting, runs, sessions
-from tensorkeep.tools.common import WHERE, StorageOption, reporting, storage_options
-from tensorkeep.tools.progress import progress_bar
+from tensorkeep.tools import comparing, converting, inspecting, runs, sessions
+
+#: For this long after a signal, another is ignored: it would cut the cleaning up short.
+_CLEANING_SECONDS = 5
 
 app = typer.Typer(
-    help="Open, check and convert checkpoints, with no ML framework installed.",
+    help="Open, check and convert checkpoints, with no ML framework installed.\n\n"
+    "Example: tensorkeep inspect run/model.ckpt-1000",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -37,60 +39,49 @@ def _show_version(wanted: bool) -> None:
 @app.callback()
 def _options(
     version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print it.")
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version."),
     ] = False,
 ) -> None:
     pass
 
 
-@app.command()
-def inspect(
-    path: Annotated[str, typer.Argument(help=WHERE)],
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-    storage_option: StorageOption = None,
-) -> None:
-    """List the tensors of a checkpoint, without reading their values.
-
-    Example: tensorkeep inspect run/model.ckpt-1000
-    """
-    from tensorkeep.graph_mapping.names import variable_names
-    from tensorkeep.tools import listing
-
-    with reporting(), tk.open(path, storage_options=storage_options(storage_option)) as checkpoint:
-        names: dict[str, str] = {}
-        try:
-            if checkpoint.graph is not None:
-                names = variable_names(checkpoint.graph)
-        finally:  # The index is worth seeing even if the graph's data is damaged or missing.
-            found = listing.describe(checkpoint, names)
-            print(json.dumps(found, indent=2) if as_json else "\n".join(listing.table(found)))
+for _module in (inspecting, comparing, converting, runs, sessions):
+    for _name, _command in _module.COMMANDS.items():
+        app.command(_name)(_command)
 
 
-@app.command()
-def verify(
-    path: Annotated[str, typer.Argument(help=WHERE)], storage_option: StorageOption = None
-) -> None:
-    """Read a whole checkpoint and check every checksum.
+class _Stopper:
+    """Turns Ctrl-C and `kill` into KeyboardInterrupt, so that a writer takes back what it wrote."""
 
-    Example: tensorkeep verify out/model
-    """
-    with reporting(), progress_bar("Verifying") as progress:
-        report = tk.verify(path, progress=progress, storage_options=storage_options(storage_option))
-    amount = tensors_and_size(report.tensor_count, report.nbytes)
-    verdict = "is whole" if report.checksummed else "can be read"
-    print(printable(f"OK: {report.path} ({report.format}) {verdict}: {amount}."))
-    if not report.checksummed:
-        print("It has no checksums for its values, so damage to them cannot be ruled out.")
+    def __init__(self) -> None:
+        self.signal: int | None = None
+        self._deaf_until = 0.0
+        for number in (signal.SIGINT, signal.SIGTERM):
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, self._stop)
 
-
-for _name, _command in {**converting.COMMANDS, **runs.COMMANDS, **sessions.COMMANDS}.items():
-    app.command(_name)(_command)
+    def _stop(self, number: int, frame: object) -> None:
+        if time.monotonic() >= self._deaf_until:
+            self.signal, self._deaf_until = number, time.monotonic() + _CLEANING_SECONDS
+            raise KeyboardInterrupt
 
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A key must not fail to print because the terminal's encoding lacks one of its letters.
         sys.stdout.reconfigure(errors="backslashreplace")
+    stopper = _Stopper()
+    try:
+        _run()
+    except BaseException as error:  # An interrupted import or library may raise anything.
+        if stopper.signal is None or (isinstance(error, SystemExit) and not error.code):
+            raise
+        print("Interrupted.", file=sys.stderr)
+        sys.exit(128 + stopper.signal)
+
+
+def _run() -> None:
     try:
         try:
             app(prog_name="tensorkeep")

@@ -2,61 +2,185 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
-from tensorkeep.saver.opened import OpenCheckpoint
-from tensorkeep.text import byte_size, counted, printable
+from tensorkeep.saver.inspection import InspectReport, TensorReport, as_json
+from tensorkeep.saver.outline import Scope, folded, outline
+from tensorkeep.saver.roles import ROLES
+from tensorkeep.text import byte_size, counted, natural_order, printable, quoted
+from tensorkeep.tools.terminal import Screen, Style, columns, cut, kind, number
 
+if TYPE_CHECKING:
+    from tensorkeep.saver.statistics import Statistics
 
-def describe(checkpoint: OpenCheckpoint, names: Mapping[str, str]) -> dict[str, Any]:
-    """Return the listing as JSON data. `names` goes from keys to variable names."""
-    tensors = {
-        key: {
-            "name": names.get(key),
-            "dtype": info.dtype,
-            **({"tf_dtype": info.tf_dtype} if info.tf_dtype else {}),
-            "shape": list(info.shape),
-            "bytes": checkpoint.nbytes(key),
-        }
-        for key, info in checkpoint.tensors.items()
-    }
-    totals = {
-        "tensors": len(tensors),
-        "elements": sum(info.size for info in checkpoint.tensors.values()),
-        "bytes": sum(checkpoint.nbytes(key) for key in tensors),
-    }
-    return {
-        "path": checkpoint.path,
-        "format": checkpoint.format,
-        "tensors": tensors,
-        "totals": totals,
-    }
+_STATISTICS = ("min", "max", "mean", "std", "zeros", "nan", "inf")
+_MOST_NOTES = 8
+#: The last two columns of a tree: elements and size.
+_AMOUNTS_WIDTH = 19
 
 
-def table(listing: Mapping[str, Any]) -> Iterator[str]:
-    """Give the listing as lines. Keys are never cut or wrapped, so that they can be grepped."""
-    rows = [("KEY", "VARIABLE NAME", "DTYPE", "SHAPE", "SIZE")]
-    rows += [
-        (
-            printable(key),
-            printable(entry["name"] or ""),
-            entry.get("tf_dtype", entry["dtype"]),
-            str(entry["shape"]),
-            byte_size(entry["bytes"]),
-        )
-        for key, entry in listing["tensors"].items()
-    ]
+def listing(report: InspectReport, body: Iterable[str], screen: Screen) -> Iterator[str]:
+    yield from screen.wrapped(f"{report.path} ({report.format})", "bold")
+    yield ""
+    yield from body
+    yield ""
+    yield from _notes(report, screen)
+    yield from _summary(report, screen)
+
+
+def table(report: InspectReport, screen: Screen, *, stats: bool) -> Iterator[str]:
+    """Give a line for each tensor. Keys are never cut or wrapped, so that they can be grepped."""
+    extra = _STATISTICS if stats else ()
+    rows = [["KEY", "VARIABLE NAME", "DTYPE", "SHAPE", "SIZE", *map(str.upper, extra)]]
+    for key, tensor in report.tensors.items():
+        info, figures = tensor.info, (getattr(tensor.stats, name, None) for name in extra)
+        row = [printable(key), printable(tensor.name or ""), info.tf_dtype or info.dtype]
+        row += [str(list(info.shape)), byte_size(tensor.nbytes)]
+        rows.append(row + ["-" if each is None else number(each) for each in figures])
     widths = [min(100, max(map(len, column))) for column in zip(*rows, strict=True)]
-    named = any(row[1] for row in rows[1:])
-    columns = (0, 1, 2, 3) if named else (0, 2, 3)
-    yield f"{printable(listing['path'])} ({listing['format']})"
-    yield ""
-    for row in rows:
-        yield "  ".join([*(row[i].ljust(widths[i]) for i in columns), row[4].rjust(widths[4])])
-    totals = listing["totals"]
-    yield ""
-    yield (
+    shown = [i for i in range(len(widths)) if i != 1 or any(row[1] for row in rows[1:])]
+    for row, tensor in zip(rows, [None, *report.tensors.values()], strict=True):
+        line = "  ".join((row[i].ljust if i < 4 else row[i].rjust)(widths[i]) for i in shown)
+        yield screen.paint(line, "faint" if tensor is None else _alarm(tensor.stats))
+
+
+def _alarm(stats: Statistics | None) -> Style:
+    return "red" if stats and (stats.nan or stats.inf) else ""
+
+
+class Tree:
+    """Draws scopes as a tree whose rows fit the screen."""
+
+    def __init__(self, screen: Screen, *, depth: int | None, fold: bool, by_size: bool) -> None:
+        self._screen = screen
+        self._depth, self._fold, self._by_size = depth, fold, by_size
+        self._width = min(screen.width, 120)
+        self._guides = ("├ ", "└ ", "│ ") if screen.unicode else ("|-", "`-", "| ")
+
+    def lines(self, report: InspectReport) -> Iterator[str]:
+        tensors = list(report.tensors.values())
+        if list(report.tensors) == sorted(report.tensors):  # Alphabetical order puts 10 before 2.
+            tensors.sort(key=lambda tensor: natural_order(tensor.path))
+        heading = f"{'':{self._width - _AMOUNTS_WIDTH}}{'COUNT':>8}{'SIZE':>11}"
+        yield self._screen.paint(heading, "faint")
+        yield from self._branches(outline(tensors).children, "", 1, repeated=False)
+
+    def _branches(
+        self, scopes: Sequence[Scope], indent: str, depth: int, *, repeated: bool
+    ) -> Iterator[str]:
+        groups = folded(scopes) if self._fold else [(scope.name, [scope]) for scope in scopes]
+        if self._by_size:
+            groups.sort(key=lambda group: -sum(scope.nbytes for scope in group[1]))
+        middle, end, line = self._guides if depth > 1 else ("", "", "")
+        for position, (name, members) in enumerate(groups, 1):
+            last, scope = position == len(groups), members[0]
+            beneath = (indent + (" " * len(line) if last else line))[: self._width // 3]
+            opened = bool(scope.children) and depth != self._depth
+            opened &= not (self._fold and scope.tensor and _only_slots(scope.children))
+            lead, below = end if last else middle, self._guides[2] if opened else "  "
+            many = repeated or len(members) > 1
+            yield from self._row(name, members, indent + lead, beneath + below, many)
+            if opened:
+                yield from self._branches(scope.children, beneath, depth + 1, repeated=many)
+
+    def _row(
+        self, name: str, members: list[Scope], lead: str, indent: str, repeated: bool
+    ) -> Iterator[str]:
+        scope, tensor, paint = members[0], members[0].tensor, self._screen.paint
+        count, elements = (len(members) * each for each in (scope.count, scope.elements))
+        what = kind(tensor.info) if tensor else counted(count, "tensor")
+        if tensor and scope.children:
+            more = scope.count - 1
+            what += f" +{counted(more, 'slot') if _only_slots(scope.children) else more}"
+        amounts = f"{_short(elements):>8}{byte_size(sum(s.nbytes for s in members)):>11}"
+        name = printable(name) + (f"  x{len(members)}" if len(members) > 1 else "")
+        notes = list(_remarks(tensor, repeated)) if tensor else []
+        if len(what) > self._width // 2 - 8:
+            what, notes = "", [what, *notes]
+        room = self._width - _AMOUNTS_WIDTH - len(what) - 2
+
+        *earlier, label = cut(lead + name, self._width, indent)
+        if columns(label) > room:
+            earlier, label = [*earlier, label], indent
+        yield from earlier
+        beside = ""
+        if notes and columns(label + printable(notes[0])) + 2 <= room:
+            beside = f"  {printable(notes.pop(0))}"
+        label += paint(beside, "faint") + " " * (room + 2 - columns(label + beside))
+        yield label + paint(what, "" if tensor else "faint") + amounts
+        below: list[tuple[str, Style]] = [(note, "faint") for note in notes]
+        if tensor and tensor.stats:
+            below += [(_statistics(tensor.stats), _alarm(tensor.stats))]
+        for text, style in below:
+            for part in cut(printable(text), self._width - len(indent)) if text else ():
+                yield indent + paint(part, style)
+
+
+def _only_slots(scopes: Sequence[Scope]) -> bool:
+    return all((not s.tensor or s.tensor.slot_of) and _only_slots(s.children) for s in scopes)
+
+
+def _remarks(tensor: TensorReport, repeated: bool) -> Iterator[str]:
+    if tensor.name and tensor.name != tensor.path:
+        yield f"({tensor.name}{', ...' if repeated else ''})"
+    if tensor.tied_to:
+        yield f"tied to {quoted(tensor.tied_to, 3)}"
+
+
+def _statistics(stats: Statistics) -> str:
+    if stats.min is not None and stats.min == stats.max:
+        parts = [f"{'others' if stats.nan or stats.inf else 'all'} {number(stats.min)}"]
+    else:
+        figures = ((name, getattr(stats, name)) for name in _STATISTICS[:4])
+        parts = [f"{name} {number(value)}" for name, value in figures if value is not None]
+        parts += [f"zeros {stats.zeros:,}"] * bool(stats.zeros)
+    alarms = [
+        f"{name} {count:,}" for name, count in [("NaN", stats.nan), ("inf", stats.inf)] if count
+    ]
+    return "  ".join(alarms + parts)
+
+
+def _short(count: int) -> str:
+    for unit, size in (("T", 1e12), ("B", 1e9), ("M", 1e6)):
+        if count >= size:
+            return f"{count / size:.1f}{unit}"
+    return f"{count:,}"
+
+
+def _notes(report: InspectReport, screen: Screen) -> Iterator[str]:
+    for title, values in (("Metadata", report.metadata), ("Other values", report.values)):
+        pairs = [f"{key:.60}={value!r:.60}" for key, value in as_json(values).items()]
+        if pairs:
+            more = len(pairs) - _MOST_NOTES
+            text = ", ".join(pairs[:_MOST_NOTES]) + (f" and {more} more" if more > 0 else "")
+            yield from screen.wrapped(f"{title}: {text}")
+    if tied := [each for each in report.tensors.values() if each.tied_to and each.role != "tied"]:
+        for tensor in tied[:_MOST_NOTES]:
+            yield from screen.wrapped(f"Tied: {' = '.join([tensor.path, *tensor.tied_to])}")
+        if len(tied) > _MOST_NOTES:
+            yield f"Tied: {len(tied) - _MOST_NOTES:,} more, which --json lists"
+    if flagged := report.not_finite:
+        paths = quoted(report.tensors[key].path for key in flagged)
+        yield from screen.wrapped(
+            f"NaN or infinity in {counted(len(flagged), 'tensor')}: {paths}", "red"
+        )
+    elif not report.damage and any(tensor.stats for tensor in report.tensors.values()):
+        yield "No NaN or infinity."
+
+
+def _summary(report: InspectReport, screen: Screen) -> Iterator[str]:
+    totals = report.totals()
+    for role in ROLES:
+        if (found := report.totals(role))["tensors"]:
+            amount = counted(found["elements"], "parameter" if role == "weights" else "element")
+            yield (
+                f"{role:<10}{counted(found['tensors'], 'tensor'):>15}{amount:>29}"
+                f"{byte_size(found['bytes']):>12}{found['bytes'] / max(totals['bytes'], 1):>8.1%}"
+            )
+    yield from screen.wrapped(
         f"Total: {counted(totals['tensors'], 'tensor')}, "
         f"{counted(totals['elements'], 'element')}, {byte_size(totals['bytes'])}"
+        + (f" ({report.left_out:,} more filtered out)" if report.left_out else ""),
+        "bold",
     )

@@ -10,8 +10,8 @@ from tensorkeep.executor import Progress
 
 
 @contextmanager
-def progress_bar(label: str) -> Iterator[Progress | None]:
-    if sys.stderr is None or not sys.stderr.isatty():
+def progress_bar(label: str, *, wanted: bool = True) -> Iterator[Progress | None]:
+    if not wanted or sys.stderr is None or not sys.stderr.isatty():
         yield None
         return
     from rich import progress

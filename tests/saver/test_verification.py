@@ -70,5 +70,5 @@ def test_the_graph_is_checked_against_the_tensors(tmp_path):
     with pytest.raises(tk.CorruptCheckpointError, match="have no tensor") as caught:
         tk.verify(tmp_path / "short.ckpt")
     assert caught.value.keys == (f"step{AT}",)
-    tk.save(tmp_path / "garbled.ckpt", {**tensors, GRAPH: np.array(b"\xff\xff", object)})
-    assert list(unreadable(tmp_path / "garbled.ckpt")) == [GRAPH]
+    np.savez(tmp_path / "garbled.npz", **{"w": np.ones(2), GRAPH: np.array(b"\xff\xff")})
+    assert list(unreadable(tmp_path / "garbled.npz")) == [GRAPH]

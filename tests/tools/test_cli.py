@@ -1,23 +1,20 @@
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
 
 import numpy as np
 import pytest
+import typer
 
 import tensorkeep as tk
-from tests.support import AT, ROOT, case, flip_bit, run_python
+from tensorkeep.tools.cli import app
+from tests.support import AT, ROOT, case, flip_bit, run_python, snapshot
+from tests.tools.commands import cli, process
 
 OBJECTS = case("pair-mlp-objects")
-
-
-def cli(*arguments, status=0, **options):
-    result = run_python("-m", "tensorkeep", *arguments, **options)
-    assert result.returncode == status, result.stderr
-    assert "Traceback" not in result.stderr
-    return result
 
 
 def test_inspect_shows_keys_names_dtypes_shapes_sizes_and_totals():
@@ -34,12 +31,14 @@ def test_inspect_as_json():
         "dtype": "int64",
         "shape": [],
         "bytes": 8,
+        "role": "other",
+        "object_path": "step",
     }
 
 
 def test_keys_stay_text_in_any_terminal(tmp_path):
     tk.save(tmp_path, {"\x1b[2J[red]é\n\udcff": np.ones(1)})
-    output = cli("inspect", tmp_path, env={"PYTHONIOENCODING": "ascii"}).stdout
+    output = process("inspect", tmp_path, env={"PYTHONIOENCODING": "ascii"}).stdout
     assert r"\x1b[2J[red]\xe9\n\udcff" in output
 
 
@@ -122,3 +121,74 @@ def test_closed_and_full_streams(redirection, status):
     command = f'"{sys.executable}" -m tensorkeep verify "{OBJECTS.path}" {redirection}'
     result = subprocess.run(command, shell=True, capture_output=True, text=True, cwd=ROOT)
     assert (result.returncode, "Traceback" in result.stderr) == (status, False)
+
+
+def test_every_command_has_an_example_and_a_place_in_the_manual():
+    manual = (ROOT / "docs" / "cli.md").read_text("utf-8")
+    for name in typer.main.get_command(app).commands:
+        text = cli(name, "--help").stdout
+        assert "Example" in text
+        assert f"tensorkeep {name}" in text.partition("Example")[2]
+        assert max(map(len, text.splitlines())) <= 80
+        assert f"`{name}`" in manual
+
+
+def test_the_shell_can_complete_commands_and_options():
+    def offers(line):
+        asking = {"_TENSORKEEP_COMPLETE": "complete_bash", "COMP_WORDS": line}
+        return process(env={**asking, "COMP_CWORD": str(line.count(" "))}).stdout.split()
+
+    assert offers("tensorkeep av") == ["average"]
+    assert offers("tensorkeep inspect x --sta") == ["--stats"]
+
+
+def test_a_listing_loads_nothing_heavy():
+    command = ["-X", "importtime", "-m", "tensorkeep", "inspect", OBJECTS.path, "--tree"]
+    loaded = {line.split()[-1] for line in run_python(*command).stderr.splitlines()}
+    assert "numpy" in loaded
+    assert not loaded & {"ml_dtypes", "tensorstore", "h5py", "fsspec", "rich"}
+
+
+def test_a_reader_may_stop_early(tmp_path):
+    tk.save(tmp_path, {f"{n:0100}": np.ones(1) for n in range(1500)})
+    command = f'"{sys.executable}" -m tensorkeep inspect "{tmp_path}" | head -1'
+    result = subprocess.run(command, shell=True, capture_output=True, text=True, cwd=ROOT)
+    assert (result.stdout, result.stderr) == (f"{tmp_path} (native)\n", "")
+
+
+#: The command line, which signals itself twice once some of the target has been written.
+INTERRUPTING = """
+import os, sys
+from tensorkeep.formats import Writer
+from tensorkeep.tools.cli import main
+
+def then_signal(method):
+    def wrapped(*arguments):
+        method(*arguments)
+        os.kill(os.getpid(), number)
+    return wrapped
+
+def after_signal(method):
+    return lambda self: (os.kill(os.getpid(), number), method(self))
+
+number = int(sys.argv.pop(1))
+Writer.write, Writer.abort = then_signal(Writer.write), after_signal(Writer.abort)
+main()
+"""
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs signals")
+@pytest.mark.parametrize(
+    ("number", "arguments"),
+    [
+        (signal.SIGINT, ["average", OBJECTS.path, OBJECTS.path, "--out", "old", "--overwrite"]),
+        (signal.SIGINT, ["convert", OBJECTS.path, "new/m.safetensors"]),
+        (signal.SIGTERM, ["convert", OBJECTS.path, "m.ckpt"]),
+    ],
+)
+def test_an_interruption_leaves_nothing_half_written(tmp_path, number, arguments):
+    tk.save(tmp_path / "old", {"w": np.ones(1)})
+    before = snapshot(tmp_path)
+    result = run_python("-c", INTERRUPTING, int(number), *arguments, cwd=tmp_path)
+    assert (result.returncode, result.stderr.strip()) == (128 + number, "Interrupted.")
+    assert snapshot(tmp_path) == before

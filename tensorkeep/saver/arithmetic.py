@@ -1,0 +1,28 @@
+"""Compute on blocks of any dtype, a little at a time, so that widening them takes little memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tensorkeep.dtypes import Array
+
+#: Widened to float64, a run of this many elements stays in a core's cache.
+_RUN = 1 << 16
+
+
+def runs(block: Array) -> Iterator[Array]:
+    """Give the elements in C order, as short vectors."""
+    flat = block.reshape(-1)
+    return (flat[start : start + _RUN] for start in range(0, flat.size, _RUN))
+
+
+def widened(values: Array) -> Array:
+    """Return a float64 or complex128 copy."""
+    return values.astype(np.complex128 if values.dtype.kind == "c" else np.float64)
+
+
+def is_exact(dtype: str) -> bool:
+    """Tell whether a dtype holds whole numbers."""
+    return "int" in dtype or dtype == "bool"

@@ -1,0 +1,227 @@
+"""The commands that look into one checkpoint."""
+
+import os
+import sys
+from enum import StrEnum
+from typing import Annotated, Any
+
+import typer
+
+import tensorkeep as tk
+from tensorkeep.text import counted, quoted, tensors_and_size
+from tensorkeep.tools.common import WHERE, StorageOption, reporting, storage_options
+from tensorkeep.tools.options import Exclude, Include, Roles
+from tensorkeep.tools.progress import progress_bar
+from tensorkeep.tools.terminal import AsJson, Screen, kind, print_json, print_lines
+
+#: The most elements that are printed in full: of a tensor, of a slice, and as JSON.
+_TENSOR_LIMIT, _SLICE_LIMIT, _JSON_LIMIT = 1000, 100_000, 1_000_000
+
+
+class Order(StrEnum):
+    stored = "stored"
+    name_ = "name"
+    size = "size"
+
+
+def inspect(
+    path: Annotated[str, typer.Argument(help=WHERE)],
+    tree: Annotated[
+        bool | None,
+        typer.Option(
+            "--tree/--flat",
+            help="A tree, as on a terminal, or a line for each key, as in a pipe.",
+            show_default=False,
+        ),
+    ] = None,
+    depth: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Show N levels of the tree.")
+    ] = None,
+    expand: Annotated[bool, typer.Option("--expand", help="Do not fold repeated blocks.")] = False,
+    include: Include = None,
+    exclude: Exclude = None,
+    role: Roles = None,
+    sort: Annotated[Order, typer.Option(help="The order of the tensors.")] = Order.stored,
+    stats: Annotated[
+        bool, typer.Option("--stats", help="Add min, max, mean, deviation, zeros, NaN and inf.")
+    ] = False,
+    tensor: Annotated[
+        str | None, typer.Option(metavar="KEY", help="Print the values of this key, path or name.")
+    ] = None,
+    index: Annotated[
+        str | None,
+        typer.Option("--slice", metavar="INDEX", help="A part of that tensor, as in '0, 2:5'."),
+    ] = None,
+    html: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Write a self-contained page.")
+    ] = None,
+    as_json: AsJson = False,
+    storage_option: StorageOption = None,
+) -> None:
+    """Show what a checkpoint holds, and what takes its room.
+
+    Only --stats, --html and --tensor read values.
+
+    \b
+    Example: tensorkeep inspect run/model.ckpt-1000
+             tensorkeep inspect model.safetensors --stats --include encoder
+             tensorkeep inspect run --tensor dense/kernel --slice '0, :8'
+    """
+    from tensorkeep.saver.verification import damage_error
+    from tensorkeep.tools import listing
+
+    options = storage_options(storage_option)
+    if tensor is not None:
+        if html or stats or include or exclude or role:
+            raise typer.BadParameter(
+                "it prints values only. For one tensor's statistics use --include KEY --stats.",
+                param_hint="--tensor",
+            )
+        with reporting():
+            _print_values(path, tensor, index, as_json, options)
+        return
+    if index is not None:
+        raise typer.BadParameter("say which tensor, with --tensor", param_hint="--slice")
+    screen = Screen.current()
+    choices: dict[str, Any] = {"role": role, "sort": sort, "stats": stats, "histograms": bool(html)}
+    with reporting():
+        if html is not None:
+            _check_page_path(html)
+        with progress_bar("Reading", wanted=stats or bool(html)) as progress:
+            report = tk.inspect(
+                path,
+                include=include,
+                exclude=exclude,
+                progress=progress,
+                storage_options=options,
+                **choices,
+            )
+        if html is not None:
+            _write_page(report, html, options)
+        if as_json:
+            print_json(report.to_json())
+        elif html is not None:
+            amount = tensors_and_size(len(report.tensors), report.totals()["bytes"])
+            print_lines(screen.wrapped(f"Wrote {html}, a page of {amount}."))
+        elif tree or (tree is None and (screen.is_terminal or depth or expand)):
+            drawing = listing.Tree(
+                screen, depth=depth, fold=not (expand or stats), by_size=sort == Order.size
+            )
+            print_lines(listing.listing(report, drawing.lines(report), screen))
+        else:
+            print_lines(listing.listing(report, listing.table(report, screen, stats=stats), screen))
+        if report.damage:
+            raise damage_error(report.path, report.damage)
+
+
+def _check_page_path(file: str) -> None:
+    """With its arguments swapped, the command would write the page over a checkpoint."""
+    if os.path.isdir(file) or not os.path.basename(file):
+        raise typer.BadParameter("give a file's name, such as page.html", param_hint="--html")
+    if os.path.lexists(file) and not file.lower().endswith((".html", ".htm")):
+        raise tk.CheckpointExistsError(
+            f"{file} is there already, and only an .html file is replaced. Choose another name.",
+            path=file,
+        )
+
+
+def _write_page(report: "tk.InspectReport", file: str, options: dict[str, Any] | None) -> None:
+    from tensorkeep.formats.storage import storage_for
+
+    storage, path = storage_for(file, options if "://" in file else None)
+    storage.make_directories(os.path.dirname(path))
+    storage.replace_file(path, report.to_html().encode())
+
+
+def _parse_index(text: str) -> tuple[Any, ...]:
+    def part(word: str) -> Any:
+        if word == "...":
+            return ...
+        if ":" not in word:
+            return int(word)
+        return slice(*(int(each) if each.strip() else None for each in word.split(":")))
+
+    try:
+        words = text.strip().removeprefix("[").removesuffix("]").removesuffix(",").split(",")
+        return tuple(part(word.strip()) for word in words)
+    except (TypeError, ValueError):
+        raise typer.BadParameter("write it as in NumPy: '0, 2:5'", param_hint="--slice") from None
+
+
+def _print_values(
+    path: str, name: str, text: str | None, as_json: bool, options: dict[str, Any] | None
+) -> None:
+    import numpy as np
+
+    from tensorkeep import dtypes
+    from tensorkeep.saver.excerpts import EDGE, excerpt
+    from tensorkeep.saver.inspection import as_json as strict
+
+    index = () if text is None else _parse_index(text)
+    limit = _JSON_LIMIT if as_json else _SLICE_LIMIT if index else _TENSOR_LIMIT
+    found = excerpt(path, name, index, limit=limit, storage_options=options)
+    values, info = found.values, found.info
+    if info.itemsize and info.dtype not in dtypes.NUMPY:
+        values = values.astype(np.float32 if dtypes.is_floating(info.dtype) else np.int8)
+    if as_json:
+        if found.abridged:
+            raise tk.InvalidArgumentError(
+                f"{path}: {found.key!r} has more than {limit:,} elements there, too many for JSON. "
+                "Choose fewer with --slice, or convert it to .npz.",
+                path=path,
+                keys=[found.key],
+            )
+        data = {"key": found.key, "dtype": info.dtype, "shape": list(found.shape)}
+        print_json({**data, "values": strict(values.tolist())})
+        return
+    screen = Screen.current()
+    part = f", of which [{text.strip(' []')}]" if text else ""
+    print_lines(screen.wrapped(f"{found.key}  {kind(info)}{part}", "bold"))
+    threshold = 0 if found.abridged and values.ndim else sys.maxsize
+    print(
+        np.array2string(values, screen.width, separator=", ", threshold=threshold, edgeitems=EDGE)
+    )
+
+
+def verify(
+    path: Annotated[str, typer.Argument(help=WHERE)],
+    as_json: AsJson = False,
+    storage_option: StorageOption = None,
+) -> None:
+    """Read a whole checkpoint, and name every damaged tensor and file.
+
+    It checks every checksum, and the object graph against the tensors.
+
+    Example: tensorkeep verify out/model
+    """
+    from tensorkeep.saver.verification import damage_error, findings
+
+    options = storage_options(storage_option)
+    with reporting():
+        try:
+            with progress_bar("Verifying") as progress:
+                report = tk.verify(path, raises=False, progress=progress, storage_options=options)
+        except tk.CorruptCheckpointError as error:
+            if as_json:  # Not even its index can be read.
+                damage = [each.to_json() for each in findings([error])]
+                print_json({"path": path, "ok": False, "damage": damage})
+            raise
+        if as_json:
+            print_json(report.to_json())
+        if report.damage:
+            raise damage_error(report.path, report.damage)
+    if as_json:
+        return
+    amount = tensors_and_size(report.tensor_count, report.nbytes)
+    verdict = "is whole" if report.checksummed else "can be read"
+    lines = [f"OK: {report.path} ({report.format}) {verdict}: {amount}."]
+    if not report.checksummed:
+        lines += ["It has no checksums for its values, so damage to them cannot be ruled out."]
+    if outside := report.outside_graph:
+        lines += [
+            f"Its object graph leaves out {counted(len(outside), 'tensor')}: {quoted(outside)}."
+        ]
+    print_lines(part for line in lines for part in Screen.current().wrapped(line))
+
+
+COMMANDS = {"inspect": inspect, "verify": verify}
