@@ -51,6 +51,7 @@ _AUTOMATIC = re.compile(
 )
 
 
+@lru_cache(maxsize=1 << 14)
 def is_automatic(component: str) -> bool:
     return _AUTOMATIC.fullmatch(component) is not None
 
@@ -77,11 +78,11 @@ def _tokens(component: str) -> Label:
 def label_of(parts: Iterable[str], *, series: bool = True) -> Label:
     """A bare number goes with the word before it, so that `layers.0` reads as `layer_0` does."""
     label: list[Token] = []
-    for token in (token for part in parts for token in _tokens(part)):
+    for part, token in ((part, token) for part in parts for token in _tokens(part)):
         if label and not token.word:
             label[-1] = Token(label[-1].word, label[-1].numbers + token.numbers)
         else:
-            label.append(token if series else token._replace(in_series=False))
+            label.append(token if series or is_automatic(part) else token._replace(in_series=False))
     return tuple(label)
 
 
