@@ -16,12 +16,13 @@ from tensorkeep.errors import InterruptedRestoreError, InvalidArgumentError, Mis
 from tensorkeep.formats import Reader
 from tensorkeep.formats.finding import open_reader
 from tensorkeep.formats.storage import PathLike, StorageOptions
+from tensorkeep.graph_mapping.values import Stored
 from tensorkeep.regions import Region
-from tensorkeep.saver.conversion import Rules, _rules_of
-from tensorkeep.saver.live_exact import MapReport
 from tensorkeep.saver.live_plan import Fit, fit
 from tensorkeep.saver.live_source import Source
+from tensorkeep.saver.mapping import MapReport
 from tensorkeep.saver.restoring import RestorePlan, plan_restore, refusal, run_restore
+from tensorkeep.saver.rule_sources import Rules, rules_of
 from tensorkeep.saver.strategies import BULK
 from tensorkeep.tensors import GRAPH_KEY, TensorInfo
 from tensorkeep.text import bullets, counted, printable
@@ -87,7 +88,7 @@ def restore(
     source stays as it is, and the report lists it.
     """
     with closing(open_reader(path, storage_options)) as reader:
-        source = Source(reader, _rules_of(rules))
+        source = Source(reader, rules_of(rules))
         found = fit(source, into, in_place=True, partial=partial, infer=infer)
         restored = _carry_out(found)
         found.view.result()
@@ -97,9 +98,7 @@ def restore(
 def load_like(
     reader: Reader, like: object, *, rules: Rules | None, partial: bool, infer: bool
 ) -> Any:
-    found = fit(
-        Source(reader, _rules_of(rules)), like, in_place=False, partial=partial, infer=infer
-    )
+    found = fit(Source(reader, rules_of(rules)), like, in_place=False, partial=partial, infer=infer)
     _carry_out(found)
     return found.view.result()
 
@@ -125,10 +124,10 @@ def _carry_out(found: Fit) -> list[str]:
 
     Until that last step begins, a failure can be and is taken back.
     """
-    view, reader = found.view, found.mapped.reader
+    view, reader = found.view, found.reader
     # To a new tree, one NumPy array in two places is two descriptions and not a tie.
     ties = [tie for tie in view.ties() if view.in_place or view.cells[tie[0]].framework]
-    groups = {key: [key] for key in found.mapped.report.matches if key != GRAPH_KEY}
+    groups = {key: [key] for key in reader.tensors}
     conflicts: list[Mismatch] = []
     for tie in ties:
         if sourced := [key for key in tie if key in groups]:
@@ -144,7 +143,15 @@ def _carry_out(found: Fit) -> list[str]:
         targets = [
             (k, _Target(view.cells[k].info, functools.partial(put, groups[k]))) for k in keys
         ]
-        run_restore(reader, plan_restore(reader.tensors, {k: [k] for k in keys}, targets), BULK, "")
+        # Where nothing is transformed, the source fills the arrays itself, which saves a copy.
+        plain = {
+            k: [v.key]
+            for k in keys
+            if isinstance(v := reader.values[k], Stored) and v.side == "source"
+        }
+        origin = view.source.reader if len(plain) == len(keys) else reader
+        names = {key: [key] for key in keys} if origin is reader else plain
+        run_restore(origin, plan_restore(origin.tensors, names, targets), BULK, "")
 
     fresh = [key for key, group in groups.items() if not view.fresh.keys().isdisjoint(group)]
     stored = [key for key, group in groups.items() if not view.fresh.keys() >= set(group)]
@@ -194,7 +201,7 @@ def _differing(reader: Reader, tie: list[str]) -> Iterator[Mismatch]:
 
 
 def _report(found: Fit, restored: list[str]) -> RestoreReport:
-    view, report, done = found.view, found.mapped.report, set(restored)
+    view, report, done = found.view, found.report, set(restored)
     kept = view.optional | dict(report.kept) | {each.name: each.message for each in found.open}
     taken = set(view.taken)
 

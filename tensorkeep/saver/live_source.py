@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import bisect
 import re
+from collections import defaultdict
 from collections.abc import Callable, Sequence, Set
 from functools import cached_property
 from itertools import takewhile
@@ -18,9 +19,8 @@ from tensorkeep.formats import Reader
 from tensorkeep.graph_mapping import optimizers
 from tensorkeep.graph_mapping.graph import VARIABLE_SUFFIX
 from tensorkeep.graph_mapping.rules import Rule, apply_rules
-from tensorkeep.graph_mapping.table import Table
 from tensorkeep.graph_mapping.values import stored_in
-from tensorkeep.saver.opened import read_graph
+from tensorkeep.saver.derived import table_of
 from tensorkeep.tensors import TensorInfo
 from tensorkeep.tree import Path, Ref, key_of
 
@@ -35,13 +35,14 @@ class Source:
     def __init__(self, reader: Reader, rules: Sequence[Rule]) -> None:
         self.reader = reader
         self.rules = rules
-        leaves = {k: v for each in reader.index.tree for k, v in tree.other_leaves(each).items()}
-        self._table = table = Table(reader.tensors, read_graph(reader), leaves)
+        self._table = table = table_of(reader)
         before = {item: item.key for item in table.items}
         apply_rules(table, rules, reader.path)
         self._moved = before != {item: item.key for item in table.items}
         self.has_graph = table.root is not None
-        self.tensors = {item.key: item.value.info for item in table.items if item.value}
+        #: How each tensor is made from the stored ones.
+        self.made = {item.key: item.value for item in table.items if item.value}
+        self.tensors = {key: value.info for key, value in self.made.items()}
         #: The leaves that are not tensors.
         self.values = {i.key: tree.unflatten(i.leaf, {}) for i in table.items if i.value is None}
 
@@ -64,14 +65,17 @@ class Source:
         return any(self.tensors[key].shape for key in self.optimizer_keys & self.tensors.keys())
 
     @cached_property
-    def top_names(self) -> list[str]:
-        labels = self._table.labels().values()
-        return list({label.partition("/")[0]: None for label in labels if "/" in label})
+    def by_top_name(self) -> dict[str, set[str]]:
+        """The stored keys under each first step of a path."""
+        found: dict[str, set[str]] = defaultdict(set)
+        for item, label in self._table.labels().items():
+            if item.value and "/" in label:
+                found[label.partition("/")[0]].update(s.key for s in stored_in(item.value))
+        return found
 
     def made_only_of(self, stored: Set[str]) -> list[str]:
         """Return the tensors that the rules made from none but these stored keys."""
-        items = (item for item in self._table.items if stored)
-        return [i.key for i in items if i.value and {s.key for s in stored_in(i.value)} <= stored]
+        return [k for k, value in self.made.items() if {s.key for s in stored_in(value)} <= stored]
 
     def scalar(self, key: str) -> TensorInfo | None:
         """Describe the tensor of one number that is at `key`, if there is one."""

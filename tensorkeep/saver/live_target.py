@@ -46,7 +46,7 @@ class TargetView(View):
         #: torch's optimizers, and whether there is one of Keras or TensorFlow.
         self.optimizers: dict[Path, Any] = {}
         self.has_optimizer = False
-        #: The keys of tensors that only the source has, which must therefore be filled.
+        #: The keys of the tensors that only the source has, and that need no matching.
         self.stand_ins: set[str] = set()
         self._own_states: dict[Path, Any] = {}
         self._containers: dict[Path, Any] = {}
@@ -128,7 +128,8 @@ class TargetView(View):
         return {"state": {}} | state
 
     def _stand_in(self, ref: Ref, path: Path) -> Cell:
-        info = self.source.tensors[ref.key]
+        if (info := self.source.tensors.get(key_of(path))) is None:
+            raise ValueError(f"{ref.key!r} is stored under a key that is not its path")
         with_torch = self.source.reader.index.origin.framework == "torch" and "torch" in sys.modules
         with_torch |= any(path[: len(each)] == each for each in self.optimizers)
         self.stand_ins.add(key_of(path))
@@ -211,6 +212,10 @@ class TargetView(View):
                 self.problems[key] = (
                     "it is an object to be changed in place. Use tensorkeep.restore"
                 )
+        if self.in_place and (
+            tree.is_value(self.root) or (type(self.root) in (dict, tuple) and not self.root)
+        ):
+            self.problems[""] = f"there is nothing in {self.root!r:.60}. Give a model or a tree"
         self.raise_problems()
 
     def _take_number(self, key: str, cell: Cell) -> None:
@@ -241,7 +246,7 @@ class TargetView(View):
         def refuse(key: str) -> Array:
             raise InvalidTypeError(f"{self.where}: {key!r} has no values of its own.", keys=[key])
 
-        tensors = {key: cell.info for key, cell in self.cells.items()}
+        tensors = {key: cell.info for key, cell in self.cells.items() if key not in self.stand_ins}
         reads = {
             key: cell.read if callable(cell.read) else partial(refuse, key)
             for key, cell in self.cells.items()

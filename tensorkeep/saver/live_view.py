@@ -99,6 +99,8 @@ class View:
             self._ancestors.remove(id(node))
 
     def _adapt(self, node: Any, path: Path) -> Any:
+        if isinstance(node, type):
+            return node
         if cell := variable_cell(node):
             self._variables.append((path, node, ref := self.add_leaf(cell, path)))
             return ref

@@ -20,7 +20,7 @@ from tensorkeep.tensors import GRAPH_KEY
 from tensorkeep.tree import flat_dict, flatten_values, other_leaves, unflatten
 
 if TYPE_CHECKING:
-    from tensorkeep.saver.conversion import Rules
+    from tensorkeep.saver.rule_sources import Rules
 
 
 def save(

@@ -83,6 +83,16 @@ def test_a_model_comes_alone_out_of_a_training_checkpoint(tmp_path):
         assert {"step", "optimizer/state/0/exp_avg"} <= set(report.unused)
 
 
+def test_an_optimizer_of_any_name_comes_out_of_a_larger_checkpoint(tmp_path):
+    old, new = train(run(0)), run(1)
+    tk.save(tmp_path, {"net": old["model"], "adam": old["optimizer"], "ema": Net(2)})
+    into = {"net": new["model"], "opt": new["optimizer"]}
+    tk.restore(tmp_path, into, rules=[tk.Rename("adam/**", "opt/**")])
+    states = [each["optimizer"].state_dict() for each in (old, new)]
+    assert states[0]["param_groups"] == states[1]["param_groups"]
+    torch.testing.assert_close(states[0]["state"], states[1]["state"], rtol=0, atol=0)
+
+
 def test_torch_state_that_is_not_this_optimizers_is_refused(tmp_path):
     tk.save(tmp_path, train(run(0)))
     fewer = run(1) | {"optimizer": torch.optim.AdamW(Net(1).parameters())}

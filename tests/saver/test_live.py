@@ -61,15 +61,12 @@ def test_arrays_change_in_place_and_other_leaves_are_replaced(tmp_path):
 @pytest.mark.parametrize(
     ("wrong", "said"),
     [
-        ({"b": zeros(3)}, r"stored as float32 \(2,\)"),
-        ({"b": np.zeros(2)}, "float64"),
         ({"other": zeros(5)}, "'other'"),
-        ({"step": "text"}, "stored as 3"),
         ({"epoch": 0}, "'epoch'"),
         ({"thing": Stateful(n=1)}, "no state for this Stateful"),
     ],
 )
-def test_a_misfit_changes_nothing_unless_partial(tmp_path, wrong, said):
+def test_a_missing_value_changes_nothing_unless_partial(tmp_path, wrong, said):
     tk.save(tmp_path, {"a": ones(2), "b": ones(2), "step": 3})
     into = {"a": zeros(2), **wrong}
     with pytest.raises(tk.MismatchError, match=said):
@@ -77,6 +74,16 @@ def test_a_misfit_changes_nothing_unless_partial(tmp_path, wrong, said):
     assert not into["a"].any()
     assert list(tk.restore(tmp_path, into, partial=True).kept) == list(wrong)
     assert into["a"].all()
+
+
+@pytest.mark.parametrize("wrong", [{"b": zeros(3)}, {"b": np.zeros(2)}, {"step": "text"}])
+def test_another_shape_or_type_is_refused_even_if_partial(tmp_path, wrong):
+    tk.save(tmp_path, {"a": ones(2), "b": ones(2), "step": 3})
+    into = {"a": zeros(2), **wrong}
+    with pytest.raises(tk.MismatchError) as caught:
+        tk.restore(tmp_path, into, partial=True)
+    assert [each.name for each in caught.value.mismatches] == list(wrong)
+    assert not into["a"].any()
 
 
 def test_damage_changes_nothing(tmp_path):
@@ -223,3 +230,10 @@ def test_values_on_a_device_are_fetched_once_and_a_few_at_a_time(tmp_path):
         tracemalloc.stop()
     assert len(fetched) == 8
     assert peak < 5 * (12 << 20)
+
+
+@pytest.mark.parametrize("into", [None, {}, "model", Stateful])
+def test_what_holds_nothing_to_restore_is_refused(tmp_path, into):
+    tk.save(tmp_path, {"a": ones(2)})
+    with pytest.raises(tk.InvalidTypeError):
+        tk.restore(tmp_path, into)

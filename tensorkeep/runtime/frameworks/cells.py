@@ -14,7 +14,7 @@ from tensorkeep.dtypes import Array
 from tensorkeep.tensors import TensorInfo
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(slots=True, kw_only=True)
 class Cell:
     """One tensor in a live object."""
 
