@@ -34,9 +34,15 @@ def checkpoints_of(
     Raises `CheckpointNotFoundError` if `directory` is not a run.
     """
     storage, path = storage_for(directory, storage_options)
-    with storage.remembering():
-        run = ledger_of(storage, path)
+    run = ledger_of(storage, path)
+    while True:
         found = describe(storage, path, run, retention_of(run))
+        # A folder may be gone only because the trainer has moved on since the ledger was read.
+        if not any(each.damaged for each in found):
+            break
+        before, run = run, ledger_of(storage, path)
+        if [each.step for each in run.entries] == [each.step for each in before.entries]:
+            break
     return [each for each in found if damaged or not each.damaged]
 
 

@@ -10,13 +10,13 @@ import numpy as np
 
 from tensorkeep.dtypes import Array
 from tensorkeep.errors import ResourceExhaustedError
-from tensorkeep.executor import Executor
-from tensorkeep.formats import Index, Reader
-from tensorkeep.formats.memory import MemoryReader
-from tensorkeep.regions import Region
+from tensorkeep.executor import Executor, batches, lane
+from tensorkeep.formats import Index, Reader, ReadItem
+from tensorkeep.formats.memory import MemoryReader, Parts
 from tensorkeep.text import byte_size
 
 _ALIGNMENT = 64
+_BATCH_BYTES = 4 << 20
 _MADV_HUGEPAGE, _MADV_WIPEONFORK = 14, 18
 
 
@@ -25,9 +25,21 @@ class Snapshots:
 
     def __init__(self) -> None:
         self._memory: Array = np.empty(0, np.uint8)
+        #: The tensors and ties that `_batches` and `_parts` were laid out for.
+        self._layout: object = None
+        self._batches: list[list[ReadItem]] = []
+        self._parts: dict[str, Parts] = {}
 
     def take(self, reader: Reader) -> Reader:
-        twins = _twins(reader.index)
+        layout = dict(reader.tensors), _twins(reader.index)
+        if layout != self._layout:
+            self._layout, self._batches, self._parts = None, [], {}
+            self._lay_out(reader, layout[1])
+            self._layout = layout
+        Executor().run(lane(reader.read_tasks(batch)) for batch in self._batches)
+        return MemoryReader(reader.index, self._parts)
+
+    def _lay_out(self, reader: Reader, twins: dict[str, str]) -> None:
         offsets, total = {}, 0
         for key, info in reader.tensors.items():
             if key not in twins:
@@ -38,15 +50,16 @@ class Snapshots:
             self._memory = _allocate(total) if total else self._memory
         items = {}
         for key, offset in offsets.items():
-            info = reader.tensors[key]
-            out = None
+            info, out = reader.tensors[key], None
             if info.nbytes:
                 out = np.ndarray(info.shape, info.numpy_dtype, self._memory.data, offset)
             items[key] = reader.item(key, out=out)
-        reader.fill(list(items.values()), Executor())
-        copies = {key: items[twins.get(key, key)].out for key in reader.tensors}
-        parts = {key: [(Region.whole(array.shape), array)] for key, array in copies.items()}
-        return MemoryReader(reader.index, parts)
+        # The largest go first, so that no thread is left with one at the end.
+        ordered = sorted(items.values(), key=lambda item: -item.out.nbytes)
+        self._batches = [b for b, _ in batches(ordered, lambda item: item.out.nbytes, _BATCH_BYTES)]
+        for key in reader.tensors:
+            item = items[twins.get(key, key)]
+            self._parts[key] = [(item.region, item.out)]
 
 
 def _twins(index: Index) -> dict[str, str]:
