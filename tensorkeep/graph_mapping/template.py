@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
@@ -211,6 +212,7 @@ class _Mapper:
             if not (template.is_weight(i) or i in template.state or i.owner)
         ]
         self._take_equal({item: self._equal[item] for item in others})
+        self._fill_moved([item for item in others if not self._equal[item]])
         ours, theirs = training.global_step(template), training.global_step(self._source)
         steps = [each.scalars[STEP] for each in self._source.optimizers if STEP in each.scalars]
         theirs = theirs or (
@@ -218,6 +220,20 @@ class _Mapper:
         )
         if ours and theirs and ours not in self._recipes:
             self._recipes[ours] = training.counted_as(ours, theirs, "the count of steps")
+
+    def _fill_moved(self, items: list[Item]) -> None:
+        """A scalar or an integer table whose scope has changed is known by its own name alone."""
+        source, used = self._source, {each for r in self._recipes.values() for each in r.items}
+        spare = [i for i in source.table.items if not (i in used or i in source.state or i.owner)]
+        found: dict[object, tuple[list[Item], list[Item]]] = defaultdict(lambda: ([], []))
+        for side, group in enumerate((spare, items if self._weights.pairs else [])):
+            for item in group:
+                own = re.split("[/.]", _name(item))[-1]
+                if item.value and not is_bookkeeping(item) and not re.match(r"Variable|\d", own):
+                    found[own, item.value.info][side].append(item)
+        for ours, theirs in found.values():
+            if len(ours) == len(theirs) == 1:
+                self._recipes.setdefault(theirs[0], Recipe((ours[0],), "name"))
 
     def _fill_optimizers(self) -> None:
         source, template, found = self._source, self._template, self._weights

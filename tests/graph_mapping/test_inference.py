@@ -12,7 +12,7 @@ from tensorkeep.graph_mapping.rule_file import parse_rules
 from tests.graph_mapping.habits import Layer, outcome, reader, written
 from tests.support import assert_same, case, corpus_cases, digest, run_python, snapshot
 
-WORDS = "alder birch cedar elm fir hazel larch maple oak pine rowan spruce teak willow yew".split()
+WORDS = ["alder", "birch", "cedar", "elm", "fir", "hazel", "larch", "maple", "oak", "pine", "rowan", "spruce", "teak", "willow", "yew"]
 FRAMEWORKS = ("tf1", "keras2", "keras3", "torch", "safetensors", "flax")
 HABITS = ("own", "numbered", "listed", "flax", "automatic", "shifted", "later")
 RANDOM = np.random.default_rng(0)
@@ -341,3 +341,10 @@ def test_the_command_explains_and_writes_rules(tmp_path):
         tmp_path / "a", tmp_path / "c", like=tmp_path / "b", rules=tmp_path / "r.toml"
     )
     assert list(report.kept) == ["new"]
+
+
+def test_keras_models_made_in_different_orders_run_in_the_same_one():
+    layers = squares("dense_2", "dense", "dense_1")
+    source = written(layers, "keras2", "own")
+    assert not outcome(source, written(layers, "keras3", "automatic")).open
+    assert not outcome(source, written(layers, "torch", "numbered")).matches

@@ -9,8 +9,9 @@ from __future__ import annotations
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 
 from tensorkeep.graph_mapping.inference import recurrent
 from tensorkeep.graph_mapping.inference.layers import Layer, shape_of
@@ -20,6 +21,7 @@ from tensorkeep.graph_mapping.table import Item
 from tensorkeep.regions import Shape
 
 Reading = list[Unit]
+Readings = Iterator[Reading]
 
 QKV = ("query", "key", "value")
 _FUSED = re.compile(r"(to_|w)?qkv(_proj)?|c_attn|in_proj", re.IGNORECASE)
@@ -68,7 +70,9 @@ class Conventions:
         for like in ((layer.spelling, _own_words(layer)), (layer.spelling,)):
             if votes := self._votes.get(like):
                 return next(iter(votes)) if len(votes) == 1 else None
-        return self._usual(layer)
+        # A bare matrix is used as its author's own code pleases.
+        is_square = len(set(shape_of(layer.tensors["kernel"]))) == 1
+        return None if is_square and layer.spelling in ("w", "matrix", "") else self._usual(layer)
 
     def _tag(self, layer: Layer) -> str:
         """An attention's output is the layer of such a name beside its query."""
@@ -83,11 +87,9 @@ class Conventions:
                 return "attention output"
         return ""
 
-    def readings(self, layer: Layer) -> list[Reading]:
-        found = [reading for reading in self._readings(layer) if reading]
-        if len(layer.tensors) > 1 or not found:
-            found.append([self._alone(layer, role, item) for role, item in layer.tensors.items()])
-        return found
+    def readings(self, layer: Layer) -> Iterator[Reading]:
+        yield from filter(None, self._readings(layer))
+        yield [self._alone(layer, role, item) for role, item in layer.tensors.items()]
 
     def _readings(self, layer: Layer) -> Iterator[Reading]:
         roles = set(layer.tensors)
@@ -369,17 +371,18 @@ def _norms(layer: Layer) -> Iterator[Reading]:
             yield [Unit(layer, "norm", shape, parts, detail=(*sorted(parts),))]
 
 
-def choose(
-    ours: Sequence[list[Reading]], theirs: Sequence[list[Reading]]
-) -> tuple[list[Unit], list[Unit]]:
+def choose(ours: Sequence[Readings], theirs: Sequence[Readings]) -> tuple[list[Unit], list[Unit]]:
     """Take for each layer of the two sides its first reading that the other side can match."""
 
-    def pick(side: Sequence[list[Reading]], other: Sequence[Unit]) -> list[Unit]:
-        known = {unit.signature for unit in other}
-        fitting = (
-            [r for r in each if all(u.signature in known for u in r)] or each for each in side
-        )
-        return [unit for readings in fitting for unit in readings[0]]
+    def pick(
+        side: Sequence[Readings], usual: Sequence[Reading], other: Iterable[Unit]
+    ) -> list[Unit]:
+        known, units = {unit.signature for unit in other}, []
+        for rest, first in zip(side, usual, strict=True):
+            fitting = (r for r in chain([first], rest) if all(u.signature in known for u in r))
+            units += next(fitting, first)
+        return units
 
-    chosen = pick(ours, [unit for readings in theirs for unit in readings[0]])
-    return chosen, pick(theirs, chosen)
+    first = list(map(next, ours)), list(map(next, theirs))
+    chosen = pick(ours, first[0], chain(*first[1]))
+    return chosen, pick(theirs, first[1], chosen)

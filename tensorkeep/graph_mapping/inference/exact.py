@@ -113,7 +113,7 @@ class Numbering:
         """Tell whether a person chose all of `text`, and its numbers count alike on both sides."""
         if _POSITIONAL.search(text):
             return False
-        is_torch = "." in text.rpartition("/")[2]
+        is_torch = "." in text.rpartition("/")[2]  # There people type every name.
         for scope, part in _steps(text):
             ours, theirs = (side.get(scope, {}).get(_stem(part), set()) for side in self._sides)
             if len(ours) != len(theirs):
@@ -121,7 +121,8 @@ class Numbering:
             else:
                 is_shifted = ours != theirs
             is_leaf = text.endswith(part) and not part.startswith("Variable")
-            if is_shifted or (words.is_automatic(part) and not is_torch and not is_leaf):
+            is_chosen = is_leaf or (is_torch and ours == theirs)
+            if is_shifted or (words.is_automatic(part) and not is_chosen):
                 return False
         return True
 

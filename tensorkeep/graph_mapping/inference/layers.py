@@ -49,7 +49,8 @@ class Layer:
     """`tensors` is by role. One that has none is alone in its layer, under the role ""."""
 
     tensors: dict[str, Item]
-    #: What places it among the others: "path", "name", "counter" and "stored".
+    #: What places it among the others: its "path" and "name", its "stored" position and, in Keras,
+    #: its place in the order of creation ("counter") and in the order in which layers "run".
     labels: dict[str, Label]
     path: tuple[str, ...]
     #: How its kernel's key is spelled, which tells the convention where the file does not.
@@ -110,6 +111,8 @@ def _places(items: Sequence[Item], table: Table, evidence: Evidence) -> Iterator
             continue
         by_path = _split(drafts.split_path(labels[item]))
         by_name = _split(words.components(item.name))
+        if by_name[2] == "kernel" == by_path[1]:
+            by_path = (*by_path[:2], "kernel")
         named = by_name[0] if counts[item.name] == 1 else ()
         yield _Place(
             item, *(by_name if named and by_name[1] and not by_path[1] else by_path), named
@@ -219,6 +222,10 @@ def _named_layers(items: Sequence[Item], table: Table, evidence: Evidence) -> It
         elif not stored:
             stored = min(ranks.get(place.item.key, ()) for place in places.values())
         labels["stored"] = stored
+        if any(re.match("layer_with_weights-|_operations", part) for part in scope) or (
+            evidence.framework == "keras" and (kind or len(scope) == 1)
+        ):
+            labels["run"] = stored
         if item.node is not None or evidence.framework == "keras":
             labels["counter"] = _counter(name)
         dotted = main.spelling == "weight" and re.search(r"\.[^/]*\Z", item.key) and not item.node
@@ -287,6 +294,7 @@ def _keras_3_layers(items: Sequence[Item], evidence: Evidence) -> Iterator[Layer
         kind = kind or next(iter(classes), "/".join((*path[-1:], *name[-1:]))).lower()
         labels = {"path": words.label_of(path), "name": words.label_of(name)}
         labels |= {"stored": stored, "counter": _counter(name)}
+        labels["run"] = stored or (labels["path"] if path[-2:-1] == ("layers",) else ())
         variables = [item for _, item in sorted(numbered, key=lambda pair: pair[0])]
         roles = _keras_3_roles(kind, list(map(shape_of, variables)))
         if roles is not None:

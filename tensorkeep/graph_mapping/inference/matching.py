@@ -116,18 +116,20 @@ def _agrees_with_order(group: Group, rest: Group) -> bool:
     return all(verdicts)
 
 
-def _channels(units: Sequence[Unit]) -> list[str]:
-    return [name for name in _ORDERS if all(name in unit.labels for unit in units)]
+def _channels(units: Sequence[Unit], among: Iterable[str] = _ORDERS) -> list[str]:
+    return [name for name in among if all(name in unit.labels for unit in units)]
 
 
 def _ordered(units: Sequence[Unit], channel: str) -> list[list[Unit]]:
     return words.in_order(units, lambda unit: unit.labels[channel])
 
 
-def _order_marks(group: Group) -> Iterator[tuple[str, str, Marks]]:
+def _order_marks(
+    group: Group, channels: Iterable[str] = _ORDERS
+) -> Iterator[tuple[str, str, Marks]]:
     """Give the marks of each order of the sources against each order of the targets."""
     sides = (group.sources, group.targets)
-    orders = [{name: _ordered(side, name) for name in _channels(side)} for side in sides]
+    orders = [{name: _ordered(side, name) for name in _channels(side, channels)} for side in sides]
     forms = [
         {n: words.renumbered([u.labels[n] for u in side]) for n in found if n in ("path", "name")}
         for side, found in zip(sides, orders, strict=True)
@@ -155,10 +157,12 @@ def _by_order(group: Group) -> list[Group] | None:
     alike = [each for each in evidence if each[0] == each[1]]
     comparable = {e[0] for e in evidence} == {e[1] for e in evidence} == {e[0] for e in alike}
     parts = None
-    for used in filter(None, (evidence, alike if comparable else [])):
+    # Two Keras models of one architecture run their layers in one order, however they were made.
+    run = list(_order_marks(group, ["run"])) if evidence else []
+    for used in filter(None, (evidence, alike if comparable else [], run)):
         marks = {unit: tuple(found[unit] for _, _, found in used) for unit in group.units}
         channels = min((each[:2] for each in used), key=lambda pair: pair.count("stored"))
-        reason = " and ".join(dict.fromkeys(_ORDERS[name] for name in channels))
+        reason = " and ".join(dict.fromkeys(_ORDERS.get(name, "stored order") for name in channels))
         found, rest = _split(group, marks, reason)
         parts = found + [replace(rest, doubt="its orders disagree")] * bool(rest.units)
         if not rest.units:

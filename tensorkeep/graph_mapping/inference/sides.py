@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from tensorkeep import dtypes
 from tensorkeep.graph_mapping import regrouping
 from tensorkeep.graph_mapping.inference import layers, training_state
-from tensorkeep.graph_mapping.inference.conventions import Conventions, Reading
+from tensorkeep.graph_mapping.inference.conventions import Conventions, Readings
 from tensorkeep.graph_mapping.inference.evidence import Evidence
 from tensorkeep.graph_mapping.names import object_path
 from tensorkeep.graph_mapping.table import Item, Table
@@ -72,6 +72,6 @@ class Side:
                         layers.rename(layer, channel, text)
         self.layers = kept + (self._described(fresh) if fresh else [])
 
-    def readings(self) -> list[list[Reading]]:
+    def readings(self) -> list[Readings]:
         conventions = Conventions(self.layers, self.evidence.framework)
         return list(map(conventions.readings, self.layers))

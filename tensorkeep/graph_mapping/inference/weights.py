@@ -12,6 +12,7 @@ from tensorkeep.graph_mapping.inference.parts import Unit
 from tensorkeep.graph_mapping.inference.sides import Side
 from tensorkeep.graph_mapping.inference.transfer import Share
 from tensorkeep.graph_mapping.table import Item, Recipe
+from tensorkeep.text import counted
 
 _MAX_CANDIDATES = 4
 
@@ -174,6 +175,11 @@ def warnings(pairs: Sequence[Group], source: Side, template: Side) -> Iterator[s
     foreign = crossing or (
         spellings[0] != spellings[1] and not frameworks <= {"keras", "tensorflow"}
     )
+    if by_order := [p for p in pairs if any("order" in r or "number" in r for r in p.reasons)]:
+        yield (
+            f"{counted(len(by_order), 'layer')} of like shapes were paired by their order. Check "
+            "that both models list them alike, above all where branches run side by side."
+        )
     if "norm" in kinds and foreign:
         yield "Make each norm's epsilon equal: the default is 1e-3 in Keras, and 1e-5 in torch."
     if "conv" in kinds and crossing:
