@@ -122,7 +122,7 @@ def average(
         origin = newest.index.origin  # Tensors stay tied only if they are in every source.
         ties = tuple(t for t in origin.ties if all(t in r.index.origin.ties for r in counting))
         index = replace(newest.index, origin=replace(origin, ties=ties))
-        result = LockstepReader(newest, index, inputs, mean.of)
+        result = LockstepReader(newest.format, newest.path, index, inputs, mean.of)
         written = copy(result, destination, Executor(progress=progress))
         announce(destination)
     if mean.with_nan:
@@ -277,7 +277,7 @@ class _Mean:
     def _of_run(self, key: str, terms: Sequence[Array], wide: Any) -> Array:
         # As pairs of real numbers, since a complex product would turn an infinity into NaN.
         real = np.empty(0, wide).real.dtype
-        total = terms[0].astype(wide).view(real)
+        total: Array = terms[0].astype(wide).view(real)
         total *= self._factors[0]
         for factor, values in zip(self._factors[1:], terms[1:], strict=True):
             term = values.astype(wide).view(real)
@@ -286,4 +286,5 @@ class _Mean:
         total /= np.array(self._factors, real).sum()
         if np.isnan(total).any():
             self.with_nan.add(key)
-        return total.view(wide)
+        mean: Array = total.view(wide)
+        return mean

@@ -161,7 +161,8 @@ def _changes(
         return blocks[1]
 
     inputs = {key: [(found.pairs[key].reader, found.pairs[key].key), (second, key)] for key in keys}
-    both = LockstepReader(second, Index({k: second.tensors[k] for k in keys}), inputs, compare)
+    index = Index({key: second.tensors[key] for key in keys})
+    both = LockstepReader(second.format, second.path, index, inputs, compare)
 
     def runs_of(key: str) -> list[list[Region]]:
         whole = Region.whole(second.tensors[key].shape)

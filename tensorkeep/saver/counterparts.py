@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from tensorkeep.formats import Reader
 from tensorkeep.graph_mapping import ObjectGraph
 from tensorkeep.graph_mapping.names import object_path
+from tensorkeep.graph_mapping.values import Stored
 from tensorkeep.saver import roles
 from tensorkeep.saver.lockstep import LockstepReader
 from tensorkeep.saver.opened import read_graph
@@ -69,6 +70,8 @@ class Counterparts:
 def find_counterparts(old: Side, new: Side, match: str, rules: Rules | None) -> Counterparts:
     found = Counterparts()
     if match == "mapper" or rules is not None or (match == "auto" and not _same_scheme(old, new)):
+        if match == "auto" and rules is None:
+            found.pairs = _by_name(old, new)
         _by_mapper(old, new, rules, found)
     else:
         found.pairs = {key: _stored(old, key) for key in new.entries if key in old.entries}
@@ -89,23 +92,57 @@ def _stored(old: Side, key: str) -> Pair:
 
 def _same_scheme(old: Side, new: Side) -> bool:
     """Within one scheme a new key is a new tensor, whatever old one it could be mapped from."""
-    ours, theirs = (
-        {key for key, entry in side.entries.items() if entry.role == "weights"} or {*side.entries}
-        for side in (old, new)
-    )
-    return 2 * len(ours & theirs) >= min(len(ours), len(theirs))
+
+    def shared(role: str | None) -> bool:
+        ours, theirs = (
+            {key for key, entry in side.entries.items() if role in (None, entry.role)}
+            for side in (old, new)
+        )
+        return 2 * len(ours & theirs) >= min(len(ours), len(theirs))
+
+    has_weights = all(any(e.role == "weights" for e in s.entries.values()) for s in (old, new))
+    return shared("weights" if has_weights else None) and shared("optimizer")
+
+
+def _by_name(old: Side, new: Side) -> dict[str, Pair]:
+    """Pair a name-based side with an object-based one, if names alone account for every weight."""
+    if (old.graph is None) == (new.graph is None):
+        return {}
+    named, objects = (old, new) if old.graph is None else (new, old)
+    names = Counter(entry.name for entry in objects.entries.values())
+    called = {
+        key: entry.name if entry.name and names[entry.name] == 1 else object_path(key)
+        for key, entry in objects.entries.items()
+    }
+    counts = Counter(called.values())
+    links = {
+        key: name for key, name in called.items() if name in named.entries and counts[name] == 1
+    }
+    for side, linked in ((objects, links.keys()), (named, set(links.values()))):
+        if any(e.role == "weights" and key not in linked for key, e in side.entries.items()):
+            return {}
+    if named is old:
+        return {key: _stored(old, name) for key, name in links.items()}
+    return {name: _stored(old, key) for key, name in links.items()}
 
 
 def _by_mapper(old: Side, new: Side, rules: Rules | None, found: Counterparts) -> None:
     mapped = _mapped(old, new, rules)
+    settled = {source for pair in found.pairs.values() for source in pair.sources}
     for key, match in mapped.report.matches.items():
-        sources = tuple(each for each in match.sources if each in old.entries)
-        if key in new.entries and sources:
-            found.pairs[key] = Pair(mapped.reader, key, sources)
+        if key not in new.entries or not all(each in old.entries for each in match.sources):
+            continue  # A leaf that is not a tensor.
+        # Adam's beta1_power can be worked out from a count of steps, but not to the last bit.
+        if "_power" in key and _is_frameworks_own(new.entries[key]) and not _is_copy(mapped, key):
+            continue
+        if _is_frameworks_own(new.entries[key]) or not settled.intersection(match.sources):
+            found.pairs.setdefault(key, Pair(mapped.reader, key, match.sources))
+    if rules is None and any(each.kind == "ambiguous" for each in mapped.mismatches.values()):
+        _pair_backwards(old, new, found)
     doubted = set[str]()
     for key, problem in mapped.mismatches.items():
         keys = [each for each in problem.keys if each in old.entries]
-        if key not in new.entries or problem.kind == "missing" or not keys:
+        if key in found.pairs or key not in new.entries or problem.kind == "missing" or not keys:
             continue
         misfit = problem.kind != "ambiguous" and len(keys) == 1
         if misfit and old.entries[keys[0]].info.shape != new.entries[key].info.shape:
@@ -113,6 +150,11 @@ def _by_mapper(old: Side, new: Side, rules: Rules | None, found: Counterparts) -
         else:
             found.undecided[key] = problem.message
             doubted.update(keys)
+    _list_the_rest(old, new, found, doubted)
+    found.ignored |= {k: why for k, why in mapped.report.kept.items() if k in found.added}
+
+
+def _list_the_rest(old: Side, new: Side, found: Counterparts, doubted: set[str]) -> None:
     taken = Counter[str]()
     for pair in found.pairs.values():
         taken.update(dict.fromkeys(pair.sources, pair.info.size))
@@ -123,10 +165,22 @@ def _by_mapper(old: Side, new: Side, rules: Rules | None, found: Counterparts) -
     found.added = [k for k in new.entries if k not in found.pairs and k not in found.undecided]
     repeats = [k for k in found.removed if any(o in taken for o in old.entries[k].tied_to)]
     found.ignored |= dict.fromkeys(repeats, "tied to a tensor that was compared")
-    found.ignored |= {k: why for k, why in mapped.report.kept.items() if k in found.added}
     for side, keys in ((old, found.removed), (new, found.added)):
         own = [key for key in keys if _is_frameworks_own(side.entries[key])]
         found.ignored |= dict.fromkeys(own, _ONE_SIDED)
+
+
+def _is_copy(mapped: Mapped, key: str) -> bool:
+    return isinstance(mapped.reader.values.get(key), Stored)
+
+
+def _pair_backwards(old: Side, new: Side, found: Counterparts) -> None:
+    """Evidence that one side holds may settle only the mapping that starts from that side."""
+    mapped = _mapped(new, old, None)
+    used = {source for pair in found.pairs.values() for source in pair.sources}
+    for key, match in mapped.report.matches.items():
+        if key in old.entries and key not in used and _is_copy(mapped, key):
+            found.pairs.setdefault(match.sources[0], _stored(old, key))
 
 
 def _is_frameworks_own(entry: Entry) -> bool:
@@ -151,5 +205,5 @@ def _mapped(old: Side, new: Side, rules: Rules | None) -> Mapped:
         return mapped
     index = replace(new.reader.index, tensors={**new.reader.tensors, **recast})
     inputs = {key: [(new.reader, key)] for key in index.tensors}
-    template = LockstepReader(new.reader, index, inputs, lambda key, blocks: blocks[0])
+    template = LockstepReader(new.reader.format, new.reader.path, index, inputs)
     return plan_mapping(old.reader, template, rules=rules, partial=True)

@@ -116,5 +116,7 @@ def _gather(reader: Reader, key: str, box: Region, picks: list[Array]) -> Array:
     for slab, block in zip(slabs, reader.stream(key, slabs), strict=True):
         places = inside(slab)
         sources = [p[at] - low for p, at, low in zip(picks, places, slab.start, strict=True)]
-        out[(*np.ix_(*places), ...)] = block[(*np.ix_(*sources), ...)]
+        # The ellipsis keeps rank 0 an array.
+        here, there = list[Any]((*np.ix_(*each), ...) for each in (places, sources))
+        out[here] = block[there]
     return out

@@ -16,16 +16,17 @@ Inputs = Mapping[str, Sequence[tuple[Reader, str]]]
 
 
 class LockstepReader(Reader):
-    """Each block is `combine(key, blocks)` of the same region of the key's inputs."""
+    """Each block is `combine(key, blocks)` of that region of its inputs: by default, the first."""
 
     def __init__(
         self,
-        like: Reader,
+        format: str,
+        path: str,
         index: Index,
         inputs: Inputs,
-        combine: Callable[[str, list[Array]], Array],
+        combine: Callable[[str, list[Array]], Array] = lambda key, blocks: blocks[0],
     ) -> None:
-        super().__init__(like.format, like.path, index)
+        super().__init__(format, path, index)
         self._inputs = inputs
         self._combine = combine
 

@@ -5,19 +5,19 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import closing
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 from tensorkeep.errors import CorruptCheckpointError
 from tensorkeep.executor import Executor, Progress, Task
 from tensorkeep.formats import Reader
-from tensorkeep.formats.finding import open_reader
 from tensorkeep.formats.reader import DAMAGE_ADVICE, damage, describe_damage
 from tensorkeep.formats.storage import PathLike, StorageOptions
 from tensorkeep.graph_mapping.drafts import VARIABLE
 from tensorkeep.graph_mapping.table import Table
 from tensorkeep.saver.opened import read_graph
+from tensorkeep.saver.remains import open_remains
 from tensorkeep.saver.scanning import Scan
 from tensorkeep.tensors import GRAPH_KEY
 from tensorkeep.text import bullets
@@ -76,7 +76,8 @@ def verify(
     the report instead, unless the checkpoint cannot even be opened.
     """
     outside: list[str] = []
-    with closing(open_reader(path, storage_options)) as reader:
+    with ExitStack() as stack:
+        reader, lost = open_remains(path, storage_options, stack)
         scan = Scan(reader)
         scan.read(reader.tensors, Executor(progress=progress))
         graph = Task.of(lambda: _check_graph(reader, outside))
@@ -87,7 +88,7 @@ def verify(
         tensor_count=len(reader.tensors),
         nbytes=sum(map(reader.nbytes, reader.tensors)),
         checksummed=reader.checksummed,
-        damage=findings(scan.errors),
+        damage=findings(lost + scan.errors),
         outside_graph=tuple(outside),
     )
     if report.damage and raises:

@@ -114,7 +114,7 @@ def _diff_lines(report: "tk.DiffReport", screen: Screen, *, tolerant: bool) -> I
         count = counted(len(report.matched), "tensor")
         notes += [f"The mapper paired {count} with other keys of A, which --json lists."]
     elif report.added and report.removed:
-        notes += ["If tensors were only renamed, try --match mapper or --rules."]
+        notes += ["If some were only renamed, --rules or --match mapper may pair them."]
     if any(old.shape == new.shape for old, new in report.reshaped.values()):
         notes += ["To let values alone decide where dtypes differ, add --ignore-dtype."]
     if report.ignored:

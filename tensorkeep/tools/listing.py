@@ -40,9 +40,10 @@ def table(report: InspectReport, screen: Screen, *, stats: bool) -> Iterator[str
         rows.append(row + ["-" if each is None else number(each) for each in figures])
     widths = [min(100, max(map(len, column))) for column in zip(*rows, strict=True)]
     shown = [i for i in range(len(widths)) if i != 1 or any(row[1] for row in rows[1:])]
-    for row, tensor in zip(rows, [None, *report.tensors.values()], strict=True):
+    styles: list[Style] = ["faint", *(_alarm(each.stats) for each in report.tensors.values())]
+    for row, style in zip(rows, styles, strict=True):
         line = "  ".join((row[i].ljust if i < 4 else row[i].rjust)(widths[i]) for i in shown)
-        yield screen.paint(line, "faint" if tensor is None else _alarm(tensor.stats))
+        yield screen.paint(line, style)
 
 
 def _alarm(stats: Statistics | None) -> Style:

@@ -118,3 +118,28 @@ def test_rules_say_what_was_renamed(compare):
     a, b = {"w": ONE, "old": 2 * ONE}, {"w": ONE, "new": 2 * ONE}
     assert not compare(a, b).equal
     assert compare(a, b, rules=[tk.Rename("old", "new")]).equal
+
+
+@pytest.mark.parametrize("name", ["keras3-sharded", "keras3-zip", "tf2-tied-cycle-unnamed"])
+def test_a_change_of_keys_is_no_difference(tmp_path, name):
+    source = case(name).path
+    tk.convert(source, tmp_path, keys="names" if "tf2" in name else "objects", ambiguous="paths")
+    assert tk.diff(source, tmp_path).equal
+    assert tk.diff(tmp_path, source).equal
+
+
+def is_cnn_for_torch(expected):
+    ranks = {len(tensor["shape"]) for tensor in expected["tensors"].values()}
+    return expected["output_format"] == "safetensors" and 4 in ranks
+
+
+@pytest.mark.parametrize("sample", corpus_cases("migrations", where=is_cnn_for_torch))
+def test_a_model_equals_its_port_but_not_the_template(tmp_path, sample):
+    source, template = (sample.folder / sample.expected[each] for each in ("source", "template"))
+    port = tmp_path / sample.expected["output"]
+    tk.convert(source, port, like=template, partial=True)
+    assert tk.diff(source, port).equal == (not sample.expected["undecidable"])
+    assert tk.diff(source, template).changed
+    tk.convert(port, tmp_path / "wide", rules=[tk.Cast("float64")])
+    report = tk.diff(source, tmp_path / "wide")
+    assert (bool(report.reshaped), report.changed) == (True, {})

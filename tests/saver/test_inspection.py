@@ -1,5 +1,6 @@
 import json
 import math
+import tracemalloc
 from fractions import Fraction
 
 import numpy as np
@@ -175,3 +176,22 @@ def test_a_notebook_gets_a_short_table_of_text(tmp_path):
     with tk.open(tmp_path) as checkpoint:
         pass
     assert "&lt;img src=x&gt;" in checkpoint._repr_html_()
+
+
+def test_large_tensors_stream(tmp_path, monkeypatch):
+    monkeypatch.setattr("tensorkeep.regions.BLOCK_BYTES", 1 << 16)
+    monkeypatch.setattr("tensorkeep.saver.transfer.BLOCK_BYTES", 1 << 16)
+    values = np.arange(1 << 21, dtype=np.float32).reshape(2048, -1)
+    a, b = tmp_path / "a.ckpt", tmp_path / "b.ckpt"
+    tk.save(a, {"w": values})
+    tk.save(b, {"w": values + 2})
+    tk.inspect(case("pair-mlp-names").path, histograms=True), tk.diff, tk.average
+    tracemalloc.start()
+    try:
+        assert tk.inspect(a, histograms=True).tensors["w"].stats.max == values.size - 1
+        tk.average([a, b], tmp_path / "mean.ckpt")
+        assert tk.diff(a, tmp_path / "mean.ckpt").changed["w"].mean_abs == 1
+        assert excerpt(a, "w", (), limit=10).values[-1, -1] == values.size - 1
+        assert tracemalloc.get_traced_memory()[1] < values.nbytes / 4
+    finally:
+        tracemalloc.stop()

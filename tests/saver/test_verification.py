@@ -72,3 +72,16 @@ def test_the_graph_is_checked_against_the_tensors(tmp_path):
     assert caught.value.keys == (f"step{AT}",)
     np.savez(tmp_path / "garbled.npz", **{"w": np.ones(2), GRAPH: np.array(b"\xff\xff")})
     assert list(unreadable(tmp_path / "garbled.npz")) == [GRAPH]
+
+
+def test_every_lost_shard_is_named_with_its_keys(tmp_path):
+    tensors = {key: TENSORS[key] for key in ("w00", "w01", "w02", "w03")}
+    tk.save(tmp_path / "m.safetensors", tensors, max_shard_size=200)
+    missing, cut, flipped, _ = sorted(tmp_path.glob("m-*.safetensors"))
+    missing.unlink()
+    cut.write_bytes(cut.read_bytes()[:20])
+    spoil(tmp_path, "w02")
+    report = tk.verify(tmp_path / "m.safetensors", raises=False)
+    assert [(each.file, each.keys) for each in report.damage] == [
+        (str(file), (key,)) for file, key in zip((missing, cut, flipped), tensors, strict=False)
+    ]
