@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from save_load import gpt2_weights
+from peers import gpt2_weights
 
 import tensorkeep as tk
 

@@ -126,8 +126,12 @@ class _Mapper:
     def _fill_weights(self) -> None:
         source, template = self._source, self._template
         items = list(filter(template.is_weight, template.table.items))
-        numbering = exact.Numbering(*(_texts(side) for side in (source, template)))
         is_same = self._is_same_model(items)
+        if is_same and not (source.renamed or self._ruled or template.optimizers):
+            self._take_equal({item: self._equal[item] for item in items})
+            self._weights = weights.Weights()
+            return
+        numbering = exact.Numbering(*(_texts(side) for side in (source, template)))
 
         def sure(item: Item) -> list[Item]:
             if is_same or any(each in source.renamed for each in self._equal[item]):

@@ -21,7 +21,13 @@ KERAS = {"conv": "conv2d", "batch": "batch_normalization", "norm": "layer_normal
 FLAX = {"dense": "Dense", "conv": "Conv", "batch": "BatchNorm", "norm": "LayerNorm"}
 SHORT = {"dense": "fc", "conv": "conv", "batch": "bn", "norm": "ln", "embedding": "emb"}
 IN_TORCH = {"beta": "bias", "bias": "bias", "moving_mean": "running_mean"}
-IN_FLAX = {"gamma": "scale", "beta": "bias", "moving_mean": "mean", "moving_variance": "var"}
+IN_FLAX = {
+    "embeddings": "embedding",
+    "gamma": "scale",
+    "beta": "bias",
+    "moving_mean": "mean",
+    "moving_variance": "var",
+}
 
 
 @dataclass
@@ -91,7 +97,7 @@ def written(layers, framework, habit):
                 layer_names[key] = flat
             elif framework == "flax":
                 collection = "batch_stats" if "moving" in role else "params"
-                key = f"{collection}/{name}/{IN_FLAX.get(role, role.removesuffix('s') if role == 'embeddings' else role)}"
+                key = f"{collection}/{name}/{IN_FLAX.get(role, role)}"
             else:
                 key = f"tower_0/{name}/{role}"
             arrays[key] = value

@@ -12,7 +12,7 @@ from tensorkeep.graph_mapping.rule_file import parse_rules
 from tests.graph_mapping.habits import Layer, outcome, reader, written
 from tests.support import assert_same, case, corpus_cases, digest, run_python, snapshot
 
-WORDS = ["alder", "birch", "cedar", "elm", "fir", "hazel", "larch", "maple", "oak", "pine", "rowan", "spruce", "teak", "willow", "yew"]
+WORDS = [f"{a}{b}" for a in ("oak", "elm", "fir", "yew") for b in ("wood", "leaf", "bark", "root")]
 FRAMEWORKS = ("tf1", "keras2", "keras3", "torch", "safetensors", "flax")
 HABITS = ("own", "numbered", "listed", "flax", "automatic", "shifted", "later")
 RANDOM = np.random.default_rng(0)

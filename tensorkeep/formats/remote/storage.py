@@ -23,6 +23,7 @@ _T = TypeVar("_T")
 
 #: Where nothing can be listed, these files show that the user's URL is a directory.
 _LANDMARKS = (
+    "tensorkeep-run.json",
     *("tensorkeep.json", "checkpoint", "saved_model.pb", "variables/variables.index"),
     *("model.safetensors", "model.safetensors.index.json"),
     *("pytorch_model.bin", "pytorch_model.bin.index.json", "_METADATA", "default/_METADATA"),

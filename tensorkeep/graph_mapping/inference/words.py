@@ -78,7 +78,7 @@ def _tokens(component: str) -> Label:
 def label_of(parts: Iterable[str], *, series: bool = True) -> Label:
     """A bare number goes with the word before it, so that `layers.0` reads as `layer_0` does."""
     label: list[Token] = []
-    for part, token in ((part, token) for part in parts for token in _tokens(part)):
+    for part, token in ((each, token) for each in parts for token in _tokens(each)):
         if label and not token.word:
             label[-1] = Token(label[-1].word, label[-1].numbers + token.numbers)
         else:

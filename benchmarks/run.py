@@ -1,0 +1,238 @@
+"""Run tensorkeep beside its peers, and print each figure against its target.
+
+    python benchmarks/run.py [PART ...] [--runs 7] [--directory DIR] [--chart FILE]
+
+All parts together need some 12 GB of memory, 25 GB of disk and MinIO (see docs/performance.md).
+The exit status is 1 if a target is missed.
+"""
+
+import argparse
+import itertools
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import peers
+from chart import chart
+from timing import Contest, show, take_turns, timed
+
+import tensorkeep as tk
+
+#: What was measured, its value, and the most that it may be.
+Results = Iterator[tuple[str, float, float]]
+MB = 1e6
+#: The kernel's count of peak memory starts from the parent's, so a child reports its own.
+PEAK = "import atexit; atexit.register(lambda: print(open('/proc/self/status').read()));"
+
+
+def child(code: str, *arguments: object) -> tuple[float, float, str]:
+    """Return the seconds, the peak memory in MB and the output of a new process."""
+    began = time.perf_counter()
+    command = [sys.executable, "-c", PEAK + code, *map(str, arguments)]
+    text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    peak = int(re.findall(r"VmHWM:\s*(\d+)", text)[-1]) * 1024 / MB
+    return time.perf_counter() - began, peak, text
+
+
+def command(*arguments: object) -> tuple[float, float, str]:
+    return child("from tensorkeep.tools.cli import main; main()", *arguments)
+
+
+def large(folder: Path, options: argparse.Namespace) -> Results:
+    contest = Contest(peers.LIBRARIES, peers.gpt2_weights(), folder)
+    jobs = {
+        "Durable save": contest.save,
+        "Warm load": contest.warm_load,
+        "Cold load": contest.cold_load,
+    }
+    found = {title: show(title, contest.run(job, options.runs)) for title, job in jobs.items()}
+    if options.chart:
+        Path(options.chart).write_text(chart(found))
+    warm = found.pop("Warm load")
+    yield "warm load, of safetensors", warm["tensorkeep"] / warm["safetensors"], 0.5
+    yield "warm load, of readinto", warm["tensorkeep"] / warm["write, readinto"], 1.25
+    for title, medians in found.items():
+        ours, best = medians.pop("tensorkeep"), min(medians, key=medians.__getitem__)
+        yield f"{title.lower()}, of the fastest ({best})", ours / medians[best], 1
+
+
+def small(folder: Path, options: argparse.Namespace) -> Results:
+    libraries = {name: peers.LIBRARIES[name] for name in ("tensorkeep", "safetensors")}
+    contest = Contest(libraries, peers.small_weights(10_000), folder)
+    for title, job in (("save", contest.save), ("load", contest.warm_load)):
+        ours, theirs = show(f"10,000 tensors: {title}", contest.run(job, 3 * options.runs)).values()
+        yield f"10,000 tensors, {title}, of safetensors", ours / theirs, 1
+
+
+def foreign(folder: Path, options: argparse.Namespace) -> Results:
+    for name, target in (("TensorFlow", 0.6), ("safetensors", 0.7)):
+        libraries = {
+            "tensorkeep": peers.reading(peers.LIBRARIES[name]),
+            name: peers.LIBRARIES[name],
+        }
+        contest = Contest(libraries, peers.gpt2_weights(), folder)
+        for each in libraries:
+            contest.save(each)
+        ours, theirs = show(
+            f"Reading {name}'s file", contest.run(contest.warm_load, options.runs)
+        ).values()
+        yield f"reading {name}'s file, of {name}", ours / theirs, target
+
+
+def regions(folder: Path, options: argparse.Namespace) -> Results:
+    def read_bytes() -> int:
+        return int(Path("/proc/self/io").read_text().split()[1])
+
+    weights = peers.gpt2_weights()
+    tk.save(folder / "w", weights)
+    tk.open(folder / "w").read("wpe")  # Imports read files too.
+    index = (folder / "w" / "tensorkeep.json").stat().st_size + (16 << 10)
+    reads = {
+        "one small tensor": ("ln_f.bias", ..., 0),
+        "1% of the rows": ("wte", np.s_[:502], 8 << 20),
+    }
+    for title, (key, region, chunks) in reads.items():
+        before = read_bytes()
+        values = tk.open(folder / "w").read(key, region)
+        count = read_bytes() - before
+        assert np.array_equal(values, weights[key][region])
+        yield f"{title}, MB read", count / MB, (index + chunks) / MB
+
+
+def inspect(folder: Path, options: argparse.Namespace) -> Results:
+    for name in ("w", "w.ckpt"):
+        tk.save(folder / name, peers.gpt2_weights())
+    theirs = "import sys, tensorflow as tf; print(tf.train.list_variables(sys.argv[1]))"
+    jobs = {
+        "native": lambda: command("inspect", folder / "w")[0],
+        "bundle": lambda: command("inspect", folder / "w.ckpt")[0],
+        "TensorFlow": lambda: child(theirs, folder / "w.ckpt")[0],
+    }
+    medians = show("A process that lists the tensors", take_turns(jobs, options.runs))
+    for name, path in (("native", "w"), ("bundle", "w.ckpt")):
+        yield f"inspect of {name}, of TensorFlow", medians[name] / medians["TensorFlow"], 1 / 15
+        yield f"inspect of {name}, MB", command("inspect", folder / path)[1], 80
+
+
+def minio(folder: Path, options: argparse.Namespace) -> Results:
+    import s3fs
+    from safetensors.numpy import load, save
+
+    sys.path.append(str(Path(__file__).parent.parent))
+    from tests import servers
+
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+    weights = peers.gpt2_weights()
+    with servers.minio(folder) as port:
+        given = servers.s3_options(port)
+        store = s3fs.S3FileSystem(**given)
+        store.mkdir("bench")
+
+        def afresh(path: str, action: object) -> float:
+            store.invalidate_cache()
+            if store.exists(path):
+                store.rm(path, recursive=True)
+            os.sync()
+            return timed(action)
+
+        saves = {
+            "tensorkeep": lambda: afresh(
+                "bench/a", lambda: tk.save("s3://bench/a", weights, storage_options=given)
+            ),
+            "safetensors": lambda: afresh("bench/b", lambda: store.pipe("bench/b", save(weights))),
+        }
+        loads = {
+            "tensorkeep": lambda: timed(
+                lambda: tk.load("s3://bench/a", storage_options=given), weights
+            ),
+            "safetensors": lambda: timed(lambda: load(store.cat_file("bench/b")), weights),
+        }
+        for title, jobs in (("save", saves), ("load", loads)):
+            ours, theirs = show(f"MinIO: {title}", take_turns(jobs, options.runs)).values()
+            yield f"MinIO {title}, of safetensors through s3fs", ours / theirs, 1
+
+
+def memory(folder: Path, options: argparse.Namespace) -> Results:
+    script = f"""
+import sys; sys.path.append({str(Path(__file__).parent)!r})
+import peers, tensorkeep as tk
+weights = peers.gpt2_weights()
+tk.save(sys.argv[1] + "0", {{"a": weights["wpe"]}})
+open("/proc/self/clear_refs", "w").write("5")
+print(open("/proc/self/status").read().replace("VmRSS", "Before"))
+tk.save(sys.argv[1], weights)
+"""
+    _, peak, text = child(script, folder / "w")
+    yield (
+        "synchronous save, extra MB",
+        peak - int(re.findall(r"Before:\s*(\d+)", text)[0]) * 1024 / MB,
+        128,
+    )
+
+    row = np.random.default_rng(0).standard_normal(50_000, np.float32)
+    weights = {
+        f"w{n}": np.broadcast_to(row + n, (1_000 if n else 10_000, 50_000)) for n in range(16)
+    }
+    names = ["a.ckpt", "b", "c.safetensors", "d.ckpt", "e.safetensors", "f", "g.ckpt"]
+    paths, peaks = [folder / name / name for name in names], []
+    tk.save(paths[0], weights)
+    for source, target in itertools.pairwise(paths):
+        peaks.append(command("convert", source, target)[1])
+        shutil.rmtree(source.parent)
+    assert np.array_equal(tk.open(paths[-1]).read("w0", np.s_[-9:]), weights["w0"][-9:])
+    print("\nConverting 5 GB, peak MB:", *(f"{peak:.0f}" for peak in peaks))
+    yield "converting 5 GB, peak MB", max(peaks), 400
+
+
+def scaling(folder: Path, options: argparse.Namespace) -> Results:
+    base = peers.gpt2_weights()
+    tenfold = {f"{n}.{key}": value.copy() for n in range(10) for key, value in base.items()}
+    sizes = {
+        "bytes": (tenfold, base),
+        "tensors": (peers.small_weights(100_000), peers.small_weights(10_000)),
+    }
+    for what, pair in sizes.items():
+        contests = [Contest({"": peers.tensorkeep}, w, folder / str(n)) for n, w in enumerate(pair)]
+        for title, job in (("save", Contest.save), ("load", Contest.warm_load)):
+            jobs = {
+                n: lambda c=c, job=job: job(c, "")
+                for n, c in zip(("ten times", "once"), contests, strict=True)
+            }
+            more, fewer = show(f"Ten times the {what}: {title}", take_turns(jobs, 3)).values()
+            yield f"ten times the {what}, {title}", more / fewer, 12
+
+
+PARTS = {f.__name__: f for f in (large, small, foreign, regions, inspect, minio, memory, scaling)}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)} (default: all)")
+    parser.add_argument("--runs", type=int, default=7)
+    parser.add_argument("--directory", help="a folder on the disk to measure (default: temporary)")
+    parser.add_argument("--chart", help="an SVG file in which to draw the part `large`")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"there is no part {unknown.pop()!r}")
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    print(f"{os.cpu_count()} cores, Python {platform.python_version()}")
+    results = []
+    for name in options.parts or PARTS:
+        with tempfile.TemporaryDirectory(dir=options.directory) as folder:
+            results += PARTS[name](Path(folder), options)
+    print("\n| Work | Measured | At most | |\n| --- | --- | --- | --- |")
+    for title, value, limit in results:
+        print(f"| {title} | {value:.3g} | {limit:.3g} | {'met' if value <= limit else 'MISSED'} |")
+    return int(any(value > limit for _, value, limit in results))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

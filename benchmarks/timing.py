@@ -1,0 +1,83 @@
+"""Let several libraries take turns at one job, and print what they took."""
+
+import gc
+import os
+import shutil
+import statistics
+import sys
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from peers import Peer, Weights, files_in
+
+Times = dict[str, list[float]]
+
+
+def take_turns(jobs: Mapping[str, Callable[[], float]], runs: int) -> Times:
+    """The order rotates, and a first round that pays for imports is not counted."""
+    times: Times = {name: [] for name in jobs}
+    names = list(jobs)
+    for run in range(runs + 1):
+        for name in names[run % len(names) :] + names[: run % len(names)]:
+            times[name].append(jobs[name]())
+    return {name: found[1:] for name, found in times.items()}
+
+
+def timed(action: Callable[[], Any], expected: Weights | None = None) -> float:
+    gc.collect()
+    began = time.perf_counter()
+    result = action()
+    seconds = time.perf_counter() - began
+    if expected is not None:
+        same = result.keys() == expected.keys()
+        if not same or not all(np.array_equal(result[k], v) for k, v in expected.items()):
+            sys.exit("A library loaded other values than it saved.")
+    return seconds
+
+
+class Contest:
+    def __init__(
+        self,
+        libraries: Mapping[str, Callable[[Path, Weights], Peer]],
+        weights: Weights,
+        folder: Path,
+    ) -> None:
+        self._weights = weights
+        self._folders = {name: folder / str(n) for n, name in enumerate(libraries)}
+        self._peers = {n: make(self._folders[n], weights) for n, make in libraries.items()}
+
+    def save(self, name: str) -> float:
+        shutil.rmtree(self._folders[name], ignore_errors=True)
+        self._folders[name].mkdir(parents=True)
+        os.sync()  # No library pays for a deletion.
+        return timed(self._peers[name][0])
+
+    def warm_load(self, name: str) -> float:
+        return timed(self._peers[name][1], self._weights)
+
+    def cold_load(self, name: str) -> float:
+        for path in files_in(self._folders[name]):
+            with path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return self.warm_load(name)
+
+    def run(self, job: Callable[[str], float], runs: int) -> Times:
+        return take_turns({name: lambda name=name: job(name) for name in self._peers}, runs)
+
+
+def show(title: str, times: Times) -> dict[str, float]:
+    medians = {name: statistics.median(found) for name, found in times.items()}
+    print(f"\n{title}")
+    for name, found in times.items():
+        spread, ratio = (
+            f"{min(found):.3f} to {max(found):.3f}",
+            next(iter(medians.values())) / medians[name],
+        )
+        print(
+            f"  {name:16} {medians[name]:7.3f} s  ({spread})  the first takes {ratio:.2f} of this",
+            flush=True,
+        )
+    return medians
