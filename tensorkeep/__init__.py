@@ -26,6 +26,7 @@ __all__ = [
     "Concatenate",
     "ConvertReport",
     "CorruptCheckpointError",
+    "DeadlineExceededError",
     "Device",
     "DiffReport",
     "Drop",
@@ -37,6 +38,7 @@ __all__ = [
     "InvalidTypeError",
     "JobConfig",
     "KeyMapping",
+    "LocalCluster",
     "MapReport",
     "Match",
     "Mismatch",
@@ -137,6 +139,7 @@ _HOMES = {
     "saver.mapping": "MapReport Match infer_mapping",
     "runtime.placement": "device replica_device_setter",
     "runtime.cluster": "ClusterConfig JobConfig",
+    "runtime.tasks": "LocalCluster",
     "tensors": "TensorInfo",
 }
 
@@ -149,6 +152,7 @@ if TYPE_CHECKING:
         CheckpointNotFoundError,
         CheckpointWarning,
         CorruptCheckpointError,
+        DeadlineExceededError,
         FailedPreconditionError,
         InterruptedRestoreError,
         InvalidArgumentError,
@@ -186,6 +190,7 @@ if TYPE_CHECKING:
     from tensorkeep.runtime import Device, PartitionedVariable, Session, SessionConfig, Variable
     from tensorkeep.runtime.cluster import ClusterConfig, JobConfig
     from tensorkeep.runtime.placement import device, replica_device_setter
+    from tensorkeep.runtime.tasks import LocalCluster
     from tensorkeep.saver.averaging import average
     from tensorkeep.saver.background import save_async
     from tensorkeep.saver.bridge import saver_from_object_based_checkpoint

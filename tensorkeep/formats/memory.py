@@ -13,56 +13,70 @@ from tensorkeep.formats.index import Index
 from tensorkeep.formats.reader import Reader, ReadItem, scatter
 from tensorkeep.regions import Region
 
-#: The arrays that make up a tensor, each with the region that it holds.
-Parts = Sequence[tuple[Region, Array]]
+#: A region of a tensor, with its values or a function that fetches them for each use.
+Part = tuple[Region, Array | Callable[[], Array]]
+#: What makes up a tensor, or as much of it as will be read.
+Parts = Sequence[Part]
 
 
 class MemoryReader(Reader):
     """Lends the arrays to the writer without a copy, unless a region spans several parts.
 
-    A tensor that is on a device is given as a function, which fetches all of it for each use.
+    A tensor that is on a device is given as a function, or as a function for each part.
     """
 
     def __init__(self, index: Index, parts: Mapping[str, Parts | Callable[[], Array]]) -> None:
         super().__init__("memory", "<memory>", index)
-        self._parts = parts
+        self._parts: dict[str, Parts] = {
+            key: [(Region.whole(index.tensors[key].shape), found)] if callable(found) else found
+            for key, found in parts.items()
+            if key in index.tensors
+        }
 
     def nbytes(self, key: str) -> int:
         if (nbytes := self.tensors[key].nbytes) is not None:
             return nbytes
-        return sum(a.nbytes + sum(map(len, a.flat)) for _, a in self._fetch(key))
+        return sum(a.nbytes + sum(map(len, a.flat)) for _, a in map(_fetched, self._parts[key]))
 
     def is_sequential(self, key: str) -> bool:
-        return callable(self._parts[key])
+        return any(callable(values) for _, values in self._parts[key])
 
     def held_bytes(self, key: str) -> int:
-        return self.nbytes(key) if callable(self._parts[key]) else 0
+        lazy = sum(region.size for region, values in self._parts[key] if callable(values))
+        return lazy and self.nbytes(key) * lazy // self.tensors[key].size
 
     def read_tasks(self, items: Sequence[ReadItem]) -> Iterable[Task]:
         for item in items:
-            parts = self._parts[item.key]
-            if callable(parts):
-                yield Task.of(partial(self._fill, item), 0, self.held_bytes(item.key))
-            else:
-                yield from (Task.of(partial(scatter, a, region, [item])) for region, a in parts)
+            held = self.held_bytes(item.key)
+            yield from (Task.of(partial(_fill, p, item), 0, held) for p in self._parts[item.key])
 
     def borrow(self, keys: Sequence[str]) -> list[Array]:
-        return [_lend(self._fetch(key), Region.whole(self.tensors[key].shape)) for key in keys]
+        return [
+            _lend([*map(_fetched, self._parts[key])], Region.whole(self.tensors[key].shape))
+            for key in keys
+        ]
 
     def stream(self, key: str, regions: Sequence[Region]) -> Iterator[Array]:
-        parts = self._fetch(key)
-        yield from (_lend(parts, region) for region in regions)
-
-    def _fetch(self, key: str) -> Parts:
-        parts = self._parts[key]
-        return [(Region.whole(self.tensors[key].shape), parts())] if callable(parts) else parts
-
-    def _fill(self, item: ReadItem) -> None:
-        for region, array in self._fetch(item.key):
-            scatter(array, region, [item])
+        """A part is fetched when a region meets it, and kept for as long as the next ones do."""
+        parts, held = self._parts[key], dict[int, tuple[Region, Array]]()
+        for wanted in regions:
+            meeting = [n for n, (region, _) in enumerate(parts) if region.intersect(wanted)] or [0]
+            held = {n: held[n] for n in meeting if n in held}
+            held |= {n: _fetched(parts[n]) for n in meeting if n not in held}
+            yield _lend(list(held.values()), wanted)
 
 
-def _lend(parts: Parts, wanted: Region) -> Array:
+def _fetched(part: Part) -> tuple[Region, Array]:
+    region, values = part
+    return region, values() if callable(values) else values
+
+
+def _fill(part: Part, item: ReadItem) -> None:
+    region, values = _fetched(part)
+    scatter(values, region, [item])
+
+
+def _lend(parts: Sequence[tuple[Region, Array]], wanted: Region) -> Array:
     for region, array in parts:
         if region == wanted:
             return array

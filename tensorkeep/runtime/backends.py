@@ -32,6 +32,8 @@ class Backend(ABC):
     name: str
     #: Whether `fill` overwrites what is held, and so needs no room for a second copy.
     in_place = False
+    #: Whether the values, strings too, are in another process.
+    remote = False
 
     def cpus(self, count: int) -> list[Any]:
         """Return the units of so many CPU devices, or raise."""

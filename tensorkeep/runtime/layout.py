@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections import Counter
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tensorkeep.dtypes import Array
 from tensorkeep.errors import FailedPreconditionError, InvalidArgumentError, InvalidTypeError
@@ -16,6 +16,9 @@ from tensorkeep.runtime.memory import MB, Site, size_of
 from tensorkeep.runtime.session_config import SessionConfig
 from tensorkeep.runtime.settings import CPU, LogicalDeviceConfiguration, physical
 from tensorkeep.text import printable, quoted
+
+if TYPE_CHECKING:
+    from tensorkeep.runtime.remote import Tasks
 
 #: The share of a GPU that is taken at once when growth has been turned off and no limit is set.
 _WHOLE_GPU = 0.9
@@ -44,17 +47,18 @@ class Layout:
             return settings.PROCESS.layout
 
     def __init__(self, config: SessionConfig, backend: str | None) -> None:
-        if config.cluster_def is not None:
-            raise InvalidArgumentError(
-                f"This configuration has a cluster ({quoted(config.cluster_def.jobs)}), and a "
-                "session runs on one machine only. Leave cluster_def out."
-            )
         self._config = config
         self._process = settings.PROCESS
         self._backend = None if backend is None else backends.backend_named(backend)
         self._bounds: Limits | None = _bounds(config)
         self._cpus = self._cpu_sites()
         self._gpus: list[Site] | None = None
+        self._tasks: Tasks | None = None
+        if config.cluster_def is not None:
+            from tensorkeep.runtime import remote
+
+            self._tasks = remote.Tasks(config, backend, self._bounds)
+            return  # The GPU options may be meant for the tasks alone.
         options = config.gpu_options
         if (
             options.visible_device_list
@@ -71,12 +75,24 @@ class Layout:
                 self._gpus = self._gpu_sites()
         return self._cpus + self._gpus
 
+    def all_sites(self) -> list[Site]:
+        """As `sites`, followed by those of every task."""
+        return self.sites() + (self._tasks.sites(DeviceSpec()) if self._tasks else [])
+
     def choose(self, spec: DeviceSpec, value: Array, name: str) -> Site:
         """Of the devices that `spec` allows, return the first with the most free memory."""
         soft = self._config.allow_soft_placement
-        known = self.sites() if spec.device_type == "GPU" else self._cpus
+        known = self._tasks.sites(spec) if self._tasks and spec.job else []
+        known = known or (self.sites() if spec.device_type == "GPU" else self._cpus)
         sites = {site.device: site for site in known}
         found = [sites[each] for each in spec.candidates(sites, soft=soft)]
+        if not found and spec.job not in (None, *(each.job for each in sites)):
+            tasks = quoted(map(str, self._tasks.devices())) if self._tasks else ""
+            raise InvalidArgumentError(
+                f"Variable {name!r} asks for the device {str(spec)!r}, but there is only "
+                f"{quoted(each.name for each in sites)}{tasks and ' and the tasks '}{tasks}. "
+                "Choose one of those, or give the Session a cluster_def that has that task."
+            )
         if not found:
             raise InvalidArgumentError(
                 f"Variable {name!r} asks for the device {str(spec)!r}, but there is only "

@@ -53,12 +53,12 @@ class Session:
         self._closed = False
 
     def list_devices(self) -> list[Device]:
-        """Return the CPU devices, and then any GPUs."""
-        return [site.device for site in self._layout.sites()]
+        """Return the CPU devices, and then any GPUs: this process's, and then each task's."""
+        return [site.device for site in self._layout.all_sites()]
 
     def memory_in_use(self) -> dict[str, int]:
         """Return the bytes that this session's variables hold, for each device's name."""
-        return {site.device.name: site.used_bytes for site in self._layout.sites()}
+        return {site.device.name: site.used_bytes for site in self._layout.all_sites()}
 
     def list_variables(self) -> list[Variable]:
         """Return this session's variables, in the order in which they were made."""

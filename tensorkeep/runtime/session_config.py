@@ -159,7 +159,7 @@ class SessionConfig:
         cluster = None if self.cluster_def is None else ClusterConfig(self.cluster_def)
         _settle(
             self,
-            device_count=counts,
+            device_count=dict(sorted(counts.items())),  # A protobuf map has no order.
             gpu_options=_record(GPUOptions, "gpu_options", self.gpu_options),
             cluster_def=cluster if cluster is not None and cluster.jobs else None,
         )

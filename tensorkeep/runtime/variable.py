@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -63,12 +64,21 @@ class Variable:
             self._name = session._adopt(self, name)
         layout.announce(self._name, value, self._site.device)
 
+    @classmethod
+    def _at(cls, site: Site, value: Array) -> Variable:
+        """Make what a task holds for a variable of another process."""
+        made = cls.__new__(cls)
+        made._name, made._part_of, made._on_read = "Variable", None, None
+        made._settle(site, value)
+        return made
+
     def _settle(self, site: Site, value: Array) -> None:
         self._site = site
         self._shape: tuple[int, ...] = value.shape
         self._dtype: np.dtype[Any] = value.dtype
         # No framework has tensors of strings.
-        self._backend: Backend = NUMPY if value.dtype == object else site.backend
+        on_host = value.dtype == object and not site.backend.remote
+        self._backend: Backend = NUMPY if on_host else site.backend
         self._lease = Lease(site, self._name, size_of(value))
         try:
             with site.allocating(self._name, value.nbytes):
@@ -102,7 +112,7 @@ class Variable:
         """Return the backend's own array, on its device and without a copy.
 
         A torch tensor stays the same one, and changes with the variable. A NumPy array, which is
-        read-only, and a JAX array keep the value that they had.
+        read-only, and a JAX array keep the value that they had. A task's value is a NumPy copy.
         """
         self._before_read()
         return self._backend.lend(self._held)
@@ -153,7 +163,7 @@ class Variable:
         """A copy takes room on the same device. What is unpickled is NumPy's, with no limit."""
         vars(self).update(state)
         device, value = vars(self).pop("_device"), vars(self).pop("_value")
-        if device.device_type != "CPU":
+        if device.device_type != "CPU" or device.job != "localhost":
             device = Device("CPU", 0)
         site = state.get("_site") or Site(replace(device, memory_limit_bytes=None))
         self._settle(site, value if site.backend is NUMPY else value.copy())
@@ -218,9 +228,19 @@ class VariableSaveable(Resident):
         self.info = TensorInfo(str(dtypes.dtype_name(variable.dtype)), whole.shape)
         self.name = whole.name.removesuffix(":0")
         self.device = variable.device
+        #: Whether it lives in a task, which then does its saving and restoring.
+        self.remote = variable._backend.remote
 
     def read(self) -> Array:
         return self.variable._read()
+
+    def lend(self) -> Array | Callable[[], Array]:
+        """As `read`, but where that may copy the value, return a function that does so later."""
+        variable = self.variable
+        if variable._backend is NUMPY:
+            return self.read()
+        variable._before_read()
+        return partial(variable._backend.get, variable._held)
 
     def assign(self, value: Array) -> None:
         self.variable._write(value)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -14,12 +15,13 @@ from tensorkeep.formats.finding import open_reader
 from tensorkeep.formats.reader import damage
 from tensorkeep.formats.storage import PathLike, StorageOptions
 from tensorkeep.graph_mapping import rekeying
-from tensorkeep.graph_mapping.rules import apply_rules
+from tensorkeep.graph_mapping.rules import Rule, apply_rules
 from tensorkeep.graph_mapping.table import Table
 from tensorkeep.graph_mapping.values import Stored, Value, stored_in
 from tensorkeep.saver.derived import DerivedReader, other_leaves, reader_of, table_of
 from tensorkeep.saver.mapping import MapReport, plan_mapping
 from tensorkeep.saver.opened import read_graph
+from tensorkeep.saver.places import Place, Reopener
 from tensorkeep.saver.rule_sources import Rules, rules_of
 from tensorkeep.saver.transfer import Target, announce, copy, write_options
 from tensorkeep.saver.verification import damaged_keys
@@ -68,6 +70,7 @@ def convert(
     max_shard_size: int | str | None = None,
     storage_options: StorageOptions = None,
     target_storage_options: StorageOptions = None,
+    scheduler: str | None = None,
 ) -> ConvertReport:
     """Copy a checkpoint, checking it on the way. A failure changes nothing.
 
@@ -78,7 +81,8 @@ def convert(
     certain source keeps its value. `skip_damaged` leaves out the tensors that fail their checks.
 
     `progress` is called with the bytes done and the bytes in all. `storage_options` serve every
-    URL, except that `target_storage_options`, if given, serve the target's.
+    URL, except that `target_storage_options`, if given, serve the target's. With the address of a
+    Dask `scheduler`, its workers read the source and write the target, which must be native.
     """
     _check_choice("keys", keys, (None, "names", "objects"))
     _check_choice("ambiguous", ambiguous, ("refuse", "paths"))
@@ -96,36 +100,62 @@ def convert(
     with ExitStack() as stack:
         opened = stack.enter_context(closing(open_reader(source, storage_options)))
         skipped = damaged_keys(opened, Executor(progress=progress)) if skip_damaged else {}
-        reader = whole = _without(opened, skipped) if skipped else opened
-        mapped = None
+        inputs = [opened]
         if like is not None:
-            template = stack.enter_context(closing(open_reader(like, storage_options)))
-            mapped = plan_mapping(whole, template, rules=chosen, partial=True)
-            mapped.refuse(partial=partial)
-            reader = mapped.reader
-        elif chosen or keys or save_counter:
-            table = table_of(whole)
-            apply_rules(table, chosen, opened.path)
-            if table.fills:
-                raise RuleError(
-                    f"{opened.path}: a fill rule is about a template's key. Add --like."
-                )
-            if keys == "names":
-                rekeying.to_names(table, paths_if_ambiguous=ambiguous == "paths", where=opened.path)
-            elif keys == "objects":
-                rekeying.to_objects(table)
-            if save_counter:
-                rekeying.add_save_counter(table, opened.path)
-            reader = reader_of(table, {"source": whole})
+            inputs.append(stack.enter_context(closing(open_reader(like, storage_options))))
+        edits = skipped, chosen, keys, ambiguous, save_counter, partial
+        reader, (whole, mapping) = _derived(*edits, *inputs)
+        if scheduler is not None:
+            from tensorkeep.saver import on_workers
+
+            on_workers.require_native(destination)
         if dry_run:
             destination.check(reader.index)
         else:
-            written = copy(reader, destination, Executor(progress=progress))
+            if scheduler is None:
+                written = copy(reader, destination, Executor(progress=progress))
+            else:
+                places = (Place(each, storage_options) for each in (source, like) if each)
+                again = list(map(Reopener.of, inputs, places))
+                derive = functools.partial(_derived, *edits)
+                place = Place(target, target_storage_options)
+                written = on_workers.copy(
+                    scheduler, reader, again, derive, destination, place, progress
+                )
             announce(destination)
             destination = replace(destination, path=written)
-    return replace(
-        _report(whole, reader, destination, mapped.report if mapped else None), skipped=skipped
-    )
+    return replace(_report(whole, reader, destination, mapping), skipped=skipped)
+
+
+def _derived(
+    skipped: Mapping[str, str],
+    rules: Sequence[Rule],
+    keys: str | None,
+    ambiguous: str,
+    save_counter: bool,
+    partial: bool,
+    opened: Reader,
+    template: Reader | None = None,
+) -> tuple[Reader, tuple[Reader, MapReport | None]]:
+    """Return a reader of the result, with that of the source's whole tensors and any mapping."""
+    whole = _without(opened, skipped) if skipped else opened
+    if template is not None:
+        mapped = plan_mapping(whole, template, rules=rules, partial=True)
+        mapped.refuse(partial=partial)
+        return mapped.reader, (whole, mapped.report)
+    if not (rules or keys or save_counter):
+        return whole, (whole, None)
+    table = table_of(whole)
+    apply_rules(table, rules, opened.path)
+    if table.fills:
+        raise RuleError(f"{opened.path}: a fill rule is about a template's key. Add --like.")
+    if keys == "names":
+        rekeying.to_names(table, paths_if_ambiguous=ambiguous == "paths", where=opened.path)
+    elif keys == "objects":
+        rekeying.to_objects(table)
+    if save_counter:
+        rekeying.add_save_counter(table, opened.path)
+    return reader_of(table, {"source": whole}), (whole, None)
 
 
 def _check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:

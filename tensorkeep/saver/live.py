@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -15,17 +15,21 @@ from tensorkeep.dtypes import Array
 from tensorkeep.errors import InterruptedRestoreError, InvalidArgumentError, Mismatch
 from tensorkeep.formats import Reader
 from tensorkeep.formats.finding import open_reader
-from tensorkeep.formats.storage import PathLike, StorageOptions
+from tensorkeep.formats.storage import PathLike, StorageOptions, storage_for
 from tensorkeep.graph_mapping.values import Stored
 from tensorkeep.regions import Region
+from tensorkeep.runtime.frameworks.cells import Cell
+from tensorkeep.saveable import Saveable
 from tensorkeep.saver.live_plan import Fit, fit
 from tensorkeep.saver.live_source import Source
 from tensorkeep.saver.mapping import MapReport
+from tensorkeep.saver.on_ranks import group_of, require_one_checkpoint
+from tensorkeep.saver.places import reading, version_of
 from tensorkeep.saver.restoring import RestorePlan, plan_restore, refusal, run_restore
 from tensorkeep.saver.rule_sources import Rules, rules_of
 from tensorkeep.saver.strategies import BULK
 from tensorkeep.tensors import GRAPH_KEY, TensorInfo
-from tensorkeep.text import bullets, counted, printable
+from tensorkeep.text import bullets, counted, printable, quoted
 
 _MAX_LINES = 20
 
@@ -86,43 +90,86 @@ def restore(
     dtype, and every stored weight of a model needs a place. Otherwise this refuses and shows the
     mapping that it would infer, which `infer` applies. With `partial`, whatever has no certain
     source stays as it is, and the report lists it.
+
+    If `into` is sharded over a torch.distributed job, every process must make this call. Each reads
+    its own shards, and none changes anything until all have checked theirs.
     """
-    with closing(open_reader(path, storage_options)) as reader:
-        source = Source(reader, rules_of(rules))
-        found = fit(source, into, in_place=True, partial=partial, infer=infer)
-        restored = _carry_out(found)
-        found.view.result()
-        return _report(found, restored)
+    return _restore(path, into, rules, partial, infer, storage_options, in_place=True)[1]()
 
 
 def load_like(
-    reader: Reader, like: object, *, rules: Rules | None, partial: bool, infer: bool
+    path: PathLike,
+    like: object,
+    rules: Rules | None,
+    partial: bool,
+    infer: bool,
+    options: StorageOptions,
 ) -> Any:
-    found = fit(Source(reader, rules_of(rules)), like, in_place=False, partial=partial, infer=infer)
-    _carry_out(found)
-    return found.view.result()
+    return _restore(path, like, rules, partial, infer, options, in_place=False)[0]
+
+
+def _restore(
+    path: PathLike,
+    root: object,
+    rules: Rules | None,
+    partial: bool,
+    infer: bool,
+    options: StorageOptions,
+    *,
+    in_place: bool,
+) -> tuple[Any, Callable[[], RestoreReport]]:
+    """Return the tree, and what makes the report."""
+    with (
+        group_of(root) as group,
+        reading(path, options),
+        closing(open_reader(path, options)) as reader,
+    ):
+
+        def agree() -> None:
+            if group is not None:
+                group.round(version, functools.partial(require_one_checkpoint, reader.path))
+
+        version = group and version_of(reader, storage_for(path, options)[0])
+        source = Source(reader, rules_of(rules))
+        found = fit(source, root, in_place=in_place, partial=partial, infer=infer)
+        restored = _carry_out(found, agree)
+        result = found.view.result()
+        agree()
+    return result, functools.partial(_report, found, restored)
 
 
 @dataclass(frozen=True, slots=True)
 class _Target:
-    """A whole tensor as a `Saveable`."""
+    """A tensor, or this process's shard of one, as a `Saveable`."""
 
     info: TensorInfo
+    region: Region
     assign: Callable[[Array], Any]
     device: str = ""
-
-    @property
-    def region(self) -> Region:
-        return Region.whole(self.info.shape)
 
     def read(self) -> Array:
         raise NotImplementedError("a restore only assigns")
 
 
-def _carry_out(found: Fit) -> list[str]:
+def _targets(cell: Cell, put: Callable[[Any], None]) -> Sequence[Saveable]:
+    if cell.residents or not cell.shards:
+        return cell.residents or [_Target(cell.info, Region.whole(cell.info.shape), put)]
+    arrived: dict[Region, Array] = {}
+
+    def collect(region: Region, values: Array) -> None:
+        arrived[region] = values
+        if len(arrived) == len(cell.shards):
+            put(arrived)
+            arrived.clear()
+
+    return [_Target(cell.info, at, functools.partial(collect, at)) for at in cell.shards]
+
+
+def _carry_out(found: Fit, agree: Callable[[], None]) -> list[str]:
     """Make what is new, let objects load their states, and only then overwrite tensors.
 
-    Until that last step begins, a failure can be and is taken back.
+    Until that last step begins, a failure can be and is taken back. `agree` is called before the
+    first step and before the last, and raises if another process has failed.
     """
     view, reader = found.view, found.reader
     # To a new tree, one NumPy array in two places is two descriptions and not a tie.
@@ -131,7 +178,7 @@ def _carry_out(found: Fit) -> list[str]:
     conflicts: list[Mismatch] = []
     for tie in ties:
         if sourced := [key for key in tie if key in groups]:
-            conflicts += _differing(reader, sourced)
+            conflicts += _differing(reader, sourced, view.cells[tie[0]])
             groups[sourced[0]] = list(tie)
             for key in sourced[1:]:
                 del groups[key]
@@ -139,9 +186,11 @@ def _carry_out(found: Fit) -> list[str]:
         advice = "Untie them, or drop one of the stored tensors with a rule."
         raise refusal(view.where, RestorePlan((), tuple(conflicts), ()), advice)
 
-    def run(keys: list[str], put: Callable[[list[str], Array], None]) -> None:
+    def run(keys: list[str], put: Callable[[list[str], Any], None]) -> None:
         targets = [
-            (k, _Target(view.cells[k].info, functools.partial(put, groups[k]))) for k in keys
+            (key, target)
+            for key in keys
+            for target in _targets(view.cells[key], functools.partial(put, groups[key]))
         ]
         # Where nothing is transformed, the source fills the arrays itself, which saves a copy.
         plain = {
@@ -151,7 +200,14 @@ def _carry_out(found: Fit) -> list[str]:
         }
         origin = view.source.reader if len(plain) == len(keys) else reader
         names = {key: [key] for key in keys} if origin is reader else plain
-        run_restore(origin, plan_restore(origin.tensors, names, targets), BULK, "")
+        if origin is reader and (away := [key for key in keys if view.cells[key].residents]):
+            raise InvalidArgumentError(
+                f"{view.where}: tasks read {quoted(away)} themselves, so a restore that has them "
+                "can rename tensors but not change any. Nothing was restored. Convert it first.",
+                path=view.where,
+                keys=away,
+            )
+        run_restore(origin, plan_restore(origin.tensors, names, targets), BULK, "", agree)
 
     fresh = [key for key, group in groups.items() if not view.fresh.keys().isdisjoint(group)]
     stored = [key for key, group in groups.items() if not view.fresh.keys() >= set(group)]
@@ -188,14 +244,14 @@ def _take_back(undo: list[Callable[[], object]]) -> None:
             step()
 
 
-def _differing(reader: Reader, tie: list[str]) -> Iterator[Mismatch]:
-    if len(tie) < 2:
-        return
-    (first,) = reader.borrow(tie[:1])
+def _differing(reader: Reader, tie: list[str], cell: Cell) -> Iterator[Mismatch]:
+    def read(key: str) -> list[Any]:
+        found = [reader.read(key, at) for at in cell.shards] or reader.borrow([key])
+        return [a if a.dtype == object else dtypes.stored_bytes(a) for a in found]
+
+    first = read(tie[0]) if len(tie) > 1 else []
     for key in tie[1:]:
-        (other,) = reader.borrow([key])
-        pair = [a if a.dtype == object else dtypes.stored_bytes(a) for a in (first, other)]
-        if not np.array_equal(pair[0], pair[1]):
+        if not all(map(np.array_equal, first, read(key))):
             why = f"{tie[0]!r} and {key!r} are one tensor here, but their stored values differ"
             yield Mismatch("ambiguous", key, (tie[0], key), why)
 

@@ -9,12 +9,13 @@ from tensorkeep import dtypes
 from tensorkeep.dtypes import Array
 from tensorkeep.graph_mapping import ObjectGraph
 from tensorkeep.graph_mapping.drafts import VARIABLE, DraftNode, edge_paths, finish
+from tensorkeep.regions import Region
 from tensorkeep.runtime import PartitionedVariable, Variable
 from tensorkeep.runtime.frameworks import keras, tensorflow
-from tensorkeep.runtime.frameworks.cells import Cell
-from tensorkeep.runtime.variable import VariableSaveable
+from tensorkeep.runtime.frameworks.cells import SPREAD, Cell
 from tensorkeep.saver.object_based import Checkpoint
 from tensorkeep.saver.objects import Module, Structure, catch_up, slots_of
+from tensorkeep.saver.var_lists import saveables_of
 from tensorkeep.tensors import TensorInfo
 from tensorkeep.tree import Path
 
@@ -25,13 +26,17 @@ def variable_cell(leaf: object) -> Cell | None:
         found = keras.cell_of(leaf)
         return found or (tensorflow.cell_of(leaf) if tensorflow.is_variable(leaf) else None)
     info = TensorInfo(str(dtypes.dtype_name(leaf.dtype)), leaf.shape)
-    if isinstance(leaf, Variable):
-        own = VariableSaveable(leaf)
-        on_host = "CPU" in leaf.device
+    parts = saveables_of(leaf)
+    if any(part.remote for part in parts):
+        if isinstance(leaf, Variable):  # In a tree, one part of a variable is a tensor of its own.
+            parts[0].info, parts[0].region = info, Region.whole(info.shape)
         return Cell(
-            info=info, read=own.read, store=own.assign, identity=id(leaf), copies=not on_host
+            info=info, read=SPREAD, store=parts[0].assign, identity=id(leaf), residents=parts
         )
-    parts = [VariableSaveable(part) for part in leaf]
+    if isinstance(leaf, Variable):
+        (own,) = parts
+        copies = own.streams()
+        return Cell(info=info, read=own.read, store=own.assign, identity=id(leaf), copies=copies)
 
     def store(values: Array) -> None:
         for part in parts:

@@ -121,6 +121,12 @@ class TargetView(View):
             self._mismatch("shape", key, f"{key!r}: {problem}" if key else problem)
         if problems:
             return {}
+        for number, name, cell in list(torch.sharded_state(stateful, state, own["state"])):
+            if cell is None:
+                why = f"how to shard {name!r} is not known. Let the optimizer take a step first"
+                self._mismatch("shape", key, f"{key!r}: {why}")
+                return {}
+            state["state"][number][name] = cell
         for at, (group, ours) in enumerate(zip(state["param_groups"], groups, strict=True)):
             for name in ours.keys() - group.keys():
                 group[name] = ours[name]
@@ -227,7 +233,8 @@ class TargetView(View):
         path = self.fresh.pop(key)
         del self.cells[key]
         try:
-            self.new[path] = cell.make(dtypes.cast(np.asarray(number), cell.info.dtype))
+            values = dtypes.cast(np.asarray(number), cell.info.dtype)
+            self.new[path] = cell.make(dict.fromkeys(cell.shards, values) or values)
             self.taken.append(key)
         except (ValueError, OverflowError) as error:
             self._mismatch("dtype", key, f"{key!r} is stored as a number, and {error}")
@@ -253,14 +260,14 @@ class TargetView(View):
         }
         return MemoryReader(Index(tensors, origin=self.origin()), reads)
 
-    def make(self, tie: list[str], values: Array) -> None:
+    def make(self, tie: list[str], values: Any) -> None:
         """Make one new tensor for those of the keys that are not overwritten in place."""
         keys = [key for key in tie if key in self.fresh]
         make = self.cells[keys[0]].make
         assert callable(make)
         self.new |= dict.fromkeys((self.fresh[key] for key in keys), make(values))
 
-    def store(self, tie: list[str], values: Array) -> None:
+    def store(self, tie: list[str], values: Any) -> None:
         store = next(self.cells[key].store for key in tie if key not in self.fresh)
         assert callable(store)
         store(values)

@@ -7,23 +7,22 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from tensorkeep import dtypes, tree
-from tensorkeep.dtypes import Array
 from tensorkeep.errors import CheckpointError, InvalidTypeError
 from tensorkeep.formats import Index
 from tensorkeep.formats.hdf5 import layouts
 from tensorkeep.formats.index import Origin
-from tensorkeep.formats.memory import MemoryReader, Parts
+from tensorkeep.formats.memory import Parts
 from tensorkeep.graph_mapping.drafts import escape
 from tensorkeep.regions import Region
 from tensorkeep.runtime.frameworks import jax, keras, numpy, tensorflow, torch
-from tensorkeep.runtime.frameworks.cells import Branch, Cell, Layout
+from tensorkeep.runtime.frameworks.cells import SPREAD, Branch, Cell, Layout
 from tensorkeep.saver.live_objects import Objects, variable_cell
 from tensorkeep.saver.objects import Module
 from tensorkeep.tensors import GRAPH_KEY, TensorInfo
@@ -210,19 +209,30 @@ class View:
             attributes={k: found for each in self._origins for k, found in each.attributes.items()},
         )
 
-    def reader(self, metadata: tree.Skeleton) -> MemoryReader:
-        """Lend what is on the host, and fetch the rest one tensor at a time as it is written."""
-        parts: dict[str, Parts | Callable[[], Array]] = {}
-        for key, cell in self.cells.items():
-            if isinstance(cell.read, str):
-                self.problems[key] = cell.read
-            else:
-                whole = Region.whole(cell.info.shape)
-                lazy = cell.copies and cell.info.itemsize
-                parts[key] = cell.read if lazy else [(whole, cell.read())]
-        self.raise_problems()
+    def index(self, metadata: tree.Skeleton) -> Index:
         tensors = {key: cell.info for key, cell in self.cells.items()}
-        return MemoryReader(Index(tensors, self._tree, metadata, self.origin()), parts)
+        return Index(tensors, self._tree, metadata, self.origin())
+
+    def parts(self, *, shards: bool = False, tasks: bool = False) -> dict[str, Parts]:
+        """Lend what is on the host, and fetch the rest one tensor at a time as it is written.
+
+        With `shards` or `tasks`, tensors that are spread in that way give what this process has.
+        """
+        parts: dict[str, Parts] = {}
+        for key, cell in self.cells.items():
+            lazy = cell.copies and cell.info.itemsize
+            if callable(cell.read):
+                parts[key] = [(Region.whole(cell.info.shape), cell.read if lazy else cell.read())]
+            elif cell.read == SPREAD and cell.shards and shards:
+                parts[key] = [(at, read if lazy else read()) for at, read in cell.shards.items()]
+            elif cell.residents and tasks:
+                parts[key] = [(s.region, s.lend()) for s in cell.residents if not s.remote]
+            else:
+                self.problems[key] = cell.read
+        if len(spread := [key for key, why in self.problems.items() if why == SPREAD]) > 1:
+            self.problems = {k: why for k, why in self.problems.items() if k not in spread[1:]}
+        self.raise_problems()
+        return parts
 
 
 def _attribute(value: str | list[str]) -> list[Any]:

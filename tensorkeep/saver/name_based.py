@@ -21,6 +21,7 @@ from tensorkeep.runtime import Session, Variable
 from tensorkeep.saveable import limits_of
 from tensorkeep.saver.history import History, state_file_for
 from tensorkeep.saver.opened import read_graph
+from tensorkeep.saver.places import Place, reading
 from tensorkeep.saver.restoring import plan_restore, run_restore
 from tensorkeep.saver.strategies import BULK, BaseSaverBuilder, Strategy
 from tensorkeep.saver.transfer import Target
@@ -136,7 +137,8 @@ class Saver:
             raise InvalidArgumentError(
                 f"{path}: its parent directory does not exist. Make it first.", path=path
             )
-        self._strategy.write(named, target, sharded=self._sharded)
+        place = Place(save_path, self._storage_options)
+        self._strategy.write(named, target, place, sharded=self._sharded)
         if state_file is not None:
             self._history.record(target, state_file, self._clock())
         return target.path
@@ -151,6 +153,7 @@ class Saver:
         ]
         with (
             limited(limits_of(each for _, each in targets)),
+            reading(save_path, self._storage_options),
             closing(open_reader(save_path, self._storage_options)) as reader,
         ):
             graph = read_graph(reader)

@@ -18,6 +18,7 @@ from tensorkeep.runtime import Variable
 from tensorkeep.saveable import limits_of
 from tensorkeep.saver.history import state_file_for
 from tensorkeep.saver.objects import Leaf, Module, Structure, catch_up, is_tracked
+from tensorkeep.saver.places import Place, reading, reopener_of
 from tensorkeep.saver.status import RestoreStatus, begin_restore
 from tensorkeep.saver.strategies import BULK
 from tensorkeep.saver.transfer import Target
@@ -72,11 +73,10 @@ class Checkpoint(Module):
         storage_options: StorageOptions = None,
     ) -> str:
         """Save at exactly this path, replacing any checkpoint there, and return the path."""
-        return self._write(
-            Target.at(file_prefix, format, WriteOptions(overwrite=True), storage_options)
-        )
+        target = Target.at(file_prefix, format, WriteOptions(overwrite=True), storage_options)
+        return self._write(target, Place(file_prefix, storage_options))
 
-    def _write(self, target: Target) -> str:
+    def _write(self, target: Target, place: Place) -> str:
         for each in self._structure().objects():
             if isinstance(each, Module):
                 catch_up(each)
@@ -84,9 +84,8 @@ class Checkpoint(Module):
         for leaf, node in leaves:
             node.attributes[VARIABLE] = leaf.name.removesuffix(":0")
         graph, keys = finish(root)
-        BULK.write(
-            {keys[n, VARIABLE]: saveables_of(leaf) for leaf, n in leaves}, target, graph=graph
-        )
+        saveables = {keys[node, VARIABLE]: saveables_of(leaf) for leaf, node in leaves}
+        BULK.write(saveables, target, place, graph=graph)
         return target.path
 
     def save(
@@ -103,7 +102,7 @@ class Checkpoint(Module):
         state_file = state_file_for(target)
         self.save_counter.assign(count + 1)
         try:
-            self._write(target)
+            self._write(target, Place(file_prefix, storage_options))
         except BaseException:
             self.save_counter.assign(count)
             raise
@@ -119,8 +118,12 @@ class Checkpoint(Module):
         A variable that is attached later gets its value then. With None, nothing is restored.
         """
         structure = self._structure()
-        with limited(limits_of(s for leaf, _ in structure.leaves() for s in saveables_of(leaf))):
-            return begin_restore(structure, save_path, storage_options)
+        limits = limits_of(s for leaf, _ in structure.leaves() for s in saveables_of(leaf))
+        with limited(limits), reading(save_path or "", storage_options):
+            status = begin_restore(structure, save_path, storage_options)
+            if status._restore is not None:
+                reopener_of(status._restore.reader)  # For variables that tasks get later.
+        return status
 
     def restore(
         self, save_path: PathLike | None, *, storage_options: StorageOptions = None

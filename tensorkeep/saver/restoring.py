@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
@@ -21,10 +22,13 @@ from tensorkeep.errors import (
 from tensorkeep.executor import batches, current_limits, limited
 from tensorkeep.formats import Reader
 from tensorkeep.saveable import Need, Resident, Room, Saveable, limits_of
-from tensorkeep.saver.strategies import Strategy
+from tensorkeep.saver.strategies import Strategy, is_remote
 from tensorkeep.saver.streaming import STAGING_BYTES, checking, filling, streams
 from tensorkeep.tensors import GRAPH_KEY, TensorInfo
 from tensorkeep.text import bullets, counted, nearest_hint, printable, quoted
+
+#: The names of the variables that have been assigned, each with whether that was finished.
+Changes = dict[str, bool]
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,13 +115,22 @@ def refusal(path: str, plan: RestorePlan, advice: str) -> MismatchError:
     )
 
 
-def run_restore(reader: Reader, plan: RestorePlan, strategy: Strategy, advice: str) -> None:
-    """Carry out `plan`, or raise its mismatches with `advice` on what to do about them."""
+def run_restore(
+    reader: Reader,
+    plan: RestorePlan,
+    strategy: Strategy,
+    advice: str,
+    ready: Callable[[], object] = lambda: None,
+) -> None:
+    """Carry out `plan`, or raise its mismatches with `advice` on what to do about them.
+
+    `ready` is called when every check has passed, and may still prevent the assignments by raising.
+    """
     if plan.mismatches:
         raise refusal(reader.path, plan, advice)
     try:
         with limited(limits_of(each.target for each in plan.assignments)):
-            _restore(reader, plan.assignments, strategy)
+            _restore(reader, plan.assignments, strategy, ready)
     except DeadlineExceededError as error:
         raise DeadlineExceededError(
             f"{reader.path}: the restore was stopped: {error}. Nothing was restored. "
@@ -126,7 +139,45 @@ def run_restore(reader: Reader, plan: RestorePlan, strategy: Strategy, advice: s
         ) from None
 
 
-def _restore(reader: Reader, assignments: Sequence[Assignment], strategy: Strategy) -> None:
+def _restore(
+    reader: Reader,
+    assignments: Sequence[Assignment],
+    strategy: Strategy,
+    ready: Callable[[], object],
+) -> None:
+    with ExitStack() as stack:
+        steps = [checked(reader, [a for a in assignments if not is_remote(a.target)], strategy)]
+        if away := [each for each in assignments if is_remote(each.target)]:
+            from tensorkeep.saver import on_tasks
+
+            on_task = stack.enter_context(closing(on_tasks.Restore(reader, away, strategy)))
+            steps.insert(0, on_task.assign)
+        ready()
+        current_limits().check_deadline()
+        changes: Changes = {}
+        try:
+            for assign in steps:
+                assign(changes)
+        except BaseException as error:
+            if isinstance(error, DeadlineExceededError) and not changes:
+                raise
+            outcome = f"These variables had been restored, and no others: {quoted(changes, 1000)}."
+            if unfinished := [name for name, finished in changes.items() if not finished]:
+                outcome += f" {quoted(unfinished)} may be only partly so."
+            if not isinstance(error, Exception):
+                error.add_note(outcome)
+                raise
+            raise InterruptedRestoreError(
+                f"{reader.path}: the restore failed part-way: {error}\n{outcome} Restore again.",
+                path=reader.path,
+                changed=changes,
+            ) from error
+
+
+def checked(
+    reader: Reader, assignments: Sequence[Assignment], strategy: Strategy
+) -> Callable[[Changes], None]:
+    """Check every value and the room for it, and return what assigns them. Changes nothing."""
     needs = {id(each): _needs(each, None) for each in assignments}
     _require_room(reader.path, needs.values())
 
@@ -158,38 +209,18 @@ def _restore(reader: Reader, assignments: Sequence[Assignment], strategy: Strate
     strategy.run(checks, abandon=True)
     values = read(first)
     _require_room(reader.path, needs.values())
-    current_limits().check_deadline()
 
-    changed: dict[str, None] = {}
-    unfinished: set[str] = set()
-
-    def track(each: Assignment, finished: bool) -> None:
-        changed[each.name] = None
-        (unfinished.discard if finished else unfinished.add)(each.name)
-
-    try:
+    def assign(changes: Changes) -> None:
         for group in (first, *rest):
             for each, value in zip(group, values or read(group), strict=True):
                 each.target.assign(value)
-                changed[each.name] = None
-            values = []
+                changes[each.name] = True
+            values.clear()
         # One at a time, so that a device holds at most one passing copy.
         for each in streamed:
-            filling(reader, each.key, each.target, partial(track, each))
-    except BaseException as error:
-        if isinstance(error, DeadlineExceededError) and not changed:
-            raise
-        outcome = f"These variables had been restored, and no others: {quoted(changed, 1000)}."
-        if unfinished:
-            outcome += f" {quoted(unfinished)} may be only partly so."
-        if not isinstance(error, Exception):
-            error.add_note(outcome)
-            raise
-        raise InterruptedRestoreError(
-            f"{reader.path}: the restore failed part-way: {error}\n{outcome} Restore again.",
-            path=reader.path,
-            changed=changed,
-        ) from error
+            filling(reader, each.key, each.target, partial(changes.__setitem__, each.name))
+
+    return assign
 
 
 def _needs(each: Assignment, value: Array | None) -> list[Need]:

@@ -16,11 +16,17 @@ from tensorkeep.formats import Index, Reader, ReadItem, Writer
 from tensorkeep.formats.memory import MemoryReader
 from tensorkeep.graph_mapping import ObjectGraph
 from tensorkeep.regions import Region
-from tensorkeep.saveable import Saveable, limits_of
+from tensorkeep.runtime.variable import VariableSaveable
+from tensorkeep.saveable import limits_of
+from tensorkeep.saver.places import Place
 from tensorkeep.saver.transfer import Target, batched, copy, lane_per_shard
 from tensorkeep.tensors import GRAPH_KEY, TensorInfo
 
 _MAX_LANES = 64
+
+
+def is_remote(saveable: object) -> bool:
+    return isinstance(saveable, VariableSaveable) and saveable.remote
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -55,20 +61,53 @@ class Strategy:
 
     def write(
         self,
-        saveables: Mapping[str, Sequence[Saveable]],
+        saveables: Mapping[str, Sequence[VariableSaveable]],
         target: Target,
+        place: Place,
         *,
         sharded: bool = False,
         graph: ObjectGraph | None = None,
     ) -> None:
-        """Save each key's saveables. With `sharded`, every device gets a data file of its own."""
+        """Save each key's saveables. With `sharded`, every device gets a data file of its own.
+
+        If some live in tasks, every process gets one instead, and finds the target at `place`.
+        """
         limits = limits_of(each for found in saveables.values() for each in found)
         tensors = {key: found[0].info for key, found in saveables.items()}
-        parts = {key: [(s.region, s.read()) for s in found] for key, found in saveables.items()}
+        away = {key: [s for s in found if s.remote] for key, found in saveables.items()}
+        parts = {
+            key: [(each.region, each.lend()) for each in found if not each.remote]
+            for key, found in saveables.items()
+        }
+        if graph is not None:
+            tensors[GRAPH_KEY] = TensorInfo(dtypes.STRING, ())
+            parts[GRAPH_KEY] = [(Region.whole(()), np.array(graph.to_bytes(), object))]
+        try:
+            with limited(limits):
+                if any(away.values()):
+                    from tensorkeep.saver import on_tasks
+
+                    on_tasks.save(target, place, Index(tensors), parts, away, self.threads)
+                else:
+                    self._copy(MemoryReader(Index(tensors), parts), saveables, target, sharded)
+        except DeadlineExceededError as error:
+            raise DeadlineExceededError(
+                f"{target.path}: the save was stopped: {error}. Nothing was changed. "
+                "Raise the timeout, and save again.",
+                path=target.path,
+            ) from None
+
+    def _copy(
+        self,
+        reader: Reader,
+        saveables: Mapping[str, Sequence[VariableSaveable]],
+        target: Target,
+        sharded: bool,
+    ) -> None:
         pieces = {
-            key: [region for region, _ in found]
-            for key, found in parts.items()
-            if found[0][0].shape != tensors[key].shape
+            key: [each.region for each in found]
+            for key, found in saveables.items()
+            if found[0].region.shape != found[0].info.shape
         }
         devices = sorted({each.device for found in saveables.values() for each in found})
         shards = {
@@ -77,21 +116,8 @@ class Strategy:
             for each in found
             if sharded or self.per_device
         }
-        if graph is not None:
-            tensors[GRAPH_KEY] = TensorInfo(dtypes.STRING, ())
-            parts[GRAPH_KEY] = [(Region.whole(()), np.array(graph.to_bytes(), object))]
         target = replace(target, options=replace(target.options, pieces=pieces, shards=shards))
-        reader = MemoryReader(Index(tensors), parts)
-        planner = _lanes if self.per_device else batched
-        try:
-            with limited(limits):
-                copy(reader, target, self._executor(len(devices)), planner)
-        except DeadlineExceededError as error:
-            raise DeadlineExceededError(
-                f"{target.path}: the save was stopped: {error}. Nothing was changed. "
-                "Raise the timeout, and save again.",
-                path=target.path,
-            ) from None
+        copy(reader, target, self._executor(len(devices)), _lanes if self.per_device else batched)
 
 
 def _lanes(reader: Reader, writer: Writer) -> Iterator[Task]:

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Any
 
 from tensorkeep.errors import CorruptCheckpointError, InvalidArgumentError, InvalidTypeError
-from tensorkeep.executor import Executor
-from tensorkeep.formats import Reader
+from tensorkeep.executor import Executor, limited
+from tensorkeep.formats import Index, Reader
 from tensorkeep.formats.finding import open_reader
+from tensorkeep.formats.memory import MemoryReader, Parts
 from tensorkeep.formats.reader import damage
 from tensorkeep.formats.storage import PathLike, StorageOptions
+from tensorkeep.saveable import limits_of
+from tensorkeep.saver import on_ranks
 from tensorkeep.saver.live_view import View
 from tensorkeep.saver.opened import read_graph
+from tensorkeep.saver.places import Place
 from tensorkeep.saver.transfer import Target, announce, copy, write_options
 from tensorkeep.tensors import GRAPH_KEY
 from tensorkeep.tree import flat_dict, flatten_values, other_leaves, unflatten
@@ -43,11 +47,29 @@ def save(
     `metadata` is a dict without arrays. Without `format`, the ending of `path` decides.
     `compression` is None or "zstd". safetensors is cut into shards of `max_shard_size`, in bytes or
     as text such as "5GB".
+
+    If the tree has tensors that are sharded over a torch.distributed or JAX job, every process must
+    make this call, and writes only its own shards.
     """
-    options = write_options(overwrite, compression, max_shard_size)
-    target = Target.at(path, format, options, storage_options)
-    copy(reader_of(tree, metadata, target.path, format=target.format.name), target, Executor())
-    announce(target)
+    with ExitStack() as cleanup, on_ranks.group_of(tree) as group:
+        options = write_options(overwrite, compression, max_shard_size)
+        target = Target.at(path, format, options, storage_options)
+        view, index = _view_of(tree, metadata, target.path, target.format.name)
+        parts = view.parts(shards=group is not None, tasks=group is None)
+        away = {key: [s for s in c.residents if s.remote] for key, c in view.cells.items()}
+        reader = _reader(index, parts, target.path)
+        if group is not None:
+            sharded = [key for key, cell in view.cells.items() if cell.shards]
+            on_ranks.save(group, cleanup, target, index, parts, sharded, view.values)
+            return
+        if any(away.values()):
+            from tensorkeep.saver import on_tasks
+
+            with limited(limits_of(each for found in away.values() for each in found)):
+                on_tasks.save(target, Place(path, storage_options), index, parts, away)
+        else:
+            copy(reader, target, Executor())
+        announce(target)
 
 
 def reader_of(
@@ -57,13 +79,24 @@ def reader_of(
 
     A Keras model has TensorFlow's keys if `format`, or else the ending of `where`, is a bundle's.
     """
+    view, index = _view_of(tree, metadata, where, format)
+    return _reader(index, view.parts(), where)
+
+
+def _view_of(
+    tree: object, metadata: Mapping[Any, Any] | None, where: str, format: str | None
+) -> tuple[View, Index]:
     if metadata is not None and not isinstance(metadata, Mapping):
         kind = type(metadata).__name__
         raise InvalidTypeError(f"{where}: metadata must be a dict, not {kind}.", path=where)
     as_bundle = format == "tf-bundle" if format else re.search(r"\.ckpt(-\d+)?\Z", where)
     view = View(tree, where, as_objects=bool(as_bundle))
     notes = flatten_values(dict(metadata), where=f"{where}: this metadata") if metadata else None
-    reader = view.reader(notes)
+    return view, view.index(notes)
+
+
+def _reader(index: Index, parts: Mapping[str, Parts], where: str) -> Reader:
+    reader = MemoryReader(index, parts)
     try:
         read_graph(reader)
     except CorruptCheckpointError as error:
@@ -89,17 +122,17 @@ def load(
 
     With `like`, a tree of NumPy, torch or JAX arrays (or of `jax.ShapeDtypeStruct`), the result is
     a new tree with its containers, array types, devices and shardings. `rules`, `partial` and
-    `infer` are then as for `restore`.
+    `infer` are then as for `restore`, and so is a tree that is sharded over several processes.
 
     Every checksum is checked, and the arrays are the caller's own.
     """
     if like is None and (rules is not None or partial or infer):
         raise InvalidArgumentError("rules, partial and infer are about a tree to fit: add like=.")
-    with closing(open_reader(path, storage_options)) as reader:
-        if like is not None:
-            from tensorkeep.saver.live import load_like  # A plain load needs none of the mapper.
+    if like is not None:
+        from tensorkeep.saver.live import load_like  # A plain load needs none of the mapper.
 
-            return load_like(reader, like, rules=rules, partial=partial, infer=infer)
+        return load_like(path, like, rules, partial, infer, storage_options)
+    with closing(open_reader(path, storage_options)) as reader:
         values = reader.fill([reader.item(key) for key in reader.tensors], Executor())
     arrays = dict(zip(reader.tensors, values, strict=True))
     if not reader.index.tree:

@@ -88,6 +88,10 @@ def convert(
         list[str] | None,
         typer.Option(metavar="KEY=VALUE", help="The same for TARGET alone, where it differs."),
     ] = None,
+    scheduler: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="Let this Dask scheduler's workers do the copying."),
+    ] = None,
 ) -> None:
     """Copy a checkpoint to another format or other keys, checking it on the way.
 
@@ -124,6 +128,7 @@ def convert(
             max_shard_size=max_shard_size,
             storage_options=storage_options(storage_option),
             target_storage_options=storage_options(target_storage_option),
+            scheduler=scheduler,
             **choices,
         )
     print("\n".join(_lines(report, dry_run=dry_run)))

@@ -104,4 +104,54 @@ def _write(path: str, data: bytes, overwrite: bool) -> None:
         raise tk.StorageError(message, path=path, errno=error.errno) from error
 
 
-COMMANDS: dict[str, Callable[..., None]] = {"config": config}
+def task(
+    config: Annotated[
+        str | None,
+        typer.Argument(help="A session's settings, with a cluster_def. By default, TF_CONFIG."),
+    ] = None,
+    job: Annotated[str | None, typer.Option(help="Its job. By default, TF_CONFIG's.")] = None,
+    index: Annotated[
+        int | None, typer.Option(help="Its index in the job. By default, TF_CONFIG's.")
+    ] = None,
+    host: Annotated[
+        str | None, typer.Option(help="Where to listen. Needed for any address but loopback.")
+    ] = None,
+    scheduler: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="Join this Dask scheduler, not the first task's."),
+    ] = None,
+    memory_limit: Annotated[
+        float | None, typer.Option(metavar="MB", help="What a session's variables may take here.")
+    ] = None,
+) -> None:
+    """Run one task of a cluster, a Dask worker at its address, until it is interrupted.
+
+    It runs any code that it is sent. For TLS, use Dask's distributed.comm.tls settings.
+
+    Example: tensorkeep task cluster.toml --job ps --index 0
+    """
+    from tensorkeep.runtime.tasks import serve_task
+
+    with reporting():
+        if config is None:
+            cluster: tk.ClusterConfig | None = tk.ClusterConfig.from_tf_config()
+        else:
+            cluster = tk.SessionConfig.from_file(config).cluster_def
+        if cluster is None or not cluster.jobs:
+            raise typer.BadParameter("give a file that has a cluster_def, or set TF_CONFIG")
+        own_job, own_index = cluster.task or (None, None)
+        job, index = job or own_job, own_index if index is None else index
+        if job is None or index is None:
+            raise typer.BadParameter("say which task this is, with --job and --index")
+        serve_task(
+            cluster,
+            job,
+            index,
+            host=host,
+            scheduler=scheduler,
+            memory_limit=memory_limit,
+            tell=lambda text: print(printable(text), flush=True),
+        )
+
+
+COMMANDS: dict[str, Callable[..., None]] = {"config": config, "task": task}

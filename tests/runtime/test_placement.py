@@ -128,7 +128,7 @@ def test_what_needs_a_gpu_or_a_cluster_is_refused():
         ({"gpu_options": {"visible_device_list": "0"}}, "no GPU"),
         ({"gpu_options": {"experimental": {"use_unified_memory": True}}}, "no GPU"),
         ({"gpu_options": {"experimental": {"virtual_devices": [{}]}}}, "each visible GPU"),
-        ({"cluster_def": {"ps": ["a:1"]}}, "cluster"),
+        ({"cluster_def": {"localhost": ["127.0.0.1:1"]}}, "another name"),
     ):
         with pytest.raises(tk.InvalidArgumentError, match=cause):
             tk.Session(config=tk.SessionConfig(**settings), backend="numpy")

@@ -4,6 +4,8 @@ The data is staged in a hidden folder. A data file's name holds the number of sh
 another count can be put beside the old ones unseen, and one rename of the index switches to them.
 When the count is the same, the save goes by way of one more, empty, shard and then switches again.
 
+Several processes can share a save to a disk, each filling one of the staged data files.
+
 Remote storage has no locks, so there a save claims a count that is free, by creating its first
 data file exclusively, and afterwards deletes only the files of the index that it replaced.
 """
@@ -13,9 +15,11 @@ from __future__ import annotations
 import itertools
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from tensorkeep import protos
 from tensorkeep.dtypes import stored_bytes
@@ -25,6 +29,7 @@ from tensorkeep.formats.bundle.entries import Entries, Piece
 from tensorkeep.formats.bundle.table import build_table, read_table
 from tensorkeep.formats.checksums import masked
 from tensorkeep.formats.index import Index
+from tensorkeep.formats.shares import Share, SharedWriter, ShareWriter
 from tensorkeep.formats.staging import Stage
 from tensorkeep.formats.storage import OutputFile, Storage
 from tensorkeep.formats.writer import Block, WriteOptions, Writer, already_exists, refuse_contents
@@ -72,34 +77,19 @@ def _check_target(storage: Storage, prefix: str, *, overwrite: bool) -> None:
             )
 
 
-class BundleWriter(Writer):
+class _DataWriter(Writer):
+    """Fills data files that are already there."""
+
     sequential = True
 
-    def __init__(self, storage: Storage, prefix: str, index: Index, options: WriteOptions) -> None:
-        check(storage, prefix, index, options)
-        super().__init__(prefix, index, options)
-        self._storage = storage
-        self._directory = os.path.dirname(prefix)
-        self._ends = [0] * (max(options.shards.values(), default=0) + 1)
+    def _begin(self, local: Storage, files: Sequence[str]) -> None:
+        self._local, self._files = local, files
+        self._ends = [0] * len(files)
         self._cursors: dict[tuple[str, Region], _Cursor] = {}
-        self._pieces = {key: self._lay_out(key) for key in index.tensors}
-        #: The data files that were last put in place, and the shard count in their names.
-        self._placed: list[str] = []
-        self._placed_count = 0
-        self._index_sent = False
-        self._stage = Stage(storage, prefix)
-        try:
-            for shard in range(len(self._ends)):
-                self._stage.local.create(self._stage.file(shard)).close()
-        except BaseException:
-            self.abort()
-            raise
+        self._by_key = {key: self._lay_out(key) for key in self.index.tensors}
 
-    def pieces(self, key: str) -> Sequence[Region]:
-        info = self.index.tensors[key]
-        if (info.tf_dtype or info.dtype) in _SLICEABLE:
-            return super().pieces(key)
-        return [Region.whole(info.shape)]
+    def _written(self) -> dict[str, list[Piece]]:
+        return {key: [each.piece() for each in found] for key, found in self._by_key.items()}
 
     def _lay_out(self, key: str) -> list[_Cursor]:
         """Reserve room for a tensor, so that threads can write side by side. Strings come last."""
@@ -121,7 +111,7 @@ class BundleWriter(Writer):
     def _write(self, blocks: Sequence[Block]) -> None:
         placed = ((self._cursors[block.key, block.region], block) for block in blocks)
         for shard, group in itertools.groupby(placed, lambda pair: pair[0].shard):
-            with self._stage.local.edit(self._stage.file(shard)) as file:
+            with self._local.edit(self._files[shard]) as file:
                 for cursor, block in group:
                     self._append(file, cursor, block)
 
@@ -140,10 +130,70 @@ class BundleWriter(Writer):
             cursor.checksum = file.write(stored_bytes(block.values), cursor.checksum)
             cursor.nbytes += block.values.nbytes
 
+
+class _ShareWriter(ShareWriter, _DataWriter):
+    def __init__(
+        self, shard: int, staged: str, storage: Storage, prefix: str, share: Share
+    ) -> None:
+        file = os.path.join(os.path.dirname(prefix), staged)
+        super().__init__(storage, prefix, share, file)
+        self._shard = shard
+        self._begin(storage, [file])
+
     def _commit(self) -> None:
-        storage, count = self._storage, len(self._ends)
-        pieces = {key: [each.piece() for each in found] for key, found in self._pieces.items()}
-        described = Entries(count, self.index, pieces)
+        self._local.sync(self._files)
+        self.receipt = {
+            key: [replace(piece, shard=self._shard) for piece in found]
+            for key, found in self._written().items()
+        }
+
+
+class BundleWriter(SharedWriter, _DataWriter):
+    def __init__(self, storage: Storage, prefix: str, index: Index, options: WriteOptions) -> None:
+        check(storage, prefix, index, options)
+        super().__init__(prefix, index, options)
+        self._storage = storage
+        self._directory = os.path.dirname(prefix)
+        #: The pieces that other processes wrote.
+        self._taken: dict[str, list[Piece]] = {}
+        #: The data files that were last put in place, and the shard count in their names.
+        self._placed: list[str] = []
+        self._placed_count = 0
+        self._index_sent = False
+        self._stage = stage = Stage(storage, prefix)
+        try:
+            count = max(options.shards.values(), default=0) + 1
+            self._begin(stage.local, [stage.file(shard) for shard in range(count)])
+            for file in self._files:
+                stage.local.create(file).close()
+        except BaseException:
+            self.abort()
+            raise
+
+    def pieces(self, key: str) -> Sequence[Region]:
+        if self._indivisible(key):
+            return [Region.whole(self.index.tensors[key].shape)]
+        return super().pieces(key)
+
+    def _indivisible(self, key: str) -> str | None:
+        info = self.index.tensors[key]
+        if (dtype := info.tf_dtype or info.dtype) in _SLICEABLE:
+            return None
+        advice = "Use the native format" if info.itemsize else "Put its parts in one process"
+        return f"TensorFlow cannot read slices of {dtype}. {advice}"
+
+    def _opener(self, number: int) -> Callable[[Storage, str, Share], ShareWriter]:
+        folder, name = os.path.split(self._files[number])
+        return partial(_ShareWriter, number, os.path.join(os.path.basename(folder), name))
+
+    def _take(self, receipts: Sequence[Any]) -> None:
+        for key in self.index.tensors:
+            found = (piece for receipt in receipts for piece in receipt.get(key, ()))
+            self._taken[key] = sorted(found, key=lambda piece: piece.region.start)
+
+    def _commit(self) -> None:
+        storage = self._storage
+        described = Entries(len(self._ends), self.index, self._taken or self._written())
         if storage.remote:
             self._commit_unlocked(described)
         else:

@@ -2,7 +2,7 @@
 
 Data goes into a fresh folder and is synced. The manifest is then replaced in one rename, and only
 after that is durable is the old data deleted. At every instant the path holds the whole old
-checkpoint or the whole new one.
+checkpoint or the whole new one. Several processes can fill the folder, each with arrays of its own.
 """
 
 from __future__ import annotations
@@ -11,8 +11,10 @@ import math
 import os
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any
 
 from tensorkeep.dtypes import ITEM_SIZES, stored_bytes
 from tensorkeep.errors import CheckpointError, CheckpointWarning, InvalidArgumentError
@@ -25,6 +27,7 @@ from tensorkeep.formats.native.chunks import chunk_path, chunks_of
 from tensorkeep.formats.native.manifest import Location, Manifest, Packed, Piece, StoredArray
 from tensorkeep.formats.native.ties import Ties
 from tensorkeep.formats.reader import damage
+from tensorkeep.formats.shares import Share, SharedWriter, ShareWriter
 from tensorkeep.formats.storage import Storage
 from tensorkeep.formats.writer import Block, WriteOptions, Writer, already_exists
 from tensorkeep.regions import Region, Shape, slab_shape
@@ -45,14 +48,16 @@ def check(storage: Storage, path: str, options: WriteOptions) -> None:
         folders.check_target(storage, path, overwrite=options.overwrite)
 
 
-class NativeWriter(Writer):
-    def __init__(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> None:
-        check(storage, path, options)
-        super().__init__(path, index, options)
+class _DataWriter(Writer):
+    """Fills a data folder with arrays."""
+
+    def _begin(self, storage: Storage, name: str, first: int = 0) -> None:
+        """The arrays are numbered from `first`, and take up to two numbers for each key."""
+        index = self.index
         self._storage = storage
-        self._name = f"data-{os.urandom(16).hex()}"
-        self._folder = os.path.join(path, self._name)
-        self._numbers = {key: number for number, key in enumerate(index.tensors)}
+        self._name = name
+        self._folder = os.path.join(self.path, name)
+        self._numbers = {key: number for number, key in enumerate(index.tensors, first)}
         self._locations: dict[str, Location] = {}
         self._arrays: dict[str, _GrowingArray] = {}
         self._ties = Ties(index, self.pieces)
@@ -64,22 +69,13 @@ class NativeWriter(Writer):
             if not self._is_packed(key) and self._ties.leaders.get(key, key) == key:
                 self._lay_out(key, self._numbers[key])
         self._shared = dict(self._locations)
-        self._locks = ExitStack()
-        self._publishing = self._refused = False
-        self._made = storage.make_directories(path)
-        try:
-            storage.claim_directory(self._folder, self._locks)
-            storage.create(folders.manifest_path(self._folder)).close()
-        except BaseException:
-            self.abort()
-            raise
 
     def _is_packed(self, key: str) -> bool:
         info = self.index.tensors[key]
         nbytes = info.nbytes
         if not nbytes or not 1 <= len(info.shape) <= arrays.MAX_RANK:
             return True
-        return nbytes < PACK_BELOW_BYTES and len(self.pieces(key)) == 1
+        return nbytes < PACK_BELOW_BYTES and self.pieces(key)[0].shape == info.shape
 
     def runs(self, key: str) -> Sequence[Sequence[Region]]:
         if self._is_packed(key):
@@ -158,15 +154,66 @@ class NativeWriter(Writer):
         for place, start in enumerate(range(0, len(view), side)):
             array.write((place,), view[start : start + side])
 
-    def _commit(self) -> None:
-        storage = self._storage
+    def _finish(self) -> tuple[dict[str, StoredArray], list[str]]:
+        """Return the arrays, and the files and folders that are yet to be synced."""
         self._settle_ties()
         stored = {name: array.finish() for name, array in self._arrays.items()}
+        return stored, [path for array in self._arrays.values() for path in array.paths]
+
+
+class _ShareWriter(ShareWriter, _DataWriter):
+    def __init__(self, name: str, first: int, storage: Storage, path: str, share: Share) -> None:
+        super().__init__(storage, path, share, folders.manifest_path(os.path.join(path, name)))
+        self._begin(storage, name, first)
+
+    def _commit(self) -> None:
+        stored, written = self._finish()
+        self._storage.sync([*written, self._folder])
+        self.receipt = stored, self._locations
+
+
+class NativeWriter(SharedWriter, _DataWriter):
+    def __init__(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> None:
+        check(storage, path, options)
+        super().__init__(path, index, options)
+        self._begin(storage, f"data-{os.urandom(16).hex()}")
+        #: The arrays that other processes wrote.
+        self._taken: dict[str, StoredArray] = {}
+        self._locks = ExitStack()
+        self._publishing = self._refused = False
+        self._made = storage.make_directories(path)
+        try:
+            storage.claim_directory(self._folder, self._locks)
+            storage.create(folders.manifest_path(self._folder)).close()
+        except BaseException:
+            self.abort()
+            raise
+
+    def _indivisible(self, key: str) -> str | None:
+        if not self._is_packed(key):
+            return None
+        return (
+            "strings, and tensors of over 32 axes, are stored whole. Put its parts in one process"
+        )
+
+    def _opener(self, number: int) -> Callable[[Storage, str, Share], ShareWriter]:
+        return partial(_ShareWriter, self._name, 2 * len(self._numbers) * number)
+
+    def _take(self, receipts: Sequence[Any]) -> None:
+        self._locations = {}
+        for stored, locations in receipts:
+            self._taken |= stored
+            for key, location in locations.items():
+                earlier = self._locations.get(key)
+                self._locations[key] = location if earlier is None else earlier + location
+
+    def _commit(self) -> None:
+        storage = self._storage
+        stored, written = (self._taken, []) if self._taken else self._finish()
         data = manifest.encode(Manifest(self._name, self.index, stored, self._locations), self.path)
         staged = folders.manifest_path(self._folder)
         with storage.edit(staged) as file:
             file.write(data)
-        written = [path for array in self._arrays.values() for path in array.paths]
         # A new directory lasts only if the entry in its parent does.
         parents = map(os.path.dirname, self._made)
         storage.sync([*written, self._folder, self.path, *parents])

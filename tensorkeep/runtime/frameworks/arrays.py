@@ -16,7 +16,7 @@ from tensorkeep.tensors import TensorInfo
 
 #: The types that torch and NumPy cannot hand to each other, and so exchange as integers.
 _AS_BITS = {"bfloat16": "int16"} | {name: "uint8" for name in dtypes.ITEM_SIZES if "float8" in name}
-SEVERAL_PROCESSES = "it is spread over several processes, which is not supported. Gather it first"
+SEVERAL_PROCESSES = "it is spread over several processes. Gather it first"
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
@@ -37,10 +37,12 @@ def torch_info(tensor: Any) -> TensorInfo:
     """Return the dtype and shape of a dense tensor, without touching its values."""
     torch = sys.modules["torch"]
     name = str(tensor.dtype).removeprefix("torch.")
-    if is_instance(tensor, "torch.distributed.tensor", "DTensor") or is_instance(
-        tensor, "torch.distributed._shard.sharded_tensor", "ShardedTensor"
-    ):
+    if is_instance(tensor, "torch.distributed.tensor", "DTensor"):
         raise ValueError(SEVERAL_PROCESSES)
+    if is_instance(tensor, "torch.distributed._shard.sharded_tensor", "ShardedTensor"):
+        raise ValueError(
+            "it is a ShardedTensor. Give FSDP a device mesh, so that it makes DTensors"
+        )
     if torch.nn.parameter.is_lazy(tensor):
         raise ValueError("it is a lazy parameter with no shape yet. Call the model once first")
     if tensor.layout != torch.strided or tensor.is_nested:

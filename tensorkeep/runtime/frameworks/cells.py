@@ -6,12 +6,19 @@ says why, for what is and cannot be handled.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Set
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
 
 from tensorkeep.dtypes import Array
+from tensorkeep.regions import Region
 from tensorkeep.tensors import TensorInfo
+
+#: What stands for `read` in a cell whose values are there, but not all in this process.
+SPREAD = (
+    "it is spread over several processes, so it can be neither copied for a background save nor "
+    "kept by a CheckpointManager. Use tensorkeep.save, which every process of a job must call"
+)
 
 
 @dataclass(slots=True, kw_only=True)
@@ -22,14 +29,19 @@ class Cell:
     #: Gives the values, which the caller will not change. Text instead says why there are none.
     read: Callable[[], Array] | str
     #: Changes the tensor in place. Text instead says why nothing can.
-    store: Callable[[Array], object] | str
+    store: Callable[[Any], object] | str
     #: Gives a new tensor of the same kind, on the same devices. Text instead says why not.
-    make: Callable[[Array], object] | str = "it is a variable. Use tensorkeep.restore"
+    make: Callable[[Any], object] | str = "it is a variable. Use tensorkeep.restore"
     #: Equal for the cells that are one variable.
     identity: Hashable = None
     #: Whether `read` copies the values, and so should wait until they are needed.
     copies: bool = False
     framework: str | None = None
+    #: If it is sharded over a job, this process's regions, each with what reads it. `store` and
+    #: `make` then take a dict of arrays by those regions.
+    shards: Mapping[Region, Callable[[], Array]] = field(default_factory=dict)
+    #: If some of it is in a cluster's tasks, the saveables of all its parts.
+    residents: Sequence[Any] = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -5,14 +5,17 @@ from __future__ import annotations
 import collections
 import sys
 from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tensorkeep import dtypes
 from tensorkeep.dtypes import Array
+from tensorkeep.regions import Region
 from tensorkeep.runtime.frameworks import arrays
-from tensorkeep.runtime.frameworks.cells import Branch, Cell
+from tensorkeep.runtime.frameworks.cells import SPREAD, Branch, Cell
 from tensorkeep.tensors import TensorInfo
 
 
@@ -26,8 +29,6 @@ def cell_of(leaf: Any) -> Cell | None:
     placement = leaf.sharding
     if isinstance(getattr(placement, "mesh", None), jax.sharding.AbstractMesh):
         placement = placement.spec if placement.mesh.axis_names else None
-    elif placement is not None and not placement.is_fully_addressable:
-        raise ValueError(arrays.SEVERAL_PROCESSES)
     if not abstract and not leaf.committed and placement.device_set == {jax.local_devices()[0]}:
         placement = None  # Once committed, it could no longer follow the other inputs of a jit.
     data, impl = leaf, None
@@ -49,13 +50,58 @@ def cell_of(leaf: Any) -> Cell | None:
     if abstract or leaf.is_deleted():
         read = "it has no values: it only describes an array, or was donated. Give a real array"
     narrowed = jax.dtypes.canonicalize_dtype(data.dtype) != data.dtype
-    return Cell(
+    cell = Cell(
         info=TensorInfo(name, tuple(map(int, data.shape))),
         read=read,
         store="a JAX array cannot change. Use tensorkeep.load(path, like=tree)",
         make=f"JAX would narrow {name}. Turn on jax_enable_x64" if narrowed else make,
         copies=abstract or [d.platform for d in leaf.sharding.device_set] != ["cpu"],
         framework="jax",
+    )
+    return _sharded(cell, leaf, impl) if is_spread(leaf) else cell
+
+
+def is_spread(leaf: Any) -> bool:
+    """Tell whether it is an array, or describes one, on devices of other processes too."""
+    is_array = arrays.is_jax(leaf) and not is_variable(leaf)
+    if not is_array and not arrays.is_instance(leaf, "jax", "ShapeDtypeStruct"):
+        return False
+    sharding = getattr(leaf, "sharding", None)
+    if isinstance(getattr(sharding, "mesh", None), sys.modules["jax"].sharding.AbstractMesh):
+        return False
+    return sharding is not None and not sharding.is_fully_addressable
+
+
+def _sharded(cell: Cell, leaf: Any, impl: Any) -> Cell:
+    jax, sharding, shape = sys.modules["jax"], leaf.sharding, cell.info.shape
+    regions = {}
+    for device, index in sharding.addressable_devices_indices_map(leaf.shape).items():
+        # The integers behind a random key add axes, which are never cut.
+        cuts = [
+            range(n)[index[axis] if axis < len(index) else slice(n)] for axis, n in enumerate(shape)
+        ]
+        regions[device] = Region(tuple(cut.start for cut in cuts), tuple(map(len, cuts)))
+    if not regions:
+        raise ValueError("this process is not in its mesh. Use meshes that have every process")
+
+    def fetch(device: Any) -> Array:
+        (data,) = (each.data for each in leaf.addressable_shards if each.device == device)
+        data = data if impl is None else jax.random.key_data(data)
+        # JAX would keep a GPU's values on the host for as long as the array that was read lives.
+        twin = jax.make_array_from_single_device_arrays(data.shape, data.sharding, [data])
+        return np.asarray(twin)
+
+    def make(values: Mapping[Region, Array]) -> Any:
+        parts = [arrays.to_jax(values[region], device) for device, region in regions.items()]
+        if impl is not None:
+            parts = [jax.random.wrap_key_data(each, impl=impl) for each in parts]
+        return jax.make_array_from_single_device_arrays(leaf.shape, sharding, parts)
+
+    return replace(
+        cell,
+        read=SPREAD if callable(cell.read) else cell.read,
+        make=make if callable(cell.make) else cell.make,
+        shards={region: partial(fetch, device) for device, region in regions.items()},
     )
 
 

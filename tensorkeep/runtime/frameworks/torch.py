@@ -11,8 +11,10 @@ from functools import partial
 from typing import Any
 
 from tensorkeep.dtypes import Array
-from tensorkeep.runtime.frameworks import arrays
-from tensorkeep.runtime.frameworks.cells import Branch, Cell
+from tensorkeep.regions import Region
+from tensorkeep.runtime.frameworks import arrays, dtensor
+from tensorkeep.runtime.frameworks.cells import SPREAD, Branch, Cell
+from tensorkeep.tensors import TensorInfo
 from tensorkeep.text import quoted
 
 #: The state that has a value for each element of its parameter.
@@ -38,6 +40,10 @@ def is_optimizer(node: object) -> bool:
 def cell_of(tensor: Any) -> Cell | None:
     if not arrays.is_torch(tensor):
         return None
+    return _sharded_cell(tensor) if dtensor.is_dtensor(tensor) else _plain_cell(tensor)
+
+
+def _plain_cell(tensor: Any) -> Cell:
     info = arrays.torch_info(tensor)
     read: Callable[[], Array] | str = partial(arrays.from_torch, tensor)
     store: Callable[[Array], None] | str = partial(_store, tensor)
@@ -56,7 +62,57 @@ def cell_of(tensor: Any) -> Cell | None:
     )
 
 
+def _sharded_cell(tensor: Any) -> Cell:
+    region, local = dtensor.region_of(tensor), dtensor.local(tensor)
+    own = _plain_cell(local)
+
+    def store(values: Mapping[Region, Array]) -> None:
+        _store(local, values[region])
+
+    def make(values: Mapping[Region, Array]) -> Any:
+        shard = arrays.to_torch(values[region], None if local.is_meta else local.device)
+        return _as_trainable(tensor, dtensor.around(shard, tensor))
+
+    return replace(
+        own,
+        info=TensorInfo(own.info.dtype, tuple(tensor.shape)),
+        read=SPREAD if callable(own.read) else own.read,
+        store=store if callable(own.store) else own.store,
+        make=make,
+        identity=identity(tensor),
+        shards={region: partial(arrays.from_torch, local)},
+    )
+
+
+def sharded_state(
+    optimizer: Any, stored: Any, own: Mapping[Any, Any]
+) -> Iterator[tuple[Any, str, Cell | None]]:
+    """Give the number, the name and a cell for each stored tensor that belongs to a DTensor.
+
+    It is laid out as the optimizer's `own` state has it, or else as its parameter. If neither can
+    tell, the cell is None.
+    """
+    parameters = [each for group in optimizer.param_groups for each in group["params"]]
+    numbers = [each for group in stored["param_groups"] for each in group.get("params", ())]
+    for place, (number, parameter) in enumerate(zip(numbers, parameters, strict=True)):
+        state = stored.get("state", {}).get(number, {}) if dtensor.is_dtensor(parameter) else {}
+        for name, cell in state.items():
+            if not isinstance(cell, Cell) or name == "step":
+                continue
+            known = (own.get(place, {}).get(name), parameter)
+            like = next(
+                (t for t in known if arrays.is_torch(t) and t.shape == cell.info.shape), None
+            )
+            if dtensor.is_dtensor(like):
+                found = _sharded_cell(like.detach())  # type: ignore[union-attr]
+                yield number, name, replace(cell, make=found.make, shards=found.shards)
+            elif like is None and cell.info.shape:
+                yield number, name, None
+
+
 def identity(tensor: Any) -> object:
+    if dtensor.is_dtensor(tensor):
+        return identity(dtensor.local(tensor)), tensor.shape, tensor.placements
     if tensor.is_meta or not tensor.numel():
         return id(tensor)
     form = (tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
@@ -70,7 +126,10 @@ def _store(tensor: Any, values: Array) -> None:
 
 
 def _like(tensor: Any, values: Array) -> Any:
-    made = arrays.to_torch(values, None if tensor.is_meta else tensor.device)
+    return _as_trainable(tensor, arrays.to_torch(values, None if tensor.is_meta else tensor.device))
+
+
+def _as_trainable(tensor: Any, made: Any) -> Any:
     if arrays.is_instance(tensor, "torch.nn", "Parameter"):
         return sys.modules["torch.nn"].Parameter(made, tensor.requires_grad)
     return made.requires_grad_(tensor.requires_grad)

@@ -1,0 +1,74 @@
+"""torch's DTensors, of which each process holds one region. Nothing here communicates."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from tensorkeep.regions import Region
+from tensorkeep.runtime.frameworks import arrays
+
+
+def is_dtensor(value: object) -> bool:
+    return arrays.is_instance(value, "torch.distributed.tensor", "DTensor")
+
+
+def local(tensor: Any) -> Any:
+    """Return the plain tensor that holds this process's region."""
+    with sys.modules["torch"].no_grad():
+        found = tensor.to_local()
+    return found.wait() if hasattr(found, "wait") else found
+
+
+def region_of(tensor: Any) -> Region:
+    module, mesh = sys.modules["torch.distributed.tensor"], tensor.device_mesh
+    if (place := mesh.get_coordinate()) is None:
+        raise ValueError("this process is not in its mesh. Use meshes that have every process")
+    if any(each.is_partial() for each in tensor.placements):
+        raise ValueError("it is a partial result that is yet to be reduced. Redistribute it first")
+    start, sides = [], []
+    for axis, length in enumerate(tensor.shape):
+        cuts = {
+            number: each
+            for number, each in enumerate(tensor.placements)
+            if not each.is_replicate() and each.dim % tensor.ndim == axis
+        }
+        held = range(length)
+        if all(type(each) is module.Shard for each in cuts.values()):
+            for number in cuts:  # As torch.chunk cuts.
+                step = -(-len(held) // mesh.size(number))
+                held = held[place[number] * step : (place[number] + 1) * step]
+        else:
+            held = _held(tensor, axis, cuts)
+        start.append(min(held.start, length))
+        sides.append(len(held))
+    shape = tuple(local(tensor).shape)
+    if tuple(sides) != shape:
+        raise ValueError(
+            f"its shard here has shape {shape}, and its placements imply {tuple(sides)}. Give "
+            "DTensor.from_local the whole shape and stride, and cut as torch.chunk does"
+        )
+    return Region(tuple(start), shape)
+
+
+def _held(tensor: Any, axis: int, cuts: dict[int, Any]) -> range:
+    """Let torch cut an axis's indices as it cut the tensor, as under FSDP and TP together."""
+    torch, module = sys.modules["torch"], sys.modules["torch.distributed.tensor"]
+    mesh = tensor.device_mesh
+    shape = [side if each == axis else 1 for each, side in enumerate(tensor.shape)]
+    placements = [cuts.get(number, module.Replicate()) for number in range(mesh.ndim)]
+    every = torch.arange(shape[axis]).reshape(shape)
+    cut = module.distribute_tensor(every, mesh, placements, src_data_rank=None)
+    indices = cut.to_local().flatten().tolist()
+    held = range(indices[0], indices[-1] + 1) if indices else range(0)
+    if indices != list(held):
+        raise ValueError("its shard here is not one block. Redistribute it with Shard first")
+    return held
+
+
+def around(shard: Any, like: Any) -> Any:
+    """Return a DTensor that is laid out as `like`, and has `shard` in this process."""
+    stride = sys.modules["torch"].empty(like.shape, device="meta").stride()
+    return sys.modules["torch.distributed.tensor"].DTensor.from_local(
+        shard, like.device_mesh, like.placements, run_check=False, shape=like.shape, stride=stride
+    )
