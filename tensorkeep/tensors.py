@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,7 +19,7 @@ MAX_RANK = 64
 GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class TensorInfo:
     """A tensor's dtype name and shape.
 
@@ -29,6 +30,12 @@ class TensorInfo:
     dtype: str
     shape: tuple[int, ...]
     tf_dtype: str | None = None
+    if TYPE_CHECKING:  # They are asked for so often that they are kept, but they are no fields.
+        #: The number of elements.
+        size: int = field(init=False)
+        #: Bytes an element and in all, or None for strings and variants.
+        itemsize: int | None = field(init=False)
+        nbytes: int | None = field(init=False)
 
     def __post_init__(self) -> None:
         if self.dtype not in dtypes.ITEM_SIZES and self.dtype not in dtypes.VARIABLE_LENGTH:
@@ -40,24 +47,14 @@ class TensorInfo:
             raise InvalidArgumentError(f"rank {len(shape)} is above the limit of {MAX_RANK}")
         if not all(type(side) is int and 0 <= side < 2**63 for side in shape):
             raise InvalidArgumentError(f"{shape!r} is not a shape")
-        object.__setattr__(self, "shape", shape)
-
-    @property
-    def size(self) -> int:
-        """The number of elements."""
-        return math.prod(self.shape)
-
-    @property
-    def itemsize(self) -> int | None:
-        """Bytes an element, or None for strings and variants."""
-        return dtypes.ITEM_SIZES.get(self.dtype)
-
-    @property
-    def nbytes(self) -> int | None:
-        """Bytes in all, or None for strings and variants."""
-        itemsize = self.itemsize
-        return None if itemsize is None else itemsize * self.size
+        size, itemsize = math.prod(shape), dtypes.ITEM_SIZES.get(self.dtype)
+        nbytes = None if itemsize is None else itemsize * size
+        vars(self).update(shape=shape, size=size, itemsize=itemsize, nbytes=nbytes)
 
     @property
     def numpy_dtype(self) -> np.dtype[Any]:
         return dtypes.numpy_dtype(self.dtype)
+
+
+#: The same, made and checked once for all the tensors that are alike. The shape must be a tuple.
+shared_info = lru_cache(maxsize=4096)(TensorInfo)

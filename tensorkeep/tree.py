@@ -237,6 +237,8 @@ class _Builder:
         if tag == "tensor":
             return self._tensors[body]
         if tag in _MAPPINGS:
+            if not self._outline and (keys := _only_tensors(body)):
+                return _MAPPINGS[tag]({name: self._tensors[key] for name, key in keys})
             items = {self.build(name, depth): self.build(child, depth) for name, child in body}
             return _MAPPINGS[tag](items)
         if tag in _SEQUENCES:
@@ -261,6 +263,15 @@ class _Builder:
             case "bytes":
                 return base64.b64decode(body, validate=True)
         raise ValueError(f"{tag!r} is not a known kind of node")
+
+
+def _only_tensors(items: Skeleton) -> list[tuple[str, str]] | None:
+    """Return the names and keys of a dict that is all plain tensors, as most large ones are."""
+    try:
+        found = [(n, child["tensor"]) for n, child in items if type(n) is str and len(child) == 1]
+    except (KeyError, TypeError):
+        return None
+    return found if len(found) == len(items) else None
 
 
 def _named_tuple_class(module: str, name: str, fields: tuple[str, ...]) -> Any:
@@ -292,8 +303,8 @@ def _typed_strings(array: Array, dtype: str) -> Array:
     return np.array(items, dtype).reshape(array.shape)
 
 
-def _leaves(skeleton: Skeleton) -> Iterator[tuple[Path, str, Skeleton]]:
-    """Give the path, the tag and the node of every leaf."""
+def _leaves(skeleton: Skeleton, keys: list[str]) -> Iterator[tuple[Path, str, Skeleton]]:
+    """Give the path, the tag and the node of each leaf. Plain tensors may only join `keys`."""
     pending: list[tuple[Skeleton, Path]] = [(skeleton, ())]
     for node, path in pending:
         ((tag, body),) = node.items() if isinstance(node, dict) else (("", node),)
@@ -301,6 +312,8 @@ def _leaves(skeleton: Skeleton) -> Iterator[tuple[Path, str, Skeleton]]:
             raise ValueError("its tree is nested too deep")
         if tag in _SEQUENCES:
             pending.extend((child, (*path, i)) for i, child in enumerate(body))
+        elif tag in _MAPPINGS and len(path) < MAX_DEPTH and (found := _only_tensors(body)):
+            keys += [key for _, key in found]
         elif tag in _MAPPINGS or tag == "named_tuple":
             items = body["items"] if tag == "named_tuple" else body
             pending.extend((child, (*path, unflatten(name, {}))) for name, child in items)
@@ -310,7 +323,7 @@ def _leaves(skeleton: Skeleton) -> Iterator[tuple[Path, str, Skeleton]]:
 
 def other_leaves(skeleton: Skeleton) -> dict[str, Skeleton]:
     """Return the leaves that are not tensors, which only a tree can hold, by key."""
-    found = ((path, node) for path, tag, node in _leaves(skeleton) if tag not in _TENSOR_TAGS)
+    found = ((path, node) for path, tag, node in _leaves(skeleton, []) if tag not in _TENSOR_TAGS)
     return {key_of(path): node for path, node in found}
 
 
@@ -355,8 +368,11 @@ def flat_dict(keys: Iterable[str], others: Mapping[str, Skeleton]) -> Skeleton:
 
 def check_skeleton(skeleton: Skeleton, keys: Container[str]) -> None:
     """Raise if a skeleton from a file is malformed, or needs a tensor that is not in `keys`."""
-    for _, tag, node in _leaves(skeleton):
-        if tag not in _TENSOR_TAGS:
+    needed: list[str] = []
+    for _, tag, node in _leaves(skeleton, needed):
+        if tag in _TENSOR_TAGS:
+            needed.append(node[tag][0] if tag == "strings" else node[tag])
+        else:
             unflatten(node, {})
-        elif (key := node[tag][0] if tag == "strings" else node[tag]) not in keys:
-            raise ValueError(f"its tree needs {key!r}, which is not among its tensors")
+    if absent := [key for key in needed if key not in keys]:
+        raise ValueError(f"its tree needs {absent[0]!r}, which is not among its tensors")

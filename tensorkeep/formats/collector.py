@@ -1,4 +1,6 @@
-"""Keep the garbage collector off fsspec's thread while h5py may be waiting for that thread.
+"""Pause the garbage collector: while a large index is built, and while h5py waits for fsspec.
+
+An index is many small containers and no cycles, over which the collector would pass many times.
 
 h5py holds a global lock while it reads a file object. Should a collection on the thread that serves
 the read free any h5py object, that would wait for the same lock, for ever.

@@ -25,7 +25,7 @@ from tensorkeep.tensors import TensorInfo
 from tensorkeep.text import quoted
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # Not frozen, which would treble the cost of making one.
 class ReadItem:
     """Put `region` of the tensor `key` into `out`, which has its shape and dtype."""
 
@@ -137,6 +137,11 @@ class Reader(ABC):
         """Return `region` of the tensor (all of it by default), in `out` or in a new array."""
         return self.fill([self.item(key, region, out)])[0]
 
+    def load(self, executor: Executor) -> dict[str, Array]:
+        """Return every tensor, in memory that is the caller's own."""
+        values = self.fill([self.item(key) for key in self.tensors], executor)
+        return dict(zip(self.tensors, values, strict=True))
+
     def borrow(self, keys: Sequence[str]) -> list[Array]:
         """Return whole tensors, in any strides and byte order, for a caller that only looks."""
         return self.fill([self.item(key) for key in keys])
@@ -171,7 +176,7 @@ def filling(region: Region, items: Sequence[ReadItem]) -> Iterator[Array]:
 def scatter(values: Array, region: Region, items: Iterable[ReadItem]) -> None:
     """Copy `values`, which hold `region`, into each of `items` that wants some of them."""
     for item in items:
-        if item.region == region:
+        if item.region is region or item.region == region:
             item.out[...] = values
         elif (shared := region.intersect(item.region)) is not None:
             shared.view(item.out, item.region)[...] = shared.view(values, region)

@@ -96,7 +96,11 @@ class Member:
         """Where the member's bytes begin in the archive."""
         offset = self._entry.header_offset
         magic, name, extra = _LOCAL_HEADER.unpack(self._file.read(offset, _LOCAL_HEADER.size))
-        if magic != MAGICS[0]:
+        # No checksum covers a name, but it is stored twice.
+        own = self._entry.orig_filename.encode(
+            "utf-8" if self._entry.flag_bits & 0x800 else "cp437"
+        )
+        if magic != MAGICS[0] or self._file.read(offset + _LOCAL_HEADER.size, name) != own:
             raise damage(self.path, f"the header of its member {self.name!r} is damaged")
         return int(offset + _LOCAL_HEADER.size + name + extra)
 

@@ -348,3 +348,17 @@ def test_keras_models_made_in_different_orders_run_in_the_same_one():
     source = written(layers, "keras2", "own")
     assert not outcome(source, written(layers, "keras3", "automatic")).open
     assert not outcome(source, written(layers, "torch", "numbered")).matches
+
+
+def test_a_matrix_with_no_role_is_not_taken_for_its_mirror_image():
+    up, down = normal(4, 9), normal(9, 4)
+    answer = reader({"fc1/kernel": up, "fc2/kernel": down}, framework="tensorflow")
+    assert not outcome(reader({"first": up, "second": down}), answer).matches
+    assert not outcome(reader({"first": up}), reader({"fc.weight": up.T})).open
+
+
+def test_the_keys_of_keras_3_are_known_in_a_graph_too(tmp_path):
+    path = case("keras3-sharded").path
+    tk.convert(path, tmp_path / "objects", keys="objects")
+    tk.convert(tmp_path / "objects", tmp_path / "back", like=path)
+    assert_same(tk.load(tmp_path / "back"), tk.load(path))

@@ -15,18 +15,18 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from tensorkeep import dtypes
 from tensorkeep.errors import InvalidArgumentError, UnsupportedFormatError
 from tensorkeep.formats.checksums import crc32c
+from tensorkeep.formats.collector import collection_paused
 from tensorkeep.formats.index import Index
 from tensorkeep.formats.native import arrays
 from tensorkeep.formats.native.arrays import ZarrArray
 from tensorkeep.formats.reader import damage
 from tensorkeep.formats.storage import Storage
 from tensorkeep.regions import Region, covers, find_overlap
-from tensorkeep.tensors import TensorInfo
+from tensorkeep.tensors import TensorInfo, shared_info
 from tensorkeep.tree import check_skeleton
 
 VERSION = 1
@@ -38,6 +38,7 @@ ARRAY_NAME = re.compile(r"[0-9]{1,20}(-[0-9]{1,20})?")
 LENGTH_BYTES = 8
 
 _ENVELOPE_BYTES = len(MAGIC) + len('XXXXXXXX",')
+_AS_WRITTEN = re.compile(f'"version":{VERSION},"folder":"({FOLDER_NAME.pattern})",'.encode())
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,8 +48,7 @@ class StoredArray:
     chunk_checksums: tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class Packed:
+class Packed(NamedTuple):
     """A tensor stored as a span of a byte array."""
 
     array: str
@@ -113,7 +113,7 @@ def _tensor_json(key: str, info: TensorInfo, location: Location) -> dict[str, An
     if info.tf_dtype:
         entry["tf_dtype"] = info.tf_dtype
     if isinstance(location, Packed):
-        entry["packed"] = [location.array, location.offset, location.nbytes, location.checksum]
+        entry["packed"] = location
     else:
         entry["pieces"] = [{"array": p.array, "start": p.region.start} for p in location]
     return entry
@@ -130,7 +130,7 @@ def _array_json(stored: StoredArray) -> dict[str, Any]:
     }
 
 
-def _document(storage: Storage, path: str) -> dict[str, Any]:
+def _checked_bytes(storage: Storage, path: str) -> bytes:
     try:
         if (storage.size(path) or 0) > MAX_BYTES:
             raise damage(path, "the manifest is over the limit of 1 GiB")
@@ -139,6 +139,10 @@ def _document(storage: Storage, path: str) -> dict[str, Any]:
         raise damage(path, "the manifest is missing or cut short") from error
     if data[:_ENVELOPE_BYTES] != _envelope(data[_ENVELOPE_BYTES:]):
         raise damage(path, "the manifest fails its checksum, so it is damaged or was edited")
+    return data
+
+
+def _document(data: bytes, path: str) -> dict[str, Any]:
     try:
         document: dict[str, Any] = json.loads(data)
     except (ValueError, RecursionError) as error:
@@ -155,21 +159,33 @@ def _document(storage: Storage, path: str) -> dict[str, Any]:
 
 
 def folder_of(storage: Storage, path: str) -> str:
-    return str(_document(storage, path)["folder"])
+    data = _checked_bytes(storage, path)
+    if start := _AS_WRITTEN.match(data, _ENVELOPE_BYTES):  # Then the rest need not be parsed.
+        return start[1].decode()
+    return str(_document(data, path)["folder"])
 
 
 def read(storage: Storage, path: str) -> Manifest:
-    document = _document(storage, path)
+    data = _checked_bytes(storage, path)
+    with collection_paused():
+        return _parse(_document(data, path), path)
+
+
+def _parse(document: dict[str, Any], path: str) -> Manifest:
     key = None
     try:
         stored = {name: _array(name, entry) for name, entry in document["arrays"].items()}
         tensors, locations = dict[str, TensorInfo](), dict[str, Location]()
+        zarrs = (each.array for each in stored.values())
+        packs = {a.name: a.shape[0] for a in zarrs if a.dtype == "uint8" and len(a.shape) == 1}
         for entry in document["tensors"]:
             key = entry["key"]
-            _require(type(key) is str and key not in tensors, "a key is repeated or is not text")
-            tensors[key] = info = TensorInfo(entry["dtype"], entry["shape"], entry.get("tf_dtype"))
+            if type(key) is not str or key in tensors:
+                raise ValueError("a key is repeated or is not text")
+            info = shared_info(entry["dtype"], tuple(entry["shape"]), entry.get("tf_dtype"))
+            tensors[key] = info
             if "packed" in entry:
-                locations[key] = _packed(Packed(*entry["packed"]), info, stored)
+                locations[key] = _packed(entry["packed"], info, packs)
             else:
                 locations[key] = _pieces(entry["pieces"], info, stored)
         key = None
@@ -206,16 +222,15 @@ def _array(name: str, entry: Any) -> StoredArray:
     return StoredArray(array, entry["metadata_crc32c"], checksums)
 
 
-def _packed(packed: Packed, info: TensorInfo, stored: Mapping[str, StoredArray]) -> Packed:
-    array = stored[packed.array].array
-    _numbers((packed.offset, packed.nbytes))
-    _require(array.dtype == "uint8" and len(array.shape) == 1, "a pack is not an array of bytes")
-    _require(packed.offset + packed.nbytes <= array.shape[0], "a tensor lies outside its pack")
-    if info.dtype in dtypes.VARIABLE_LENGTH:
-        _require(packed.nbytes >= LENGTH_BYTES * info.size, "a tensor has too few bytes")
-    else:
-        _require(packed.nbytes == info.nbytes, "a tensor's size does not fit its shape")
-    return packed
+def _packed(entry: Any, info: TensorInfo, packs: Mapping[str, int]) -> Packed:
+    array, offset, nbytes, _ = entry
+    if type(offset) is not int or type(nbytes) is not int or offset < 0:
+        raise ValueError("a number is out of range")
+    if array not in packs or offset + nbytes > packs[array]:
+        raise ValueError("a tensor lies outside its pack, or that is not an array of bytes")
+    if nbytes != info.nbytes and (info.itemsize or nbytes < LENGTH_BYTES * info.size):
+        raise ValueError("a tensor's size does not fit its shape")
+    return tuple.__new__(Packed, entry)
 
 
 def _pieces(entries: Any, info: TensorInfo, stored: Mapping[str, StoredArray]) -> tuple[Piece, ...]:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 
 import numpy as np
 
-from tensorkeep.dtypes import Array, byte_view
+from tensorkeep.dtypes import Array, byte_view, numpy_dtype
 from tensorkeep.errors import CorruptCheckpointError
-from tensorkeep.executor import Task
+from tensorkeep.executor import Executor, Task
 from tensorkeep.formats.checksums import crc32c
 from tensorkeep.formats.native import folders, manifest, packing
 from tensorkeep.formats.native.arrays import METADATA_FILE, ZarrArray
@@ -23,6 +23,7 @@ from tensorkeep.formats.storage import Storage
 from tensorkeep.regions import BLOCK_BYTES, Region, Shape, is_prefix
 
 _MAX_METADATA_BYTES = 64 << 20
+_CROWD = 200
 
 
 class NativeReader(Reader):
@@ -37,8 +38,11 @@ class NativeReader(Reader):
         """From each array's name to the keys that are stored in it."""
         users = defaultdict(list)
         for key, location in self._manifest.locations.items():
-            for part in [location] if isinstance(location, Packed) else location:
-                users[part.array].append(key)
+            if isinstance(location, Packed):
+                users[location.array].append(key)
+            else:
+                for piece in location:
+                    users[piece.array].append(key)
         return users
 
     def _array(self, name: str) -> ZarrArray:
@@ -91,6 +95,31 @@ class NativeReader(Reader):
         for name, members in by_pack.items():
             nbytes = sum(packed.nbytes for packed, _ in members)
             yield Task.of(partial(self._unpack, name, members), nbytes, self._array(name).shape[0])
+
+    def load(self, executor: Executor) -> dict[str, Array]:
+        """The tensors of a crowded pack stay in its memory: copies would take most of the time."""
+        found: dict[str, Array] = {}
+        crowded = [name for name, keys in self._users.items() if len(keys) >= _CROWD]
+        tasks = (Task.of(partial(self._view_pack, name, found)) for name in crowded)
+        executor.run(tasks, waiting=self.threads)
+        items = [self.item(key) for key in self.tensors if key not in found]
+        found.update(zip((item.key for item in items), self.fill(items, executor), strict=True))
+        return {key: found[key] for key in self.tensors}
+
+    def _view_pack(self, name: str, found: dict[str, Array]) -> None:
+        """Leave strings, tied tensors and damage to the usual path."""
+        array, tensors, locations = self._array(name), self.tensors, self._manifest.locations
+        if array.grid != (1,):
+            return
+        with suppress(CorruptCheckpointError):
+            data, end = self._read_pack(name).obj, 0
+            for key in self._users[name]:
+                info, packed = tensors[key], locations[key]
+                if info.nbytes and isinstance(packed, Packed) and packed.offset >= end:
+                    found[key] = np.ndarray(
+                        info.shape, numpy_dtype(info.dtype), data, packed.offset
+                    )
+                    end = packed.offset + packed.nbytes
 
     def _fill(self, array: ZarrArray, cell: Shape, region: Region, items: list[ReadItem]) -> None:
         keys = list({item.key: None for item in items})

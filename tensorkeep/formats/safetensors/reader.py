@@ -14,7 +14,7 @@ from tensorkeep.formats.index import Index, Origin
 from tensorkeep.formats.reader import Reader, damage
 from tensorkeep.formats.sources import PinnedFile
 from tensorkeep.formats.spans import Span, SpanReader
-from tensorkeep.tensors import TensorInfo
+from tensorkeep.tensors import TensorInfo, shared_info
 from tensorkeep.text import is_utf8, quoted
 
 METADATA = "__metadata__"
@@ -116,7 +116,7 @@ def _tensors(
             if code not in DTYPES:
                 unknown[key] = code
                 continue
-            tensors[key] = info = TensorInfo(DTYPES[code], shape)
+            tensors[key] = info = shared_info(DTYPES[code], tuple(shape))
             if {type(low), type(high), type(shape)} != {int, list} or high - low != info.nbytes:
                 raise ValueError(f"the bytes {low}:{high} cannot be {code} of shape {shape}")
         except (ValueError, LookupError, TypeError) as error:

@@ -35,6 +35,7 @@ class Conventions:
     def __init__(self, layers: Sequence[Layer], framework: str | None) -> None:
         self._framework = framework
         self._votes: dict[tuple[object, ...], set[bool]] = defaultdict(set)
+        self._shapes = {shape_of(item) for layer in layers for item in layer.tensors.values()}
         self._attention: dict[tuple[str, ...], Layer] = {}
         for layer in layers:
             if (shown := _shown_by_bias(layer)) is not None:
@@ -116,7 +117,9 @@ class Conventions:
             yield from self._kernel_readings(layer)
         elif len(roles) == 1 and len(shape_of(item := next(iter(layer.tensors.values())))) > 1:
             yield [self._alone(layer, min(roles), item)]
-            if roles == {""}:
+            if roles == {""} and (
+                len(shape_of(item)) > 2 or shape_of(item)[::-1] not in self._shapes
+            ):
                 yield from self._kernel_readings(replace(layer, tensors={"kernel": item}))
         if len(roles) > 1:
             yield from _norms(layer)
@@ -175,6 +178,7 @@ class Conventions:
             is_table = role == "table" or "embedding" in layer.words
             part = Part.of(item, permute("transpose", 1, 0))  # As torch's, which may be either.
             traits = frozenset({"table"} if is_table else {"unoriented"})
+            traits |= {"mirrored"} if shape[::-1] in self._shapes else set()
             return Unit(layer, "matrix", shape, {"kernel": part}, traits=traits)
         squeezed = _squeezed(shape)
         if len(squeezed) == 1:

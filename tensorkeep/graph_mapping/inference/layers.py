@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tensorkeep.graph_mapping import drafts
@@ -279,11 +279,9 @@ def _keras_3_roles(kind: str, shapes: Sequence[Shape]) -> Sequence[str] | None:
     return None
 
 
-def _keras_3_layers(items: Sequence[Item], evidence: Evidence) -> Iterator[Layer]:
+def _keras_3_layers(items: Mapping[Item, re.Match[str]], evidence: Evidence) -> Iterator[Layer]:
     groups = defaultdict(list)
-    for item in items:
-        match = KERAS_3_KEY.fullmatch(item.key)
-        assert match is not None
+    for item, match in items.items():
         groups[match[1] or ""].append((int(match[2]), item))
     for group, numbered in groups.items():
         path = tuple(filter(None, group.split("/")))
@@ -306,9 +304,9 @@ def _keras_3_layers(items: Sequence[Item], evidence: Evidence) -> Iterator[Layer
 
 
 def layers_of(items: Sequence[Item], table: Table, evidence: Evidence) -> list[Layer]:
-    numbered = {item for item in items if item.node is None and KERAS_3_KEY.fullmatch(item.key)}
+    numbered = {i: m for i in items if (m := KERAS_3_KEY.fullmatch(i.called))}
     layers = [
-        *_keras_3_layers([item for item in items if item in numbered], evidence),
+        *_keras_3_layers(numbered, evidence),
         *_named_layers([item for item in items if item not in numbered], table, evidence),
     ]
     counters = [layer.labels.get("counter") for layer in layers]

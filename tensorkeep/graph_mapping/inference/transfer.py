@@ -38,7 +38,8 @@ def obstacle(source: Unit, target: Unit, name: str) -> str:
     if "unoriented" in traits and not _is_table(source, target):
         is_alike = "unoriented" not in one_sided and source.layer.spelling == target.layer.spelling
         has_no_role = "" in source.layer.tensors | target.layer.tensors
-        if not is_alike and not (has_no_role and len(set(target.shape)) > 1):
+        # The shape of a matrix with no role tells, unless its side also has that shape reversed.
+        if not is_alike and (not has_no_role or "mirrored" in traits):
             return "nothing shows which of the kernel's axes is its input"
     if "transposed" in traits and "flax" in one_sided:
         return "Flax flips a transposed convolution's window, unless transpose_kernel was set"
