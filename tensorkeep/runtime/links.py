@@ -29,6 +29,7 @@ from tensorkeep.executor import Limits, current_limits, limited
 from tensorkeep.runtime.failures import arisen_in, portable
 
 _T = TypeVar("_T")
+LOOPBACK = "127.0.0.1"
 _HANDLER = "tensorkeep"
 _ALIVE, _READY, _STOP = "alive", "ready", "stop"
 #: How long a call that was told to stop is waited for.
@@ -68,6 +69,7 @@ def endpoint(address: str) -> tuple[str, str, int]:
         raise InvalidArgumentError(f"{address}: Dask's settings require TLS. Write it as tls://.")
     if protocol == "tls" and not security.tls_ca_file:
         raise InvalidArgumentError(f"{address} needs Dask's distributed.comm.tls settings.")
+    host = LOOPBACK if host == "localhost" else host  # Both ends must take it for the same.
     return protocol or ("tls" if secure else "tcp"), host, int(port)
 
 
@@ -96,9 +98,11 @@ def _start(work: Coroutine[Any, Any, _T]) -> concurrent.futures.Future[_T]:
 
 
 def _unreachable(name: str, error: BaseException) -> LostError:
+    # Dask's text begins with an object's repr.
+    cause = str(error.__cause__ or error).rpartition(">: ")[2] or "it did not answer in time"
     return LostError(
-        f"{name} cannot be reached: {error.__cause__ or error}. Check that it is running, and that "
-        "both ends have the same TLS settings."
+        f"{name} cannot be reached: {cause}. Check that it is running, and that both ends have the "
+        "same TLS settings."
     )
 
 
@@ -195,14 +199,14 @@ class _Line:
         try:
             greeting = dask().core.send_recv(comm, op="run", function=pickle.dumps(_install))
             reply = await asyncio.wait_for(greeting, self._patience)
-            if reply.get("result") is not True:
+            if not (reply and reply.get("result")):
                 raise ValueError("it is not a worker")
             await comm.write({"op": _HANDLER, "reply": False})
         except Exception as error:
             comm.abort()
             raise LostError(
                 f"{self._name} does not answer as a Dask worker that has tensorkeep installed "
-                f"({error!r:.200}). Start it with `tensorkeep task`."
+                f"({str(error) or 'no answer':.200}). Start it with `tensorkeep task`."
             ) from None
         self._comm, self._listener = comm, asyncio.create_task(self._listen(comm))
 

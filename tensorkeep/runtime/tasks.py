@@ -21,19 +21,20 @@ from typing import Any, Self
 from tensorkeep.errors import FailedPreconditionError, InvalidArgumentError, InvalidTypeError
 from tensorkeep.runtime import checks, links, settings
 from tensorkeep.runtime.cluster import ClusterConfig
-from tensorkeep.runtime.links import dask, endpoint
+from tensorkeep.runtime.links import LOOPBACK, dask, endpoint
 
-_LOOPBACK = "127.0.0.1"
 #: Dask always starts an HTTP server. This one is on loopback, and has no pages.
 _NO_PAGES = {f"distributed.{each}.http.routes": () for each in ("scheduler", "worker")}
-_NO_DASHBOARD = {"dashboard": False, "dashboard_address": f"{_LOOPBACK}:0"}
+_NO_DASHBOARD = {"dashboard": False, "dashboard_address": f"{LOOPBACK}:0"}
+_START_SECONDS = 120
+_LOG = logging.getLogger("distributed")
 _CHILD = "from tensorkeep.runtime.tasks import _child; _child()"
 
 
 def _prepare(memory_limit: float | None) -> None:
     dask()
     dask("dask.config").set(_NO_PAGES)
-    logging.getLogger("distributed").setLevel(logging.ERROR)
+    _LOG.setLevel(logging.ERROR)
     if memory_limit is not None:
         share = settings.LogicalDeviceConfiguration(memory_limit)
         settings.PROCESS.logical[settings.CPU] = [share]
@@ -45,7 +46,7 @@ def _scheduler(protocol: str, host: str) -> Any:
 
 def _worker(scheduler: str, protocol: str, host: str, port: int, **options: Any) -> Any:
     # With a limit Dask would pause the worker, for memory that it cannot spill.
-    options |= {"memory_limit": 0, **_NO_DASHBOARD}
+    options |= {"memory_limit": 0, "death_timeout": _START_SECONDS, **_NO_DASHBOARD}
     return dask().Worker(scheduler, protocol=protocol, host=host, port=port, **options)
 
 
@@ -68,7 +69,7 @@ def serve_task(
     """Be one task, until interrupted. Without `scheduler`, the job's first task runs one."""
     address, name = cluster.task_address(job, index), f"/job:{job}/task:{index}"
     protocol, known_as, port = endpoint(address)
-    bound = host or (_LOOPBACK if known_as == "localhost" else known_as)
+    bound = host or known_as
     if host is None and not _is_loopback(bound):
         raise InvalidArgumentError(
             f"{name} is at {address}, which is not on loopback. A task runs any code that it is "
@@ -76,12 +77,13 @@ def serve_task(
         )
     first = cluster.task_indices(job)[0]
     _prepare(memory_limit)
+    _LOG.setLevel(logging.CRITICAL)  # A failure to start is reported below, with no traceback.
 
     async def main() -> None:
         async with AsyncExitStack() as servers:
             if scheduler is not None:
                 found = "{}://{}:{}".format(*endpoint(scheduler))
-                await links.ask(found, "worker", op="identity")  # A worker would wait for ever.
+                await links.ask(found, "worker", op="identity")  # This fails sooner, and says why.
             elif index == first:
                 own = await servers.enter_async_context(_scheduler(protocol, bound))
                 found = f"{protocol}://{known_as}:{own.port}"
@@ -90,6 +92,7 @@ def serve_task(
             contact = f"{protocol}://{known_as}:{port}" if host else None
             worker = _worker(found, protocol, bound, port, name=name, contact_address=contact)
             await servers.enter_async_context(worker)
+            _LOG.setLevel(logging.ERROR)
             tell(f"{name} is listening at {worker.listen_address}. Its scheduler is {found}.")
             await worker.finished()
 
@@ -132,7 +135,7 @@ class LocalCluster:
         limit = memory_limit
         if memory_limit is not None:
             limit = checks.number("memory_limit", memory_limit, zero=False)
-        protocol, _, _ = endpoint(f"{_LOOPBACK}:0")
+        protocol, _, _ = endpoint(f"{LOOPBACK}:0")
         self._children: list[subprocess.Popen[str]] = []
         self._stop = weakref.finalize(self, _stop, self._children, os.getpid())
         try:
@@ -213,9 +216,9 @@ def _child() -> None:
 
     async def main() -> None:
         if task:
-            server = await _worker(task[0], protocol, _LOOPBACK, 0, name=task[1])
+            server = await _worker(task[0], protocol, LOOPBACK, 0, name=task[1])
         else:
-            server = await _scheduler(protocol, _LOOPBACK)
+            server = await _scheduler(protocol, LOOPBACK)
         print(server.address, flush=True)
         os.dup2(2, 1)  # Nobody reads the pipe from now on.
         await server.finished()

@@ -1,7 +1,6 @@
 """Keep the processes of a test on loopback, and note any attempt to leave it."""
 
 import os
-import socket
 import sys
 
 #: urllib3 tries the second when it is imported.
@@ -20,12 +19,6 @@ def guard(event, arguments):
             print(event, host or "everywhere", file=file)
         if host not in HOSTS:
             raise PermissionError(f"{host!r} is not loopback")
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 sys.addaudithook(guard)

@@ -18,6 +18,7 @@ import tensorkeep as tk
 from tensorkeep.formats import Storage
 from tensorkeep.formats.native.writer import _GrowingArray
 from tensorkeep.runtime import links
+from tests import servers
 from tests.interop import loopback
 from tests.support import (
     DATA,
@@ -44,6 +45,9 @@ def only_loopback(tmp_path_factory):
         patch.syspath_prepend(folder)
         patch.setenv("PYTHONPATH", os.pathsep.join([str(folder), str(ROOT)]))
         patch.setenv("LOOPBACK_LOG", str(folder / "log"))
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"):
+            patch.setenv(name, os.devnull)
         yield
     events = set((folder / "log").read_text().splitlines())
     assert {event.split()[1] for event in events} <= loopback.HOSTS
@@ -317,6 +321,20 @@ def test_workers_read_every_format(cluster, tmp_path):
             assert_tensors(tmp_path / each.folder.name, each.expected["tensors"])
 
 
+def test_tasks_reach_an_object_store_themselves(cluster, tmp_path):
+    import s3fs
+
+    with servers.minio(tmp_path) as port, session(cluster) as sess:
+        options = servers.s3_options(port)
+        s3fs.S3FileSystem(**options).mkdir("bucket")
+        tk.convert(TF1.path, "s3://bucket/a", scheduler=cluster.scheduler, storage_options=options)
+        variables, saver = tf1_variables(2, axis=0), tk.Saver(storage_options=options)
+        saver.restore(sess, "s3://bucket/a")
+        assert_tf1(sess.run(variables))
+        saver.save(sess, "s3://bucket/a")
+        assert_tf1(tk.load("s3://bucket/a", storage_options=options))
+
+
 def test_the_example_runs(tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
@@ -337,7 +355,7 @@ def test_the_command_starts_tasks_with_tls(tmp_path):
     variables = {
         "DASK_" + k.upper().replace(".", "__").replace("-", "_"): v for k, v in tls.items()
     }
-    jobs = {"ps": {index: f"127.0.0.1:{loopback.free_port()}" for index in (3, 7)}}
+    jobs = {"ps": {index: f"127.0.0.1:{servers.free_port()}" for index in (3, 7)}}
     tasks = []
     try:
         for index in (7, 3):

@@ -11,7 +11,7 @@ import pytest
 
 import tensorkeep as tk
 from tests.interop import ranks
-from tests.interop.loopback import free_port
+from tests.servers import free_port
 from tests.support import ROOT, assert_same
 
 

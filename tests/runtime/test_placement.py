@@ -1,5 +1,6 @@
 import copy
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -218,3 +219,23 @@ def test_a_backend_that_copies_needs_room_for_its_largest_variable(tmp_path, mon
         with pytest.raises(tk.ResourceExhaustedError, match="GPU:0"):
             tk.Saver().restore(sess, tmp_path)
         assert not w.numpy().any()
+
+
+@pytest.mark.parametrize("name", ["model", "model.ckpt"])
+def test_a_save_fetches_from_a_gpu_as_it_goes(tmp_path, monkeypatch, small_blocks, name):
+    gpus, copies, most = TwoGpus(monkeypatch), [], []
+
+    def get(held):
+        copy = held[1].copy()
+        copies.append(weakref.ref(copy))
+        most.append(sum(each() is not None for each in copies))
+        return copy
+
+    gpus.get, values = get, np.arange(600.0)
+    with tk.Session(config=tk.SessionConfig(inter_op_parallelism_threads=-1)) as sess:
+        tk.PartitionedVariable(values, name="parts", parts=6, devices=["/gpu:0", "/gpu:1"])
+        for number in range(6):
+            tk.Variable(values, name=f"whole{number}", device="/gpu:0")
+        saved = tk.load(tk.Saver().save(sess, tmp_path / name))
+    assert (len(copies), max(most) <= 2) == (12, True)
+    assert [each.tolist() for each in saved.values()] == [values.tolist()] * 7
