@@ -36,6 +36,19 @@ def _exponent(first: float, second: float) -> int | None:
     return n if fits else None
 
 
+def _other_exponent(first: float, second: float) -> int | None:
+    """Return n if just one pair of round betas has these as its n-th powers."""
+    found = set()
+    for beta in (
+        (0.9, 0.95, 0.98, 0.99, 0.999) if min(first, second) > _SMALLEST and second < 1 else ()
+    ):
+        exact = math.log(second) / math.log(np.float32(beta))
+        if (n := round(exact)) and abs(exact - n) < 0.01:
+            implied = float(np.float32(round(first ** (1 / n), 2)))
+            found |= {n} if math.isclose(implied**n, first, rel_tol=1e-4) else set()
+    return found.pop() if len(found) == 1 else None
+
+
 def adam_step(*inputs: Value) -> Value:
     """From beta1_power, beta2_power and, if there is one, global_step.
 
@@ -48,11 +61,11 @@ def adam_step(*inputs: Value) -> Value:
         n = _exponent(float(first), float(second))
         if step is not None and (n is None or (float(first) < _SMALLEST and step > 0)):
             return np.array(step, np.int64)
-        if n is None:
+        if (n := n or _other_exponent(float(first), float(second))) is None:
             keys = [each.key for value in inputs for each in stored_in(value)]
             raise RuleError(
                 f"Adam's step does not follow from {keys[0]!r} and {keys[1]!r}: its betas were "
-                "not 0.9 and 0.999, or the powers have underflowed. Nothing was written. Give the "
+                "not round numbers, or the powers have underflowed. Nothing was written. Give the "
                 "step with a fill rule whose value is full([], STEP, 'int64').",
                 keys=keys,
             )

@@ -28,6 +28,14 @@ _KERAS = (
 )
 _KERAS_SLOTS = "m|v|vhat|momentum|rms|mg|accumulator|linear|accum_grad|accum_var"
 _KERAS_SCALARS = "iter|iterations?|learning_rate|decay|beta_1|beta_2|momentum|rho|momentum_cache"
+_KERAS_3_LISTS = {
+    "_model_variables_moving_average": AVERAGE,
+    "_momentums": "momentum",
+    "momentums": "momentum",
+    "_velocities": "velocity",
+    "_velocity_hats": "velocity_hat",
+    "_average_gradients": "average_gradient",
+}
 #: The usual top-level keys of optimizer state in a tree.
 _TREE = re.compile(r"(optimizers?|optimizer_state(_dict)?|optimizer_weights|opt_state)(/|\Z)")
 
@@ -71,7 +79,9 @@ def _slot(name: str, shapes: Mapping[str, Shape]) -> State | None:
         optimizer, slot = "Adam 0", last[-1]
     elif match := re.fullmatch(rf"({_KERAS})/(.+)/({_KERAS_SLOTS})", name):
         optimizer, stem, slot = match.groups()
-    elif match := re.fullmatch(rf"({_KERAS})/({_KERAS_SLOTS}|velocity|{AVERAGE})/(.+)", name):
+    elif match := re.fullmatch(
+        rf"({_KERAS})/({_KERAS_SLOTS}|velocity|average_gradient|{AVERAGE})/(.+)", name
+    ):
         optimizer, slot, stem = match.groups()
     else:
         return None
@@ -109,9 +119,10 @@ def is_own_state(optimizer: DraftNode, edge: str) -> bool:
     return re.fullmatch(rf"{_KERAS_SCALARS}|beta[12]_power|epsilon", edge) is not None
 
 
-def listed_averages(root: DraftNode) -> Iterator[tuple[DraftNode, DraftNode]]:
-    """Give each average and its variable from Keras 3's two parallel lists."""
+def parallel_slots(root: DraftNode) -> Iterator[tuple[DraftNode, DraftNode, str]]:
+    """Give each slot with its variable and its name, from the parallel lists of Keras 3."""
     for node in edge_paths(root):
-        averages = node.children.get("_model_variables_moving_average", DraftNode()).children
         variables = node.children.get("_trainable_variables", DraftNode()).children
-        yield from ((averages[edge], variables[edge]) for edge in averages if edge in variables)
+        for edge, name in _KERAS_3_LISTS.items() if variables else ():
+            slots = node.children.get(edge, DraftNode()).children
+            yield from ((slots[n], variables[n], name) for n in slots if n in variables)

@@ -42,7 +42,7 @@ def link_slots(table: Table) -> None:
     if table.root is not None:
         items = _by_node(table)
         links |= _listed_slots(table.root, items)
-        pairs = [(a, v, optimizers.AVERAGE) for a, v in optimizers.listed_averages(table.root)]
+        pairs = list(optimizers.parallel_slots(table.root))
         for holder in drafts.edge_paths(table.root):
             pairs += [(slot, variable, name) for (variable, name), slot in holder.slots.items()]
         links |= {items[s]: (items[v], name) for s, v, name in pairs if s in items and v in items}

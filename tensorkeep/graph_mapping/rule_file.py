@@ -35,6 +35,8 @@ def parse_rules(data: bytes, path: str) -> list[Rule]:
             path=path,
         ) from error
     tables = document.pop("rule", None)
+    if not document and tables is None and "\n# [[rule]]" in text:
+        return []  # As `map` writes it when every key is open.
     if document or not tables or not isinstance(tables, list):
         found = f"{quoted(document)} is not understood" if document else "it has no rules"
         raise RuleError(f"{path}: {found}. Begin each rule with the line [[rule]].", path=path)

@@ -16,6 +16,7 @@ from tensorkeep.graph_mapping.table import Item, Recipe
 from tensorkeep.graph_mapping.values import Stored, Value
 from tensorkeep.text import counted, nearest_hint, quoted
 
+_UNLINKED = "nothing shows which state of which variable it is"
 _FRESH = "bookkeeping with no source"
 
 
@@ -146,10 +147,14 @@ class _Mapper:
         self._take_equal({item: sure(item) for item in items})
         self._weights = found = weights.infer(source, template, self._recipes)
         paired = {item for pair in found.pairs for item in pair.targets[0].items}
+        # If equal keys hold some kernels the other way round, the square ones are in question too.
+        is_turned = any(self._is_turned(item, found) for item in items)
         for item in items:
-            pinned = self._recipes.get(item)
             if item in self._ruled or item in self._doubts:
                 continue
+            if is_turned and item in paired and (item in found.recipes or item in found.doubts):
+                self._recipes.pop(item, None)
+            pinned = self._recipes.get(item)
             if pinned is None and item in found.recipes:
                 self._recipes[item] = found.recipes[item]
             elif item in found.doubts and (pinned is None or item not in paired):
@@ -163,6 +168,13 @@ class _Mapper:
                 tied = replace(self._recipes[filled], reason=f"tied to {filled.key!r}")
                 self._recipes.update((item, tied) for item in tie if item not in self._recipes)
         self._warnings += weights.warnings(found.pairs, source, template)
+
+    def _is_turned(self, item: Item, found: weights.Weights) -> bool:
+        pinned, derived = self._recipes.get(item), found.recipes.get(item)
+        if pinned is None or derived is None or derived.build is None or item in self._ruled:
+            return False
+        is_own = pinned.items[0] not in self._source.renamed and item in found.with_bias
+        return is_own and bool(self._misfit(item, pinned)) and not self._misfit(item, derived)
 
     def _is_same_model(self, items: list[Item]) -> bool:
         """Tell whether the two agree in every key, name and order."""
@@ -279,7 +291,8 @@ class _Mapper:
                     self._recipes[item] = Recipe((), _FRESH)
                 elif source.state & source.present:
                     self._doubts[item] = Doubt(
-                        result or "nothing shows which state of which variable it is"
+                        result
+                        or ("no one optimizer's slots were carried" if is_scalar else _UNLINKED)
                     )
         self._take_equal(
             {i: self._equal[i] for i in template.table.items if i.owner and i not in template.state}

@@ -68,7 +68,7 @@ class MapReport:
         for key, why in self.open.items():
             yield f"OPEN: {why}."
             for value in self.candidates.get(key, ()):
-                yield "    " + "  ".join(fill_rule(key, value))
+                yield _inline(key, value)
         yield from (f"Unused: {key}" for key in self.unused)
         yield from (f"Warning: {text}" for text in self.warnings)
         yield (
@@ -114,7 +114,7 @@ class Mapped:
             lines.append(mismatch.message)
             shown += key in report.candidates
             for value in report.candidates.get(key, ()) if shown <= _MAX_RULES_SHOWN else ():
-                lines.append("    " + "  ".join(fill_rule(key, value)))
+                lines.append(_inline(key, value))
         missing = any(each.kind == "missing" for each in refused.values())
         spare = f"\nUnused in the source: {quoted(report.unused, 20)}." if report.unused else ""
         raise (MissingVariablesError if missing else MismatchError)(
@@ -126,6 +126,10 @@ class Mapped:
             path=report.source,
             mismatches=refused.values(),
         )
+
+
+def _inline(key: str, value: str) -> str:
+    return f"    rule = [{{ {', '.join(fill_rule(key, value)[1:])} }}]"
 
 
 def _side(reader: Reader) -> Side:

@@ -213,7 +213,7 @@ def test_tied_weights_stay_tied():
 
 
 def test_variables_with_no_names_make_layers():
-    layers = squares(*"ab")
+    layers = squares(*"ab") + model(("dense", (4, 2), "c"))
     values = [value for layer in layers for value in layer.values.values()]
     arrays = {"Variable" + f"_{n}" * bool(n): value for n, value in enumerate(values)}
     assert not outcome(reader(arrays, framework="tensorflow"), written(layers, "torch", "own")).open
@@ -362,3 +362,42 @@ def test_the_keys_of_keras_3_are_known_in_a_graph_too(tmp_path):
     tk.convert(path, tmp_path / "objects", keys="objects")
     tk.convert(tmp_path / "objects", tmp_path / "back", like=path)
     assert_same(tk.load(tmp_path / "back"), tk.load(path))
+
+
+def test_a_norm_goes_with_its_convolution():
+    def block(window):
+        return model(("conv", (window, window, 4, 4), f"c{window}"), ("batch", (4,), f"n{window}"))
+
+    shortcut, main = block(1), block(3)
+    source = written(shortcut + main, "keras2", "automatic")
+    assert not outcome(source, written(main + shortcut, "torch", "listed")).open
+
+
+def test_equal_keys_that_have_shifted_are_not_taken():
+    layers = squares("fc1", "fc2", "fc3")
+    source = written(layers, "torch", "own")
+    layers[0].name, layers[1].name, layers[2].name = "fc_in", "fc1", "fc2"
+    assert not outcome(source, written(layers, "torch", "own")).open
+
+
+def test_equal_keys_that_lie_the_other_way_round_turn_the_square_ones_too():
+    arrays = {"up.weight": normal(4, 8), "up.bias": normal(8), "mix.weight": normal(4, 4)}
+    arrays["mix.bias"] = normal(4)
+    turned = {key: value.T for key, value in arrays.items()}
+    assert not outcome(reader(arrays), reader(turned)).open
+
+
+def test_the_order_within_a_nested_model_of_keras_2_proves_nothing():
+    layers = squares("stem", "neck")
+    frozen_last = {f"body/{x.name}/{r}:0": v for x in layers[::-1] for r, v in x.values.items()}
+    names = dict.fromkeys(frozen_last, "body")
+    source = reader(frozen_last, framework="keras", order=tuple(names), layer_names=names)
+    assert not outcome(source, written(layers, "torch", "listed")).matches
+
+
+def test_a_recurrent_layer_that_reads_a_flattened_map_is_open():
+    conv, kernel, recurrent = normal(3, 3, 1, 4), normal(32, 20), normal(5, 20)
+    source = {"conv/kernel": conv, "lstm/kernel": kernel, "lstm/recurrent_kernel": recurrent}
+    answer = {"conv.weight": conv.transpose(3, 2, 0, 1), "rnn.weight_ih_l0": kernel.T}
+    report = outcome(reader(source), reader(answer | {"rnn.weight_hh_l0": recurrent.T}))
+    assert list(report.open) == ["rnn.weight_ih_l0"]

@@ -68,7 +68,9 @@ class Conventions:
         """A square kernel is taken to lie as the other kernels do, if they all agree."""
         if (shown := _shown_by_bias(layer)) is not None:
             return shown
-        for like in ((layer.spelling, _own_words(layer)), (layer.spelling,)):
+        likes = [(layer.spelling, _own_words(layer)), (layer.spelling,)]
+        may_be_a_table = "bias" not in layer.tensors and self._usual(layer)
+        for like in likes[:1] if may_be_a_table else likes:
             if votes := self._votes.get(like):
                 return next(iter(votes)) if len(votes) == 1 else None
         # A bare matrix is used as its author's own code pleases.
@@ -120,7 +122,8 @@ class Conventions:
             if roles == {""} and (
                 len(shape_of(item)) > 2 or shape_of(item)[::-1] not in self._shapes
             ):
-                yield from self._kernel_readings(replace(layer, tensors={"kernel": item}))
+                for reading in self._kernel_readings(replace(layer, tensors={"kernel": item})):
+                    yield [replace(unit, layer=layer) for unit in reading]
         if len(roles) > 1:
             yield from _norms(layer)
 
@@ -337,8 +340,15 @@ def _conv(layer: Layer, role: str, outputs_first: bool, is_flax: bool = False) -
     if unit.detail[0] not in (0, *unit.shape[-2:]) and not outputs_first:
         return []
     unit.channels_first = outputs_first
-    is_named = re.search(r"transpose|deconv|up_?conv|conv_?t\b|tconv", layer.kind)
-    is_transposed = is_named or unit.detail[0] not in (0, unit.shape[-1])
+    is_named: object = re.search(r"transpose|deconv|up_?conv|conv_?t\b|tconv", layer.kind)
+    # Flax's does not show in its shape if it keeps the channels, so less is enough for a doubt.
+    if (
+        is_flax
+        and stored[-1] == stored[-2]
+        and not re.fullmatch(r"conv_\d+", layer.kind.split("/")[-1])
+    ):
+        is_named = is_named or re.search(r"(\b|_)up", layer.kind) or stored[0] % 2 == 0
+    is_transposed = bool(is_named) or unit.detail[0] not in (0, unit.shape[-1])
     unit.traits = frozenset(["transposed"] * bool(is_transposed) + ["flax"] * is_flax)
     return [unit]
 
@@ -378,15 +388,23 @@ def _norms(layer: Layer) -> Iterator[Reading]:
 def choose(ours: Sequence[Readings], theirs: Sequence[Readings]) -> tuple[list[Unit], list[Unit]]:
     """Take for each layer of the two sides its first reading that the other side can match."""
 
-    def pick(
-        side: Sequence[Readings], usual: Sequence[Reading], other: Iterable[Unit]
-    ) -> list[Unit]:
-        known, units = {unit.signature for unit in other}, []
-        for rest, first in zip(side, usual, strict=True):
-            fitting = (r for r in chain([first], rest) if all(u.signature in known for u in r))
-            units += next(fitting, first)
-        return units
+    def fits(reading: Reading, known: set[object]) -> bool:
+        return all(unit.signature in known for unit in reading)
 
-    first = list(map(next, ours)), list(map(next, theirs))
-    chosen = pick(ours, first[0], chain(*first[1]))
-    return chosen, pick(theirs, first[1], chosen)
+    def signatures(readings: Iterable[Reading]) -> set[object]:
+        return {unit.signature for reading in readings for unit in reading}
+
+    first, second = list(map(next, ours)), list(map(next, theirs))
+    known = signatures(first)
+    options = [
+        [r] if fits(r, known) else [r, *rest] for r, rest in zip(second, theirs, strict=True)
+    ]
+    # A tensor with no role may also stand for part of a layer that nothing else fits.
+    usual, any_way = signatures(second), signatures(chain(*options))
+    chosen = []
+    for reading, rest in zip(first, ours, strict=True):
+        known = any_way if "" in reading[0].layer.tensors else usual
+        chosen.append(next((r for r in chain([reading], rest) if fits(r, known)), reading))
+    known = signatures(chosen)
+    picked = (next((r for r in each if fits(r, known)), each[0]) for each in options)
+    return list(chain(*chosen)), list(chain(*picked))

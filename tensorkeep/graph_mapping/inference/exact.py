@@ -115,24 +115,29 @@ class Numbering:
             return False
         is_torch = "." in text.rpartition("/")[2]  # There people type every name.
         for scope, part in _steps(text):
-            ours, theirs = (side.get(scope, {}).get(_stem(part), set()) for side in self._sides)
-            if len(ours) != len(theirs):
-                is_shifted = not (ours < theirs or theirs < ours)
-            else:
-                is_shifted = ours != theirs
+            ours, theirs = self._siblings(scope, part)
             is_leaf = text.endswith(part) and not part.startswith("Variable")
-            is_chosen = is_leaf or (is_torch and ours == theirs)
-            if is_shifted or (words.is_automatic(part) and not is_chosen):
+            if (ours and ours != theirs) or (
+                words.is_automatic(part) and not (is_leaf or is_torch)
+            ):
                 return False
         return True
 
     def is_unchanged(self, text: str) -> bool:
-        """Tell whether every scope in which `text` has an automatic name holds the same names."""
-        return all(
-            self._sides[0].get(scope) == self._sides[1].get(scope)
-            for scope, part in _steps(text)
-            if words.is_automatic(part) or _POSITIONAL.search(f"{'/'.join(scope[-1:])}/{part}/")
-        )
+        """A weaker test, for models that differ: a series that a person numbered may be longer."""
+        is_torch = "." in text.rpartition("/")[2]
+        for scope, part in _steps(text):
+            ours, theirs = self._siblings(scope, part)
+            is_automatic = words.is_automatic(part) and not (is_torch and ours == theirs)
+            if is_automatic or _POSITIONAL.search(f"{'/'.join(scope[-1:])}/{part}/"):
+                if self._sides[0].get(scope) != self._sides[1].get(scope):
+                    return False
+            elif not (ours <= theirs or theirs <= ours):
+                return False
+        return True
+
+    def _siblings(self, scope: tuple[str, ...], part: str) -> list[set[str]]:
+        return [side.get(scope, {}).get(_stem(part), set()) for side in self._sides]
 
 
 def _stem(part: str) -> str:

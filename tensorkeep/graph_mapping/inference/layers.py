@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tensorkeep.graph_mapping import drafts
 from tensorkeep.graph_mapping.drafts import DraftNode
@@ -58,6 +58,8 @@ class Layer:
     #: Its class in snake case, or failing that its name.
     kind: str = ""
     words: frozenset[str] = field(default_factory=frozenset)
+    #: The last part of its "path" and of its "name", where a person chose that.
+    chosen: dict[str, tuple[object, ...]] = field(default_factory=dict)
 
 
 def shape_of(item: Item) -> Shape:
@@ -166,7 +168,10 @@ def _pair_unnamed(found: dict[tuple[str, ...], dict[str, _Place]]) -> None:
         pairs = list(zip(shapes[::2], shapes[1::2], strict=False))
         if len(scopes) % 2 == 0 and all(len(w) > 1 and b in (w[-1:], w[:1]) for w, b in pairs):
             for kernel, bias in zip(scopes[::2], scopes[1::2], strict=True):
-                found[kernel] = {"kernel": found[kernel][""], "bias": found.pop(bias)[""]}
+                found[kernel] = {
+                    "kernel": replace(found[kernel][""], spelling=""),
+                    "bias": found.pop(bias)[""],
+                }
 
 
 def _graph_positions(table: Table) -> dict[DraftNode, Label]:
@@ -196,6 +201,15 @@ def _counter(name: Sequence[str]) -> Label:
         if words.is_automatic(part) and not part.startswith(("sequential", "functional")):
             return words.label_of(name[at:])
     return ()
+
+
+def _chosen(path: Sequence[str], name: Sequence[str]) -> dict[str, tuple[object, ...]]:
+    last = {"path": "".join(path[-1:]), "name": "".join(name[-1:])}
+    return {
+        channel: tuple(token[:2] for token in words.label_of([part]))
+        for channel, part in last.items()
+        if re.search(r"[^\W\d_]", part) and not words.is_automatic(part)
+    }
 
 
 def _configured(name: Sequence[str], evidence: Evidence) -> tuple[Label, str]:
@@ -235,25 +249,17 @@ def _named_layers(items: Sequence[Item], table: Table, evidence: Evidence) -> It
             scope,
             ".weight" if dotted else main.spelling,
             kind or "/".join(name[-2:] or scope[-1:]).lower(),
+            chosen=_chosen(scope, name),
         )
 
 
 def _stored_ranks(evidence: Evidence) -> dict[str, Label]:
-    """Keras 2 lists a nested model's frozen layers last, which shows if they follow statistics."""
-    seen, after_statistics, shuffled = set[str](), set[str](), set[str]()
-    for key in evidence.order:
-        outer, (scope, _, leaf) = evidence.layer_names.get(key, ""), key.rpartition("/")
-        if outer and outer in after_statistics and scope not in seen:
-            shuffled.add(outer)
-        if leaf.startswith("moving_") and scope in seen:
-            after_statistics.add(outer)
-        seen.add(scope)
+    """Keras 2 lists a nested model's frozen layers last, so the order within one proves nothing."""
     first: dict[str, int] = {}
-    ranks = {}
-    for rank, key in enumerate(evidence.order):
-        outer = evidence.layer_names.get(key, "")
-        ranks[key] = words.ranked(first.setdefault(outer, rank) if outer in shuffled else rank)
-    return ranks
+    return {
+        key: words.ranked(first.setdefault(evidence.layer_names.get(key, key), rank))
+        for rank, key in enumerate(evidence.order)
+    }
 
 
 def _keras_3_roles(kind: str, shapes: Sequence[Shape]) -> Sequence[str] | None:
@@ -296,7 +302,14 @@ def _keras_3_layers(items: Mapping[Item, re.Match[str]], evidence: Evidence) -> 
         variables = [item for _, item in sorted(numbered, key=lambda pair: pair[0])]
         roles = _keras_3_roles(kind, list(map(shape_of, variables)))
         if roles is not None:
-            yield Layer(dict(zip(roles, variables, strict=False)), labels, path, "kernel", kind)
+            yield Layer(
+                dict(zip(roles, variables, strict=False)),
+                labels,
+                path,
+                "kernel",
+                kind,
+                chosen=_chosen(path, name),
+            )
             continue
         for number, item in enumerate(variables):
             own = {k: v + words.ranked(number) * bool(v) for k, v in labels.items()}
@@ -327,4 +340,5 @@ def rename(layer: Layer, channel: str, text: str) -> None:
     kept = ("stored", "path", "name") if is_graph else ("stored",)
     layer.labels = {k: v for k, v in layer.labels.items() if k in kept}
     layer.labels[channel] = words.label_of(scope)
+    layer.chosen = _chosen(scope, ())
     layer.words = words.telling_words(layer.labels.get(k, ()) for k in ("path", "name"))

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tensorkeep.graph_mapping.inference import matching
-from tensorkeep.graph_mapping.inference.matching import Group
+from tensorkeep.graph_mapping.inference.groups import Group
 from tensorkeep.graph_mapping.inference.parts import Unit
 
 
@@ -75,8 +75,8 @@ def _ends(convs: Sequence[_Link]) -> tuple[set[int], set[int]]:
 def _readers(
     links: Sequence[_Link], last: set[int], order: list[_Link] | None
 ) -> Iterator[tuple[_Link, int]]:
-    """Give the dense layers that may read a flattened map, with its channels."""
-    dense = [link for link in links if link.kind == "dense"]
+    """Give the layers that may read a flattened map, with its channels."""
+    dense = [link for link in links if link.kind not in ("conv", "table")]
     made = Counter(link.outputs for link in links if link.kind != "conv")
     made.update(2 * link.outputs for link in links if link.kind in ("lstm", "gru", "rnn"))
     every = {link.outputs for link in links if link.kind == "conv"}
@@ -95,16 +95,21 @@ def _readers(
                 found.append((link, previous.outputs))
         elif not explained and not (previous and link.inputs in every) and channels(link):
             found.append((link, channels(link)))
-    if not found and not order and not any(x.inputs in last for x in links if x.kind != "conv"):
+    is_read = any(link.inputs % count == 0 for link, count in found)
+    if not is_read and not any(x.inputs in last for x in dense):
         # Something must read the last map, so a width that seemed explained is a coincidence.
         fitting = [x for x in dense if any(1 < c < x.inputs and x.inputs % c == 0 for c in last)]
-        first = _in_order(fitting) if fitting else None
-        found = [(link, channels(link)) for link in (first[:1] if first else fitting)]
+        first = _in_order(fitting) if fitting and not order else None
+        found += [(link, channels(link)) for link in (first[:1] if first else fitting)]
     widths = {link.inputs: count for link, count in found}
     yield from found
     for link in dense:  # Further heads on the same map.
         previous = before.get(link)
-        if link.inputs in widths and previous and previous.outputs != link.inputs:
+        if (
+            link.inputs in widths
+            and previous
+            and (previous.outputs != link.inputs or link.kind != "dense")
+        ):
             yield link, widths[link.inputs]
 
 

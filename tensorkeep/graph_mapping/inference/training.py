@@ -55,32 +55,35 @@ def link_numbered(
 
 
 def _ranks(units: Sequence[Unit], partners: Mapping[Unit, Unit]) -> dict[Unit, int] | None:
-    if len(units) == 1:
-        return {units[0]: 0}
-    for stand_in, channel in (
-        (None, "stored"),
-        (None, "path"),
-        (partners, "stored"),
-        (None, "counter"),
-    ):
-        known = {u: u if stand_in is None else stand_in.get(u) for u in units}
-        labels = {u: each.labels.get(channel, ()) if each else () for u, each in known.items()}
-        order = []
-        for run in words.in_order(units, labels.__getitem__):
-            is_one_layer = len({unit.layer.path[:-1] for unit in run}) == 1
-            if len(run) > 1 and (
-                not is_one_layer
-                or len({unit.tag for unit in run}) < len(run)
-                or not all(u.tag for u in run)
-            ):
-                break
-            order += sorted(run, key=lambda unit: (*_WITHIN_LAYER, unit.tag).index(unit.tag))
-        else:
-            return {unit: rank for rank, unit in enumerate(order)}
-    found = (
-        matching.total_order([partners[u] for u in units]) if set(units) <= set(partners) else None
-    )
-    return (found and {u: found.index(partners[u]) for u in units}) or None
+    """Put units in the order of their model's variables, if anything shows it."""
+    if ranks := _by_labels({unit: unit.labels.get("stored", ()) for unit in units}):
+        return ranks
+    if not all("layers" in unit.layer.path for unit in units):  # Those are attributes' names.
+        return _by_labels({unit: unit.labels.get("counter", ()) for unit in units})
+    if ranks := _by_labels({unit: unit.labels["path"] for unit in units}):
+        return ranks
+    # The file orders only the layers of one class. The other model may, if it agrees with that.
+    if not set(units) <= set(partners):
+        return None
+    ranks = _by_labels({unit: partners[unit].labels.get("stored", ()) for unit in units})
+    order = matching.total_order([partners[unit] for unit in units]) or []
+    if not (ranks := ranks or {partners[unit]: rank for rank, unit in enumerate(order)}):
+        return None
+    classes = defaultdict(list)
+    for unit in sorted(units, key=ranks.__getitem__):
+        path = unit.labels["path"]
+        classes[tuple(token.word for token in path)].append([token.numbers for token in path])
+    return ranks if all(found == sorted(found) for found in classes.values()) else None
+
+
+def _by_labels(labels: Mapping[Unit, words.Label]) -> dict[Unit, int] | None:
+    order = []
+    for run in words.in_order(list(labels), labels.__getitem__):
+        tags, scopes = {unit.tag for unit in run} - {""}, {unit.layer.path[:-1] for unit in run}
+        if len(run) > 1 and (len(tags) < len(run) or len(scopes) > 1):
+            return None
+        order += sorted(run, key=lambda unit: (*_WITHIN_LAYER, unit.tag).index(unit.tag))
+    return {unit: rank for rank, unit in enumerate(order)}
 
 
 @dataclass(frozen=True)
@@ -135,7 +138,7 @@ class Training:
             ):
                 yield slot, Recipe((), "TensorFlow 1 keeps this slot even with no momentum")
             else:
-                yield slot, f"the source has no one {meaning!r} for {recipe.items[0].key!r}"
+                yield slot, f"{recipe.items[0].key!r} has no slot {meaning!r}, or has several"
         if not meanings and not target.unlinked:
             givers = {
                 each: None
@@ -179,11 +182,18 @@ class Training:
 
         return Recipe(items if to_keras else (*items, rate), reason, convert)
 
+    def _shares_slots(self) -> bool:
+        """TensorFlow 1 numbers slots for each variable, but powers for each optimizer."""
+        powers = sum(_POWERS[0] in item.key for item in self._source.state)
+        return powers > sum(
+            bool(o.slots and _POWERS[0] in o.scalars) for o in self._source.optimizers
+        )
+
     def _warn(self, text: str) -> None:
         if text not in self.warnings:
             self.warnings.append(text)
 
-    def _scalars(self, giver: Optimizer, target: Optimizer) -> Iterator[tuple[Item, Recipe]]:
+    def _scalars(self, giver: Optimizer, target: Optimizer) -> Iterator[tuple[Item, Recipe | str]]:
         theirs = {
             name: item for name, item in giver.scalars.items() if item in self._source.present
         }
@@ -192,11 +202,13 @@ class Training:
             reason = f"the optimizer's {name}"
             if name in theirs and (name == STEP or giver.family() == target.family()):
                 yield item, counted_as(item, theirs[name], reason)
+            elif name == STEP and set(_POWERS) <= set(theirs) and self._shares_slots():
+                yield item, "the source has several Adams, and does not say whose powers are whose"
             elif name == STEP and set(_POWERS) <= set(theirs):
                 inputs = (*(theirs[each] for each in _POWERS), *filter(None, [counter]))
                 yield item, _step_from_powers(item, inputs, reason)
                 if counter is None:
-                    self._warn("With no global_step, Adam's step assumes a beta2 of 0.999.")
+                    self._warn("With no global_step, Adam's step is worked out from its powers.")
             elif name == STEP and counter is not None:
                 yield item, counted_as(item, counter, reason)
             elif name == STEP:

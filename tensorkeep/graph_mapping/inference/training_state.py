@@ -16,6 +16,8 @@ STEP = "step"
 _NAME = re.compile(
     r"((?i:adamax|nadam|adam|rmsprop|sgd|adagrad|adadelta|ftrl|lion|lamb|adafactor)|Momentum)[wW]?(_\d+)?"
 )
+#: Stands in for the scope that an optimizer's state lacks if it was built before training.
+_UNNAMED = "Ftrl_0/"
 _SLOT_NAMES = {
     "adam": {"momentum": "m", "velocity": "v", "velocity_hat": "vhat"},
     "sgd": {"m": "momentum"},
@@ -105,6 +107,8 @@ def _by_name(table: Table, evidence: Evidence) -> Iterator[Optimizer]:
         if evidence.framework == "keras" and re.search(r":[0-9]+\Z", name):
             layer = evidence.layer_names.get(name, "optimizer_weights")
             name = name.rpartition(":")[0].partition(layer + "/")[2]
+            if layer == "optimizer_weights" and not _NAME.search(name):
+                name = _UNNAMED + name
         names[name] = item
     shapes = {name: item.value.info.shape for name, item in names.items() if item.value}
     states = optimizers.states_by_name(shapes)
@@ -117,13 +121,14 @@ def _by_name(table: Table, evidence: Evidence) -> Iterator[Optimizer]:
         optimizer = found[tree[0] if tree else state.optimizer if state else ""]
         if state is not None:
             optimizer.add(item, state.name, names.get(state.variable or ""))
-            optimizer.learn_name(state.optimizer)
+            optimizer.learn_name(state.optimizer if not name.startswith(_UNNAMED) else "")
         elif numbered and tree and numbered[1] == tree[0]:
             optimizer.add(item, {"0": STEP, "1": "learning_rate"}.get(numbered[2], ""), None)
-            optimizer.learn_name(evidence.layer_names.get(tree[0], ""))
+            if not re.search(r'"use_ema": ?true', evidence.config):  # Averages look like slots.
+                optimizer.learn_name(evidence.layer_names.get(tree[0], ""))
             optimizer.is_numbered = True
         else:
-            optimizer.add(item, name if name == "iteration" else "", None)
+            optimizer.add(item, "", None)
     for optimizer in found.values():
         if optimizer.is_numbered:
             optimizer.unlinked.sort(key=lambda item: int(item.key.rpartition("/")[2]))

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from tensorkeep.graph_mapping.inference import conventions, matching, spatial, transfer
-from tensorkeep.graph_mapping.inference.matching import Group
+from tensorkeep.graph_mapping.inference.groups import Group
 from tensorkeep.graph_mapping.inference.parts import Unit
 from tensorkeep.graph_mapping.inference.sides import Side
 from tensorkeep.graph_mapping.inference.transfer import Share
@@ -34,6 +35,11 @@ class Weights:
     sources: list[Unit] = field(default_factory=list)
     targets: list[Unit] = field(default_factory=list)
     pairs: list[Group] = field(default_factory=list)
+
+    @cached_property
+    def with_bias(self) -> set[Item]:
+        """The template's tensors in dense layers, whose bias shows how the kernel lies."""
+        return {item for unit in self.targets if unit.kind == "dense" for item in unit.items}
 
     @property
     def partners(self) -> dict[Unit, Unit]:
@@ -144,6 +150,7 @@ def _doubt(
         why = group.doubt or f"nothing tells {count} layers of its shape apart"
         if not group.doubt and not group.is_balanced:
             why = f"the source has {count} of its shape for the template's {len(group.targets)}"
+            why += " (--include chooses among copies)" if count > len(group.targets) else ""
     elif name not in group.sources[0].parts:
         return None
     elif name in getattr(flattened.get(target), "axes", ()):
@@ -180,6 +187,8 @@ def warnings(pairs: Sequence[Group], source: Side, template: Side) -> Iterator[s
             f"{counted(len(by_order), 'layer')} of like shapes were paired by their order. Check "
             "that both models list them alike, above all where branches run side by side."
         )
+    if spellings[0] == spellings[1] == {".weight"}:
+        return
     if "norm" in kinds and foreign:
         yield "Make each norm's epsilon equal: the default is 1e-3 in Keras, and 1e-5 in torch."
     if "conv" in kinds and crossing:
