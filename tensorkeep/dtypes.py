@@ -123,4 +123,6 @@ def stored_bytes(array: Array) -> memoryview:
     """Return the elements in C order and little-endian, copying only if they are not already."""
     if not array.dtype.isnative:
         array = swapped(array)
+    elif array.dtype.isbuiltin == 1 and array.flags.c_contiguous and array.size:
+        return array.data.cast("B")
     return byte_view(np.ascontiguousarray(array))

@@ -74,6 +74,15 @@ def flatten(
     return skeleton, flattener.tensors
 
 
+def is_plain(tree: object, depth: int = 0) -> bool:
+    """Tell whether a tree is only containers, values and NumPy's own arrays and scalars."""
+    if not is_container(tree):
+        return type(tree) is np.ndarray or isinstance(tree, np.generic) or is_value(tree)
+    children: Any = tree.values() if isinstance(tree, dict) else tree
+    rest = [child for child in children if type(child) is not np.ndarray]
+    return depth < MAX_DEPTH and all(is_plain(child, depth + 1) for child in rest)
+
+
 def flatten_values(tree: object, *, where: str) -> Skeleton:
     """Return the skeleton of a tree that has no tensors, such as the user's metadata."""
     flattener = _Flattener(with_tensors=False)
@@ -121,9 +130,20 @@ class _Flattener:
         self._ancestors.remove(id(node))
         return skeleton
 
-    def _items(self, items: Iterable[tuple[Any, object]], path: Path) -> list[Skeleton]:
-        pairs = []
+    def _items(self, items: Iterable[tuple[Any, Any]], path: Path) -> list[Skeleton]:
+        pairs: list[Skeleton] = []
+        prefix, paths, tensors = key_of((*path, "")), self._paths, self.tensors
         for name, child in items:
+            # What `visit` would do for the usual leaf, at a fifth of the cost.
+            is_usual = type(child) is np.ndarray and type(name) is str and self._with_tensors
+            if (
+                is_usual
+                and child.dtype.char in "?bBhHiIlLefd"
+                and (key := prefix + name) not in paths
+            ):
+                paths[key], tensors[key] = (*path, name), child
+                pairs.append([name, {"tensor": key}])
+                continue
             if isinstance(name, np.integer | np.str_):
                 name = name.item()
             if type(name) is str or type(name) is int:

@@ -11,8 +11,9 @@ def crc32c(data: Bytes, running: int = 0) -> int:
     """Return the checksum of `data`, carrying on from the checksum of what came before it."""
     if not len(data):
         return running
-    # The library releases the GIL only for memory that is read-only.
-    checksum: int = google_crc32c.extend(running, memoryview(data).toreadonly())
+    # The library releases the GIL only for memory that is read-only, which small runs do not repay.
+    view = data if len(data) < 1 << 16 else memoryview(data).toreadonly()
+    checksum: int = google_crc32c.extend(running, view)
     return checksum
 
 

@@ -22,43 +22,58 @@ Parts = Sequence[Part]
 class MemoryReader(Reader):
     """Lends the arrays to the writer without a copy, unless a region spans several parts.
 
-    A tensor that is on a device is given as a function, or as a function for each part.
+    A tensor that is on a device is given as a function, or as a function for each part. Those
+    in `arrays` are whole and at hand, and need no `parts`.
     """
 
-    def __init__(self, index: Index, parts: Mapping[str, Parts | Callable[[], Array]]) -> None:
+    def __init__(
+        self,
+        index: Index,
+        parts: Mapping[str, Parts | Callable[[], Array]],
+        arrays: Mapping[str, Array] | None = None,
+    ) -> None:
         super().__init__("memory", "<memory>", index)
+        self._arrays = arrays or {}
         self._parts: dict[str, Parts] = {
             key: [(Region.whole(index.tensors[key].shape), found)] if callable(found) else found
             for key, found in parts.items()
             if key in index.tensors
         }
 
+    def _parts_of(self, key: str) -> Parts:
+        array = self._arrays.get(key)
+        return self._parts[key] if array is None else [(Region.whole(array.shape), array)]
+
     def nbytes(self, key: str) -> int:
         if (nbytes := self.tensors[key].nbytes) is not None:
             return nbytes
-        return sum(a.nbytes + sum(map(len, a.flat)) for _, a in map(_fetched, self._parts[key]))
+        return sum(a.nbytes + sum(map(len, a.flat)) for _, a in map(_fetched, self._parts_of(key)))
 
     def is_sequential(self, key: str) -> bool:
-        return any(callable(values) for _, values in self._parts[key])
+        return any(callable(values) for _, values in self._parts_of(key))
 
     def held_bytes(self, key: str) -> int:
-        lazy = sum(region.size for region, values in self._parts[key] if callable(values))
+        if key in self._arrays:
+            return 0
+        lazy = sum(region.size for region, values in self._parts_of(key) if callable(values))
         return lazy and self.nbytes(key) * lazy // self.tensors[key].size
 
     def read_tasks(self, items: Sequence[ReadItem]) -> Iterable[Task]:
         for item in items:
             held = self.held_bytes(item.key)
-            yield from (Task.of(partial(_fill, p, item), 0, held) for p in self._parts[item.key])
+            yield from (Task.of(partial(_fill, p, item), 0, held) for p in self._parts_of(item.key))
 
     def borrow(self, keys: Sequence[str]) -> list[Array]:
         return [
-            _lend([*map(_fetched, self._parts[key])], Region.whole(self.tensors[key].shape))
+            self._arrays[key]
+            if key in self._arrays
+            else _lend([*map(_fetched, self._parts_of(key))], Region.whole(self.tensors[key].shape))
             for key in keys
         ]
 
     def stream(self, key: str, regions: Sequence[Region]) -> Iterator[Array]:
         """A part is fetched when a region meets it, and kept for as long as the next ones do."""
-        parts, held = self._parts[key], dict[int, tuple[Region, Array]]()
+        parts, held = self._parts_of(key), dict[int, tuple[Region, Array]]()
         for wanted in regions:
             meeting = [n for n, (region, _) in enumerate(parts) if region.intersect(wanted)] or [0]
             held = {n: held[n] for n in meeting if n in held}

@@ -31,7 +31,7 @@ class WriteOptions:
         return self.shards.get((key, piece), 0)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # Not frozen, which would treble the cost of making one.
 class Block:
     """The `values` of one region of one tensor, in any strides and byte order."""
 
@@ -62,7 +62,11 @@ class Writer(ABC):
             inside = all(piece.fits(shape) for piece in pieces)
             if not inside or find_overlap(pieces) or not covers(pieces, Region.whole(shape)):
                 raise self._invalid(key, f"has parts that do not make up its shape {shape}")
-        self._pending = {key: set(self.regions(key)) for key in index.tensors}
+        # A list finds its one region by identity, which is much quicker than hashing it.
+        self._pending: dict[str, set[Region] | list[Region]] = {
+            key: set(found) if len(found := self.regions(key)) > 1 else [*found]
+            for key in index.tensors
+        }
 
     @abstractmethod
     def _write(self, blocks: Sequence[Block]) -> None: ...
@@ -76,7 +80,7 @@ class Writer(ABC):
 
     def pieces(self, key: str) -> Sequence[Region]:
         """Return the parts in which the tensor is stored."""
-        declared = [piece for piece in self.options.pieces.get(key, ()) if piece.size]
+        declared = key in self.options.pieces and [p for p in self.options.pieces[key] if p.size]
         return declared or [Region.whole(self.index.tensors[key].shape)]
 
     def runs(self, key: str) -> Sequence[Sequence[Region]]:
@@ -84,7 +88,8 @@ class Writer(ABC):
         return [piece.slabs(self.index.tensors[key].itemsize) for piece in self.pieces(key)]
 
     def regions(self, key: str) -> Sequence[Region]:
-        return [region for run in self.runs(key) for region in run]
+        runs = self.runs(key)
+        return runs[0] if len(runs) == 1 else [region for run in runs for region in run]
 
     def write(self, blocks: Sequence[Block]) -> None:
         """Store `blocks`, keeping no reference to them. Small tensors are best given together."""

@@ -22,8 +22,9 @@ from tensorkeep.saver.derived import DerivedReader, other_leaves, reader_of, tab
 from tensorkeep.saver.mapping import MapReport, plan_mapping
 from tensorkeep.saver.opened import read_graph
 from tensorkeep.saver.places import Place, Reopener
+from tensorkeep.saver.remains import open_remains
 from tensorkeep.saver.rule_sources import Rules, rules_of
-from tensorkeep.saver.transfer import Target, announce, copy, write_options
+from tensorkeep.saver.transfer import Target, announce, batched, copy, one_by_one, write_options
 from tensorkeep.saver.verification import damaged_keys
 from tensorkeep.tensors import GRAPH_KEY, TensorInfo
 from tensorkeep.text import quoted
@@ -98,8 +99,13 @@ def convert(
         target_storage_options = storage_options
     destination = Target.at(target, format, options, target_storage_options)
     with ExitStack() as stack:
-        opened = stack.enter_context(closing(open_reader(source, storage_options)))
-        skipped = damaged_keys(opened, Executor(progress=progress)) if skip_damaged else {}
+        lost, skipped = dict[str, str](), dict[str, str]()
+        if skip_damaged:
+            opened, errors = open_remains(source, storage_options, stack)
+            lost = {key: error.problem for error in errors for key in error.keys}
+            skipped = damaged_keys(opened, Executor(progress=progress))
+        else:
+            opened = stack.enter_context(closing(open_reader(source, storage_options)))
         inputs = [opened]
         if like is not None:
             inputs.append(stack.enter_context(closing(open_reader(like, storage_options))))
@@ -113,7 +119,8 @@ def convert(
             destination.check(reader.index)
         else:
             if scheduler is None:
-                written = copy(reader, destination, Executor(progress=progress))
+                planner = one_by_one if skip_damaged else batched
+                written = copy(reader, destination, Executor(progress=progress), planner)
             else:
                 places = (Place(each, storage_options) for each in (source, like) if each)
                 again = list(map(Reopener.of, inputs, places))
@@ -124,7 +131,7 @@ def convert(
                 )
             announce(destination)
             destination = replace(destination, path=written)
-    return replace(_report(whole, reader, destination, mapping), skipped=skipped)
+    return replace(_report(whole, reader, destination, mapping), skipped=lost | skipped)
 
 
 def _derived(
@@ -165,14 +172,8 @@ def _check_choice(name: str, value: object, choices: tuple[object, ...]) -> None
 
 def _without(reader: Reader, damaged: Mapping[str, str]) -> Reader:
     """Leave out the damaged tensors, and cut them out of the graph if that is whole."""
-    tensors = {
-        key: info for key, info in reader.tensors.items() if key not in damaged or key != GRAPH_KEY
-    }
-    table = Table(
-        tensors, None if GRAPH_KEY in damaged else read_graph(reader), other_leaves(reader.index)
-    )
-    if table.root is not None and any(key not in tensors for key in damaged):
-        table.rewire()
+    graph = None if GRAPH_KEY in damaged else read_graph(reader)
+    table = Table(reader.tensors, graph, other_leaves(reader.index))
     table.remove([item for item in table.items if item.key in damaged])
     if not any(item.value for item in table.items):
         raise damage(

@@ -32,6 +32,8 @@ class Move:
     keys: tuple[str, ...]
     regions: tuple[Region, ...]
     nbytes: int
+    #: What the reader holds meanwhile.
+    held_bytes: int = 0
 
 
 def plan_moves(
@@ -42,11 +44,11 @@ def plan_moves(
     in_order: bool,
 ) -> list[Move]:
     """Cut the work into moves. With `in_order`, no run of regions is shared between two."""
-    moves, whole = [], []
+    moves, whole, tensors = [], [], reader.tensors
     for key in keys:
         runs = runs_of(key)
-        regions = [region for run in runs for region in run]
-        if len(regions) == 1 and regions[0].shape == reader.tensors[key].shape:
+        regions = runs[0] if len(runs) == 1 else [region for run in runs for region in run]
+        if len(regions) == 1 and regions[0].shape == tensors[key].shape:
             whole.append(key)
             continue
         if reader.is_sequential(key):
@@ -55,14 +57,17 @@ def plan_moves(
             runs = [[region] for region in regions]
         nbytes, size = reader.nbytes(key), max(reader.tensors[key].size, 1)
         moves += [
-            Move((key,), tuple(r), nbytes * sum(x.size for x in r) // size) for r in runs if r
+            Move((key,), tuple(r), nbytes * sum(x.size for x in r) // size, reader.held_bytes(key))
+            for r in runs
+            if r
         ]
     # The longest go first, so that no thread is left with one at the end.
     moves.sort(key=lambda move: -move.nbytes)
-    groups = batches(
-        whole, lambda key: max(reader.nbytes(key), reader.held_bytes(key)), _BATCH_BYTES
-    )
-    return moves + [Move(tuple(keys), (), sum(map(reader.nbytes, keys))) for keys, _ in groups]
+    sizes = zip(whole, map(reader.nbytes, whole), map(reader.held_bytes, whole), strict=True)
+    for group, _ in batches(sizes, lambda each: each[2] or each[1], _BATCH_BYTES):
+        together, nbytes_of, held = zip(*group, strict=True)
+        moves.append(Move(together, (), sum(nbytes_of), sum(held)))
+    return moves
 
 
 def move_task(reader: Reader, move: Move, deliver: Callable[[Sequence[Block]], None]) -> Task:
@@ -83,7 +88,7 @@ def move_task(reader: Reader, move: Move, deliver: Callable[[Sequence[Block]], N
     return Task(
         parts() if move.regions else whole(),
         move.nbytes,
-        2 * held + sum(map(reader.held_bytes, move.keys)),
+        2 * held + move.held_bytes,
         move.keys[0],
     )
 
@@ -143,6 +148,13 @@ Planner = Callable[[Reader, Writer], Iterable[Task]]
 def batched(reader: Reader, writer: Writer) -> Iterable[Task]:
     moves = plan_moves(reader, reader.tensors, writer.runs, in_order=writer.sequential)
     return (move_task(reader, move, writer.write) for move in moves)
+
+
+def one_by_one(reader: Reader, writer: Writer) -> Iterable[Task]:
+    """Read each tensor on its own, so that damage between tensors stops none of them."""
+    for key in reader.tensors:
+        for move in plan_moves(reader, [key], writer.runs, in_order=writer.sequential):
+            yield move_task(reader, move, writer.write)
 
 
 def lane_per_shard(reader: Reader, writer: Writer) -> Iterable[Task]:

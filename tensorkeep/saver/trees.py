@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from tensorkeep.errors import CorruptCheckpointError, InvalidArgumentError, InvalidTypeError
 from tensorkeep.executor import Executor, limited
 from tensorkeep.formats import Index, Reader
+from tensorkeep.formats.collector import collection_paused
 from tensorkeep.formats.finding import open_reader
-from tensorkeep.formats.memory import MemoryReader, Parts
+from tensorkeep.formats.index import Origin
+from tensorkeep.formats.memory import MemoryReader
 from tensorkeep.formats.reader import damage
 from tensorkeep.formats.storage import PathLike, StorageOptions
+from tensorkeep.runtime.frameworks import numpy
 from tensorkeep.saveable import limits_of
 from tensorkeep.saver import on_ranks
 from tensorkeep.saver.live_view import View
@@ -21,7 +24,15 @@ from tensorkeep.saver.opened import read_graph
 from tensorkeep.saver.places import Place
 from tensorkeep.saver.transfer import Target, announce, copy, write_options
 from tensorkeep.tensors import GRAPH_KEY
-from tensorkeep.tree import flat_dict, flatten_values, other_leaves, unflatten
+from tensorkeep.tree import (
+    Skeleton,
+    flat_dict,
+    flatten,
+    flatten_values,
+    is_plain,
+    other_leaves,
+    unflatten,
+)
 
 if TYPE_CHECKING:
     from tensorkeep.saver.rule_sources import Rules
@@ -54,10 +65,15 @@ def save(
     with ExitStack() as cleanup, on_ranks.group_of(tree) as group:
         options = write_options(overwrite, compression, max_shard_size)
         target = Target.at(path, format, options, storage_options)
+        if is_plain(tree):
+            with _uncollected() as keep_if_crowded:
+                copy(keep_if_crowded(reader_of(tree, metadata, target.path)), target, Executor())
+            announce(target)
+            return
         view, index = _view_of(tree, metadata, target.path, target.format.name)
         parts = view.parts(shards=group is not None, tasks=group is None)
         away = {key: [s for s in c.residents if s.remote] for key, c in view.cells.items()}
-        reader = _reader(index, parts, target.path)
+        reader = _checked(MemoryReader(index, parts), target.path)
         if group is not None:
             sharded = [key for key, cell in view.cells.items() if cell.shards]
             on_ranks.save(group, cleanup, target, index, parts, sharded, view.values)
@@ -72,6 +88,21 @@ def save(
         announce(target)
 
 
+@contextmanager
+def _uncollected() -> Iterator[Callable[[Reader], Reader]]:
+    """Pause the collector until a reader is there and, if it has many small tensors, to the end."""
+    with ExitStack() as pause:
+        pause.enter_context(collection_paused())
+
+        def keep_if_crowded(reader: Reader) -> Reader:
+            nbytes = sum(info.nbytes or 0 for info in reader.tensors.values())
+            if len(reader.tensors) < 1000 or nbytes > len(reader.tensors) << 16:
+                pause.close()
+            return reader
+
+        yield keep_if_crowded
+
+
 def reader_of(
     tree: object, metadata: Mapping[Any, Any] | None, where: str, *, format: str | None = None
 ) -> Reader:
@@ -79,24 +110,34 @@ def reader_of(
 
     A Keras model has TensorFlow's keys if `format`, or else the ending of `where`, is a bundle's.
     """
-    view, index = _view_of(tree, metadata, where, format)
-    return _reader(index, view.parts(), where)
+    if not is_plain(tree):
+        view, index = _view_of(tree, metadata, where, format)
+        return _checked(MemoryReader(index, view.parts()), where)
+    notes = _notes(metadata, where)
+    with collection_paused():
+        skeleton, arrays = flatten(tree, where=f"{where}: these leaves")
+        tensors = {key: numpy.info_of(array.dtype, array.shape) for key, array in arrays.items()}
+    index = Index(tensors, (skeleton,), notes, Origin(ties=numpy.ties_among(arrays)))
+    return _checked(MemoryReader(index, {}, arrays), where)
+
+
+def _notes(metadata: Mapping[Any, Any] | None, where: str) -> Skeleton:
+    if metadata is not None and not isinstance(metadata, Mapping):
+        kind = type(metadata).__name__
+        raise InvalidTypeError(f"{where}: metadata must be a dict, not {kind}.", path=where)
+    return flatten_values(dict(metadata), where=f"{where}: this metadata") if metadata else None
 
 
 def _view_of(
     tree: object, metadata: Mapping[Any, Any] | None, where: str, format: str | None
 ) -> tuple[View, Index]:
-    if metadata is not None and not isinstance(metadata, Mapping):
-        kind = type(metadata).__name__
-        raise InvalidTypeError(f"{where}: metadata must be a dict, not {kind}.", path=where)
+    notes = _notes(metadata, where)
     as_bundle = format == "tf-bundle" if format else re.search(r"\.ckpt(-\d+)?\Z", where)
     view = View(tree, where, as_objects=bool(as_bundle))
-    notes = flatten_values(dict(metadata), where=f"{where}: this metadata") if metadata else None
     return view, view.index(notes)
 
 
-def _reader(index: Index, parts: Mapping[str, Parts], where: str) -> Reader:
-    reader = MemoryReader(index, parts)
+def _checked(reader: Reader, where: str) -> Reader:
     try:
         read_graph(reader)
     except CorruptCheckpointError as error:
@@ -132,9 +173,13 @@ def load(
         from tensorkeep.saver.live import load_like  # A plain load needs none of the mapper.
 
         return load_like(path, like, rules, partial, infer, storage_options)
-    with closing(open_reader(path, storage_options)) as reader:
-        values = reader.fill([reader.item(key) for key in reader.tensors], Executor())
-    arrays = dict(zip(reader.tensors, values, strict=True))
+    with _uncollected() as keep_if_crowded:
+        return _loaded(keep_if_crowded(open_reader(path, storage_options)))
+
+
+def _loaded(reader: Reader) -> Any:
+    with closing(reader):
+        arrays = reader.load(Executor())
     if not reader.index.tree:
         return arrays
     try:

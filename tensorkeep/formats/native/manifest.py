@@ -76,6 +76,7 @@ class Manifest:
     locations: Mapping[str, Location]
 
 
+@collection_paused()
 def encode(manifest: Manifest, path: str) -> bytes:
     index = manifest.index
     document = {
@@ -86,7 +87,9 @@ def encode(manifest: Manifest, path: str) -> bytes:
         **({"tree": index.tree[0]} if index.tree else {}),
         **index.notes(),
     }
-    text = json.dumps(document, separators=(",", ":"), ensure_ascii=False, allow_nan=False)
+    text = json.dumps(
+        document, separators=(",", ":"), ensure_ascii=False, allow_nan=False, check_circular=False
+    )
     if not text.isascii() and (pair := re.search("[\ud800-\udbff][\udc00-\udfff]", text)):
         raise InvalidArgumentError(
             f"{path}: some text holds the surrogate pair {pair[0]!r}, which JSON would turn into "

@@ -112,13 +112,12 @@ class NativeReader(Reader):
         if array.grid != (1,):
             return
         with suppress(CorruptCheckpointError):
-            data, end = self._read_pack(name).obj, 0
+            data, end = np.asarray(self._read_pack(name)), 0
             for key in self._users[name]:
                 info, packed = tensors[key], locations[key]
                 if info.nbytes and isinstance(packed, Packed) and packed.offset >= end:
-                    found[key] = np.ndarray(
-                        info.shape, numpy_dtype(info.dtype), data, packed.offset
-                    )
+                    dtype = numpy_dtype(info.dtype)
+                    found[key] = np.ndarray(info.shape, dtype, data, packed.offset)
                     end = packed.offset + packed.nbytes
 
     def _fill(self, array: ZarrArray, cell: Shape, region: Region, items: list[ReadItem]) -> None:

@@ -75,7 +75,8 @@ class _DataWriter(Writer):
         nbytes = info.nbytes
         if not nbytes or not 1 <= len(info.shape) <= arrays.MAX_RANK:
             return True
-        return nbytes < PACK_BELOW_BYTES and self.pieces(key)[0].shape == info.shape
+        is_whole = key not in self.options.pieces or self.pieces(key)[0].shape == info.shape
+        return nbytes < PACK_BELOW_BYTES and is_whole
 
     def runs(self, key: str) -> Sequence[Sequence[Region]]:
         if self._is_packed(key):
@@ -104,6 +105,9 @@ class _DataWriter(Writer):
         spans = []
         for block in blocks:
             key, leader = block.key, self._ties.leaders.get(block.key, block.key)
+            if key not in self._shared and key not in self._ties.leaders:
+                spans.append((key, packing.to_span(block.values)))
+                continue
             place = self._chunks.get((self._numbers[leader], block.region))
             data = stored_bytes(block.values) if place else packing.to_span(block.values)
             verdict = self._ties.compare(key, block.region, data)
@@ -116,7 +120,9 @@ class _DataWriter(Writer):
             else:
                 array, cell = place if verdict == "new" else self._own_chunk(key, block.region)
                 array.write(cell, data)
-        for members, _ in batches(spans, lambda member: len(member[1]) + _ALIGNMENT, _PACK_BYTES):
+        for members, _ in batches(
+            spans, lambda member: len(member[1]) + -len(member[1]) % _ALIGNMENT, _PACK_BYTES
+        ):
             self._write_pack(members)
 
     def _own_chunk(self, key: str, region: Region) -> tuple[_GrowingArray, Shape]:
@@ -143,12 +149,14 @@ class _DataWriter(Writer):
 
     def _write_pack(self, members: Sequence[tuple[str, memoryview]]) -> None:
         name = str(self._numbers[members[0][0]])
-        data = bytearray()
+        parts, end = list[bytes | memoryview](), 0
         for key, span in members:
-            data += bytes(-len(data) % _ALIGNMENT)
-            self._locations[key] = Packed(name, len(data), len(span), crc32c(span))
-            data += span
-        view = memoryview(data or b"\0")  # A zarr chunk cannot be empty.
+            if gap := -end % _ALIGNMENT:
+                parts.append(bytes(gap))
+            self._locations[key] = Packed(name, end + gap, len(span), crc32c(span))
+            parts.append(span)
+            end += gap + len(span)
+        view = memoryview(b"".join(parts) or b"\0")  # A zarr chunk cannot be empty.
         array = self._add_array(name, "uint8", (len(view),), None)
         (side,) = array.zarr.chunk_shape
         for place, start in enumerate(range(0, len(view), side)):

@@ -95,7 +95,8 @@ def _readers(
                 found.append((link, previous.outputs))
         elif not explained and not (previous and link.inputs in every) and channels(link):
             found.append((link, channels(link)))
-    is_read = any(link.inputs % count == 0 for link, count in found)
+    adjacent = (pair for pair in found if pair[0] not in before or before[pair[0]].kind == "conv")
+    is_read = any(link.inputs % count == 0 for link, count in adjacent)
     if not is_read and not any(x.inputs in last for x in dense):
         # Something must read the last map, so a width that seemed explained is a coincidence.
         fitting = [x for x in dense if any(1 < c < x.inputs and x.inputs % c == 0 for c in last)]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -22,11 +23,30 @@ def cell_of(leaf: Any, stored: Array) -> Cell:
         store = "it is read-only. Give a copy, or use tensorkeep.load(path, like=tree)"
     elif leaf.dtype.kind in "SU":
         store = "its fixed width could cut the text. Use tensorkeep.load(path, like=tree)"
-    identity = None
-    if leaf.size and isinstance(leaf, np.ndarray):
-        identity = (leaf.ctypes.data, leaf.shape, leaf.strides, leaf.dtype)
-    info = TensorInfo(str(dtypes.dtype_name(stored.dtype)), stored.shape)
+    info, identity = info_of(stored.dtype, stored.shape), _identity(leaf)
     return Cell(info=info, read=lambda: stored, store=store, make=make, identity=identity)
+
+
+@lru_cache(maxsize=4096)
+def info_of(dtype: np.dtype[Any], shape: tuple[int, ...]) -> TensorInfo:
+    return TensorInfo(str(dtypes.dtype_name(dtype)), shape)
+
+
+def _identity(leaf: Any) -> Hashable:
+    if not leaf.size or not isinstance(leaf, np.ndarray):
+        return None
+    return leaf.__array_interface__["data"][0], leaf.shape, leaf.strides, leaf.dtype
+
+
+def ties_among(arrays: Mapping[str, Array]) -> tuple[tuple[str, ...], ...]:
+    """Return the groups of keys that are the very same memory."""
+    owners = [id(array if array.base is None else array.base) for array in arrays.values()]
+    if len(set(owners)) == len(owners):
+        return ()
+    groups = defaultdict(list)
+    for key, array in arrays.items():
+        groups[_identity(array)].append(key)
+    return tuple(tuple(keys) for found, keys in groups.items() if found and len(keys) > 1)
 
 
 def _repeats(array: Array) -> bool:
