@@ -37,6 +37,8 @@ from tensorkeep.tree import (
 if TYPE_CHECKING:
     from tensorkeep.saver.rule_sources import Rules
 
+_Pacer = Callable[[Reader, int], Executor]
+
 
 def save(
     path: PathLike,
@@ -66,8 +68,8 @@ def save(
         options = write_options(overwrite, compression, max_shard_size)
         target = Target.at(path, format, options, storage_options)
         if is_plain(tree):
-            with _uncollected() as keep_if_crowded:
-                copy(keep_if_crowded(reader_of(tree, metadata, target.path)), target, Executor())
+            with _pacing() as executor_for:
+                _save_plain(reader_of(tree, metadata, target.path), target, executor_for)
             announce(target)
             return
         view, index = _view_of(tree, metadata, target.path, target.format.name)
@@ -88,19 +90,29 @@ def save(
         announce(target)
 
 
+def _save_plain(reader: Reader, target: Target, executor_for: _Pacer) -> None:
+    copy(reader, target, executor_for(reader, target.storage.threads))
+
+
 @contextmanager
-def _uncollected() -> Iterator[Callable[[Reader], Reader]]:
-    """Pause the collector until a reader is there and, if it has many small tensors, to the end."""
+def _pacing() -> Iterator[_Pacer]:
+    """Give a function that chooses the executor for a reader and its storage's count of threads.
+
+    Thousands of tiny tensors are work for the interpreter, not for the disk. More threads would
+    only contend for its lock, and its collector would pass over the growing index again and again.
+    """
     with ExitStack() as pause:
         pause.enter_context(collection_paused())
 
-        def keep_if_crowded(reader: Reader) -> Reader:
-            nbytes = sum(info.nbytes or 0 for info in reader.tensors.values())
-            if len(reader.tensors) < 1000 or nbytes > len(reader.tensors) << 16:
-                pause.close()
-            return reader
+        def executor_for(reader: Reader, threads: int) -> Executor:
+            count = len(reader.tensors)
+            nbytes = sum([info.nbytes or 0 for info in reader.tensors.values()])
+            if count >= 1000 and nbytes <= count << 14 and not threads:
+                return Executor(threads=1)
+            pause.close()
+            return Executor()
 
-        yield keep_if_crowded
+        yield executor_for
 
 
 def reader_of(
@@ -173,13 +185,13 @@ def load(
         from tensorkeep.saver.live import load_like  # A plain load needs none of the mapper.
 
         return load_like(path, like, rules, partial, infer, storage_options)
-    with _uncollected() as keep_if_crowded:
-        return _loaded(keep_if_crowded(open_reader(path, storage_options)))
+    with _pacing() as executor_for:
+        return _loaded(open_reader(path, storage_options), executor_for)
 
 
-def _loaded(reader: Reader) -> Any:
+def _loaded(reader: Reader, executor_for: _Pacer) -> Any:
     with closing(reader):
-        arrays = reader.load(Executor())
+        arrays = reader.load(executor_for(reader, reader.threads))
     if not reader.index.tree:
         return arrays
     try:

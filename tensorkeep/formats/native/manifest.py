@@ -15,6 +15,8 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
+from json.encoder import encode_basestring
 from typing import Any, NamedTuple
 
 from tensorkeep.errors import InvalidArgumentError, UnsupportedFormatError
@@ -79,17 +81,14 @@ class Manifest:
 @collection_paused()
 def encode(manifest: Manifest, path: str) -> bytes:
     index = manifest.index
-    document = {
-        "version": VERSION,
-        "folder": manifest.folder,
-        "tensors": [_tensor_json(k, v, manifest.locations[k]) for k, v in index.tensors.items()],
+    tensors = [_tensor_json(k, info, manifest.locations[k]) for k, info in index.tensors.items()]
+    rest = {
         "arrays": {name: _array_json(stored) for name, stored in sorted(manifest.arrays.items())},
         **({"tree": index.tree[0]} if index.tree else {}),
         **index.notes(),
     }
-    text = json.dumps(
-        document, separators=(",", ":"), ensure_ascii=False, allow_nan=False, check_circular=False
-    )
+    start = _dumps({"version": VERSION, "folder": manifest.folder})
+    text = f'{start[:-1]},"tensors":[{",".join(tensors)}],{_dumps(rest)[1:]}'
     if not text.isascii() and (pair := re.search("[\ud800-\udbff][\udc00-\udfff]", text)):
         raise InvalidArgumentError(
             f"{path}: some text holds the surrogate pair {pair[0]!r}, which JSON would turn into "
@@ -111,15 +110,28 @@ def _envelope(body: bytes) -> bytes:
     return b'%s%08x",' % (MAGIC, crc32c(body))
 
 
-def _tensor_json(key: str, info: TensorInfo, location: Location) -> dict[str, Any]:
-    entry: dict[str, Any] = {"key": key, "dtype": info.dtype, "shape": info.shape}
-    if info.tf_dtype:
-        entry["tf_dtype"] = info.tf_dtype
+_dumps = json.JSONEncoder(
+    separators=(",", ":"), ensure_ascii=False, allow_nan=False, check_circular=False
+).encode
+
+
+@lru_cache(maxsize=4096)
+def _info_json(dtype: str, shape: tuple[int, ...], tf_dtype: str | None) -> str:
+    return _dumps({"dtype": dtype, "shape": shape, **({"tf_dtype": tf_dtype} if tf_dtype else {})})[
+        1:-1
+    ]
+
+
+def _tensor_json(key: str, info: TensorInfo, location: Location) -> str:
+    """Text is made directly, as a dict for each of many tensors would take three times as long."""
     if isinstance(location, Packed):
-        entry["packed"] = location
+        place = '"packed":["%s",%d,%d,%d]' % location  # noqa: UP031
     else:
-        entry["pieces"] = [{"array": p.array, "start": p.region.start} for p in location]
-    return entry
+        place = '"pieces":' + _dumps(
+            [{"array": p.array, "start": p.region.start} for p in location]
+        )
+    described = _info_json(info.dtype, info.shape, info.tf_dtype)
+    return f'{{"key":{encode_basestring(key)},{described},{place}}}'
 
 
 def _array_json(stored: StoredArray) -> dict[str, Any]:

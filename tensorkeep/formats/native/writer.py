@@ -13,7 +13,7 @@ import threading
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from tensorkeep.dtypes import ITEM_SIZES, stored_bytes
@@ -66,9 +66,13 @@ class _DataWriter(Writer):
         #: Where each chunk goes, by the number of its tensor's arrays.
         self._chunks: dict[tuple[int, Region], tuple[_GrowingArray, Shape]] = {}
         for key in index.tensors:
-            if not self._is_packed(key) and self._ties.leaders.get(key, key) == key:
+            if key not in self._packed and self._ties.leaders.get(key, key) == key:
                 self._lay_out(key, self._numbers[key])
         self._shared = dict(self._locations)
+
+    @cached_property
+    def _packed(self) -> set[str]:
+        return set(filter(self._is_packed, self.index.tensors))
 
     def _is_packed(self, key: str) -> bool:
         info = self.index.tensors[key]
@@ -79,7 +83,7 @@ class _DataWriter(Writer):
         return nbytes < PACK_BELOW_BYTES and is_whole
 
     def runs(self, key: str) -> Sequence[Sequence[Region]]:
-        if self._is_packed(key):
+        if key in self._packed:
             return [[Region.whole(self.index.tensors[key].shape)]]
         return super().runs(key)
 
