@@ -114,28 +114,30 @@ _HOMES = {
     ),
     "regions": "Region",
     "runtime": "Device PartitionedVariable Session SessionConfig Variable",
-    "saver.bridge": "saver_from_object_based_checkpoint",
+    "saver.classic.bridge": "saver_from_object_based_checkpoint",
     "saver.conversion": "ConvertReport convert",
     "saver.rule_sources": "load_rules",
-    "saver.history": "get_checkpoint_state latest_checkpoint",
-    "saver.name_based": "MultiDeviceSaver Saver",
-    "saver.object_based": "Checkpoint",
-    "saver.status": "RestoreStatus",
-    "saver.objects": "Module",
+    "saver.classic.history": "get_checkpoint_state latest_checkpoint",
+    "saver.classic.name_based": "MultiDeviceSaver Saver",
+    "saver.classic.object_based": "Checkpoint",
+    "saver.classic.status": "RestoreStatus",
+    "saver.classic.objects": "Module",
     "saver.opened": "OpenCheckpoint object_graph_key_mapping open",
     "saver.strategies": "BaseSaverBuilder BulkSaverBuilder",
     "saver.trees": "load save",
-    "saver.verification": "VerifyReport verify",
-    "saver.live": "RestoreReport restore",
-    "saver.background": "save_async",
-    "saver.manager": "CheckpointManager",
-    "saver.policies": "CheckpointConfig NoCheckpoints StepBasedCheckpoints TimeBasedCheckpoints",
-    "saver.summaries": (
+    "saver.analysis.verification": "VerifyReport verify",
+    "saver.live.restoring": "RestoreReport restore",
+    "saver.training.background": "save_async",
+    "saver.training.manager": "CheckpointManager",
+    "saver.training.policies": (
+        "CheckpointConfig NoCheckpoints StepBasedCheckpoints TimeBasedCheckpoints"
+    ),
+    "saver.training.summaries": (
         "NoSummaries StepBasedSummaries SummaryConfig TensorBoardConfig TimeBasedSummaries"
     ),
-    "saver.inspection": "InspectReport inspect",
-    "saver.comparison": "DiffReport diff",
-    "saver.averaging": "average",
+    "saver.analysis.inspection": "InspectReport inspect",
+    "saver.analysis.comparison": "DiffReport diff",
+    "saver.analysis.averaging": "average",
     "saver.mapping": "MapReport Match infer_mapping",
     "runtime.placement": "device replica_device_setter",
     "runtime.cluster": "ClusterConfig JobConfig",
@@ -191,30 +193,31 @@ if TYPE_CHECKING:
     from tensorkeep.runtime.cluster import ClusterConfig, JobConfig
     from tensorkeep.runtime.placement import device, replica_device_setter
     from tensorkeep.runtime.tasks import LocalCluster
-    from tensorkeep.saver.averaging import average
-    from tensorkeep.saver.background import save_async
-    from tensorkeep.saver.bridge import saver_from_object_based_checkpoint
-    from tensorkeep.saver.comparison import DiffReport, diff
+    from tensorkeep.saver.analysis.averaging import average
+    from tensorkeep.saver.analysis.comparison import DiffReport, diff
+    from tensorkeep.saver.analysis.inspection import InspectReport, inspect
+    from tensorkeep.saver.analysis.verification import VerifyReport, verify
+    from tensorkeep.saver.classic.bridge import saver_from_object_based_checkpoint
+    from tensorkeep.saver.classic.history import get_checkpoint_state, latest_checkpoint
+    from tensorkeep.saver.classic.name_based import MultiDeviceSaver, Saver
+    from tensorkeep.saver.classic.object_based import Checkpoint
+    from tensorkeep.saver.classic.objects import Module
+    from tensorkeep.saver.classic.status import RestoreStatus
     from tensorkeep.saver.conversion import ConvertReport, convert
-    from tensorkeep.saver.history import get_checkpoint_state, latest_checkpoint
-    from tensorkeep.saver.inspection import InspectReport, inspect
-    from tensorkeep.saver.live import RestoreReport, restore
-    from tensorkeep.saver.manager import CheckpointManager
+    from tensorkeep.saver.live.restoring import RestoreReport, restore
     from tensorkeep.saver.mapping import MapReport, Match, infer_mapping
-    from tensorkeep.saver.name_based import MultiDeviceSaver, Saver
-    from tensorkeep.saver.object_based import Checkpoint
-    from tensorkeep.saver.objects import Module
     from tensorkeep.saver.opened import OpenCheckpoint, object_graph_key_mapping, open
-    from tensorkeep.saver.policies import (
+    from tensorkeep.saver.rule_sources import load_rules
+    from tensorkeep.saver.strategies import BaseSaverBuilder, BulkSaverBuilder
+    from tensorkeep.saver.training.background import save_async
+    from tensorkeep.saver.training.manager import CheckpointManager
+    from tensorkeep.saver.training.policies import (
         CheckpointConfig,
         NoCheckpoints,
         StepBasedCheckpoints,
         TimeBasedCheckpoints,
     )
-    from tensorkeep.saver.rule_sources import load_rules
-    from tensorkeep.saver.status import RestoreStatus
-    from tensorkeep.saver.strategies import BaseSaverBuilder, BulkSaverBuilder
-    from tensorkeep.saver.summaries import (
+    from tensorkeep.saver.training.summaries import (
         NoSummaries,
         StepBasedSummaries,
         SummaryConfig,
@@ -222,7 +225,6 @@ if TYPE_CHECKING:
         TimeBasedSummaries,
     )
     from tensorkeep.saver.trees import load, save
-    from tensorkeep.saver.verification import VerifyReport, verify
     from tensorkeep.tensors import TensorInfo
 else:
 

@@ -23,7 +23,7 @@ def small_blocks(monkeypatch):
     # A module that was first imported under the patch would keep its value for every later test.
     for module in (
         "saver.transfer",
-        "saver.lockstep",
+        "saver.analysis.lockstep",
         "formats.bundle.reader",
         "formats.native.reader",
         "formats.orbax.reader",

@@ -18,14 +18,14 @@ from tensorkeep.graph_mapping import rekeying
 from tensorkeep.graph_mapping.rules import Rule, apply_rules
 from tensorkeep.graph_mapping.table import Table
 from tensorkeep.graph_mapping.values import Stored, Value, stored_in
+from tensorkeep.saver.analysis.remains import open_remains
+from tensorkeep.saver.analysis.verification import damaged_keys
 from tensorkeep.saver.derived import DerivedReader, other_leaves, reader_of, table_of
+from tensorkeep.saver.distributed.places import Place, Reopener
 from tensorkeep.saver.mapping import MapReport, plan_mapping
 from tensorkeep.saver.opened import read_graph
-from tensorkeep.saver.places import Place, Reopener
-from tensorkeep.saver.remains import open_remains
 from tensorkeep.saver.rule_sources import Rules, rules_of
 from tensorkeep.saver.transfer import Target, announce, batched, copy, one_by_one, write_options
-from tensorkeep.saver.verification import damaged_keys
 from tensorkeep.tensors import GRAPH_KEY, TensorInfo
 from tensorkeep.text import quoted
 
@@ -112,7 +112,7 @@ def convert(
         edits = skipped, chosen, keys, ambiguous, save_counter, partial
         reader, (whole, mapping) = _derived(*edits, *inputs)
         if scheduler is not None:
-            from tensorkeep.saver import on_workers
+            from tensorkeep.saver.distributed import on_workers
 
             on_workers.require_native(destination)
         if dry_run:

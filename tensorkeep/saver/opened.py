@@ -104,7 +104,7 @@ class OpenCheckpoint:
 
     def _repr_html_(self) -> str:
         """A notebook's view: the first few tensors."""
-        from tensorkeep.saver.page import short_table
+        from tensorkeep.saver.analysis.page import short_table
 
         names: dict[str, str] = {}
         with suppress(CheckpointError):  # The index is worth seeing without the graph.

@@ -148,7 +148,7 @@ def _restore(
     with ExitStack() as stack:
         steps = [checked(reader, [a for a in assignments if not is_remote(a.target)], strategy)]
         if away := [each for each in assignments if is_remote(each.target)]:
-            from tensorkeep.saver import on_tasks
+            from tensorkeep.saver.distributed import on_tasks
 
             on_task = stack.enter_context(closing(on_tasks.Restore(reader, away, strategy)))
             steps.insert(0, on_task.assign)

@@ -18,7 +18,7 @@ from tensorkeep.graph_mapping import ObjectGraph
 from tensorkeep.regions import Region
 from tensorkeep.runtime.variable import VariableSaveable
 from tensorkeep.saveable import limits_of
-from tensorkeep.saver.places import Place
+from tensorkeep.saver.distributed.places import Place
 from tensorkeep.saver.transfer import Target, batched, copy, lane_per_shard
 from tensorkeep.tensors import GRAPH_KEY, TensorInfo
 
@@ -85,7 +85,7 @@ class Strategy:
         try:
             with limited(limits):
                 if any(away.values()):
-                    from tensorkeep.saver import on_tasks
+                    from tensorkeep.saver.distributed import on_tasks
 
                     on_tasks.save(target, place, Index(tensors), parts, away, self.threads)
                 else:

@@ -18,10 +18,10 @@ from tensorkeep.formats.reader import damage
 from tensorkeep.formats.storage import PathLike, StorageOptions
 from tensorkeep.runtime.frameworks import numpy
 from tensorkeep.saveable import limits_of
-from tensorkeep.saver import on_ranks
-from tensorkeep.saver.live_view import View
+from tensorkeep.saver.distributed import on_ranks
+from tensorkeep.saver.distributed.places import Place
+from tensorkeep.saver.live.view import View
 from tensorkeep.saver.opened import read_graph
-from tensorkeep.saver.places import Place
 from tensorkeep.saver.transfer import Target, announce, copy, write_options
 from tensorkeep.tensors import GRAPH_KEY
 from tensorkeep.tree import (
@@ -81,7 +81,7 @@ def save(
             on_ranks.save(group, cleanup, target, index, parts, sharded, view.values)
             return
         if any(away.values()):
-            from tensorkeep.saver import on_tasks
+            from tensorkeep.saver.distributed import on_tasks
 
             with limited(limits_of(each for found in away.values() for each in found)):
                 on_tasks.save(target, Place(path, storage_options), index, parts, away)
@@ -182,7 +182,9 @@ def load(
     if like is None and (rules is not None or partial or infer):
         raise InvalidArgumentError("rules, partial and infer are about a tree to fit: add like=.")
     if like is not None:
-        from tensorkeep.saver.live import load_like  # A plain load needs none of the mapper.
+        from tensorkeep.saver.live.restoring import (
+            load_like,  # A plain load needs none of the mapper.
+        )
 
         return load_like(path, like, rules, partial, infer, storage_options)
     with _pacing() as executor_for:

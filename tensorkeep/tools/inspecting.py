@@ -67,7 +67,7 @@ def inspect(
              tensorkeep inspect model.safetensors --stats --include encoder
              tensorkeep inspect run --tensor dense/kernel --slice '0, :8'
     """
-    from tensorkeep.saver.verification import damage_error
+    from tensorkeep.saver.analysis.verification import damage_error
     from tensorkeep.tools import listing
 
     options = storage_options(storage_option)
@@ -154,8 +154,8 @@ def _print_values(
     import numpy as np
 
     from tensorkeep import dtypes
-    from tensorkeep.saver.excerpts import EDGE, excerpt
-    from tensorkeep.saver.inspection import as_json as strict
+    from tensorkeep.saver.analysis.excerpts import EDGE, excerpt
+    from tensorkeep.saver.analysis.inspection import as_json as strict
 
     index = () if text is None else _parse_index(text)
     limit = _JSON_LIMIT if as_json else _SLICE_LIMIT if index else _TENSOR_LIMIT
@@ -194,7 +194,7 @@ def verify(
 
     Example: tensorkeep verify out/model
     """
-    from tensorkeep.saver.verification import damage_error, findings
+    from tensorkeep.saver.analysis.verification import damage_error, findings
 
     options = storage_options(storage_option)
     with reporting():

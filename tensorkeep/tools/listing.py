@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from tensorkeep.saver.inspection import InspectReport, TensorReport, as_json
-from tensorkeep.saver.outline import Scope, folded, outline
-from tensorkeep.saver.roles import ROLES
+from tensorkeep.saver.analysis.inspection import InspectReport, TensorReport, as_json
+from tensorkeep.saver.analysis.outline import Scope, folded, outline
+from tensorkeep.saver.analysis.roles import ROLES
 from tensorkeep.text import byte_size, counted, natural_order, printable, quoted
 from tensorkeep.tools.terminal import Screen, Style, columns, cut, kind, number
 
 if TYPE_CHECKING:
-    from tensorkeep.saver.statistics import Statistics
+    from tensorkeep.saver.analysis.statistics import Statistics
 
 _STATISTICS = ("min", "max", "mean", "std", "zeros", "nan", "inf")
 _MOST_NOTES = 8

@@ -13,7 +13,7 @@ from tensorkeep.text import byte_size, counted, printable
 from tensorkeep.tools.common import StorageOption, reporting, storage_options
 
 if TYPE_CHECKING:
-    from tensorkeep.saver.runs import RunCheckpoint
+    from tensorkeep.saver.training.runs import RunCheckpoint
 
 Directory = Annotated[str, typer.Argument(help="The directory or URL of a CheckpointManager.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -31,7 +31,7 @@ def list_run(
 
     Example: tensorkeep list runs/gpt
     """
-    from tensorkeep.saver.runs import checkpoints_of
+    from tensorkeep.saver.training.runs import checkpoints_of
 
     with reporting():
         found = checkpoints_of(directory, storage_options(storage_option), damaged=True)
@@ -68,7 +68,7 @@ def prune(
 
     Example: tensorkeep prune runs/gpt --keep 2 --dry-run
     """
-    from tensorkeep.saver import pruning
+    from tensorkeep.saver.training import pruning
 
     if keep_every_hours is not None and not keep_every_hours >= 0:
         raise typer.BadParameter("give 0 or more", param_hint="--keep-every-hours")

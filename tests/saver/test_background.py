@@ -12,7 +12,7 @@ import tensorkeep as tk
 from tensorkeep import dtypes
 from tensorkeep.formats import Index, Origin
 from tensorkeep.formats.memory import MemoryReader
-from tensorkeep.saver.snapshots import Snapshots
+from tensorkeep.saver.training.snapshots import Snapshots
 from tensorkeep.saver.trees import reader_of
 from tests.saver.faults import Fault, watching
 from tests.support import ROOT, assert_same, random_tensor, run_python

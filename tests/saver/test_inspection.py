@@ -11,8 +11,8 @@ from hypothesis.extra.numpy import basic_indices
 
 import tensorkeep as tk
 from tensorkeep import dtypes
-from tensorkeep.saver.excerpts import excerpt
-from tensorkeep.saver.outline import folded, outline
+from tensorkeep.saver.analysis.excerpts import excerpt
+from tensorkeep.saver.analysis.outline import folded, outline
 from tests.support import AT, GRAPH, case, corpus_cases, flip_bit, random_tensor
 
 ONE = np.ones(2, np.float32)

@@ -12,7 +12,7 @@ import pytest
 import tensorkeep as tk
 from tensorkeep.formats import ledger
 from tensorkeep.formats.checksums import crc32c
-from tensorkeep.saver.runs import checkpoints_of
+from tensorkeep.saver.training.runs import checkpoints_of
 from tests import servers
 from tests.support import assert_same, case, flip_bit, run_python, snapshot
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import tensorkeep as tk
 from tensorkeep.formats import Index, Storage, WriteOptions
 from tensorkeep.formats.memory import MemoryReader
-from tensorkeep.saver.sharing import coordinating, write_share
+from tensorkeep.saver.distributed.sharing import coordinating, write_share
 from tensorkeep.saver.transfer import Target
 from tests.support import assert_same, random_tensor, snapshot
 

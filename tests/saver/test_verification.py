@@ -6,7 +6,7 @@ import pytest
 import tensorkeep as tk
 from tensorkeep.executor import Executor
 from tensorkeep.formats.finding import open_reader
-from tensorkeep.saver.verification import damaged_keys
+from tensorkeep.saver.analysis.verification import damaged_keys
 from tests.support import AT, GRAPH, case, flip_bit
 
 TENSORS = {f"w{n:02}": np.full(40, n + 0.5, np.float32) for n in range(60)}

@@ -1,0 +1,3 @@
+"""Inspect, verify, compare and average checkpoints."""
+
+__all__: list[str] = []

@@ -1,0 +1,209 @@
+"""Decide which tensor of one checkpoint is to be compared with which of another."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+from tensorkeep.formats import Reader
+from tensorkeep.graph_mapping import ObjectGraph
+from tensorkeep.graph_mapping.names import object_path
+from tensorkeep.graph_mapping.values import Stored
+from tensorkeep.saver.analysis import roles
+from tensorkeep.saver.analysis.lockstep import LockstepReader
+from tensorkeep.saver.analysis.roles import Entry
+from tensorkeep.saver.opened import read_graph
+from tensorkeep.tensors import GRAPH_KEY, TensorInfo
+
+if TYPE_CHECKING:
+    from tensorkeep.saver.mapping import Mapped
+    from tensorkeep.saver.rule_sources import Rules
+
+#: What saving by object adds to a model.
+_OF_OBJECTS = re.compile(r"save_counter|.*/\.ATTRIBUTES/OBJECT_CONFIG_JSON", re.DOTALL)
+_OF_FRAMEWORKS = re.compile(r"num_batches_tracked\Z|(\A|/)(seed_generator|keras_api/metrics)/")
+_ONE_SIDED = "bookkeeping that only one of them has"
+
+
+@dataclass(frozen=True, slots=True)
+class Side:
+    reader: Reader
+    graph: ObjectGraph | None
+    #: Every tensor but the graph.
+    entries: dict[str, Entry]
+
+    @staticmethod
+    def of(reader: Reader) -> Side:
+        graph = read_graph(reader)
+        entries = roles.describe(reader.index, graph)
+        if graph is not None:
+            del entries[GRAPH_KEY]
+        return Side(reader, graph, entries)
+
+
+@dataclass(frozen=True, slots=True)
+class Pair:
+    """The old side of a comparison: `key` of `reader`, which is made from the stored `sources`."""
+
+    reader: Reader
+    key: str
+    sources: tuple[str, ...]
+
+    @property
+    def info(self) -> TensorInfo:
+        return self.reader.tensors[self.key]
+
+
+@dataclass(slots=True)
+class Counterparts:
+    """Each key of the new side is in one of `pairs`, `added`, `undecided` and `ignored`."""
+
+    pairs: dict[str, Pair] = field(default_factory=dict)
+    added: list[str] = field(default_factory=list)
+    removed: list[str] = field(default_factory=list)
+    undecided: dict[str, str] = field(default_factory=dict)
+    ignored: dict[str, str] = field(default_factory=dict)
+
+
+def find_counterparts(old: Side, new: Side, match: str, rules: Rules | None) -> Counterparts:
+    found = Counterparts()
+    if match == "mapper" or rules is not None or (match == "auto" and not _same_scheme(old, new)):
+        if match == "auto" and rules is None:
+            found.pairs = _by_name(old, new)
+        _by_mapper(old, new, rules, found)
+    else:
+        found.pairs = {key: _stored(old, key) for key in new.entries if key in old.entries}
+        found.removed = [key for key in old.entries if key not in new.entries]
+        found.added = [key for key in new.entries if key not in old.entries]
+    if old.graph is not None or new.graph is not None:
+        found.ignored[GRAPH_KEY] = "the object graph"
+        extras = (k for k in found.added + found.removed if _OF_OBJECTS.fullmatch(object_path(k)))
+        found.ignored |= dict.fromkeys(extras, _ONE_SIDED)
+    for keys in (found.added, found.removed):
+        keys[:] = [key for key in keys if key not in found.ignored]
+    return found
+
+
+def _stored(old: Side, key: str) -> Pair:
+    return Pair(old.reader, key, (key,))
+
+
+def _same_scheme(old: Side, new: Side) -> bool:
+    """Within one scheme a new key is a new tensor, whatever old one it could be mapped from."""
+
+    def shared(role: str | None) -> bool:
+        ours, theirs = (
+            {key for key, entry in side.entries.items() if role in (None, entry.role)}
+            for side in (old, new)
+        )
+        return 2 * len(ours & theirs) >= min(len(ours), len(theirs))
+
+    has_weights = all(any(e.role == "weights" for e in s.entries.values()) for s in (old, new))
+    return shared("weights" if has_weights else None) and shared("optimizer")
+
+
+def _by_name(old: Side, new: Side) -> dict[str, Pair]:
+    """Pair a name-based side with an object-based one, if names alone account for every weight."""
+    if (old.graph is None) == (new.graph is None):
+        return {}
+    named, objects = (old, new) if old.graph is None else (new, old)
+    names = Counter(entry.name for entry in objects.entries.values())
+    called = {
+        key: entry.name if entry.name and names[entry.name] == 1 else object_path(key)
+        for key, entry in objects.entries.items()
+    }
+    counts = Counter(called.values())
+    links = {
+        key: name for key, name in called.items() if name in named.entries and counts[name] == 1
+    }
+    for side, linked in ((objects, links.keys()), (named, set(links.values()))):
+        if any(e.role == "weights" and key not in linked for key, e in side.entries.items()):
+            return {}
+    if named is old:
+        return {key: _stored(old, name) for key, name in links.items()}
+    return {name: _stored(old, key) for key, name in links.items()}
+
+
+def _by_mapper(old: Side, new: Side, rules: Rules | None, found: Counterparts) -> None:
+    mapped = _mapped(old, new, rules)
+    settled = {source for pair in found.pairs.values() for source in pair.sources}
+    for key, match in mapped.report.matches.items():
+        if key not in new.entries or not all(each in old.entries for each in match.sources):
+            continue  # A leaf that is not a tensor.
+        # Adam's beta1_power can be worked out from a count of steps, but not to the last bit.
+        if "_power" in key and _is_frameworks_own(new.entries[key]) and not _is_copy(mapped, key):
+            continue
+        if _is_frameworks_own(new.entries[key]) or not settled.intersection(match.sources):
+            found.pairs.setdefault(key, Pair(mapped.reader, key, match.sources))
+    if rules is None and any(each.kind == "ambiguous" for each in mapped.mismatches.values()):
+        _pair_backwards(old, new, found)
+    doubted = set[str]()
+    for key, problem in mapped.mismatches.items():
+        keys = [each for each in problem.keys if each in old.entries]
+        if key in found.pairs or key not in new.entries or problem.kind == "missing" or not keys:
+            continue
+        misfit = problem.kind != "ambiguous" and len(keys) == 1
+        if misfit and old.entries[keys[0]].info.shape != new.entries[key].info.shape:
+            found.pairs[key] = _stored(old, keys[0])
+        else:
+            found.undecided[key] = problem.message
+            doubted.update(keys)
+    _list_the_rest(old, new, found, doubted)
+    found.ignored |= {k: why for k, why in mapped.report.kept.items() if k in found.added}
+
+
+def _list_the_rest(old: Side, new: Side, found: Counterparts, doubted: set[str]) -> None:
+    taken = Counter[str]()
+    for pair in found.pairs.values():
+        taken.update(dict.fromkeys(pair.sources, pair.info.size))
+    for key, entry in old.entries.items():
+        # A fused tensor of which only a part was compared has not been accounted for.
+        if key not in doubted and (key not in taken or taken[key] < entry.info.size):
+            found.removed.append(key)
+    found.added = [k for k in new.entries if k not in found.pairs and k not in found.undecided]
+    repeats = [k for k in found.removed if any(o in taken for o in old.entries[k].tied_to)]
+    found.ignored |= dict.fromkeys(repeats, "tied to a tensor that was compared")
+    for side, keys in ((old, found.removed), (new, found.added)):
+        own = [key for key in keys if _is_frameworks_own(side.entries[key])]
+        found.ignored |= dict.fromkeys(own, _ONE_SIDED)
+
+
+def _is_copy(mapped: Mapped, key: str) -> bool:
+    return isinstance(mapped.reader.values.get(key), Stored)
+
+
+def _pair_backwards(old: Side, new: Side, found: Counterparts) -> None:
+    """Evidence that one side holds may settle only the mapping that starts from that side."""
+    mapped = _mapped(new, old, None)
+    used = {source for pair in found.pairs.values() for source in pair.sources}
+    for key, match in mapped.report.matches.items():
+        if key in old.entries and key not in used and _is_copy(mapped, key):
+            found.pairs.setdefault(match.sources[0], _stored(old, key))
+
+
+def _is_frameworks_own(entry: Entry) -> bool:
+    """Each framework keeps other counters and settings for the same model and optimizer."""
+    is_setting = entry.role == "optimizer" and not entry.info.shape and not entry.slot_of
+    return is_setting or _OF_FRAMEWORKS.search(entry.path) is not None
+
+
+def _mapped(old: Side, new: Side, rules: Rules | None) -> Mapped:
+    """The mapper leaves a key of another dtype open, so it is asked again with the old dtypes."""
+    from tensorkeep.saver.mapping import plan_mapping
+    from tensorkeep.saver.rule_sources import rules_of
+
+    rules = rules_of(rules)
+    mapped = plan_mapping(old.reader, new.reader, rules=rules, partial=True)
+    recast = {
+        key: replace(old.entries[problem.keys[0]].info, shape=new.entries[key].info.shape)
+        for key, problem in mapped.mismatches.items()
+        if problem.kind == "dtype" and key in new.entries and problem.keys[0] in old.entries
+    }
+    if not recast:
+        return mapped
+    index = replace(new.reader.index, tensors={**new.reader.tensors, **recast})
+    inputs = {key: [(new.reader, key)] for key in index.tensors}
+    template = LockstepReader(new.reader.format, new.reader.path, index, inputs)
+    return plan_mapping(old.reader, template, rules=rules, partial=True)

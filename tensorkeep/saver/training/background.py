@@ -1,0 +1,157 @@
+"""Saves that go on after the call has returned: one at a time, and none failing unseen."""
+
+from __future__ import annotations
+
+import atexit
+import concurrent.futures
+import importlib
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from tensorkeep.executor import Executor
+from tensorkeep.formats import Reader
+from tensorkeep.formats.storage import PathLike, StorageOptions
+from tensorkeep.saver.training.snapshots import Snapshots
+from tensorkeep.saver.transfer import Target, announce, copy, write_options
+from tensorkeep.saver.trees import reader_of
+
+
+class _Save(concurrent.futures.Future[None]):
+    """Knows whether anyone has been told how it ended."""
+
+    def __init__(self, label: str) -> None:
+        super().__init__()
+        self.label = label
+        self.set_running_or_notify_cancel()
+        _unreported.add(self)
+
+    def outcome(self, timeout: float | None = None) -> BaseException | None:
+        return super().exception(timeout)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = self.outcome(timeout)
+        _unreported.discard(self)
+        return error
+
+    def result(self, timeout: float | None = None) -> None:
+        if (error := self.exception(timeout)) is not None:
+            raise error
+
+
+_unreported: set[_Save] = set()
+_backgrounds: weakref.WeakSet[Background] = weakref.WeakSet()
+
+
+class Background:
+    """Holds one snapshot, so a save first waits for the one before it."""
+
+    def __init__(self) -> None:
+        self.reset()
+        _backgrounds.add(self)
+
+    def reset(self) -> None:
+        self._snapshots = Snapshots()
+        self._last: _Save | None = None
+        self._lock = threading.RLock()
+
+    @property
+    def busy(self) -> bool:
+        return self._last is not None and not self._last.done()
+
+    def wait(self) -> None:
+        """Wait for the last save, and raise its failure unless that has been seen already."""
+        with self._lock:
+            if (last := self._last) is None:
+                return
+            error, self._last = last.outcome(), None
+            if error is not None and last in _unreported:
+                error.add_note(f"This comes from the earlier background save of {last.label}.")
+                last.result()
+
+    def submit(
+        self, reader: Reader, write: Callable[[Reader], object], label: str
+    ) -> concurrent.futures.Future[None]:
+        """Copy the reader's values, and then give the copy to `write` on another thread."""
+        with self._lock:
+            self.wait()
+            snapshot = [self._snapshots.take(reader)]
+            save = self._last = _Save(label)
+
+            def work() -> None:
+                try:
+                    write(snapshot.pop())
+                except BaseException as error:
+                    save.set_exception(error)
+                else:
+                    _unreported.discard(save)
+                    save.set_result(None)
+
+            try:
+                if not threading.main_thread().is_alive():
+                    raise RuntimeError("the interpreter is exiting, and would not wait")
+                threading.Thread(target=work, name="tensorkeep-save", daemon=False).start()
+            except RuntimeError:
+                work()
+                self.wait()
+            return save
+
+
+def _wait_for_all() -> None:
+    for save in list(_unreported):
+        if (error := save.outcome()) is not None and save in _unreported:
+            _unreported.discard(save)
+            print(f"error: the background save of {save.label} failed: {error}", file=sys.stderr)
+
+
+def _forget_parent() -> None:
+    """A forked child has none of its parent's threads, and must not wait for them."""
+    _unreported.clear()
+    for each in _backgrounds:
+        each.reset()
+
+
+# Remote storage uses thread pools, which refuse work once their own exit hook has run. Plain exit
+# hooks come after it, but of this kind the last to be registered runs first.
+with suppress(RuntimeError):  # The interpreter is exiting already.
+    importlib.import_module("concurrent.futures.thread")
+    getattr(threading, "_register_atexit", atexit.register)(_wait_for_all)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_parent)
+
+_SHARED = Background()
+
+
+def save_async(
+    path: PathLike,
+    tree: object,
+    *,
+    format: str | None = None,
+    overwrite: bool = False,
+    metadata: Mapping[Any, Any] | None = None,
+    compression: str | None = None,
+    max_shard_size: int | str | None = None,
+    storage_options: StorageOptions = None,
+) -> concurrent.futures.Future[None]:
+    """As `save`, but return as soon as the values are copied, so that they may be changed.
+
+    The future is done when the checkpoint is durable. A call first waits for the save before it,
+    whose memory it reuses, and raises that one's failure if nobody has asked its future. The
+    interpreter waits for the save before it exits.
+    """
+    options = write_options(overwrite, compression, max_shard_size)
+    target = Target.at(path, format, options, storage_options)
+    reader = reader_of(tree, metadata, target.path, format=target.format.name)
+    _SHARED.wait()
+    if not target.storage.remote:
+        target.check(reader.index)
+
+    def write(snapshot: Reader) -> None:
+        copy(snapshot, target, Executor())
+        announce(target)
+
+    return _SHARED.submit(reader, write, target.path)

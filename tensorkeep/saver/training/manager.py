@@ -1,0 +1,373 @@
+"""Save a training run by a policy, and resume it from its newest good checkpoint."""
+
+from __future__ import annotations
+
+import operator
+import os
+import time
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from tensorkeep.errors import (
+    CheckpointWarning,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    InvalidTypeError,
+    UnsupportedFormatError,
+)
+from tensorkeep.formats import Reader, Storage, ledger
+from tensorkeep.formats.ledger import Entry, Ledger
+from tensorkeep.formats.native.arrays import COMPRESSIONS
+from tensorkeep.formats.storage import PathLike, StorageOptions, storage_for
+from tensorkeep.runtime import Session
+from tensorkeep.saver import trees
+from tensorkeep.saver.classic.var_lists import by_name
+from tensorkeep.saver.training import runs
+from tensorkeep.saver.training.background import Background
+from tensorkeep.saver.training.policies import (
+    CheckpointConfig,
+    NoCheckpoints,
+    TimeBasedCheckpoints,
+    retention_in,
+)
+from tensorkeep.saver.training.preemption import Preemption
+from tensorkeep.saver.training.resuming import Resumer, judged
+from tensorkeep.saver.training.run_writer import RunWriter, below_latest
+from tensorkeep.saver.training.schedules import Mark
+from tensorkeep.saver.training.summaries import NoSummaries, SummaryConfig, TensorBoardConfig
+from tensorkeep.saver.training.summarizing import Summarizer, scalars_of
+from tensorkeep.text import quoted
+
+if TYPE_CHECKING:
+    from tensorkeep.saver.live.restoring import RestoreReport
+
+
+class CheckpointManager:
+    """Saves a run into `directory`, a path or a URL, when `policy` says so (every ten minutes).
+
+    With `asynchronous`, `save` returns once the values are copied. With `save_on_sigterm`, the
+    first `save` after that signal saves whatever the policy says, and then exits. `summaries`
+    schedules TensorBoard's event files, and `tensorboard` runs it until `close`.
+
+    Until its first `save` a manager only reads, so any number may watch a run that one writes.
+    Use each from one thread.
+    """
+
+    def __init__(
+        self,
+        directory: PathLike,
+        policy: CheckpointConfig | None = None,
+        *,
+        asynchronous: bool = False,
+        save_on_sigterm: bool = False,
+        summaries: SummaryConfig | None = None,
+        tensorboard: TensorBoardConfig | None = None,
+        format: str | None = None,
+        compression: str | None = None,
+        clock: Callable[[], float] = time.time,
+        storage_options: StorageOptions = None,
+    ) -> None:
+        self._storage, self.directory = storage_for(directory, storage_options)
+        self._policy = TimeBasedCheckpoints() if policy is None else policy
+        summaries = NoSummaries() if summaries is None else summaries
+        _require(self._policy, CheckpointConfig, "policy", "StepBasedCheckpoints(1000)")
+        _require(summaries, SummaryConfig, "summaries", "StepBasedSummaries(100)")
+        if tensorboard is not None:
+            _require(tensorboard, TensorBoardConfig, "tensorboard", "TensorBoardConfig(directory)")
+        self._format, self._compression = format or "native", compression
+        self._check_format()
+        self._retention = retention_in(self._policy)
+        self._options = storage_options
+        self._clock, self._began = clock, clock()
+        self._histograms = summaries.histograms
+        self._summarizer = Summarizer(summaries, *self._summary_place(tensorboard), clock)
+        self._background = Background() if asynchronous else None
+        self._view = _View(self._storage, self.directory)
+        self._resumer = Resumer(directory, storage_options, self._view.ledger)
+        self._verdicts = self._resumer.verdicts
+        #: The highest step that is saved or being saved, and where the schedule counts from.
+        self._highest, self._mark = -1, Mark(0)
+        self._caught_up = self._closed = self._warned = False
+        self._process = os.getpid()
+        with ExitStack() as stack:
+            board = None if tensorboard is None else stack.enter_context(tensorboard.start())
+            #: Where TensorBoard is serving, or None.
+            self.tensorboard_url = None if board is None else board.url
+            self._preemption = Preemption() if save_on_sigterm else None
+            if self._preemption:
+                stack.callback(self._preemption.close)
+            self._resources = stack.pop_all()
+
+    def _check_format(self) -> None:
+        if self._format not in list(ledger.FILES):
+            raise UnsupportedFormatError(
+                f"A run cannot be kept as {self._format!r}. Use one of {quoted(ledger.FILES)}."
+            )
+        if self._compression not in (COMPRESSIONS if self._format == "native" else [None]):
+            raise InvalidArgumentError(
+                f"compression is {self._compression!r}. Give None, or 'zstd' for the native format."
+            )
+
+    def _summary_place(self, board: TensorBoardConfig | None) -> tuple[Storage, str]:
+        """Summaries go into the run, unless its TensorBoard would not see them there."""
+        if board is not None:
+            storage, log_dir = storage_for(board.log_dir, self._options)
+            shown = os.path.join(storage.canonical(log_dir), "")
+            if not os.path.join(self._storage.canonical(self.directory), "").startswith(shown):
+                return storage, log_dir
+        return self._storage, self.directory
+
+    def save(
+        self,
+        step: int,
+        state: object,
+        metrics: Mapping[str, Any] | None = None,
+        *,
+        force: bool = False,
+        pin: bool = False,
+        metadata: Mapping[Any, Any] | None = None,
+    ) -> bool:
+        """Call this after every step. It saves if that is due, and returns whether it did.
+
+        `state` is whatever `tensorkeep.save` takes, or a `Session`. `metrics` are numbers by name,
+        for summaries and for choosing the best. `force` saves now, replacing this step if it is
+        there, and leaves the schedule alone; `pin` does too, and keeps the step for good.
+        A step below the latest is refused.
+        """
+        step = _step(step)
+        self._require_open()
+        self._ready(wait=False)
+        stopping = self._preemption is not None and self._preemption.pending
+        # With NoCheckpoints, any number of workers may share the directory of the one that saves.
+        if force or pin or stopping or not isinstance(self._policy, NoCheckpoints):
+            if not self._caught_up:
+                self._catch_up(step)
+            if step < self._highest:
+                raise below_latest(self.directory, step, self._highest)
+        now = self._clock()
+        due = step > self._highest and self._policy.is_due(step, now, self._mark)
+        saving = bool(due or force or pin or (stopping and step > self._highest))
+        summarizing = self._summarizer.is_due(step)
+        if saving or summarizing:
+            scalars, drawing = scalars_of(metrics), summarizing and self._histograms
+            reader = None
+            if saving or drawing:
+                where = ledger.step_folder(self._storage, self.directory, step)
+                reader = trees.reader_of(_tree_of(state), metadata, where, format=self._format)
+            self._summarizer.add(step, scalars, reader if drawing else None)
+            if saving and reader is not None:
+                nbytes = sum(map(reader.nbytes, reader.tensors))
+                entry = Entry(step=step, format=self._format, time=float(now), nbytes=nbytes)
+                self._begin(replace(entry, metrics=scalars, pinned=bool(pin)), reader)
+                self._highest, self._mark = step, Mark(step, now) if due else self._mark
+        if stopping and self._preemption:
+            self.wait()
+            self._preemption.deliver()
+        return saving
+
+    def _catch_up(self, step: int) -> None:
+        """Take the schedule from what is stored: at first, and after a failure or a deletion."""
+        self.wait()
+        entries = self._writer().ledger.entries
+        latest = entries[-1].step if entries else None
+        if entries and (step <= entries[-1].step or judged(entries[-1], self._verdicts).damaged):
+            latest = self._resumer.latest()
+            if all(judged(each, self._verdicts).damaged for each in entries):
+                self._resumer.take(self._resumer.verify)  # This says that none is good.
+        self._highest = -1 if latest is None else latest
+        self._mark, self._caught_up = Mark(step if latest is None else latest), True
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise FailedPreconditionError(
+                f"{self.directory}: this manager is closed. Make a new one.", path=self.directory
+            )
+
+    def _writer(self) -> RunWriter:
+        self._require_open()
+        if self._view.writer is None:
+            self._view.writer = RunWriter(
+                self._storage, self.directory, self._began, take_over=True
+            )
+        return self._view.writer
+
+    def _begin(self, entry: Entry, reader: Reader) -> None:
+        self.wait()
+        name, writer = self._retention.best_metric, self._writer()
+        known = {name for each in (*writer.ledger.entries, entry) for name in each.metrics}
+        if name is not None and name not in known and entry.metrics and not self._warned:
+            self._warned = True
+            message = (
+                f"best_metric is {name!r}, but so far the metrics are {quoted(sorted(known))}."
+            )
+            warnings.warn(message, CheckpointWarning, stacklevel=3)
+        began = time.perf_counter()
+
+        def write(values: Reader) -> None:
+            writer.save(entry, values, self._compression, self._retention, self._verdicts)
+            self._verdicts[entry.step, entry.time] = None
+            self._summarizer.add_save(entry.step, time.perf_counter() - began, entry.nbytes)
+
+        self._caught_up = False
+        if self._background is None:
+            write(reader)
+        else:
+            self._background.submit(reader, write, f"step {entry.step} in {self.directory}")
+        self._caught_up = True
+
+    def summarize(self, step: int, scalars: Mapping[str, Any], *, force: bool = False) -> bool:
+        """Write more scalars for TensorBoard, if summaries are due at `step` or with `force`."""
+        step = _step(step)
+        self._require_open()
+        self._ready(wait=False)
+        if due := self._summarizer.is_due(step) or force:
+            self._summarizer.add(step, scalars_of(scalars))
+        return due
+
+    def steps(self) -> list[int]:
+        """Return the steps in order, less any known to be damaged, unless they all are."""
+        self._ready()
+        entries = self._entries()
+        return [e.step for e in entries if not e.damaged] or [e.step for e in entries]
+
+    def _entries(self) -> list[Entry]:
+        known = [judged(each, self._verdicts) for each in self._view.ledger().entries]
+        return runs.surveyed(self._storage, self.directory, known)
+
+    def latest_step(self) -> int | None:
+        """Return the step that `load` and `restore` take, or None if the run is new.
+
+        To know it, a checkpoint that this manager has neither written nor read is verified.
+        """
+        self._ready()
+        return self._resumer.latest()
+
+    def best_step(self) -> int | None:
+        """Return the step with the best value of the policy's metric, or None if none has it."""
+        self._ready()
+        retention = self._retention
+        if retention.best_metric is None:
+            retention = runs.retention_of(self._view.ledger())
+        return next((each.step for each in retention.ranked(self._entries())), None)
+
+    def load(self, step: int | None = None, **options: Any) -> Any:
+        """As `tensorkeep.load`, with its options, for `step` or else the newest that is whole.
+
+        It warns of any that it passes over. If there is none to take, it raises.
+        """
+        self._ready()
+        read = partial(trees.load, storage_options=self._options, **options)
+        return self._resumer.take(read, None if step is None else _step(step))
+
+    def restore(self, into: object, step: int | None = None, **options: Any) -> RestoreReport:
+        """As `tensorkeep.restore`, with its options, choosing the checkpoint as `load` does."""
+        from tensorkeep.saver.live.restoring import restore  # Saving needs none of the mapper.
+
+        self._ready()
+        read = partial(restore, into=_tree_of(into), storage_options=self._options, **options)
+        return self._resumer.take(read, None if step is None else _step(step))
+
+    def pin(self, step: int) -> None:
+        """Keep a saved step, whatever the policy says, until `unpin`."""
+        self._change(step, lambda entry: replace(entry, pinned=True))
+
+    def unpin(self, step: int) -> None:
+        self._change(step, lambda entry: replace(entry, pinned=False))
+
+    def delete(self, step: int) -> None:
+        """Delete a step, even a pinned one. To go back in a run, delete all the later steps."""
+        self._change(step, lambda entry: None)
+        self._caught_up = False
+
+    def _change(self, step: int, edit: Callable[[Entry], Entry | None]) -> None:
+        self._ready()
+        self._writer().change(_step(step), edit)
+
+    def wait(self) -> None:
+        """Return once any background save is durable, or raise its failure."""
+        if self._background is not None:
+            try:
+                self._background.wait()
+            except BaseException:
+                self._caught_up = False
+                raise
+
+    def _ready(self, *, wait: bool = True) -> None:
+        if os.getpid() != self._process:  # The lock stays with the parent. A child may read.
+            self._process, self._caught_up, self._view.writer = os.getpid(), False, None
+            self._resources.pop_all()
+            self._preemption = None
+        if wait or (self._background is not None and not self._background.busy):
+            self.wait()
+
+    def close(self) -> None:
+        """Finish any save, raise its failure, and leave the run to others. Reading still works."""
+        if self._closed or os.getpid() != self._process:
+            return
+        try:
+            self.wait()
+        finally:
+            if self._background is None or not self._background.busy:  # Busy after Ctrl-C.
+                self._closed, self._background = True, None
+                writer, self._view.writer = self._view.writer, None
+                with self._resources:
+                    if writer is not None:
+                        writer.close()
+                    self._summarizer.flush()
+        if self._preemption:
+            self._preemption.deliver()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class _View:
+    """The ledger as a manager sees it. Being apart from the manager, it makes no cycle with the
+    resumer, so that a manager which is dropped without `close` frees its lock at once."""
+
+    def __init__(self, storage: Storage, directory: str) -> None:
+        self.writer: RunWriter | None = None
+        self._read = partial(ledger.read_or_rebuild, storage, directory)
+
+    def ledger(self) -> Ledger:
+        return self.writer.ledger if self.writer else self._read() or Ledger()
+
+
+def _require(value: object, kind: type, name: str, example: str) -> None:
+    if not isinstance(value, kind):
+        raise InvalidTypeError(
+            f"{name} must be a {kind.__name__}, such as {example}, not {value!r:.60}."
+        )
+
+
+def _step(step: Any) -> int:
+    try:
+        whole = operator.index(step if hasattr(step, "__index__") else np.asarray(step))
+    except (TypeError, ValueError):
+        whole = None
+    if whole is None or isinstance(step, bool):
+        raise InvalidTypeError(f"A step must be an integer, not {step!r:.60}.")
+    if not 0 <= whole <= ledger.MAX_STEP:
+        raise InvalidArgumentError(f"A step must be from 0 to 2**63 - 1, not {whole}.")
+    return whole
+
+
+def _tree_of(state: object) -> object:
+    """A session stands for its variables by name, as it does for a `Saver`."""
+    if not isinstance(state, Session):
+        return state
+    if not (named := by_name(state.list_variables())):
+        raise InvalidArgumentError(
+            "The session has no variables. Make them inside its `with` block."
+        )
+    firsts = {name: found[0].variable for name, found in named.items()}
+    return {name: each._part_of[0] if each._part_of else each for name, each in firsts.items()}

@@ -1,0 +1,209 @@
+"""Change a training run, so that a failure or a kill at any point loses nothing that it lists.
+
+A save notes its step in the ledger as unwanted, and writes the checkpoint. One replacement of the
+ledger then lists it and marks the surplus as unwanted, and only after that is anything deleted.
+Whatever is still unwanted when a writer stops, the next one deletes.
+"""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, replace
+
+from tensorkeep.errors import (
+    CheckpointError,
+    CheckpointExistsError,
+    CheckpointWarning,
+    CorruptCheckpointError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+)
+from tensorkeep.executor import Executor
+from tensorkeep.formats import Reader, Storage, WriteOptions, ledger
+from tensorkeep.formats.ledger import Entry, Ledger
+from tensorkeep.formats.native.folders import has_manifest
+from tensorkeep.formats.registry import get_format
+from tensorkeep.formats.state import STATE_FILE
+from tensorkeep.saver.retention import Retention
+from tensorkeep.saver.training import runs
+from tensorkeep.saver.training.resuming import Verdicts, judged
+from tensorkeep.saver.transfer import Target, copy
+from tensorkeep.text import quoted
+
+#: The run's own directory is locked by each replacement of a file in it, so this stands for it.
+_LOCK = ".tensorkeep-lock"
+
+
+def below_latest(directory: str, step: int, latest: int) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"{directory}: step {step} is below the latest, {latest}, and was not saved. Resume from "
+        "latest_step(), delete() the later steps, or use another directory.",
+        path=directory,
+    )
+
+
+class RunWriter:
+    """The one writer of a run, until `close`.
+
+    Where there are locks, a second writer is refused. Elsewhere a live writer cannot be told from
+    a dead one, so with `take_over` the newer wins, and the older fails at its next change.
+    """
+
+    def __init__(self, storage: Storage, directory: str, now: float, *, take_over: bool) -> None:
+        self._storage = storage
+        self._directory = directory
+        self._name = os.urandom(8).hex()
+        if storage.kind(directory) in ("file", "other") or has_manifest(storage, directory):
+            raise CheckpointExistsError(
+                f"{directory} is a file or a checkpoint. Give the run a directory of its own.",
+                path=directory,
+            )
+        with ExitStack() as locks:
+            alone = self._lock(locks)
+            run = ledger.read_or_rebuild(storage, directory) or self._new_ledger(now)
+            if run.writer and not (alone or take_over):
+                raise FailedPreconditionError(
+                    f"{directory}: a trainer is writing this run, or was killed while it did. "
+                    "Nothing was changed. If none is running, pass --take-over.",
+                    path=directory,
+                )
+            self.ledger = replace(run, writer=self._name)
+            if alone:
+                self._clear_up()
+            ledger.write(storage, directory, self.ledger)
+            self._locks = locks.pop_all()
+
+    def _new_ledger(self, now: float) -> Ledger:
+        storage, directory = self._storage, self._directory
+        state_file = storage.kind(storage.join(directory, STATE_FILE)) == "file"
+        if state_file or get_format("orbax").locate(storage, directory):
+            warnings.warn(
+                f"{directory} holds another program's run, which a manager neither resumes nor "
+                "deletes. To carry on from it, restore its checkpoint with tensorkeep.restore.",
+                CheckpointWarning,
+                stacklevel=2,
+            )
+        return Ledger(began=now - 1)
+
+    def _lock(self, locks: ExitStack) -> bool:
+        storage, directory = self._storage, self._directory
+        lock = storage.join(directory, _LOCK)
+        # A new directory lasts only if the entry in its parent does.
+        storage.sync(map(os.path.dirname, storage.make_directories(lock)))
+        if locks.enter_context(storage.lock(lock, wait=False)):
+            return True
+        with storage.lock(directory, wait=True) as supported:
+            if supported:
+                raise self._second_writer("another CheckpointManager is writing this run")
+        return False
+
+    def _second_writer(self, problem: str) -> FailedPreconditionError:
+        return FailedPreconditionError(
+            f"{self._directory}: {problem}, and a run has one writer. Nothing was saved or "
+            "deleted. Close the other, or give this one a directory of its own.",
+            path=self._directory,
+        )
+
+    def _refresh(self) -> Ledger:
+        """Read the ledger again: a write that failed may have taken effect all the same."""
+        with suppress(CorruptCheckpointError):  # Then what is remembered mends it.
+            stored = ledger.read(self._storage, self._directory) or self.ledger
+            if stored.writer != self._name:
+                raise self._second_writer("another writer has taken this run over")
+            self.ledger = stored
+        return self.ledger
+
+    def _write(self, entries: Iterable[Entry], unwanted: Iterable[Entry]) -> None:
+        ordered = tuple(sorted(entries, key=lambda each: each.step))
+        run = replace(self.ledger, entries=ordered, unwanted=tuple(unwanted))
+        ledger.write(self._storage, self._directory, run)
+        self.ledger = run
+
+    def _delete(self, unwanted: Sequence[Entry]) -> tuple[Entry, ...]:
+        """Return those that could not be deleted. The ledger that gave them up must be durable."""
+        left = []
+        for entry in unwanted:
+            try:
+                ledger.delete_step(self._storage, self._directory, entry)
+            except CheckpointError as error:
+                left.append(entry)
+                message = f"Step {entry.step} is no longer needed, but is not yet deleted: {error}"
+                warnings.warn(message, CheckpointWarning, stacklevel=2)
+        return tuple(left)
+
+    def _clear_up(self) -> None:
+        """Delete what a failure or a kill left. On a full disk this must come before any write."""
+        if self.ledger.unwanted:
+            self._storage.sync([self._directory])
+            self.ledger = replace(self.ledger, unwanted=self._delete(self.ledger.unwanted))
+
+    def save(
+        self,
+        entry: Entry,
+        reader: Reader,
+        compression: str | None,
+        retention: Retention,
+        verdicts: Verdicts,
+    ) -> None:
+        """Add a step, or replace it, and note which of the others were found damaged."""
+        run = self._refresh()
+        self._clear_up()
+        known = [judged(each, verdicts) for each in run.entries]
+        listed = {each.step: each for each in runs.surveyed(self._storage, self._directory, known)}
+        latest = max((step for step, each in listed.items() if not each.damaged), default=0)
+        if entry.step < latest:
+            raise below_latest(self._directory, entry.step, latest)
+        if (old := listed.get(entry.step)) is not None:
+            metrics = entry.metrics if old.damaged else {**old.metrics, **entry.metrics}
+            pinned = entry.pinned or old.pinned
+            entry = replace(entry, format=old.format, metrics=metrics, pinned=pinned)
+        elif not any(each.step == entry.step for each in self.ledger.unwanted):
+            self._refuse_stranger(entry.step)
+            self._write(run.entries, [*self.ledger.unwanted, entry])
+        path = ledger.path_of(self._storage, self._directory, entry)
+        options = WriteOptions(overwrite=True, compression=compression)
+        copy(reader, Target(self._storage, path, get_format(entry.format), options), Executor())
+        self.keep({**listed, entry.step: entry}.values(), retention)
+
+    def _refuse_stranger(self, step: int) -> None:
+        folder = ledger.step_folder(self._storage, self._directory, step)
+        names = self._storage.names(folder)
+        if names or self._storage.is_link(folder) or self._storage.kind(folder) == "file":
+            holding = f", and holds {quoted(names, 3)}" if names else ""
+            raise CheckpointExistsError(
+                f"{folder} is not this run's{holding}. Step {step} was not saved. Move it away.",
+                path=folder,
+            )
+
+    def keep(self, entries: Iterable[Entry], retention: Retention) -> None:
+        """List those of `entries` that `retention` keeps, and then delete the others."""
+        self.ledger = replace(self._refresh(), policy=asdict(retention))
+        decided = retention.decide(sorted(entries, key=lambda e: e.step), self.ledger.began)
+        self._settle(
+            [each for each, reasons in decided if reasons],
+            [each for each, reasons in decided if not reasons],
+        )
+
+    def _settle(self, kept: list[Entry], dropped: list[Entry]) -> None:
+        steps = {each.step for each in kept}
+        earlier = (each for each in self.ledger.unwanted if each.step not in steps)
+        unwanted = (*earlier, *dropped)
+        self._write(kept, unwanted)
+        if (left := self._delete(unwanted)) != unwanted:
+            with suppress(CheckpointError):  # The change stands, and the next tidies the ledger.
+                self._write(self._refresh().entries, left)
+
+    def change(self, step: int, edit: Callable[[Entry], Entry | None]) -> None:
+        """Replace a step's entry with what `edit` gives, or with None delete the step."""
+        entries = self._refresh().entries
+        old = runs.entry_at(self._directory, entries, step)
+        new, others = edit(old), [each for each in entries if each is not old]
+        self._settle(others if new is None else [*others, new], [old] if new is None else [])
+
+    def close(self) -> None:
+        with self._locks, suppress(CheckpointError):
+            if ledger.is_run(self._storage, self._directory):
+                ledger.write(self._storage, self._directory, replace(self._refresh(), writer=""))
