@@ -11,6 +11,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AmbiguousError",
+    "AverageReport",
     "BaseSaverBuilder",
     "BulkSaverBuilder",
     "Cast",
@@ -137,7 +138,7 @@ _HOMES = {
     ),
     "saver.analysis.inspection": "InspectReport inspect",
     "saver.analysis.comparison": "DiffReport diff",
-    "saver.analysis.averaging": "average",
+    "saver.analysis.averaging": "AverageReport average",
     "saver.mapping": "MapReport Match infer_mapping",
     "runtime.placement": "device replica_device_setter",
     "runtime.cluster": "ClusterConfig JobConfig",
@@ -193,7 +194,7 @@ if TYPE_CHECKING:
     from tensorkeep.runtime.cluster import ClusterConfig, JobConfig
     from tensorkeep.runtime.placement import device, replica_device_setter
     from tensorkeep.runtime.tasks import LocalCluster
-    from tensorkeep.saver.analysis.averaging import average
+    from tensorkeep.saver.analysis.averaging import AverageReport, average
     from tensorkeep.saver.analysis.comparison import DiffReport, diff
     from tensorkeep.saver.analysis.inspection import InspectReport, inspect
     from tensorkeep.saver.analysis.verification import VerifyReport, verify

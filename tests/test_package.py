@@ -9,6 +9,7 @@ import tensorkeep as tk
 from tests.support import ROOT, run_python
 
 HEAVY = {"tensorflow", "torch", "jax", "keras", "tensorstore", "ml_dtypes", "rich"}
+PAGES = ["README.md", "CONTRIBUTING.md", *sorted(f"docs/{p.name}" for p in ROOT.glob("docs/*.md"))]
 
 
 def modules_after(code, **options):
@@ -29,7 +30,8 @@ def test_heavy_modules_load_only_when_needed(tmp_path):
 @pytest.mark.parametrize("name", tk.__all__)
 def test_every_public_name_is_documented(name):
     assert getattr(tk, name).__doc__
-    assert re.search(rf"\b{name}\b", "".join(p.read_text("utf-8") for p in ROOT.glob("docs/*.md")))
+    page = "usage" if name.endswith("Error") or name == "Mismatch" else "api"
+    assert re.search(rf"`{name}\b", (ROOT / f"docs/{page}.md").read_text("utf-8"))
 
 
 @pytest.mark.parametrize("name", [name for name in tk.__all__ if name.endswith("Error")])
@@ -39,7 +41,18 @@ def test_errors_share_a_base_stay_text_and_cross_processes(name):
     assert (str(error), error.path) == ("a\\x1b[2J", "p")
 
 
-@pytest.mark.parametrize("page", ["README.md", *(f"docs/{p.name}" for p in ROOT.glob("docs/*.md"))])
+@pytest.mark.parametrize("page", PAGES)
+def test_the_links_of_a_page_lead_somewhere(page):
+    text = re.sub(r"(?s)```.*?```", "", (ROOT / page).read_text("utf-8"))
+    for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
+        target = (ROOT / page).parent / name if name else ROOT / page
+        assert target.exists(), name
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8").lower())
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+
+
+@pytest.mark.parametrize("page", PAGES)
 def test_the_examples_of_a_page_run(page, tmp_path):
     """Run a page's tensorkeep commands and Python blocks in order, writing its TOML files first."""
     shutil.copytree(ROOT / "examples", tmp_path / "examples")

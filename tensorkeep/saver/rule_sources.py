@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable
 
 from tensorkeep.errors import CheckpointExistsError, InvalidTypeError, RuleError
-from tensorkeep.formats.storage import PathLike, storage_for
+from tensorkeep.formats.storage import PathLike, StorageOptions, storage_for
 from tensorkeep.graph_mapping.rule_file import parse_rules
 from tensorkeep.graph_mapping.rules import Rule
 
@@ -15,9 +15,9 @@ Rules = PathLike | Rule | Iterable[Rule]
 _MAX_RULES_BYTES = 64 << 20
 
 
-def load_rules(path: PathLike) -> list[Rule]:
+def load_rules(path: PathLike, *, storage_options: StorageOptions = None) -> list[Rule]:
     """Read a TOML rules file."""
-    storage, text = storage_for(path)
+    storage, text = storage_for(path, storage_options)
     try:
         data = storage.read(text, _MAX_RULES_BYTES + 1)
     except FileNotFoundError as error:

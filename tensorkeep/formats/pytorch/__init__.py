@@ -15,7 +15,7 @@ from tensorkeep.formats.reader import Reader, damage
 from tensorkeep.formats.sources import PinnedFile
 from tensorkeep.formats.storage import Storage
 
-__all__ = ["TORCH"]
+__all__: list[str] = []
 
 _MAGIC = 0x1950A86A20F9469CFC6C
 #: That number as pickle protocols 2 and 3, 4 and 5, and 0 and 1 write it.
