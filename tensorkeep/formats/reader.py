@@ -72,6 +72,10 @@ class Reader(ABC):
         """Return the memory that reading any of the tensor takes, if that is more than a block."""
         return 0
 
+    def save_id(self) -> object:
+        """Return what tells this save from another at its path, or None if nothing stored does."""
+        return None
+
     def close(self) -> None:  # noqa: B027
         """Release any open files."""
 

@@ -265,14 +265,16 @@ class _Mapper:
             and list(recipe.items) == self._equal[item]
             for item in filter(template.is_weight, template.table.items)
         )
-        counts = {(len(each.items), each.name) for each in source.optimizers}
+        kinds = {(len(each.items), each.name) for each in source.optimizers}
         for optimizer in template.optimizers:
             carried = dict(carrier.carry(optimizer))
-            is_same = (
-                unmoved
-                and (len(optimizer.items), optimizer.name) in counts
-                and _same_order(source, template)
-            )
+            size, is_intact = len(optimizer.items), unmoved and _same_order(source, template)
+            is_same = is_intact and (size, optimizer.name) in kinds
+            # A Keras file that was loaded and saved as a tree has kept nothing but its keys.
+            is_bare = optimizer.is_numbered and not source.evidence.layer_names
+            if is_intact and not is_same and is_bare and (size, "") in kinds:
+                is_same = True
+                self._warnings.append("Make sure that the optimizers are of one kind.")
             for item in (each for each in optimizer.items if each not in self._ruled):
                 result = carried.get(item)
                 is_scalar = item in optimizer.scalars.values()

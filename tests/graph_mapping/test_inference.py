@@ -44,7 +44,7 @@ def random_model(random):
     return [layer.fill(random) for layer in layers]
 
 
-@pytest.mark.parametrize(("old", "new"), itertools.product(FRAMEWORKS, repeat=2))
+@pytest.mark.parametrize(("old", "new"), [*itertools.product(FRAMEWORKS, repeat=2)])
 def test_any_habit_to_any_other(old, new):
     random = np.random.default_rng([FRAMEWORKS.index(old), FRAMEWORKS.index(new)])
     for ours, theirs in itertools.product(HABITS, repeat=2):
@@ -56,7 +56,7 @@ def test_any_habit_to_any_other(old, new):
             assert not report.open, (ours, theirs)
 
 
-@pytest.mark.parametrize(("old", "new"), itertools.product(FRAMEWORKS, repeat=2))
+@pytest.mark.parametrize(("old", "new"), [*itertools.product(FRAMEWORKS, repeat=2)])
 def test_names_outweigh_a_shuffled_order(old, new):
     random = np.random.default_rng([FRAMEWORKS.index(old), FRAMEWORKS.index(new), 1])
     for _ in range(8):
@@ -66,7 +66,7 @@ def test_names_outweigh_a_shuffled_order(old, new):
         assert all("flattened" in why for why in report.open.values())
 
 
-@pytest.mark.parametrize(("old", "new"), itertools.product(FRAMEWORKS, repeat=2))
+@pytest.mark.parametrize(("old", "new"), [*itertools.product(FRAMEWORKS, repeat=2)])
 @pytest.mark.parametrize("habit", ["automatic", "flax"])
 def test_automatic_names_prove_nothing_once_a_layer_is_inserted(old, new, habit):
     layers = squares(*"abcd")

@@ -158,7 +158,7 @@ def test_a_reader_may_stop_early(tmp_path):
 
 #: The command line, which signals itself twice once some of the target has been written.
 INTERRUPTING = """
-import os, sys
+import os, signal, sys
 from tensorkeep.formats import Writer
 from tensorkeep.tools.cli import main
 
@@ -172,6 +172,7 @@ def after_signal(method):
     return lambda self: (os.kill(os.getpid(), number), method(self))
 
 number = int(sys.argv.pop(1))
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job begins without it.
 Writer.write, Writer.abort = then_signal(Writer.write), after_signal(Writer.abort)
 main()
 """

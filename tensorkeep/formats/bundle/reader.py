@@ -49,6 +49,9 @@ class BundleReader(Reader):
         self._pieces = entries.pieces
         self._sizes: dict[int, int] = {}
 
+    def save_id(self) -> object:
+        return hash(tuple(piece.checksum for found in self._pieces.values() for piece in found))
+
     def is_sequential(self, key: str) -> bool:
         return True
 

@@ -45,6 +45,9 @@ class NativeReader(Reader):
                     users[piece.array].append(key)
         return users
 
+    def save_id(self) -> object:
+        return self._manifest.folder
+
     def _array(self, name: str) -> ZarrArray:
         return self._manifest.arrays[name].array
 

@@ -79,8 +79,11 @@ class _DataWriter(Writer):
         nbytes = info.nbytes
         if not nbytes or not 1 <= len(info.shape) <= arrays.MAX_RANK:
             return True
-        is_whole = key not in self.options.pieces or self.pieces(key)[0].shape == info.shape
-        return nbytes < PACK_BELOW_BYTES and is_whole
+        return nbytes < PACK_BELOW_BYTES and self._is_whole(key)
+
+    def _is_whole(self, key: str) -> bool:
+        shape = self.index.tensors[key].shape
+        return key not in self.options.pieces or self.pieces(key)[0].shape == shape
 
     def runs(self, key: str) -> Sequence[Sequence[Region]]:
         if key in self._packed:
@@ -177,6 +180,9 @@ class _ShareWriter(ShareWriter, _DataWriter):
     def __init__(self, name: str, first: int, storage: Storage, path: str, share: Share) -> None:
         super().__init__(storage, path, share, folders.manifest_path(os.path.join(path, name)))
         self._begin(storage, name, first)
+
+    def _is_whole(self, key: str) -> bool:
+        return self.pieces(key)[0].shape == self.index.tensors[key].shape
 
     def _commit(self) -> None:
         stored, written = self._finish()

@@ -34,11 +34,8 @@ class Place:
 
 def version_of(reader: Reader, storage: Storage) -> object:
     """Return what tells an open checkpoint from one that has replaced it, on any machine."""
-    if reader.format == "native":
-        return vars(reader)["_manifest"].folder
-    if reader.format in ("tf-bundle", "saved-model"):
-        pieces = vars(reader)["_pieces"].values()
-        return hash(tuple(piece.checksum for found in pieces for piece in found))
+    if (found := reader.save_id()) is not None:
+        return found
     return int(storage.modified(reader.path) * 1e6), len(reader.tensors)
 
 
