@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import string
 from functools import cache
-from typing import Any, TypeAlias
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tensorkeep.errors import UnsupportedFormatError
+from tensorkeep.lazy import np
 
-Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+if TYPE_CHECKING:
+    Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+else:
+    Array = Any
 
 STRING = "string"
 VARIANT = "variant"
@@ -18,7 +21,7 @@ VARIABLE_LENGTH = frozenset({STRING, VARIANT})
 
 #: The types that NumPy has without ml_dtypes.
 NUMPY = {
-    name: np.dtype(name).itemsize
+    name: int(name.lstrip(string.ascii_lowercase) or 8) // 8
     for name in (
         *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
         *("float16", "float32", "float64", "complex64", "complex128"),

@@ -10,10 +10,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
-
 from tensorkeep.dtypes import Array
 from tensorkeep.errors import InvalidArgumentError
+from tensorkeep.lazy import np
 
 Shape = tuple[int, ...]
 

@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from tensorkeep import dtypes
 from tensorkeep.errors import InvalidArgumentError
+from tensorkeep.lazy import np
 
 #: NumPy's limit.
 MAX_RANK = 64

@@ -15,11 +15,10 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from tensorkeep import dtypes
 from tensorkeep.dtypes import Array
 from tensorkeep.errors import InvalidArgumentError, InvalidTypeError
+from tensorkeep.lazy import np
 from tensorkeep.text import bullets
 
 Skeleton: TypeAlias = Any

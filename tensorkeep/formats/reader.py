@@ -8,8 +8,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-import numpy as np
-
 from tensorkeep import regions
 from tensorkeep.dtypes import Array
 from tensorkeep.errors import (
@@ -20,6 +18,8 @@ from tensorkeep.errors import (
 )
 from tensorkeep.executor import INLINE, Executor, Task, by_tensor
 from tensorkeep.formats.index import Index
+from tensorkeep.formats.pages import new_array
+from tensorkeep.lazy import np
 from tensorkeep.regions import Region
 from tensorkeep.tensors import TensorInfo
 from tensorkeep.text import quoted
@@ -96,8 +96,18 @@ class Reader(ABC):
         """Return the size of a tensor's values. For strings this includes their stored lengths."""
         return self.tensors[key].nbytes or 0
 
-    def item(self, key: str, region: Region | None = None, out: Array | None = None) -> ReadItem:
-        """Check a request, and allocate its result unless `out` is given."""
+    def item(
+        self,
+        key: str,
+        region: Region | None = None,
+        out: Array | None = None,
+        *,
+        lasting: bool = False,
+    ) -> ReadItem:
+        """Check a request, and allocate its result unless `out` is given.
+
+        A `lasting` result is for the user to keep. Any other is better off in recycled memory.
+        """
         info = self.info(key)
         if region is None:
             region = Region.whole(info.shape)
@@ -111,7 +121,7 @@ class Reader(ABC):
         dtype = info.numpy_dtype
         if out is None:
             try:
-                out = np.empty(region.shape, dtype)
+                out = (new_array if lasting else np.empty)(region.shape, dtype)
             except (MemoryError, ValueError) as error:
                 raise ResourceExhaustedError(
                     f"{self.path}: {key!r} ({info.dtype}, shape {region.shape}) does not fit in "
@@ -143,7 +153,7 @@ class Reader(ABC):
 
     def load(self, executor: Executor) -> dict[str, Array]:
         """Return every tensor, in memory that is the caller's own."""
-        values = self.fill([self.item(key) for key in self.tensors], executor)
+        values = self.fill([self.item(key, lasting=True) for key in self.tensors], executor)
         return dict(zip(self.tensors, values, strict=True))
 
     def borrow(self, keys: Sequence[str]) -> list[Array]:

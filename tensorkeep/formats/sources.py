@@ -68,7 +68,7 @@ class PinnedFile:
 
     def read_into(self, offset: int, out: memoryview) -> None:
         with self.opened() as file:
-            file.read_into(offset, out)
+            file.read_into(offset, out, None)
 
     def _changed(self) -> CorruptCheckpointError:
         problem = "the file was changed, replaced or deleted after it was opened"

@@ -9,8 +9,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
-
 from tensorkeep import regions
 from tensorkeep.dtypes import Array, byte_view, swapped
 from tensorkeep.executor import Task, batches
@@ -18,6 +16,7 @@ from tensorkeep.formats import limits
 from tensorkeep.formats.index import Index
 from tensorkeep.formats.reader import Reader, ReadItem, damage
 from tensorkeep.formats.sources import Source, blaming
+from tensorkeep.lazy import np
 from tensorkeep.regions import Region, Shape, is_prefix
 
 #: Neighbours below this size share one read, as do the gaps between them.

@@ -107,23 +107,24 @@ class InputFile:
         status = os.fstat(self._raw.fileno())
         return status.st_ino, status.st_size, status.st_mtime_ns
 
-    def read_into(self, offset: int, out: memoryview, checksum: int = 0) -> int:
-        """Fill `out` from `offset`, and return the CRC-32C carried on from `checksum`."""
+    def read_into(self, offset: int, out: memoryview, checksum: int | None = 0) -> int:
+        """Fill `out` from `offset`. Return the CRC-32C carried on from `checksum`, if not None."""
         with _doing("read", self.path):
             self._raw.seek(offset)
             while len(out):
                 count = self._raw.readinto(out[:_STRIDE_BYTES])
                 if not count:
                     raise EOFError(self.path)
-                checksum = crc32c(out[:count], checksum)
+                if checksum is not None:
+                    checksum = crc32c(out[:count], checksum)
                 out = out[count:]
-        return checksum
+        return checksum or 0
 
     def read(self, offset: int, size: int) -> bytes:
         if offset < 0 or offset + size > self.size:
             raise EOFError(self.path)
         data = bytearray(size)
-        self.read_into(offset, memoryview(data))
+        self.read_into(offset, memoryview(data), None)
         return bytes(data)
 
     def close(self) -> None:

@@ -142,7 +142,7 @@ class Member:
                 for at in range(low, high, _STEP_BYTES):
                     size = min(high - at, _STEP_BYTES)
                     part = out[at - offset :][:size] if offset <= at < stop else spare[:size]
-                    file.read_into(start + at, part)
+                    file.read_into(start + at, part, None)
                     checksum = zlib.crc32(part, checksum)
         if checksum != self.checksum:
             raise damage(self.path, f"its member {self.name!r} fails its checksum")

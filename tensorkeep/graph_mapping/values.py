@@ -11,11 +11,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-import numpy as np
-
 from tensorkeep import dtypes
 from tensorkeep.dtypes import Array
 from tensorkeep.errors import RuleError
+from tensorkeep.lazy import np
 from tensorkeep.regions import Region
 from tensorkeep.tensors import TensorInfo
 

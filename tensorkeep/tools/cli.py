@@ -10,9 +10,8 @@ import os
 import signal
 import sys
 import time
-from typing import Annotated
 
-import typer
+import click
 
 import tensorkeep as tk
 from tensorkeep.tools import comparing, converting, inspecting, runs, sessions
@@ -20,35 +19,38 @@ from tensorkeep.tools import comparing, converting, inspecting, runs, sessions
 #: For this long after a signal, another is ignored: it would cut the cleaning up short.
 _CLEANING_SECONDS = 5
 
-app = typer.Typer(
-    help="Open, check and convert checkpoints, with no ML framework installed.\n\n"
-    "Example: tensorkeep inspect run/model.ckpt-1000",
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
+
+def _show_completion(context: click.Context, _: click.Parameter, shell: str | None) -> None:
+    if shell is None or context.resilient_parsing:
+        return
+    from click.shell_completion import get_completion_class
+
+    shell = shell or os.path.basename(os.environ.get("SHELL", ""))
+    if (completion := get_completion_class(shell)) is None:
+        raise click.BadParameter("name the shell: bash, zsh or fish")
+    print(completion(app, {}, "tensorkeep", "_TENSORKEEP_COMPLETE").source())
+    context.exit()
+
+
+@click.group(
+    commands=[c for m in (inspecting, comparing, converting, runs, sessions) for c in m.COMMANDS],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+@click.version_option(tk.__version__, message="tensorkeep %(version)s")
+@click.option(
+    "--show-completion",
+    metavar="[SHELL]",
+    is_flag=False,
+    flag_value="",
+    expose_value=False,
+    callback=_show_completion,
+    help="Print a script that sets up completion in bash, zsh or fish.",
+)
+def app() -> None:
+    """Open, check and convert checkpoints, with no ML framework installed.
 
-
-def _show_version(wanted: bool) -> None:
-    if wanted:
-        print(f"tensorkeep {tk.__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[
-        bool,
-        typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version."),
-    ] = False,
-) -> None:
-    pass
-
-
-for _module in (inspecting, comparing, converting, runs, sessions):
-    for _name, _command in _module.COMMANDS.items():
-        app.command(_name)(_command)
+    Example: tensorkeep inspect run/model.ckpt-1000
+    """
 
 
 class _Stopper:
@@ -84,7 +86,7 @@ def main() -> None:
 def _run() -> None:
     try:
         try:
-            app(prog_name="tensorkeep")
+            app(prog_name="tensorkeep", windows_expand_args=False)
         finally:
             if sys.stdout is not None:
                 sys.stdout.flush()

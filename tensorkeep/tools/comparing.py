@@ -1,18 +1,17 @@
 """The commands that take several checkpoints of one model."""
 
-from collections.abc import Iterator
-from enum import StrEnum
-from typing import Annotated, Any
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-import typer
+import click
 
 import tensorkeep as tk
 from tensorkeep.text import byte_size, counted, quoted
-from tensorkeep.tools.common import WHERE, StorageOption, reporting, storage_options
-from tensorkeep.tools.options import Exclude, Include, Roles
+from tensorkeep.tools import options
 from tensorkeep.tools.progress import progress_bar
+from tensorkeep.tools.reporting import reporting
 from tensorkeep.tools.terminal import (
-    AsJson,
     Screen,
     Style,
     columns,
@@ -23,43 +22,57 @@ from tensorkeep.tools.terminal import (
 )
 
 
-class Matching(StrEnum):
-    auto = "auto"
-    keys = "keys"
-    mapper = "mapper"
-
-
+@click.command()
+@click.argument("a")
+@click.argument("b")
+@click.option(
+    "--atol",
+    type=click.FloatRange(0),
+    default=0.0,
+    metavar="NUMBER",
+    help="Allow elements to differ by this much.",
+)
+@click.option(
+    "--rtol",
+    type=click.FloatRange(0),
+    default=0.0,
+    metavar="NUMBER",
+    help="And by this share of B's element.",
+)
+@click.option("--ignore-dtype", is_flag=True, help="Let values alone decide where dtypes differ.")
+@options.include
+@options.exclude
+@options.role
+@click.option(
+    "--match",
+    type=click.Choice(["auto", "keys", "mapper"]),
+    default="auto",
+    show_default=True,
+    help="Pair tensors by equal keys, or by way of the mapper.",
+)
+@click.option("--rules", metavar="FILE", help="Apply the rules of a TOML file to A first.")
+@options.as_json
+@options.storage
 def diff(
-    a: Annotated[str, typer.Argument(help=WHERE)],
-    b: Annotated[str, typer.Argument(help="The checkpoint to compare with it.")],
-    atol: Annotated[
-        float, typer.Option(min=0, metavar="NUMBER", help="Allow elements to differ by this much.")
-    ] = 0.0,
-    rtol: Annotated[
-        float, typer.Option(min=0, metavar="NUMBER", help="And by this share of B's element.")
-    ] = 0.0,
-    ignore_dtype: Annotated[
-        bool, typer.Option("--ignore-dtype", help="Let values alone decide where dtypes differ.")
-    ] = False,
-    include: Include = None,
-    exclude: Exclude = None,
-    role: Roles = None,
-    match: Annotated[
-        Matching, typer.Option(help="Pair tensors by equal keys, or by way of the mapper.")
-    ] = Matching.auto,
-    rules: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Apply the rules of a TOML file to A first.")
-    ] = None,
-    as_json: AsJson = False,
-    storage_option: StorageOption = None,
+    a: str,
+    b: str,
+    atol: float,
+    rtol: float,
+    ignore_dtype: bool,
+    include: Sequence[str],
+    exclude: Sequence[str],
+    role: Any,
+    match: Any,
+    rules: str | None,
+    as_json: bool,
+    storage: options.Storage,
 ) -> None:
     """Compare two checkpoints, across formats and naming schemes.
 
     The exit status is 0 if they are equal, and 1 if they differ or cannot be read.
 
-    Example: tensorkeep diff run/ckpt-1 model.safetensors --role weights --atol 1e-6
+    Example: tensorkeep diff run/ckpt-1 model.safetensors --atol 1e-6
     """
-    choices: dict[str, Any] = {"role": role, "match": match}
     with reporting(), progress_bar("Comparing") as progress:
         report = tk.diff(
             a,
@@ -67,18 +80,19 @@ def diff(
             rtol=rtol,
             atol=atol,
             ignore_dtype=ignore_dtype,
-            include=include,
-            exclude=exclude,
+            include=include or None,
+            exclude=exclude or None,
+            role=role or None,
+            match=match,
             rules=rules,
             progress=progress,
-            storage_options=storage_options(storage_option),
-            **choices,
+            storage_options=storage,
         )
     if as_json:
         print_json(report.to_json())
     else:
         print_lines(_diff_lines(report, Screen.current(), tolerant=bool(rtol or atol)))
-    raise typer.Exit(0 if report.equal else 1)
+    sys.exit(0 if report.equal else 1)
 
 
 def _differences(report: "tk.DiffReport") -> Iterator[tuple[str, str, str, Style]]:
@@ -137,33 +151,33 @@ def _diff_lines(report: "tk.DiffReport", screen: Screen, *, tolerant: bool) -> I
     yield from screen.wrapped(f"{verdict}.", "bold")
 
 
+@click.command()
+@click.argument("paths", nargs=-1, required=True)
+@click.option("--out", required=True, metavar="TARGET", help="Where to write the mean.")
+@click.option("--weights", metavar="W,W,...", help="A weight for each, in any scale.")
+@click.option(
+    "--last", type=click.IntRange(1), metavar="N", help="Take the run's newest N, oldest first."
+)
+@options.format
+@options.overwrite
+@options.as_json
+@options.storage
+@options.target_storage
 def average(
-    paths: Annotated[
-        list[str], typer.Argument(help="The checkpoints or, with --last, a run's directory.")
-    ],
-    out: Annotated[str, typer.Option(metavar="TARGET", help="Where to write the mean.")],
-    weights: Annotated[
-        str | None, typer.Option(metavar="W,W,...", help="A weight for each, in any scale.")
-    ] = None,
-    last: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Take the run's newest N, oldest first.")
-    ] = None,
-    format: Annotated[
-        str | None, typer.Option(help="The format to write. By default TARGET's ending decides.")
-    ] = None,
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace a checkpoint that is at TARGET.")
-    ] = False,
-    as_json: AsJson = False,
-    storage_option: StorageOption = None,
-    target_storage_option: Annotated[
-        list[str] | None,
-        typer.Option(metavar="KEY=VALUE", help="The same for TARGET alone, where it differs."),
-    ] = None,
+    paths: Sequence[str],
+    out: str,
+    weights: str | None,
+    last: int | None,
+    format: str | None,
+    overwrite: bool,
+    as_json: bool,
+    storage: options.Storage,
+    target_storage: options.Storage,
 ) -> None:
     """Write the mean of several checkpoints.
 
-    Integers, strings and the object graph come from the newest.
+    PATHS are the checkpoints or, with --last, a run's directory. Integers, strings and the object
+    graph come from the newest.
 
     \b
     Example: tensorkeep average run --last 5 --out mean/model.ckpt
@@ -172,7 +186,7 @@ def average(
     try:
         factors = None if weights is None else [float(each) for each in weights.split(",")]
     except ValueError:
-        raise typer.BadParameter("write them as 1,2,3", param_hint="--weights") from None
+        raise click.BadParameter("write them as 1,2,3", param_hint="--weights") from None
     with reporting(), progress_bar("Averaging") as progress:
         report = tk.average(
             paths,
@@ -182,8 +196,8 @@ def average(
             format=format,
             overwrite=overwrite,
             progress=progress,
-            storage_options=storage_options(storage_option),
-            target_storage_options=storage_options(target_storage_option),
+            storage_options=storage,
+            target_storage_options=target_storage,
         )
     if as_json:
         print_json(report.to_json())
@@ -196,4 +210,4 @@ def average(
     print_lines(part for line in lines for part in Screen.current().wrapped(line))
 
 
-COMMANDS = {"diff": diff, "average": average}
+COMMANDS = [diff, average]

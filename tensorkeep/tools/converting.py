@@ -1,108 +1,94 @@
 """The commands that convert and map."""
 
 import json
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from enum import StrEnum
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+import click
 
 import tensorkeep as tk
 from tensorkeep.text import counted, printable, quoted, tensors_and_size
-from tensorkeep.tools.common import WHERE, StorageOption, reporting, storage_options
+from tensorkeep.tools import options
 from tensorkeep.tools.progress import progress_bar
+from tensorkeep.tools.reporting import reporting
 
 
-class Keys(StrEnum):
-    names = "names"
-    objects = "objects"
-
-
-class Ambiguous(StrEnum):
-    refuse = "refuse"
-    paths = "paths"
-
-
-class Compression(StrEnum):
-    zstd = "zstd"
-
-
+@click.command()
+@click.argument("source")
+@click.argument("target")
+@options.format
+@click.option(
+    "--keys",
+    type=click.Choice(["names", "objects"]),
+    help="Key by variable name and drop the graph, or build a graph from names.",
+)
+@click.option("--like", metavar="TEMPLATE", help="Write this checkpoint's keys and graph.")
+@click.option("--partial", is_flag=True, help="Let a key with no source keep the template's value.")
+@click.option("--save-counter", is_flag=True, help="Add the counter that Checkpoint.restore wants.")
+@click.option("--use-ema", is_flag=True, help="Put moving averages in their variables' places.")
+@click.option("--strip-optimizer", is_flag=True, help="Leave out the optimizer's state.")
+@click.option("--include", multiple=True, metavar="PATTERN", help="Keep only this. Repeatable.")
+@click.option("--exclude", multiple=True, metavar="PATTERN", help="Leave this out. Repeatable.")
+@click.option("--rules", metavar="FILE", help="Apply the rules of a TOML file.")
+@click.option("--rename", multiple=True, metavar="OLD=NEW", help="Rename by pattern. Repeatable.")
+@click.option("--dtype", help="Cast every floating-point tensor.")
+@click.option("--skip-damaged", is_flag=True, help="Leave out damaged tensors, and list them.")
+@click.option("--dry-run", is_flag=True, help="Print the plan, and write nothing.")
+@click.option(
+    "--ambiguous",
+    type=click.Choice(["refuse", "paths"]),
+    default="refuse",
+    show_default=True,
+    help="Where tensors share a name: refuse, or give them their object paths.",
+)
+@click.option("--compression", type=click.Choice(["zstd"]), help="Compress the data.")
+@options.overwrite
+@click.option("--max-shard-size", metavar="SIZE", help="Cut safetensors into shards, as in 5GB.")
+@options.storage
+@options.target_storage
+@click.option(
+    "--scheduler", metavar="ADDRESS", help="Let this Dask scheduler's workers do the copying."
+)
 def convert(
-    source: Annotated[str, typer.Argument(help=WHERE)],
-    target: Annotated[str, typer.Argument(help="Where to write the copy.")],
-    format: Annotated[
-        str | None, typer.Option(help="The format to write. By default TARGET's ending decides.")
-    ] = None,
-    keys: Annotated[
-        Keys | None,
-        typer.Option(help="Key by variable name and drop the graph, or build a graph from names."),
-    ] = None,
-    like: Annotated[
-        str | None, typer.Option(metavar="TEMPLATE", help="Write this checkpoint's keys and graph.")
-    ] = None,
-    partial: Annotated[
-        bool, typer.Option("--partial", help="Let a key with no source keep the template's value.")
-    ] = False,
-    save_counter: Annotated[
-        bool, typer.Option("--save-counter", help="Add the counter that Checkpoint.restore wants.")
-    ] = False,
-    use_ema: Annotated[
-        bool, typer.Option("--use-ema", help="Put moving averages in their variables' places.")
-    ] = False,
-    strip_optimizer: Annotated[
-        bool, typer.Option("--strip-optimizer", help="Leave out the optimizer's state.")
-    ] = False,
-    include: Annotated[
-        list[str] | None, typer.Option(metavar="PATTERN", help="Keep only this. Repeatable.")
-    ] = None,
-    exclude: Annotated[
-        list[str] | None, typer.Option(metavar="PATTERN", help="Leave this out. Repeatable.")
-    ] = None,
-    rules: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Apply the rules of a TOML file.")
-    ] = None,
-    rename: Annotated[
-        list[str] | None, typer.Option(metavar="OLD=NEW", help="Rename by pattern. Repeatable.")
-    ] = None,
-    dtype: Annotated[str | None, typer.Option(help="Cast every floating-point tensor.")] = None,
-    skip_damaged: Annotated[
-        bool, typer.Option("--skip-damaged", help="Leave out damaged tensors, and list them.")
-    ] = False,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Print the plan, and write nothing.")
-    ] = False,
-    ambiguous: Annotated[
-        Ambiguous,
-        typer.Option(help="Where tensors share a name: refuse, or give them their object paths."),
-    ] = Ambiguous.refuse,
-    compression: Annotated[Compression | None, typer.Option(help="Compress the data.")] = None,
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace a checkpoint that is at TARGET.")
-    ] = False,
-    max_shard_size: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Cut safetensors into shards, as in 5GB.")
-    ] = None,
-    storage_option: StorageOption = None,
-    target_storage_option: Annotated[
-        list[str] | None,
-        typer.Option(metavar="KEY=VALUE", help="The same for TARGET alone, where it differs."),
-    ] = None,
-    scheduler: Annotated[
-        str | None,
-        typer.Option(metavar="ADDRESS", help="Let this Dask scheduler's workers do the copying."),
-    ] = None,
+    source: str,
+    target: str,
+    format: str | None,
+    keys: Any,
+    like: str | None,
+    partial: bool,
+    save_counter: bool,
+    use_ema: bool,
+    strip_optimizer: bool,
+    include: Sequence[str],
+    exclude: Sequence[str],
+    rules: str | None,
+    rename: Sequence[str],
+    dtype: str | None,
+    skip_damaged: bool,
+    dry_run: bool,
+    ambiguous: Any,
+    compression: Any,
+    overwrite: bool,
+    max_shard_size: str | None,
+    storage: options.Storage,
+    target_storage: options.Storage,
+    scheduler: str | None,
 ) -> None:
     """Copy a checkpoint to another format or other keys, checking it on the way.
+
+    SOURCE is its file, prefix, directory or URL.
 
     A pattern is a key, a scope or a variable name, in which * stands for any text; or re: and a
     regular expression. The options from --use-ema to --dtype apply in the order listed.
 
-    Example: tensorkeep convert run/ckpt-1 out/model.ckpt --keys names --strip-optimizer
+    \b
+    Example: tensorkeep convert run/ckpt-1 model.safetensors --keys names
+             tensorkeep convert old.h5 new.weights.h5 --like blank.weights.h5
     """
-    if not all("=" in each for each in rename or ()):
-        raise typer.BadParameter("write it as OLD=NEW", param_hint="--rename")
-    choices: dict[str, Any] = {"keys": keys, "ambiguous": ambiguous, "compression": compression}
+    if not all("=" in each for each in rename):
+        raise click.BadParameter("write it as OLD=NEW", param_hint="--rename")
     with reporting(), progress_bar("Converting") as progress:
         chosen: list[tk.Rule] = [
             *([tk.UseEma(place="--use-ema")] if use_ema else ()),
@@ -110,13 +96,16 @@ def convert(
             *([tk.Select(include, place="--include")] if include else ()),
             *([tk.Drop(exclude, place="--exclude")] if exclude else ()),
             *(() if rules is None else tk.load_rules(rules)),
-            *(tk.Rename(*each.rsplit("=", 1), place=f"--rename {each}") for each in rename or ()),
+            *(tk.Rename(*each.rsplit("=", 1), place=f"--rename {each}") for each in rename),
             *(() if dtype is None else [tk.Cast(dtype, place="--dtype")]),
         ]
         report = tk.convert(
             source,
             target,
             format=format,
+            keys=keys,
+            ambiguous=ambiguous,
+            compression=compression,
             like=like,
             rules=chosen,
             partial=partial,
@@ -126,10 +115,9 @@ def convert(
             skip_damaged=skip_damaged,
             progress=progress,
             max_shard_size=max_shard_size,
-            storage_options=storage_options(storage_option),
-            target_storage_options=storage_options(target_storage_option),
+            storage_options=storage,
+            target_storage_options=target_storage,
             scheduler=scheduler,
-            **choices,
         )
     print("\n".join(_lines(report, dry_run=dry_run)))
 
@@ -152,36 +140,37 @@ def _lines(report: "tk.ConvertReport", *, dry_run: bool) -> Iterator[str]:
     yield printable(f"{verb} {amount} from {report.source} to {report.target} ({report.format}).")
 
 
+@click.command("map")
+@click.argument("source")
+@click.option(
+    "--like", required=True, metavar="TEMPLATE", help="A checkpoint of the new model, untrained."
+)
+@click.option("--rules", metavar="FILE", help="Apply the rules of a TOML file first.")
+@click.option("--out", metavar="RULES", help="Write the mapping as a rules file to edit.")
+@click.option("--overwrite", is_flag=True, help="Replace a file at RULES.")
+@options.as_json
+@options.storage
 def map_keys(
-    source: Annotated[str, typer.Argument(help=WHERE)],
-    like: Annotated[
-        str, typer.Option(metavar="TEMPLATE", help="A checkpoint of the new model, untrained.")
-    ],
-    rules: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Apply the rules of a TOML file first.")
-    ] = None,
-    out: Annotated[
-        str | None, typer.Option(metavar="RULES", help="Write the mapping as a rules file to edit.")
-    ] = None,
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace a file at RULES.")
-    ] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-    storage_option: StorageOption = None,
+    source: str,
+    like: str,
+    rules: str | None,
+    out: str | None,
+    overwrite: bool,
+    as_json: bool,
+    storage: options.Storage,
 ) -> None:
     """Show where each key of a template would get its value, and why. Exits with 1 if any is open.
 
-    Example: tensorkeep map old/model.ckpt --like untrained.weights.h5 --out rules.toml
+    Example: tensorkeep map old.ckpt --like blank.weights.h5 --out rules.toml
     """
     from tensorkeep.saver.rule_sources import write_rules
 
     with reporting():
-        options = storage_options(storage_option)
-        report = tk.infer_mapping(source, like, rules=rules, storage_options=options)
+        report = tk.infer_mapping(source, like, rules=rules, storage_options=storage)
         if out is not None:
             write_rules(out, report.to_toml(), overwrite=overwrite)
     print(json.dumps(asdict(report), indent=2) if as_json else report)
-    raise typer.Exit(1 if report.open else 0)
+    sys.exit(1 if report.open else 0)
 
 
-COMMANDS: dict[str, Callable[..., None]] = {"convert": convert, "map": map_keys}
+COMMANDS = [convert, map_keys]

@@ -2,65 +2,66 @@
 
 import os
 import sys
-from enum import StrEnum
-from typing import Annotated, Any
+from collections.abc import Sequence
+from typing import Any
 
-import typer
+import click
 
 import tensorkeep as tk
 from tensorkeep.text import counted, quoted, tensors_and_size
-from tensorkeep.tools.common import WHERE, StorageOption, reporting, storage_options
-from tensorkeep.tools.options import Exclude, Include, Roles
+from tensorkeep.tools import options
 from tensorkeep.tools.progress import progress_bar
-from tensorkeep.tools.terminal import AsJson, Screen, kind, print_json, print_lines
+from tensorkeep.tools.reporting import reporting
+from tensorkeep.tools.terminal import Screen, kind, print_json, print_lines
 
 #: The most elements that are printed in full: of a tensor, of a slice, and as JSON.
 _TENSOR_LIMIT, _SLICE_LIMIT, _JSON_LIMIT = 1000, 100_000, 1_000_000
 
 
-class Order(StrEnum):
-    stored = "stored"
-    name_ = "name"
-    size = "size"
-
-
+@click.command()
+@click.argument("path")
+@click.option(
+    "--tree/--flat",
+    default=None,
+    help="A tree, as on a terminal, or a line for each key, as in a pipe.",
+)
+@click.option("--depth", type=click.IntRange(1), metavar="N", help="Show N levels of the tree.")
+@click.option("--expand", is_flag=True, help="Do not fold repeated blocks.")
+@options.include
+@options.exclude
+@options.role
+@click.option(
+    "--sort",
+    type=click.Choice(["stored", "name", "size"]),
+    default="stored",
+    show_default=True,
+    help="The order of the tensors.",
+)
+@click.option("--stats", is_flag=True, help="Add min, max, mean, deviation, zeros, NaN and inf.")
+@click.option("--tensor", metavar="KEY", help="Print the values of this key, path or name.")
+@click.option("--slice", "index", metavar="INDEX", help="A part of that tensor, as in '0, 2:5'.")
+@click.option("--html", metavar="FILE", help="Write a self-contained page.")
+@options.as_json
+@options.storage
 def inspect(
-    path: Annotated[str, typer.Argument(help=WHERE)],
-    tree: Annotated[
-        bool | None,
-        typer.Option(
-            "--tree/--flat",
-            help="A tree, as on a terminal, or a line for each key, as in a pipe.",
-            show_default=False,
-        ),
-    ] = None,
-    depth: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Show N levels of the tree.")
-    ] = None,
-    expand: Annotated[bool, typer.Option("--expand", help="Do not fold repeated blocks.")] = False,
-    include: Include = None,
-    exclude: Exclude = None,
-    role: Roles = None,
-    sort: Annotated[Order, typer.Option(help="The order of the tensors.")] = Order.stored,
-    stats: Annotated[
-        bool, typer.Option("--stats", help="Add min, max, mean, deviation, zeros, NaN and inf.")
-    ] = False,
-    tensor: Annotated[
-        str | None, typer.Option(metavar="KEY", help="Print the values of this key, path or name.")
-    ] = None,
-    index: Annotated[
-        str | None,
-        typer.Option("--slice", metavar="INDEX", help="A part of that tensor, as in '0, 2:5'."),
-    ] = None,
-    html: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Write a self-contained page.")
-    ] = None,
-    as_json: AsJson = False,
-    storage_option: StorageOption = None,
+    path: str,
+    tree: bool | None,
+    depth: int | None,
+    expand: bool,
+    include: Sequence[str],
+    exclude: Sequence[str],
+    role: Any,
+    sort: Any,
+    stats: bool,
+    tensor: str | None,
+    index: str | None,
+    html: str | None,
+    as_json: bool,
+    storage: options.Storage,
 ) -> None:
     """Show what a checkpoint holds, and what takes its room.
 
-    Only --stats, --html and --tensor read values.
+    PATH is its file, prefix, directory or URL. Only --stats, --html and --tensor read values.
 
     \b
     Example: tensorkeep inspect run/model.ckpt-1000
@@ -70,34 +71,35 @@ def inspect(
     from tensorkeep.saver.analysis.verification import damage_error
     from tensorkeep.tools import listing
 
-    options = storage_options(storage_option)
     if tensor is not None:
         if html or stats or include or exclude or role:
-            raise typer.BadParameter(
+            raise click.BadParameter(
                 "it prints values only. For one tensor's statistics use --include KEY --stats.",
                 param_hint="--tensor",
             )
         with reporting():
-            _print_values(path, tensor, index, as_json, options)
+            _print_values(path, tensor, index, as_json, storage)
         return
     if index is not None:
-        raise typer.BadParameter("say which tensor, with --tensor", param_hint="--slice")
+        raise click.BadParameter("say which tensor, with --tensor", param_hint="--slice")
     screen = Screen.current()
-    choices: dict[str, Any] = {"role": role, "sort": sort, "stats": stats, "histograms": bool(html)}
     with reporting():
         if html is not None:
             _check_page_path(html)
         with progress_bar("Reading", wanted=stats or bool(html)) as progress:
             report = tk.inspect(
                 path,
-                include=include,
-                exclude=exclude,
+                include=include or None,
+                exclude=exclude or None,
+                role=role or None,
+                sort=sort,
+                stats=stats,
+                histograms=bool(html),
                 progress=progress,
-                storage_options=options,
-                **choices,
+                storage_options=storage,
             )
         if html is not None:
-            _write_page(report, html, options)
+            _write_page(report, html, storage)
         if as_json:
             print_json(report.to_json())
         elif html is not None:
@@ -105,7 +107,7 @@ def inspect(
             print_lines(screen.wrapped(f"Wrote {html}, a page of {amount}."))
         elif tree or (tree is None and (screen.is_terminal or depth or expand)):
             drawing = listing.Tree(
-                screen, depth=depth, fold=not (expand or stats), by_size=sort == Order.size
+                screen, depth=depth, fold=not (expand or stats), by_size=sort == "size"
             )
             print_lines(listing.listing(report, drawing.lines(report), screen))
         else:
@@ -117,7 +119,7 @@ def inspect(
 def _check_page_path(file: str) -> None:
     """With its arguments swapped, the command would write the page over a checkpoint."""
     if os.path.isdir(file) or not os.path.basename(file):
-        raise typer.BadParameter("give a file's name, such as page.html", param_hint="--html")
+        raise click.BadParameter("give a file's name, such as page.html", param_hint="--html")
     if os.path.lexists(file) and not file.lower().endswith((".html", ".htm")):
         raise tk.CheckpointExistsError(
             f"{file} is there already, and only an .html file is replaced. Choose another name.",
@@ -125,10 +127,10 @@ def _check_page_path(file: str) -> None:
         )
 
 
-def _write_page(report: "tk.InspectReport", file: str, options: dict[str, Any] | None) -> None:
+def _write_page(report: "tk.InspectReport", file: str, given: options.Storage) -> None:
     from tensorkeep.formats.storage import storage_for
 
-    storage, path = storage_for(file, options if "://" in file else None)
+    storage, path = storage_for(file, given if "://" in file else None)
     storage.make_directories(os.path.dirname(path))
     storage.replace_file(path, report.to_html().encode())
 
@@ -145,11 +147,11 @@ def _parse_index(text: str) -> tuple[Any, ...]:
         words = text.strip().removeprefix("[").removesuffix("]").removesuffix(",").split(",")
         return tuple(part(word.strip()) for word in words)
     except (TypeError, ValueError):
-        raise typer.BadParameter("write it as in NumPy: '0, 2:5'", param_hint="--slice") from None
+        raise click.BadParameter("write it as in NumPy: '0, 2:5'", param_hint="--slice") from None
 
 
 def _print_values(
-    path: str, name: str, text: str | None, as_json: bool, options: dict[str, Any] | None
+    path: str, name: str, text: str | None, as_json: bool, storage: options.Storage
 ) -> None:
     import numpy as np
 
@@ -159,7 +161,7 @@ def _print_values(
 
     index = () if text is None else _parse_index(text)
     limit = _JSON_LIMIT if as_json else _SLICE_LIMIT if index else _TENSOR_LIMIT
-    found = excerpt(path, name, index, limit=limit, storage_options=options)
+    found = excerpt(path, name, index, limit=limit, storage_options=storage)
     values, info = found.values, found.info
     if info.itemsize and info.dtype not in dtypes.NUMPY:
         values = values.astype(np.float32 if dtypes.is_floating(info.dtype) else np.int8)
@@ -183,11 +185,11 @@ def _print_values(
     )
 
 
-def verify(
-    path: Annotated[str, typer.Argument(help=WHERE)],
-    as_json: AsJson = False,
-    storage_option: StorageOption = None,
-) -> None:
+@click.command()
+@click.argument("path")
+@options.as_json
+@options.storage
+def verify(path: str, as_json: bool, storage: options.Storage) -> None:
     """Read a whole checkpoint, and name every damaged tensor and file.
 
     It checks every checksum, and the object graph against the tensors.
@@ -196,11 +198,10 @@ def verify(
     """
     from tensorkeep.saver.analysis.verification import damage_error, findings
 
-    options = storage_options(storage_option)
     with reporting():
         try:
             with progress_bar("Verifying") as progress:
-                report = tk.verify(path, raises=False, progress=progress, storage_options=options)
+                report = tk.verify(path, raises=False, progress=progress, storage_options=storage)
         except tk.CorruptCheckpointError as error:
             if as_json:  # Not even its index can be read.
                 damage = [each.to_json() for each in findings([error])]
@@ -224,4 +225,4 @@ def verify(
     print_lines(part for line in lines for part in Screen.current().wrapped(line))
 
 
-COMMANDS = {"inspect": inspect, "verify": verify}
+COMMANDS = [inspect, verify]

@@ -1,29 +1,60 @@
-"""The filters that `inspect` and `diff` both take."""
+"""The options that several commands take."""
 
-from enum import StrEnum
-from typing import Annotated
+import json
+from collections.abc import Sequence
+from typing import Any
 
-import typer
+import click
 
+Storage = dict[str, Any] | None
 
-class Role(StrEnum):
-    weights = "weights"
-    optimizer = "optimizer"
-    averages = "averages"
-    tied = "tied"
-    other = "other"
+_ROLES = ["weights", "optimizer", "averages", "tied", "other"]
 
 
-Include = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="PATTERN", help="Only this key, scope or name; * is any text. Repeatable."
-    ),
-]
-Exclude = Annotated[
-    list[str] | None, typer.Option(metavar="PATTERN", help="Leave this out. Repeatable.")
-]
-Roles = Annotated[
-    list[Role] | None,
-    typer.Option("--role", metavar="ROLE", help=f"Only these: {', '.join(Role)}. Repeatable."),
-]
+def _parse_storage(_: click.Context, __: click.Parameter, options: Sequence[str]) -> Storage:
+    """Values are text, except for true, false and JSON objects: a key may well be all digits."""
+    parsed: dict[str, Any] = {}
+    for key, equals, value in (option.partition("=") for option in options):
+        try:
+            if not key or not equals:
+                raise ValueError
+            is_json = value.startswith("{") or value.lower() in ("true", "false")
+            parsed[key] = (
+                json.loads(value if value[:1] == "{" else value.lower()) if is_json else value
+            )
+        except ValueError:
+            raise click.BadParameter("write it as KEY=VALUE") from None
+    return parsed or None
+
+
+_PAIRS: dict[str, Any] = {"multiple": True, "metavar": "KEY=VALUE", "callback": _parse_storage}
+storage = click.option(
+    "--storage-option", "storage", help="An fsspec option for URLs. Repeatable.", **_PAIRS
+)
+target_storage = click.option(
+    "--target-storage-option",
+    "target_storage",
+    help="The same for TARGET alone, where it differs.",
+    **_PAIRS,
+)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+format = click.option("--format", help="The format to write. By default TARGET's ending decides.")
+overwrite = click.option(
+    "--overwrite", is_flag=True, help="Replace a checkpoint that is at TARGET."
+)
+include = click.option(
+    "--include",
+    multiple=True,
+    metavar="PATTERN",
+    help="Only this key, scope or name; * is any text. Repeatable.",
+)
+exclude = click.option(
+    "--exclude", multiple=True, metavar="PATTERN", help="Leave this out. Repeatable."
+)
+role = click.option(
+    "--role",
+    type=click.Choice(_ROLES),
+    multiple=True,
+    metavar="ROLE",
+    help=f"Only these: {', '.join(_ROLES)}. Repeatable.",
+)

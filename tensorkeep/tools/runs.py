@@ -1,32 +1,26 @@
 """The commands that list and prune a run's checkpoints."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
-from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-import typer
+import click
 
 from tensorkeep.text import byte_size, counted, printable
-from tensorkeep.tools.common import StorageOption, reporting, storage_options
+from tensorkeep.tools import options
+from tensorkeep.tools.reporting import reporting
 
 if TYPE_CHECKING:
     from tensorkeep.saver.training.runs import RunCheckpoint
 
-Directory = Annotated[str, typer.Argument(help="The directory or URL of a CheckpointManager.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
-
-class Mode(StrEnum):
-    min = "min"
-    max = "max"
-
-
-def list_run(
-    directory: Directory, as_json: AsJson = False, storage_option: StorageOption = None
-) -> None:
+@click.command("list")
+@click.argument("directory")
+@options.as_json
+@options.storage
+def list_run(directory: str, as_json: bool, storage: options.Storage) -> None:
     """Show a training run's checkpoints, and why each is kept. The run may be in progress.
 
     Example: tensorkeep list runs/gpt
@@ -34,32 +28,42 @@ def list_run(
     from tensorkeep.saver.training.runs import checkpoints_of
 
     with reporting():
-        found = checkpoints_of(directory, storage_options(storage_option), damaged=True)
+        found = checkpoints_of(directory, storage, damaged=True)
     total = f"Total: {_amount(found)}."
     print(_json(found) if as_json else "\n".join([*_table(found, "until the next save"), total]))
 
 
+@click.command()
+@click.argument("directory")
+@click.option("--keep", type=click.IntRange(0), metavar="N", help="Keep the latest N. 0 keeps all.")
+@click.option(
+    "--keep-every-hours",
+    type=float,
+    metavar="N",
+    help="Also keep one for each N hours. 0 for none.",
+)
+@click.option(
+    "--keep-best", type=click.IntRange(0), metavar="N", help="Also keep the best N by the metric."
+)
+@click.option("--metric", help="The metric for --keep-best.")
+@click.option(
+    "--mode", type=click.Choice(["min", "max"]), help="Whether its min or its max is best."
+)
+@click.option("--dry-run", is_flag=True, help="Print the plan, and delete nothing.")
+@click.option("--take-over", is_flag=True, help="With no locks, as on S3: the trainer is dead.")
+@options.as_json
+@options.storage
 def prune(
-    directory: Directory,
-    keep: Annotated[
-        int | None, typer.Option(min=0, metavar="N", help="Keep the latest N. 0 keeps all.")
-    ] = None,
-    keep_every_hours: Annotated[
-        float | None, typer.Option(metavar="N", help="Also keep one for each N hours. 0 for none.")
-    ] = None,
-    keep_best: Annotated[
-        int | None, typer.Option(min=0, metavar="N", help="Also keep the best N by the metric.")
-    ] = None,
-    metric: Annotated[str | None, typer.Option(help="The metric for --keep-best.")] = None,
-    mode: Annotated[Mode | None, typer.Option(help="Whether its min or its max is best.")] = None,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Print the plan, and delete nothing.")
-    ] = False,
-    take_over: Annotated[
-        bool, typer.Option("--take-over", help="With no locks, as on S3: the trainer is dead.")
-    ] = False,
-    as_json: AsJson = False,
-    storage_option: StorageOption = None,
+    directory: str,
+    keep: int | None,
+    keep_every_hours: float | None,
+    keep_best: int | None,
+    metric: str | None,
+    mode: Any,
+    dry_run: bool,
+    take_over: bool,
+    as_json: bool,
+    storage: options.Storage,
 ) -> None:
     """Delete the checkpoints of a run that a policy does not keep.
 
@@ -71,12 +75,12 @@ def prune(
     from tensorkeep.saver.training import pruning
 
     if keep_every_hours is not None and not keep_every_hours >= 0:
-        raise typer.BadParameter("give 0 or more", param_hint="--keep-every-hours")
+        raise click.BadParameter("give 0 or more", param_hint="--keep-every-hours")
     given = {
         "max_checkpoints_to_keep": keep,
         "keep_best": keep_best,
         "best_metric": metric,
-        "best_mode": mode and mode.value,
+        "best_mode": mode,
     }
     changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     if keep_every_hours is not None:
@@ -84,9 +88,8 @@ def prune(
     if keep_best == 0:
         changes["best_metric"] = None
     with reporting():
-        options = storage_options(storage_option)
         found = pruning.prune(
-            directory, changes, dry_run=dry_run, take_over=take_over, storage_options=options
+            directory, changes, dry_run=dry_run, take_over=take_over, storage_options=storage
         )
     gone, left = [c for c in found if not c.kept], [c for c in found if c.kept]
     verb = "Would delete" if dry_run else "Deleted"
@@ -141,4 +144,4 @@ def _date(seconds: float) -> str:
     return f"{seconds:g}"
 
 
-COMMANDS: dict[str, Callable[..., None]] = {"list": list_run, "prune": prune}
+COMMANDS = [list_run, prune]

@@ -3,56 +3,45 @@
 import os
 import textwrap
 import tomllib
-from collections.abc import Callable
-from enum import StrEnum
-from typing import Annotated, Any
+from collections.abc import Sequence
+from typing import Any
 
-import typer
+import click
 
 import tensorkeep as tk
 from tensorkeep.text import printable
-from tensorkeep.tools.common import reporting
+from tensorkeep.tools.reporting import reporting
 
 
-class Form(StrEnum):
-    toml = "toml"
-    text = "text"
-    hex = "hex"
-    java = "java"
-    binary = "binary"
-
-
+@click.command()
+@click.argument("file", required=False)
+@click.option(
+    "--set", "changes", multiple=True, metavar="NAME=VALUE", help="Change a setting. Repeatable."
+)
+@click.option(
+    "--format",
+    type=click.Choice(["toml", "text", "hex", "java", "binary"]),
+    help="toml lists every setting. The others are the ConfigProto itself.",
+)
+@click.option("--out", metavar="FILE", help="Write here: binary, unless it ends .toml or .pbtxt.")
+@click.option("--overwrite", is_flag=True, help="Replace the --out file.")
 def config(
-    file: Annotated[
-        str | None,
-        typer.Argument(help="Settings in TOML or JSON, or a text or binary ConfigProto."),
-    ] = None,
-    changes: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="NAME=VALUE", help="Change a setting. Repeatable."),
-    ] = None,
-    format: Annotated[
-        Form | None,
-        typer.Option(help="toml lists every setting. The others are the ConfigProto itself."),
-    ] = None,
-    out: Annotated[
-        str | None,
-        typer.Option(metavar="FILE", help="Write here: binary, unless it ends .toml or .pbtxt."),
-    ] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the --out file.")] = False,
+    file: str | None, changes: Sequence[str], format: Any, out: str | None, overwrite: bool
 ) -> None:
     """Print a session's settings with their defaults, or make TensorFlow's ConfigProto of them.
 
-    Example: tensorkeep config --set gpu_options.allow_growth=true --format java
+    FILE has settings in TOML or JSON, or is a text or binary ConfigProto.
+
+    Example: tensorkeep config --set device_count.GPU=0 --format java
     """
     from tensorkeep.runtime import config_files
 
-    chosen = format or (Form.toml if out is None else config_files.form_of(out) or Form.binary)
+    chosen = format or ("toml" if out is None else config_files.form_of(out) or "binary")
     if chosen == "json":
-        raise typer.BadParameter("JSON is only read. Use .toml, .pbtxt or .pb", param_hint="--out")
-    if chosen == Form.binary and out is None:
-        raise typer.BadParameter("binary needs --out FILE", param_hint="--format")
-    settings = [_setting(each) for each in changes or ()]
+        raise click.BadParameter("JSON is only read. Use .toml, .pbtxt or .pb", param_hint="--out")
+    if chosen == "binary" and out is None:
+        raise click.BadParameter("binary needs --out FILE", param_hint="--format")
+    settings = [_setting(each) for each in changes]
     with reporting():
         found = tk.SessionConfig() if file is None else tk.SessionConfig.from_file(file)
         for each in settings:
@@ -66,14 +55,14 @@ def config(
         if out is None:
             print(text)
         else:
-            _write(out, data if chosen == Form.binary else f"{text}\n".encode(), overwrite)
+            _write(out, data if chosen == "binary" else f"{text}\n".encode(), overwrite)
             print(printable(f"Wrote {out} ({chosen})."))
 
 
 def _setting(text: str) -> dict[str, Any]:
     name, equals, value = (part.strip() for part in text.partition("="))
     if not name or not equals:
-        raise typer.BadParameter("write it as NAME=VALUE", param_hint="--set")
+        raise click.BadParameter("write it as NAME=VALUE", param_hint="--set")
     if name.endswith("visible_device_list"):  # It is text, although it may look like a number.
         found: Any = value.strip("'\"")
     else:
@@ -104,29 +93,30 @@ def _write(path: str, data: bytes, overwrite: bool) -> None:
         raise tk.StorageError(message, path=path, errno=error.errno) from error
 
 
+@click.command()
+@click.argument("config", required=False)
+@click.option("--job", help="Its job. By default, TF_CONFIG's.")
+@click.option("--index", type=int, help="Its index in the job. By default, TF_CONFIG's.")
+@click.option("--host", help="Where to listen. Needed for any address but loopback.")
+@click.option(
+    "--scheduler", metavar="ADDRESS", help="Join this Dask scheduler, not the first task's."
+)
+@click.option(
+    "--memory-limit", type=float, metavar="MB", help="What a session's variables may take here."
+)
 def task(
-    config: Annotated[
-        str | None,
-        typer.Argument(help="A session's settings, with a cluster_def. By default, TF_CONFIG."),
-    ] = None,
-    job: Annotated[str | None, typer.Option(help="Its job. By default, TF_CONFIG's.")] = None,
-    index: Annotated[
-        int | None, typer.Option(help="Its index in the job. By default, TF_CONFIG's.")
-    ] = None,
-    host: Annotated[
-        str | None, typer.Option(help="Where to listen. Needed for any address but loopback.")
-    ] = None,
-    scheduler: Annotated[
-        str | None,
-        typer.Option(metavar="ADDRESS", help="Join this Dask scheduler, not the first task's."),
-    ] = None,
-    memory_limit: Annotated[
-        float | None, typer.Option(metavar="MB", help="What a session's variables may take here.")
-    ] = None,
+    config: str | None,
+    job: str | None,
+    index: int | None,
+    host: str | None,
+    scheduler: str | None,
+    memory_limit: float | None,
 ) -> None:
     """Run one task of a cluster, a Dask worker at its address, until it is interrupted.
 
-    It runs any code that it is sent. For TLS, use Dask's distributed.comm.tls settings.
+    CONFIG is a file of a session's settings, with a cluster_def. Without it, TF_CONFIG is read.
+
+    The task runs any code that it is sent. For TLS, use Dask's distributed.comm.tls settings.
 
     Example: tensorkeep task cluster.toml --job ps --index 0
     """
@@ -138,11 +128,11 @@ def task(
         else:
             cluster = tk.SessionConfig.from_file(config).cluster_def
         if cluster is None or not cluster.jobs:
-            raise typer.BadParameter("give a file that has a cluster_def, or set TF_CONFIG")
+            raise click.BadParameter("give a file that has a cluster_def, or set TF_CONFIG")
         own_job, own_index = cluster.task or (None, None)
         job, index = job or own_job, own_index if index is None else index
         if job is None or index is None:
-            raise typer.BadParameter("say which task this is, with --job and --index")
+            raise click.BadParameter("say which task this is, with --job and --index")
         serve_task(
             cluster,
             job,
@@ -154,4 +144,4 @@ def task(
         )
 
 
-COMMANDS: dict[str, Callable[..., None]] = {"config": config, "task": task}
+COMMANDS = [config, task]

@@ -9,16 +9,12 @@ import sys
 import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, Literal
-
-import typer
+from typing import TYPE_CHECKING, Any, Literal
 
 from tensorkeep.text import printable
 
 if TYPE_CHECKING:
     from tensorkeep.tensors import TensorInfo
-
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 Style = Literal["", "bold", "faint", "red", "green"]
 _CODES = {"bold": 1, "faint": 2, "red": 31, "green": 32}

@@ -2,9 +2,9 @@ import dataclasses
 import json
 
 import pytest
+from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
-from typer.testing import CliRunner
 
 import tensorkeep as tk
 from tensorkeep.tools.cli import app

@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 from tensorkeep.tools.cli import app
 from tests.support import ROOT, run_python

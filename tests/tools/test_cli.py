@@ -7,7 +7,6 @@ import sys
 
 import numpy as np
 import pytest
-import typer
 
 import tensorkeep as tk
 from tensorkeep.tools.cli import app
@@ -125,7 +124,7 @@ def test_closed_and_full_streams(redirection, status):
 
 def test_every_command_has_an_example_and_a_place_in_the_manual():
     manual = (ROOT / "docs" / "cli.md").read_text("utf-8")
-    for name in typer.main.get_command(app).commands:
+    for name in app.commands:
         text = cli(name, "--help").stdout
         assert "Example" in text
         assert f"tensorkeep {name}" in text.partition("Example")[2]
@@ -135,18 +134,21 @@ def test_every_command_has_an_example_and_a_place_in_the_manual():
 
 def test_the_shell_can_complete_commands_and_options():
     def offers(line):
-        asking = {"_TENSORKEEP_COMPLETE": "complete_bash", "COMP_WORDS": line}
+        asking = {"_TENSORKEEP_COMPLETE": "bash_complete", "COMP_WORDS": line}
         return process(env={**asking, "COMP_CWORD": str(line.count(" "))}).stdout.split()
 
-    assert offers("tensorkeep av") == ["average"]
-    assert offers("tensorkeep inspect x --sta") == ["--stats"]
+    assert offers("tensorkeep av") == ["plain,average"]
+    assert offers("tensorkeep inspect x --sta") == ["plain,--stats"]
+    assert "_TENSORKEEP_COMPLETE=bash_complete" in cli("--show-completion", "bash").stdout
+    assert "#compdef" in process("--show-completion", env={"SHELL": "/bin/zsh"}).stdout
+    cli("--show-completion", "sh", status=2)
 
 
 def test_a_listing_loads_nothing_heavy():
     command = ["-X", "importtime", "-m", "tensorkeep", "inspect", OBJECTS.path, "--tree"]
     loaded = {line.split()[-1] for line in run_python(*command).stderr.splitlines()}
-    assert "numpy" in loaded
-    assert not loaded & {"ml_dtypes", "tensorstore", "h5py", "fsspec", "rich"}
+    assert "click" in loaded
+    assert not loaded & {"numpy", "ml_dtypes", "tensorstore", "h5py", "fsspec", "rich"}
 
 
 def test_a_reader_may_stop_early(tmp_path):

@@ -4,7 +4,7 @@ import uuid
 
 import numpy as np
 import pytest
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 import tensorkeep as tk
 from tensorkeep.tools.cli import app

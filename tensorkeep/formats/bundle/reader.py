@@ -10,8 +10,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 
-import numpy as np
-
 from tensorkeep.dtypes import Array, byte_view
 from tensorkeep.errors import CorruptCheckpointError, UnsupportedFormatError
 from tensorkeep.executor import Steps, Task, batches
@@ -24,6 +22,7 @@ from tensorkeep.formats.checksums import masked
 from tensorkeep.formats.index import Origin
 from tensorkeep.formats.reader import Reader, ReadItem, damage, filling, scatter
 from tensorkeep.formats.storage import InputFile, Storage
+from tensorkeep.lazy import np
 from tensorkeep.regions import BLOCK_BYTES, Region, are_slabs, covers
 
 _Job = tuple[str, Piece, list[ReadItem]]

@@ -17,8 +17,6 @@ import struct
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from tensorkeep.executor import batches
 from tensorkeep.formats.checksums import Bytes, crc32c, masked
 from tensorkeep.formats.storage import InputFile
@@ -102,7 +100,7 @@ def _handle(file: InputFile, data: Bytes, position: int) -> tuple[Handle, int]:
 
 def _contents(file: InputFile, handle: Handle) -> memoryview:
     offset, size = handle.offset, handle.size
-    raw = np.empty(size + _TRAILER_BYTES, np.uint8).data
+    raw = memoryview(bytearray(size + _TRAILER_BYTES))
     file.read_into(offset, raw)
     if masked(crc32c(raw[:-4])) != int.from_bytes(raw[-4:], "little"):
         raise ValueError(f"the block at byte {offset} fails its checksum")

@@ -13,13 +13,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
-import numpy as np
-
 from tensorkeep.errors import StorageError
 from tensorkeep.formats.checksums import crc32c
 from tensorkeep.formats.native.arrays import ZSTD_LEVEL, ZarrArray
 from tensorkeep.formats.storage import InputFile, Storage
 from tensorkeep.formats.stores import reason, tensorstore_for
+from tensorkeep.lazy import np
 from tensorkeep.regions import Shape
 
 if TYPE_CHECKING:
@@ -98,7 +97,7 @@ class DirectChunks(_Engine):
 
     def read_span(self, cell: Shape, offset: int, out: memoryview) -> None:
         with self._open(cell) as file:
-            file.read_into(offset, out)
+            file.read_into(offset, out, None)
 
     @contextmanager
     def _open(self, cell: Shape) -> Iterator[InputFile]:

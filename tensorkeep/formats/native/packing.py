@@ -8,10 +8,9 @@ from __future__ import annotations
 
 import itertools
 
-import numpy as np
-
 from tensorkeep.dtypes import Array, stored_bytes
 from tensorkeep.formats.native.manifest import LENGTH_BYTES
+from tensorkeep.lazy import np
 from tensorkeep.tensors import TensorInfo
 
 

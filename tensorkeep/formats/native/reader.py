@@ -8,8 +8,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 
-import numpy as np
-
 from tensorkeep.dtypes import Array, byte_view, numpy_dtype
 from tensorkeep.errors import CorruptCheckpointError
 from tensorkeep.executor import Executor, Task
@@ -20,6 +18,7 @@ from tensorkeep.formats.native.chunks import BadChunkError, check_file_size, chu
 from tensorkeep.formats.native.manifest import Packed, Piece
 from tensorkeep.formats.reader import Reader, ReadItem, damage, describe_damage, filling, scatter
 from tensorkeep.formats.storage import Storage
+from tensorkeep.lazy import np
 from tensorkeep.regions import BLOCK_BYTES, Region, Shape, is_prefix
 
 _MAX_METADATA_BYTES = 64 << 20
@@ -105,7 +104,7 @@ class NativeReader(Reader):
         crowded = [name for name, keys in self._users.items() if len(keys) >= _CROWD]
         tasks = (Task.of(partial(self._view_pack, name, found)) for name in crowded)
         executor.run(tasks, waiting=self.threads)
-        items = [self.item(key) for key in self.tensors if key not in found]
+        items = [self.item(key, lasting=True) for key in self.tensors if key not in found]
         found.update(zip((item.key for item in items), self.fill(items, executor), strict=True))
         return {key: found[key] for key in self.tensors}
 

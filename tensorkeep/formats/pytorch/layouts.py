@@ -112,7 +112,7 @@ class _CountedStorage:
                 if file.read(self._start, 8) != count.to_bytes(8, "little"):
                     raise damage(self.path, "a storage is not of the size that its pickle declares")
                 self._unchecked = None
-            file.read_into(self._start + 8 + offset, out)
+            file.read_into(self._start + 8 + offset, out, None)
 
 
 def read_legacy(file: PinnedFile, budget: Budget) -> Contents:

@@ -41,7 +41,7 @@ class RemoteInput(InputFile):
     def version(self) -> object:
         return self._version
 
-    def read_into(self, offset: int, out: memoryview, checksum: int = 0) -> int:
+    def read_into(self, offset: int, out: memoryview, checksum: int | None = 0) -> int:
         if len(out) and not 0 <= offset <= self.size - len(out):
             raise EOFError(self.path)
         for start in range(0, len(out), _REQUEST_BYTES):
@@ -50,8 +50,9 @@ class RemoteInput(InputFile):
             if len(data) != len(part):
                 raise EOFError(self.path)
             part[:] = data
-            checksum = crc32c(part, checksum)
-        return checksum
+            if checksum is not None:
+                checksum = crc32c(part, checksum)
+        return checksum or 0
 
     def _bytes(self, offset: int, size: int) -> memoryview:
         ahead = 0

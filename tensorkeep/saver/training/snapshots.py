@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import mmap
-import sys
-from contextlib import suppress
-
 import numpy as np
 
 from tensorkeep.dtypes import Array
@@ -13,11 +9,11 @@ from tensorkeep.errors import ResourceExhaustedError
 from tensorkeep.executor import Executor, batches, lane
 from tensorkeep.formats import Index, Reader, ReadItem
 from tensorkeep.formats.memory import MemoryReader, Parts
+from tensorkeep.formats.pages import new_bytes
 from tensorkeep.text import byte_size
 
 _ALIGNMENT = 64
 _BATCH_BYTES = 4 << 20
-_MADV_HUGEPAGE, _MADV_WIPEONFORK = 14, 18
 
 
 class Snapshots:
@@ -70,16 +66,10 @@ def _twins(index: Index) -> dict[str, str]:
 
 def _allocate(nbytes: int) -> Array:
     try:
-        if sys.platform != "linux":
-            return np.empty(nbytes, np.uint8)
-        memory = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
-    except (MemoryError, OSError) as error:
+        # A forked data loader would keep the old pages, and each snapshot would copy them first.
+        return new_bytes(nbytes, inherited=False)
+    except MemoryError as error:
         raise ResourceExhaustedError(
             f"A snapshot of {byte_size(nbytes)} does not fit in memory. Nothing was saved. "
             "Save in the foreground, which needs none."
         ) from error
-    # A forked data loader would otherwise keep the old pages, and each snapshot copy them first.
-    for advice in (_MADV_HUGEPAGE, _MADV_WIPEONFORK):
-        with suppress(OSError):
-            memory.madvise(advice)
-    return np.frombuffer(memory, np.uint8)
