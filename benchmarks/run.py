@@ -7,6 +7,7 @@ The exit status is 1 if a target is missed.
 """
 
 import argparse
+import compileall
 import itertools
 import os
 import platform
@@ -108,6 +109,7 @@ def regions(folder: Path, options: argparse.Namespace) -> Results:
 
 
 def inspect(folder: Path, options: argparse.Namespace) -> Results:
+    compileall.compile_dir(Path(tk.__file__).parent, quiet=1)  # As installing does, for both.
     for name in ("w", "w.ckpt"):
         tk.save(folder / name, peers.gpt2_weights())
     theirs = "import sys, tensorflow as tf; print(tf.train.list_variables(sys.argv[1]))"

@@ -1,5 +1,6 @@
 """Let several libraries take turns at one job, and print what they took."""
 
+import ctypes
 import gc
 import os
 import shutil
@@ -28,6 +29,8 @@ def take_turns(jobs: Mapping[str, Callable[[], float]], runs: int) -> Times:
 
 def timed(action: Callable[[], Any], expected: Weights | None = None) -> float:
     gc.collect()
+    # A load in a new process gets new pages. Left alone, whoever came next would inherit used ones.
+    ctypes.CDLL(None).malloc_trim(0)
     began = time.perf_counter()
     result = action()
     seconds = time.perf_counter() - began

@@ -144,11 +144,13 @@ def test_the_shell_can_complete_commands_and_options():
     cli("--show-completion", "sh", status=2)
 
 
-def test_a_listing_loads_nothing_heavy():
-    command = ["-X", "importtime", "-m", "tensorkeep", "inspect", OBJECTS.path, "--tree"]
-    loaded = {line.split()[-1] for line in run_python(*command).stderr.splitlines()}
-    assert "click" in loaded
-    assert not loaded & {"numpy", "ml_dtypes", "tensorstore", "h5py", "fsspec", "rich"}
+@pytest.mark.parametrize("name", ["pair-mlp-names", "pair-mlp-objects", "golden-v1"])
+def test_a_listing_loads_nothing_heavy(name):
+    command = ["-X", "importtime", "-m", "tensorkeep", "inspect", ROOT / "tests/data" / name]
+    lines = run_python(*command, "--tree").stderr.splitlines()
+    loaded = {line.split()[-1].partition(".")[0] for line in lines}
+    assert ("numpy" in loaded) == ("objects" in name)  # The object graph is a tensor.
+    assert not loaded & {"ml_dtypes", "tensorstore", "h5py", "fsspec", "rich"}
 
 
 def test_a_reader_may_stop_early(tmp_path):
