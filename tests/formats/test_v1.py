@@ -188,3 +188,10 @@ def test_altered_records_under_right_checksums(sharded, data, tmp_path):
         assert sum(values.size for values in tk.load(tmp_path / "m").values()) < 10_000
     except tk.CheckpointError as error:
         assert not isinstance(error, MemoryError)  # noqa: PT017
+
+
+@pytest.mark.parametrize("name", ["model.ckpt-50", "model.ckpt-50-00000-of-00002"])
+def test_a_state_file_may_name_the_prefix_or_one_shard(name, tmp_path):
+    folder = SHARDED.copied_to(tmp_path / "run").path
+    (folder / "checkpoint").write_text(f'model_checkpoint_path: "{name}"\n')
+    assert_tensors(folder, SHARDED.expected["tensors"])

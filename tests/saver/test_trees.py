@@ -1,4 +1,5 @@
 import enum
+import os
 import sys
 import tracemalloc
 from collections import OrderedDict, defaultdict, namedtuple
@@ -132,3 +133,19 @@ def test_saving_and_converting_never_hold_a_whole_tensor(tmp_path):
         tracemalloc.stop()
     assert peak < huge.nbytes / 2
     assert_same(tk.open(tmp_path / "b").read("w", np.s_[-2:]), huge[-2:])
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="it needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_large_array_is_private_writable_and_inherited_by_a_fork(tmp_path):
+    values = np.arange((3 << 20) // 4 + 1, dtype=np.float32)
+    tk.save(tmp_path / "m", {"w": values})
+    loaded = tk.load(tmp_path / "m")["w"]
+    loaded += 1
+    if not (child := os.fork()):
+        inherited = np.array_equal(loaded, values + 1)
+        loaded[...] = 0
+        os._exit(0 if inherited else 1)
+    assert os.waitpid(child, 0)[1] == 0
+    assert_same(loaded, values + 1)
+    assert_same(tk.load(tmp_path / "m")["w"], values)

@@ -7,7 +7,7 @@ import tensorkeep as tk
 from tensorkeep.executor import Executor
 from tensorkeep.formats.finding import open_reader
 from tensorkeep.saver.analysis.verification import damaged_keys
-from tests.support import AT, GRAPH, case, flip_bit
+from tests.support import AT, GRAPH, assert_same, case, flip_bit
 
 TENSORS = {f"w{n:02}": np.full(40, n + 0.5, np.float32) for n in range(60)}
 
@@ -85,3 +85,22 @@ def test_every_lost_shard_is_named_with_its_keys(tmp_path):
     assert [(each.file, each.keys) for each in report.damage] == [
         (str(file), (key,)) for file, key in zip((missing, cut, flipped), tensors, strict=False)
     ]
+
+
+def test_the_other_shards_are_salvaged_when_one_is_lost(tmp_path):
+    tensors = {key: TENSORS[key] for key in ("w00", "w01", "w02")}
+    tk.save(tmp_path / "m.safetensors", tensors, max_shard_size=200)
+    sorted(tmp_path.glob("m-*.safetensors"))[1].unlink()
+    report = tk.convert(tmp_path / "m.safetensors", tmp_path / "rest", skip_damaged=True)
+    assert list(report.skipped) == ["w01"]
+    del tensors["w01"]
+    assert_same(tk.load(tmp_path / "rest"), tensors)
+
+
+def test_damage_between_the_tensors_of_a_pack_costs_none_of_them(tmp_path):
+    tk.save(tmp_path / "m", TENSORS)
+    (pack,) = (tmp_path / "m").rglob("c.*")
+    flip_bit(pack, 8 * pack.stat().st_size - 1)
+    assert tk.verify(tmp_path / "m", raises=False).damage
+    assert not tk.convert(tmp_path / "m", tmp_path / "all", skip_damaged=True).skipped
+    assert_same(tk.load(tmp_path / "all"), TENSORS)

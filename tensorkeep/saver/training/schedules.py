@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from numbers import Real
-from typing import Protocol
 
 from tensorkeep.errors import InvalidArgumentError
 
@@ -15,10 +14,6 @@ class Mark:
 
     step: int
     time: float | None = None
-
-
-class Schedule(Protocol):
-    def is_due(self, step: int, now: float, last: Mark) -> bool: ...
 
 
 def due_by_steps(every: int, step: int, last: Mark) -> bool:
