@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 
 from tensorkeep import regions
 from tensorkeep.dtypes import Array, stored_bytes
-from tensorkeep.errors import CheckpointError, CheckpointExistsError
+from tensorkeep.errors import CheckpointError, CheckpointExistsError, InvalidArgumentError
 from tensorkeep.formats.checksums import crc32c
 from tensorkeep.formats.index import Index
 from tensorkeep.formats.native.packing import to_span
@@ -27,13 +27,18 @@ def check_file(
 ) -> None:
     """Refuse the keys with `problems`, and a path that may not be replaced."""
     if options.compression is not None:
-        problems = {**problems, options.compression: "it is written uncompressed. Leave this off."}
+        raise InvalidArgumentError(
+            f"{path}: {format} is written uncompressed. Nothing was written. Leave "
+            f"{options.compression!r} off, or use the native format.",
+            path=path,
+        )
     refuse_contents(path, format, problems)
     storage.check_writable(path)
     kind = storage.kind(path)
     if kind not in (None, "file") or not os.path.basename(path):
+        problem = "is a directory or a device" if kind else "ends with a slash"
         raise CheckpointExistsError(
-            f"{path} is a directory or a device, and {format} is a file. Nothing was changed. "
+            f"{path} {problem}, and {format} is a file. Nothing was changed. "
             "Give the file's own path.",
             path=path,
         )

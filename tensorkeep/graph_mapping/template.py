@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from tensorkeep.errors import Mismatch, RuleError
 from tensorkeep.graph_mapping.inference import exact, training, transfer, weights
-from tensorkeep.graph_mapping.inference.sides import Side, is_bookkeeping
+from tensorkeep.graph_mapping.inference.sides import Side, counters, is_bookkeeping
 from tensorkeep.graph_mapping.inference.training_state import STEP
 from tensorkeep.graph_mapping.inference.weights import Doubt
 from tensorkeep.graph_mapping.names import object_path
@@ -167,7 +167,6 @@ class _Mapper:
             if filled := next((item for item in tie if item in self._recipes), None):
                 tied = replace(self._recipes[filled], reason=f"tied to {filled.key!r}")
                 self._recipes.update((item, tied) for item in tie if item not in self._recipes)
-        self._warnings += weights.warnings(found.pairs, source, template)
 
     def _is_turned(self, item: Item, found: weights.Weights) -> bool:
         pinned, derived = self._recipes.get(item), found.recipes.get(item)
@@ -227,6 +226,9 @@ class _Mapper:
             for i in template.table.items
             if not (template.is_weight(i) or i in template.state or i.owner)
         ]
+        for item, recipe in list(counters(self._source, template, self._recipes)):
+            if self._equal[item] != list(recipe.items) and not self._misfit(item, recipe):
+                self._recipes.setdefault(item, recipe)
         self._take_equal({item: self._equal[item] for item in others})
         self._fill_moved([item for item in others if not self._equal[item]])
         ours, theirs = training.global_step(template), training.global_step(self._source)
@@ -337,7 +339,9 @@ class _Mapper:
         )
 
     def outcome(self, infer: bool) -> Outcome:
-        result, filled = Outcome(warnings=self._warnings), {}
+        pairs = self._weights.pairs if infer else []
+        warnings = [*weights.warnings(pairs, self._source, self._template), *self._warnings]
+        result, filled = Outcome(warnings=warnings), {}
         used = {each for recipe in self._recipes.values() for each in recipe.items}
         unused = [_name(item) for item in self._source.table.items if item not in used]
         for item in self._template.table.items:

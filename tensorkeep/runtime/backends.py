@@ -96,7 +96,7 @@ class _Framework(Backend):
         except ImportError as error:
             raise FailedPreconditionError(
                 f"The {self.name} backend cannot be loaded ({error}). "
-                f"Install it with: pip install 'tensorkeep[{self.name}]'"
+                f"It is the extra tensorkeep[{self.name}]. Run: pip install {self.name}"
             ) from error
 
     def _refusal(self, convert: Any, dtype: np.dtype[Any]) -> str | None:

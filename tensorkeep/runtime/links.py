@@ -53,7 +53,8 @@ def dask(module: str = "distributed") -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         raise FailedPreconditionError(
-            f"A cluster needs Dask ({error}). Install it with: pip install 'tensorkeep[dask]'"
+            f"A cluster needs Dask ({error}), the extra tensorkeep[dask]. "
+            "Run: pip install distributed"
         ) from error
 
 

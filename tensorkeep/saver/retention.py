@@ -67,7 +67,8 @@ class Retention:
             raise InvalidArgumentError(f"best_mode is {self.best_mode!r:.60}, not 'min' or 'max'.")
         if not (isinstance(self.best_metric, str) if self.keep_best else self.best_metric is None):
             raise InvalidArgumentError(
-                "keep_best and best_metric go together, as in keep_best=2, best_metric='loss'."
+                "keep_best and best_metric go together, as in keep_best=2, best_metric='loss' "
+                "(--keep-best 2 --metric loss)."
             )
 
     def ranked(self, entries: Sequence[Entry]) -> list[Entry]:

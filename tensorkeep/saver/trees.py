@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING, Any
@@ -12,6 +11,7 @@ from tensorkeep.executor import Executor, limited
 from tensorkeep.formats import Index, Reader
 from tensorkeep.formats.collector import collection_paused
 from tensorkeep.formats.finding import open_reader
+from tensorkeep.formats.hdf5 import layouts
 from tensorkeep.formats.index import Origin
 from tensorkeep.formats.memory import MemoryReader
 from tensorkeep.formats.reader import damage
@@ -116,11 +116,11 @@ def _pacing() -> Iterator[_Pacer]:
 
 
 def reader_of(
-    tree: object, metadata: Mapping[Any, Any] | None, where: str, *, format: str | None = None
+    tree: object, metadata: Mapping[Any, Any] | None, where: str, *, format: str = "native"
 ) -> Reader:
-    """Return a reader that lends the tree's values. `where` begins any error.
+    """Return a reader that lends the tree's values, with keys that suit `format`.
 
-    A Keras model has TensorFlow's keys if `format`, or else the ending of `where`, is a bundle's.
+    `where` begins any error.
     """
     if not is_plain(tree):
         view, index = _view_of(tree, metadata, where, format)
@@ -141,11 +141,13 @@ def _notes(metadata: Mapping[Any, Any] | None, where: str) -> Skeleton:
 
 
 def _view_of(
-    tree: object, metadata: Mapping[Any, Any] | None, where: str, format: str | None
+    tree: object, metadata: Mapping[Any, Any] | None, where: str, format: str
 ) -> tuple[View, Index]:
     notes = _notes(metadata, where)
-    as_bundle = format == "tf-bundle" if format else re.search(r"\.ckpt(-\d+)?\Z", where)
-    view = View(tree, where, as_objects=bool(as_bundle))
+    view = View(tree, where, as_objects=format == "tf-bundle")
+    # Keras 2's HDF5 layout has no room for some of an optimizer's state, nor for a second one.
+    if view.has_keras_2 and format not in (layouts.PLAIN, layouts.KERAS_2, layouts.KERAS_3):
+        view = View(tree, where, as_objects=True)
     return view, view.index(notes)
 
 

@@ -160,6 +160,8 @@ def _diff_lines(report: "tk.DiffReport", screen: Screen, *, tolerant: bool) -> I
 )
 @options.format
 @options.overwrite
+@options.compression
+@options.max_shard_size
 @options.as_json
 @options.storage
 @options.target_storage
@@ -170,6 +172,8 @@ def average(
     last: int | None,
     format: str | None,
     overwrite: bool,
+    compression: str | None,
+    max_shard_size: str | None,
     as_json: bool,
     storage: options.Storage,
     target_storage: options.Storage,
@@ -195,6 +199,8 @@ def average(
             last=last,
             format=format,
             overwrite=overwrite,
+            compression=compression,
+            max_shard_size=max_shard_size,
             progress=progress,
             storage_options=storage,
             target_storage_options=target_storage,

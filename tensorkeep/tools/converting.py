@@ -43,9 +43,9 @@ from tensorkeep.tools.reporting import reporting
     show_default=True,
     help="Where tensors share a name: refuse, or give them their object paths.",
 )
-@click.option("--compression", type=click.Choice(["zstd"]), help="Compress the data.")
+@options.compression
 @options.overwrite
-@click.option("--max-shard-size", metavar="SIZE", help="Cut safetensors into shards, as in 5GB.")
+@options.max_shard_size
 @options.storage
 @options.target_storage
 @click.option(

@@ -175,3 +175,67 @@ def test_a_tree_of_tf_objects_keeps_its_slots(tmp_path):
     assert (slot(ours), int(ours["step"]), int(ours["opt"].iterations)) == (slot(old), 5, 3)
     with pytest.raises(tk.MismatchError, match="Build it first"):
         tk.restore(path, state(0, 0))
+
+
+@pytest.mark.parametrize("name", ["a", "a.safetensors", "a.h5", "own.h5"])
+def test_keras_2_keeps_a_learning_rate_that_was_changed(tmp_path, name):
+    old, new = trained(tf_keras), build(tf_keras)
+    old.optimizer.learning_rate = 0.0005
+    old.save(str(tmp_path / name)) if name == "own.h5" else tk.save(tmp_path / name, old)
+    tk.restore(tmp_path / name, new)
+    same(train(new), train(old))
+
+
+@both
+@pytest.mark.parametrize("name", ["a", "a.ckpt"])
+@pytest.mark.parametrize("inside", [True, False])
+def test_an_optimizer_that_the_model_was_not_compiled_with_resumes(tmp_path, k, name, inside):
+    def state():
+        model, optimizer = build(k), k.optimizers.Nadam(0.05)
+        optimizer.build(model.trainable_variables)
+        if inside:
+            model.second = optimizer
+        return {"model": model} if inside else {"model": model, "second": optimizer}
+
+    def step(state):
+        model = state["model"]
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(model(X) ** 2)
+        pairs = zip(
+            tape.gradient(loss, model.trainable_variables), model.trainable_variables, strict=True
+        )
+        (model.second if inside else state["second"]).apply_gradients(pairs)
+        return model
+
+    step(old := state())
+    tk.save(tmp_path / name, old)
+    new = state()
+    assert not tk.restore(tmp_path / name, new).warnings
+    same(step(new), step(old))
+
+
+@pytest.mark.parametrize("name", ["a", "a.weights.h5"])
+def test_keras_3_slots_do_not_go_to_a_layer_that_was_frozen(tmp_path, name):
+    def with_frozen(place):
+        layers = [keras.layers.Dense(size) for size in (4, 4, 2)]
+        model = keras.Sequential([keras.Input((5, 4)), *layers])
+        layers[place].trainable = False
+        model.compile("adam", "mse", run_eagerly=True)
+        return model
+
+    tk.save(tmp_path / name, old := train(with_frozen(0)))
+    with pytest.raises(tk.MismatchError, match="Freeze the layers"):
+        tk.restore(tmp_path / name, with_frozen(1))
+    tk.restore(tmp_path / name, new := with_frozen(0))
+    same(train(new), train(old))
+
+
+def test_rmsprop_that_was_chosen_by_name_goes_from_keras_2_to_3(tmp_path):
+    old, new = build(tf_keras), build(keras)
+    for model in (old, new):
+        model.compile("rmsprop", "mse", run_eagerly=True)
+    train(old).save(str(tmp_path / "a.h5"))
+    tk.restore(tmp_path / "a.h5", new, infer=True)
+    assert int(new.optimizer.iterations) == 2
+    for ours, theirs in zip(new.optimizer._velocities, old.optimizer._velocities, strict=True):
+        np.testing.assert_array_equal(ours, theirs)

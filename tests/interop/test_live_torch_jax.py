@@ -204,3 +204,45 @@ assert (found[0] == w).all() and (found[1] == w).all() and (found[2] == keys).al
 def test_sharded_jax_arrays_load_with_other_shardings(tmp_path):
     result = run_python("-c", SHARDED, str(tmp_path), cwd=ROOT)
     assert result.returncode == 0, result.stderr
+
+
+def test_a_model_comes_out_of_a_file_with_no_optimizer_unless_two_entries_fit(tmp_path):
+    old = train(run(0))["model"]
+    torch.save({"state_dict": old.state_dict(), "epoch": 3}, tmp_path / "a.pt")
+    tk.restore(tmp_path / "a.pt", new := Net(1))
+    same(new, old)
+    torch.save({"model": old.state_dict(), "ema": Net(2).state_dict()}, tmp_path / "b.pt")
+    with pytest.raises(tk.MismatchError):
+        tk.restore(tmp_path / "b.pt", Net(1))
+
+
+def test_a_norms_count_of_batches_follows_it_out_of_a_wrapper(tmp_path):
+    old, new = (nn.Sequential(nn.BatchNorm1d(2), nn.BatchNorm1d(2)) for _ in range(2))
+    for layer in (*old, old[1]):
+        layer(torch.eye(2))
+    tk.save(tmp_path, nn.DataParallel(old))
+    tk.restore(tmp_path, new, infer=True)
+    same(new, old)
+
+
+def test_a_tensor_as_learning_rate_and_a_history_of_both_kinds(tmp_path):
+    def state(rate):
+        model = Net(0)
+        optimizer = torch.optim.Adam(model.parameters(), lr=torch.tensor(rate))
+        return {"model": model, "optimizer": optimizer, "history": []}
+
+    tk.save(tmp_path, state(0.5) | {"history": [torch.tensor(1.0), np.ones(2)]})
+    tk.restore(tmp_path, new := state(0.25))
+    assert new["optimizer"].param_groups[0]["lr"].item() == 0.5
+    assert list(map(type, new["history"])) == [torch.Tensor, np.ndarray]
+
+
+def test_an_nnx_model_must_have_a_place_for_every_stored_weight(tmp_path):
+    def layer(seed, **options):
+        return nnx.Linear(4, 4, rngs=nnx.Rngs(seed), **options)
+
+    tk.save(tmp_path, {"model": (old := layer(0)), "step": 1})
+    with pytest.raises(tk.MismatchError, match="the model lacks it"):
+        tk.restore(tmp_path, {"model": layer(1, use_bias=False)})
+    tk.restore(tmp_path, new := layer(1))
+    np.testing.assert_array_equal(new.kernel[...], old.kernel[...])

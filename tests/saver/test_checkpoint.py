@@ -240,3 +240,8 @@ def test_saving_over_a_pending_restore_is_explained(tmp_path):
     checkpoint.write(path)
     with pytest.raises(tk.CorruptCheckpointError, match="since been replaced"):
         checkpoint.w = tk.Variable(0)
+
+
+def test_an_array_that_would_not_be_saved_is_pointed_out():
+    with pytest.warns(tk.CheckpointWarning, match="'state' holds a NumPy array"):
+        tk.Checkpoint(state={"layers": [np.ones(2)]})

@@ -237,3 +237,56 @@ def test_what_holds_nothing_to_restore_is_refused(tmp_path, into):
     tk.save(tmp_path, {"a": ones(2)})
     with pytest.raises(tk.InvalidTypeError):
         tk.restore(tmp_path, into)
+
+
+@pytest.mark.parametrize("name", ["m", "m.safetensors"])
+@pytest.mark.parametrize("own", [[], [0.0], [np.float32(9)] * 4])
+@pytest.mark.parametrize("items", [[np.float32(1), np.float64(2)], [ones(2), 0.5, ones(3)]])
+def test_a_history_takes_the_stored_items(tmp_path, name, own, items):
+    tk.save(tmp_path / name, {"w": ones(2), "history": items})
+    state = {"w": zeros(2), "history": (history := list(own))}
+    like = tk.load(tmp_path / name, like=state)
+    assert history == own
+    assert not tk.restore(tmp_path / name, state).unused
+    assert state["history"] is history
+    for found in (history, like["history"]):
+        assert [np.asarray(x).tolist() for x in found] == [np.asarray(x).tolist() for x in items]
+
+
+def test_an_inner_dict_of_numbers_takes_the_entries_that_it_lacks(tmp_path):
+    log = {"loss": [np.float32(1)], "held out": [0.3, 0.2], "best": {"step": 2}}
+    tk.save(tmp_path, {"log": log, "net": {"w": ones(2), "count": np.int32(1)}, "step": 3})
+    for own in ({}, {"loss": []}):
+        state = {"log": own, "net": {}}
+        assert set(tk.restore(tmp_path, state).unused) == {"net/w", "net/count", "step"}
+        assert (own, state) == (log, {"log": log, "net": {}})
+
+
+def test_a_refused_restore_leaves_a_history_alone(tmp_path):
+    tk.save(tmp_path, {"history": [np.float32(1)], "log": {"a": 1}, "w": ones(2)})
+    state = {"history": [], "log": {}, "w": zeros(3)}
+    with pytest.raises(tk.MismatchError):
+        tk.restore(tmp_path, state)
+    assert (state["history"], state["log"]) == ([], {})
+
+
+@pytest.mark.parametrize(
+    ("stored", "own"),
+    [
+        ({"layers": [ones(2), ones(2)]}, {"layers": [zeros(2)]}),
+        ({"betas": (0.1, 0.2, 0.3)}, {"betas": (0.0, 0.0)}),
+        ({"params": {"trunk": ones(2), "head": ones(3)}}, {"params": {"trunk": zeros(2)}}),
+    ],
+)
+def test_part_of_a_list_or_of_params_is_taken_only_on_request(tmp_path, stored, own):
+    tk.save(tmp_path, stored)
+    with pytest.raises(tk.MismatchError, match="is stored, and"):
+        tk.load(tmp_path, like=own)
+    assert len(tk.restore(tmp_path, own, partial=True).unused) == 1
+
+
+def test_a_refusal_does_not_call_the_keys_that_fit_unused(tmp_path):
+    tk.save(tmp_path, {"step": 3, "best": np.float32(1), "old": 2})
+    with pytest.raises(tk.MismatchError, match="None here, but stored as float32") as caught:
+        tk.restore(tmp_path, {"step": 0, "best": None})
+    assert "Unused in the checkpoint: 'old'." in str(caught.value)

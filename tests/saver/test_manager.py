@@ -426,3 +426,12 @@ def test_tensorboard_says_what_to_install(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboard", None)
     with pytest.raises(tk.FailedPreconditionError, match=r"tensorkeep\[tensorboard\]"):
         tk.TensorBoardConfig(tmp_path).start()
+
+
+def test_what_is_not_a_new_run_is_not_quietly_taken_for_one(tmp_path):
+    train(tmp_path / "run", [1, 2])
+    assert tk.latest_checkpoint(tmp_path / "run") == str(tmp_path / "run" / "step-2")
+    with pytest.raises(tk.CheckpointExistsError):
+        tk.CheckpointManager(tmp_path / "run" / "step-2").latest_step()
+    with pytest.warns(tk.CheckpointWarning, match="another program's run"):
+        assert tk.CheckpointManager(case("tf1-steps-directory").path).latest_step() is None

@@ -70,8 +70,10 @@ def _check_target(storage: Storage, prefix: str, *, overwrite: bool) -> None:
         return
     for path in (prefix, locate.index_path(prefix)):
         if storage.kind(path) or not os.path.basename(path):
+            taken = "is taken by something that is not a tensor bundle"
+            cause = taken if storage.kind(path) else "ends with a slash"
             raise CheckpointExistsError(
-                f"{path} is taken by something that is not a tensor bundle. Nothing was changed. "
+                f"{path} {cause}. Nothing was changed. "
                 "A bundle's path is the prefix of its files: choose one such as folder/model.ckpt.",
                 path=path,
             )

@@ -48,7 +48,10 @@ def check(storage: Storage, path: str, format: str, index: Index, options: Write
         if {"", "."} & set(parts) or "\0" in key or not is_utf8(key) or len(parts) > MAX_DEPTH:
             problems[key] = "it cannot be an HDF5 path. Rename it."
         elif key in groups:
-            problems[key] = "it would be both a dataset and the group of other keys. Rename it."
+            problems[key] = (
+                "it would be both a dataset and the group of other keys. Rename it, or strip the "
+                "optimizer if those are its slots."
+            )
         elif len(info.shape) > _MAX_RANK:
             problems[key] = f"HDF5 has no more than {_MAX_RANK} axes. Reshape it."
     check_file(storage, path, format, options, problems)

@@ -10,6 +10,7 @@ import errno
 import inspect
 import os
 import posixpath
+import re
 import threading
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
@@ -111,6 +112,8 @@ class Objects:
         """Return our error for a library's, which is not to be chained: it may quote a secret."""
         cause = str(error) or type(error).__name__
         cause = "no answer came in time" if isinstance(error, TimeoutError) else cause
+        if isinstance(error, TypeError) and (name := re.search(r"keyword argument ('\w+')", cause)):
+            cause = f"this file system has no storage option {name[1]}"
         text = self.url.redact(f"{cause.rstrip('.')}. {self.advice(error)}", self.options)
         denied = isinstance(error, PermissionError)
         number = errno.EACCES if denied else getattr(error, "errno", None)

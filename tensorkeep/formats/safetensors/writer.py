@@ -38,7 +38,7 @@ def check(storage: Storage, path: str, index: Index, options: WriteOptions) -> N
     problems = {}
     for key, info in index.tensors.items():
         if info.itemsize is not None and info.dtype not in _CODES:
-            problems[key] = f"safetensors has no {info.dtype} with whole bytes. Cast it."
+            problems[key] = f"safetensors cannot store {info.dtype}. Cast it."
         elif key == METADATA or not is_utf8(key):
             problems[key] = "it cannot be a safetensors key. Rename it."
     single = path.removesuffix(INDEX_SUFFIX)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from tensorkeep import dtypes
 from tensorkeep.graph_mapping import regrouping
@@ -11,7 +11,7 @@ from tensorkeep.graph_mapping.inference import layers, training_state
 from tensorkeep.graph_mapping.inference.conventions import Conventions, Readings
 from tensorkeep.graph_mapping.inference.evidence import Evidence
 from tensorkeep.graph_mapping.names import object_path
-from tensorkeep.graph_mapping.table import Item, Table
+from tensorkeep.graph_mapping.table import Item, Recipe, Table
 
 #: State that a new model may as well begin afresh, known by the end of its path or name.
 _BOOKKEEPING = re.compile(
@@ -23,6 +23,19 @@ _BOOKKEEPING = re.compile(
 
 def is_bookkeeping(item: Item) -> bool:
     return any(map(_BOOKKEEPING.search, (object_path(item.key), item.name)))
+
+
+def counters(
+    source: Side, template: Side, recipes: Mapping[Item, Recipe]
+) -> Iterator[tuple[Item, Recipe]]:
+    """A torch norm's count of batches comes from the layer that gives its running mean."""
+    ours, theirs = ({i.key: i for i in side.table.items} for side in (template, source))
+    count, mean = "num_batches_tracked", "running_mean"
+    for key, item in ours.items():
+        sibling = key.endswith(count) and ours.get(key.removesuffix(count) + mean)
+        for each in recipes[sibling].items[:1] if sibling and sibling in recipes else ():
+            if found := theirs.get(each.key.removesuffix(mean) + count):
+                yield item, Recipe((found,), "with its layer")
 
 
 class Side:

@@ -14,7 +14,8 @@ from tensorkeep.graph_mapping.table import Item, Table
 STEP = "step"
 
 _NAME = re.compile(
-    r"((?i:adamax|nadam|adam|rmsprop|sgd|adagrad|adadelta|ftrl|lion|lamb|adafactor)|Momentum)[wW]?(_\d+)?"
+    r"((?i:adamax|nadam|adam|rm_?sprop|sgd|adagrad|adadelta|ftrl|lion|lamb|adafactor)|Momentum)"
+    r"(_?[wW])?(_\d+)?"
 )
 #: Stands in for the scope that an optimizer's state lacks if it was built before training.
 _UNNAMED = "Ftrl_0/"
@@ -77,7 +78,7 @@ class Optimizer:
     def learn_name(self, text: str) -> None:
         parts = re.split("[/ ]", text)
         for match in filter(None, map(_NAME.fullmatch, (*parts[:2], *parts[-2:]))):
-            self.name = self.name or match[1].lower()
+            self.name = self.name or match[1].lower().replace("_", "")
 
 
 def _in_graph(table: Table) -> Iterator[Optimizer]:

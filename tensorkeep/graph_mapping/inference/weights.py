@@ -150,7 +150,11 @@ def _doubt(
         why = group.doubt or f"nothing tells {count} layers of its shape apart"
         if not group.doubt and not group.is_balanced:
             why = f"the source has {count} of its shape for the template's {len(group.targets)}"
-            why += " (--include chooses among copies)" if count > len(group.targets) else ""
+            why += (
+                " (a select rule or --include chooses among copies)"
+                if count > len(group.targets)
+                else ""
+            )
     elif name not in group.sources[0].parts:
         return None
     elif name in getattr(flattened.get(target), "axes", ()):

@@ -66,5 +66,7 @@ class Layout:
     config: str = ""
     #: For the keys that are not the model's weights: "optimizer" or "metric".
     extras: dict[str, str] = field(default_factory=dict)
+    #: For each optimizer's group, the identities of the variables that its slots are listed for.
+    trained: dict[str, list[Hashable]] = field(default_factory=dict)
     #: Each is called after a restore, with the keys that it changed.
     hooks: list[Callable[[Set[str]], None]] = field(default_factory=list)

@@ -120,6 +120,10 @@ def is_variable(node: object) -> bool:
     return arrays.is_instance(node, "flax.nnx", "Variable")
 
 
+def is_model(node: object) -> bool:
+    return any(arrays.is_instance(node, "flax.nnx", name) for name in ("Module", "Optimizer"))
+
+
 def branch_of(node: Any) -> Branch | None:
     """Open one level of a registered pytree."""
     tree_util = sys.modules.get("jax.tree_util")

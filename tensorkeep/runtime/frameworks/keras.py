@@ -93,6 +93,7 @@ def layout_3(model: Any) -> Layout:
         store: dict[str, Any] = {}
         if isinstance(each, keras.Optimizer):  # Its own method would copy every slot at once.
             store = {str(number): variable for number, variable in enumerate(each.variables)}
+            layout.trained[group] = list(map(id, each._trainable_variables))
         else:
             each.save_own_variables(store)
         keys = _add_store(layout, group, each, store)
@@ -198,6 +199,15 @@ def _descriptions(package: Any, model: Any) -> dict[str, str]:
         default = sys.modules[f"{legacy}.saved_model.json_utils"].get_json_type
         return {k: json.dumps(v, default=default) for k, v in found.items() if isinstance(v, dict)}
     return {}
+
+
+def set_learning_rate(model: Any, training_config: str) -> None:
+    """Keras 2 keeps the rate in a file's description of the training, not among its tensors."""
+    with suppress(ValueError, LookupError, TypeError, RecursionError):
+        rate = json.loads(training_config)["optimizer_config"]["config"]["learning_rate"]
+        own = model.optimizer.get_config()["learning_rate"]
+        if type(rate) is float and not isinstance(own, dict):  # A dict is a schedule.
+            model.optimizer.learning_rate = rate
 
 
 def layout_2_like(model: Any, stored: Sequence[str], *, with_optimizer: bool) -> Layout:

@@ -155,6 +155,13 @@ def branch_of(module: Any) -> Branch:
     return Branch(children=children, load=load if rest else None)
 
 
+def without_tensors(option: Any) -> Any:
+    """An option that is a tensor is replaced whole by `load_state_dict`, as a number is."""
+    if type(option) is tuple:
+        return tuple(map(without_tensors, option))
+    return None if arrays.is_torch(option) else option
+
+
 def optimizer_problems(
     optimizer: Any, stored: Any, shape_of: Callable[[object], tuple[int, ...] | None]
 ) -> Iterator[str]:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tensorkeep.errors import CheckpointError, CheckpointWarning, InvalidArgumentError
-from tensorkeep.formats import Format, Storage, finding
+from tensorkeep.formats import Format, Storage, finding, ledger
 from tensorkeep.formats.state import STATE_FILE, CheckpointState, write_state
 from tensorkeep.formats.storage import PathLike, StorageOptions, storage_for
 from tensorkeep.saver.retention import evict
@@ -48,10 +48,15 @@ def latest_checkpoint(
     """Return the checkpoint that a directory's state file names, or None if there is no such file.
 
     A state file that cannot be parsed, or whose checkpoint is gone, is an error. TensorFlow returns
-    None then, which a training script takes for a fresh start.
+    None then, which a training script takes for a fresh start. For that reason too, the directory
+    of a `CheckpointManager` gives its newest checkpoint.
     """
     storage, file = _state_file(checkpoint_dir, latest_filename, storage_options)
-    return None if file is None else finding.latest(storage, file)[0][1]
+    if file is not None:
+        return finding.latest(storage, file)[0][1]
+    directory = storage_for(checkpoint_dir, storage_options)[1]
+    run = None if latest_filename else ledger.read(storage, directory)
+    return ledger.newest(storage, directory)[1] if run and run.entries else None
 
 
 def state_file_for(target: Target, latest_filename: str | None = None) -> str:

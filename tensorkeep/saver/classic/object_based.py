@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextvars
 import os
+import warnings
 from dataclasses import replace
 
 import numpy as np
 
-from tensorkeep.errors import InvalidArgumentError, InvalidTypeError
+from tensorkeep.errors import CheckpointWarning, InvalidArgumentError, InvalidTypeError
 from tensorkeep.executor import limited
 from tensorkeep.formats import WriteOptions
 from tensorkeep.formats.state import write_state
@@ -23,6 +24,14 @@ from tensorkeep.saver.classic.var_lists import saveables_of
 from tensorkeep.saver.distributed.places import Place, reading, reopener_of
 from tensorkeep.saver.strategies import BULK
 from tensorkeep.saver.transfer import Target
+
+
+def _holds_array(node: object, seen: set[int]) -> bool:
+    """Look through plain containers only: an array in a module may well be a constant."""
+    if not isinstance(node, dict | list | tuple) or id(node) in seen:
+        return isinstance(node, np.ndarray)
+    seen.add(id(node))
+    return any(_holds_array(x, seen) for x in (node.values() if isinstance(node, dict) else node))
 
 
 class Checkpoint(Module):
@@ -48,6 +57,13 @@ class Checkpoint(Module):
                 )
             if hasattr(Checkpoint, name) and name not in ("name", "variables", COUNTER):
                 raise InvalidArgumentError(f"{name!r} is a method of Checkpoint. Use another name.")
+            if _holds_array(value, set()):
+                warnings.warn(
+                    f"{name!r} holds a NumPy array, which a Checkpoint neither saves nor restores. "
+                    "Make it a Variable, or use tensorkeep.save and tensorkeep.restore.",
+                    CheckpointWarning,
+                    stacklevel=2,
+                )
             vars(self)[name] = value
 
     @property

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import json
+import math
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -21,6 +24,7 @@ from tensorkeep.runtime.frameworks import torch
 from tensorkeep.saver.derived import DerivedReader
 from tensorkeep.saver.live.source import Source
 from tensorkeep.saver.live.target import TargetView
+from tensorkeep.saver.live.view import TRAINED
 from tensorkeep.saver.mapping import MapReport, plan_mapping
 from tensorkeep.text import bullets, counted, quoted
 from tensorkeep.tree import key_of
@@ -60,7 +64,7 @@ def fit(source: Source, root: object, *, in_place: bool, partial: bool, infer: b
     best = max(fits, key=lambda each: (each.complete, len(each.report.matches)))
     if not best.complete or best.spare:
         with suppress(InvalidArgumentError):
-            best = _beside_optimizer(source, views) or best
+            best = _as_one_entry(source, views) or best
     if infer and not best.complete:
         best = _fit(views[0], infer=True)
     misfits = [each for each in best.open if each.kind in ("shape", "dtype")]
@@ -69,9 +73,11 @@ def fit(source: Source, root: object, *, in_place: bool, partial: bool, infer: b
     return best
 
 
-def _beside_optimizer(source: Source, views: list[TargetView]) -> Fit | None:
-    """Find a lone model in a checkpoint that has it under one name, next to its optimizer."""
-    if views[0].models != [""] or not source.optimizer_keys or len(source.by_top_name) > 16:
+def _as_one_entry(source: Source, views: list[TargetView]) -> Fit | None:
+    """Find a lone model under one name, in a stored tree or next to an optimizer."""
+    is_lone = views[0].in_place and [*views[0].models, *views[0].pytrees] == [""]
+    has_entries = source.optimizer_keys or source.reader.index.tree
+    if not is_lone or not has_entries or len(source.by_top_name) > 16:
         return None
     for as_objects in (False, True)[: len(views)]:
         found = []
@@ -103,13 +109,13 @@ def _fit(view: TargetView, *, infer: bool) -> Fit:
         if key not in view.optional and not (key in served and mismatch.kind == "missing"):
             result.open.append(replace(mismatch, name=key))
     if not infer:
-        result.spare += _spare(view, report)
-    result.conflicts += _reordered(view, report)
+        result.spare += [*_spare(view, report), *_longer_lists(view, report)]
+    result.conflicts += [*_reordered(view, report), *_other_variables(view, report)]
     return result
 
 
 def _spare(view: TargetView, report: MapReport) -> Iterator[Mismatch]:
-    source, prefixes = view.source, tuple(view.models)
+    source, prefixes = view.source, (*view.models, *view.pytrees)
     lacking = "the model lacks it" + " (build an optimizer first)" * view.has_optimizer
     for key in source.made_only_of(set(report.unused)):
         info = source.tensors[key]
@@ -124,6 +130,46 @@ def _spare(view: TargetView, report: MapReport) -> Iterator[Mismatch]:
         ):
             why = f"{key!r} is stored, and the optimizer has no such slot. Build it first"
             yield Mismatch("missing", key, (key,), why)
+
+
+def _longer_lists(view: TargetView, report: MapReport) -> Iterator[Mismatch]:
+    stored = [*view.source.made_only_of(set(report.unused)), *view.source.values]
+    found: dict[str, str] = {}
+    for key in stored if view.lengths else ():
+        for item in re.finditer(r"(?<![^/])[0-9]{1,18}(?![^/])", key):
+            prefix = key[: item.start()]
+            if int(item[0]) >= view.lengths.get(prefix, math.inf):
+                found.setdefault(prefix, key)
+    for prefix, key in found.items():
+        why = f"{key!r} is stored, and its list has {counted(view.lengths[prefix], 'item')} here"
+        yield Mismatch("missing", key, (key,), f"{why}. An empty list would take them all")
+
+
+def _other_variables(view: TargetView, report: MapReport) -> Iterator[Mismatch]:
+    """A Keras 3 optimizer's slots go by position, so it must train the variables that it did."""
+    for group, keys in view.trained().items():
+        try:
+            stored = list(json.loads(view.source.attribute(group, TRAINED)))
+        except (ValueError, TypeError, RecursionError):
+            continue  # Keras's own files do not say.
+        slots = (
+            k for k in report.matches if k.startswith(f"{group}/") and view.cells[k].info.shape
+        )
+        if not any(report.matches[key].sources == (key,) for key in slots):
+            continue
+        for key, theirs in zip(keys, stored, strict=False):
+            if (
+                theirs
+                and key
+                and key in report.matches
+                and theirs not in report.matches[key].sources
+            ):
+                why = (
+                    f"{group!r} keeps its slots by position, and those of {theirs!r} would go to "
+                    f"{key!r}. Freeze the layers that were frozen, or restore before compiling"
+                )
+                yield Mismatch("ambiguous", group, (group,), why)
+                break
 
 
 def _reordered(view: TargetView, report: MapReport) -> Iterator[Mismatch]:
@@ -173,7 +219,9 @@ def _abridged(lines: list[str]) -> list[str]:
 
 
 def _refusal(found: Fit, problems: list[Mismatch], offer: str) -> MismatchError:
-    where, unused = found.view.where, found.report.unused
+    view = found.view
+    where, wanted = view.where, {*view.cells, *view.values}
+    unused = [key for key in found.report.unused if key not in wanted]
     missing = any(each.kind == "missing" for each in found.open)
     advice = "Nothing was restored."
     if not found.conflicts:

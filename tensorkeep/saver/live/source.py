@@ -10,12 +10,16 @@ import bisect
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence, Set
+from contextlib import suppress
 from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
+import numpy as np
+
 from tensorkeep import tree
 from tensorkeep.formats import Reader
+from tensorkeep.formats.hdf5 import layouts
 from tensorkeep.graph_mapping import optimizers
 from tensorkeep.graph_mapping.graph import VARIABLE_SUFFIX
 from tensorkeep.graph_mapping.rules import Rule, apply_rules
@@ -64,6 +68,19 @@ class Source:
     def has_slots(self) -> bool:
         return any(self.tensors[key].shape for key in self.optimizer_keys & self.tensors.keys())
 
+    def has_slots_for(self, model: str) -> bool:
+        """`model` is a key prefix. Its optimizer may be stored unbuilt, beside others that are."""
+        own = f"{model}optimizer/"
+        keys = [k for k in self.tensors if k.startswith(own) or f"/.OPTIMIZER_SLOT/{own}" in k]
+        return self.has_slots and (not keys or any(self.tensors[key].shape for key in keys))
+
+    def attribute(self, group: str, name: str) -> str:
+        """Return the text of an HDF5 attribute, or nothing."""
+        attributes = self.reader.index.origin.attributes
+        with suppress(ValueError, TypeError, AttributeError):
+            return "".join(layouts.texts(attributes, group, name))
+        return ""
+
     @cached_property
     def by_top_name(self) -> dict[str, set[str]]:
         """The stored keys under each first step of a path."""
@@ -72,6 +89,15 @@ class Source:
             if item.value and "/" in label:
                 found[label.partition("/")[0]].update(s.key for s in stored_in(item.value))
         return found
+
+    @cached_property
+    def _of_torch(self) -> Set[str]:
+        return set(self.reader.index.origin.order)
+
+    def is_torch(self, key: str) -> bool:
+        """Tell whether a tensor was torch's, rather than a NumPy array that was saved beside it."""
+        is_other = self._of_torch and key in self.reader.tensors and key not in self._of_torch
+        return self.reader.index.origin.framework == "torch" and not is_other
 
     def made_only_of(self, stored: Set[str]) -> list[str]:
         """Return the tensors that the rules made from none but these stored keys."""
@@ -90,6 +116,14 @@ class Source:
     @cached_property
     def _keys(self) -> list[str]:
         return sorted([*self.tensors, *self.values])
+
+    def is_record(self, node: Any, depth: int = 0) -> bool:
+        """Tell whether a stored tree holds only values, scalars, and lists of anything."""
+        if isinstance(node, Ref):
+            return self.scalar(node.key) is not None
+        if not isinstance(node, dict):
+            return isinstance(node, list) or is_plain(node)
+        return depth < tree.MAX_DEPTH and all(self.is_record(x, depth + 1) for x in node.values())
 
     def subtree(self, path: Path) -> Any:
         """Return what is stored at `path`, with a `Ref` for each tensor, or else ABSENT."""
@@ -137,6 +171,14 @@ def is_plain(node: Any, depth: int = 0) -> bool:
         return tree.is_value(node) and not is_placeholder(node)
     children = node.values() if isinstance(node, dict) else node
     return depth < tree.MAX_DEPTH and all(is_plain(child, depth + 1) for child in children)
+
+
+def is_history(node: Any, depth: int = 0) -> bool:
+    """Tell whether a live tree has no leaves but values and NumPy's scalars."""
+    if not tree.is_container(node):
+        return tree.is_value(node) or isinstance(node, np.generic)
+    children = node.values() if isinstance(node, dict) else node
+    return depth < tree.MAX_DEPTH and all(is_history(child, depth + 1) for child in children)
 
 
 def shaped(own: Any, stored: Any, path: Path, tensor: Callable[[Ref, Path], object]) -> Any:

@@ -16,9 +16,16 @@ from tensorkeep.dtypes import Array
 from tensorkeep.errors import InvalidTypeError, Mismatch
 from tensorkeep.formats import Index
 from tensorkeep.formats.memory import MemoryReader
-from tensorkeep.runtime.frameworks import arrays, keras, torch
-from tensorkeep.runtime.frameworks.cells import Cell, Layout
-from tensorkeep.saver.live.source import ABSENT, Source, is_placeholder, is_plain, shaped
+from tensorkeep.runtime.frameworks import arrays, jax, keras, torch
+from tensorkeep.runtime.frameworks.cells import Branch, Cell, Layout
+from tensorkeep.saver.live.source import (
+    ABSENT,
+    Source,
+    is_history,
+    is_placeholder,
+    is_plain,
+    shaped,
+)
 from tensorkeep.saver.live.view import View, children_of, with_children
 from tensorkeep.tensors import GRAPH_KEY
 from tensorkeep.tree import Path, Ref, key_of
@@ -48,6 +55,10 @@ class TargetView(View):
         self.has_optimizer = False
         #: The keys of the tensors that only the source has, and that need no matching.
         self.stand_ins: set[str] = set()
+        #: The key prefix of each Flax model or optimizer, which may be built anew.
+        self.pytrees: list[str] = []
+        #: The number of items in each list or tuple, by key prefix.
+        self.lengths: dict[str, int] = {}
         self._own_states: dict[Path, Any] = {}
         self._containers: dict[Path, Any] = {}
         super().__init__(root, source.reader.path, as_objects=as_objects)
@@ -67,6 +78,8 @@ class TargetView(View):
             return node
         if tree.is_container(node):
             self._containers.setdefault(path, node)
+        if jax.is_model(node) or (path[-1:] == ("params",) and isinstance(node, Mapping)):
+            self._add_pytree(node, key_of((*path, "")))
         if type(node) is list and is_plain(node) and is_plain(stored := source.subtree(path)):
             # A history of numbers has whatever length it was saved with.
             values = shaped(node, stored, path, self._stand_in)
@@ -74,13 +87,43 @@ class TargetView(View):
                 self.new[path] = values
                 self.taken.append(key)
                 return None
+        if path not in self.branches and (grown := self._grown(node, path)) is not None:
+            self._own_states[path], load = node.copy(), partial(_refill, node)
+            self.branches[path] = Branch(children=grown, build=lambda new: new, load=load)
+            self.taken += [key] * (not grown)
+            node = grown
+        if isinstance(node, list | tuple):
+            self.lengths[key_of((*path, ""))] = len(node)
         return super().visit(node, path)
+
+    def _add_pytree(self, node: Any, prefix: str) -> None:
+        self.has_optimizer |= hasattr(node, "opt_state")
+        if not prefix.startswith(tuple(self.pytrees[-1:])):
+            self.pytrees.append(prefix)
+
+    def _grown(self, node: Any, path: Path) -> Any:
+        """Return a list or an inner dict of numbers in the form that is stored, if that differs."""
+        if type(node) not in (list, dict) or not is_history(node):
+            return None
+        if (stored := self.source.subtree(path)) is ABSENT:
+            return None
+        if type(node) is list:
+            grown = shaped([], stored, path, self._stand_in) if _differs(node, stored) else None
+            return grown if isinstance(grown, list) else None
+        if not path or not isinstance(stored, dict) or not self.source.is_record(stored):
+            return None
+        names = set(map(str, node))
+        more = {name: x for name, x in stored.items() if str(name) not in names}
+        return node | shaped({}, more, path, self._stand_in) if more else None
 
     def _take_value(self, own: Any, path: Path) -> None:
         key = key_of(path)
         stored = self.source.values.get(key, ABSENT)
         if stored is ABSENT:
-            if own is not None or key in self.source.tensors:
+            if info := self.source.tensors.get(key):
+                why = f"is {own!r:.60} here, but stored as {info.dtype} of shape {info.shape}"
+                self._mismatch("missing", key, f"{key!r} {why}. Put an array or a number there")
+            elif own is not None:
                 self._mismatch("missing", key, f"{key!r} is not among the checkpoint's values")
         elif is_placeholder(stored) or (
             None not in (own, stored) and isinstance(own, str) != isinstance(stored, str)
@@ -115,7 +158,8 @@ class TargetView(View):
             return state
         self.optimizers[path] = stateful
         groups = [{**group, "params": []} for group in own["param_groups"]]
-        state = shaped({"state": {}, "param_groups": groups}, stored, path, self._stand_in)
+        blank = [{n: torch.without_tensors(x) for n, x in group.items()} for group in groups]
+        state = shaped({"state": {}, "param_groups": blank}, stored, path, self._stand_in)
         problems = list(torch.optimizer_problems(stateful, state, _shape_of))
         for problem in problems:
             self._mismatch("shape", key, f"{key!r}: {problem}" if key else problem)
@@ -136,7 +180,7 @@ class TargetView(View):
     def _stand_in(self, ref: Ref, path: Path) -> Cell:
         if (info := self.source.tensors.get(key_of(path))) is None:
             raise ValueError(f"{ref.key!r} is stored under a key that is not its path")
-        with_torch = self.source.reader.index.origin.framework == "torch" and "torch" in sys.modules
+        with_torch = self.source.is_torch(key_of(path)) and "torch" in sys.modules
         with_torch |= any(path[: len(each)] == each for each in self.optimizers)
         self.stand_ins.add(key_of(path))
 
@@ -148,7 +192,7 @@ class TargetView(View):
         return Cell(info=info, read="", store="", make=make)
 
     def add_objects(self, holder: Any, path: Path) -> None:
-        if self.source.has_slots and hasattr(holder, "compile"):
+        if hasattr(holder, "compile") and self.source.has_slots_for(key_of((*path, ""))):
             keras.build_optimizer(holder)
         done = len(self.objects.found)
         super().add_objects(holder, path)
@@ -158,13 +202,15 @@ class TargetView(View):
 
     def layout_of(self, model: Any, prefix: str) -> Layout:
         source = self.source
-        if source.has_slots and hasattr(model, "compile"):
+        if hasattr(model, "compile") and source.has_slots_for(prefix):
             keras.build_optimizer(model)
         if keras.is_version_3(model):
             layout = keras.layout_3(model)
         else:
             stored = [key.removeprefix(prefix) for key in source.tensors if key.startswith(prefix)]
             layout = keras.layout_2_like(model, stored, with_optimizer=source.has_slots)
+            training = source.attribute(prefix.rstrip("/"), "training_config")
+            layout.hooks.append(partial(_set_rate, model, training, set(layout.extras)))
         if hasattr(model, "apply_gradients") or getattr(model, "optimizer", None) is not None:
             self.has_optimizer = True
         for key, kind in layout.extras.items():
@@ -320,6 +366,20 @@ class TargetView(View):
         for name, child in zip(names, children, strict=True):
             node[name] = child
         return node
+
+
+def _differs(own: list[Any], stored: Any) -> bool:
+    return isinstance(stored, dict | list | tuple) and len(stored) != len(own)
+
+
+def _refill(container: Any, new: Any) -> None:
+    container.clear()
+    (container.update if isinstance(container, dict) else container.extend)(new)
+
+
+def _set_rate(model: Any, training_config: str, state: Set[str], changed: Set[str]) -> None:
+    if state & changed:
+        keras.set_learning_rate(model, training_config)
 
 
 def _shape_of(leaf: Any) -> tuple[int, ...] | None:

@@ -6,8 +6,9 @@ Saving copies from that view. Restoring uses it as the template, and then puts v
 from __future__ import annotations
 
 import copy
+import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -29,6 +30,9 @@ from tensorkeep.tensors import GRAPH_KEY, TensorInfo
 from tensorkeep.text import bullets
 from tensorkeep.tree import Path, Ref, key_of
 
+#: The attribute in which a Keras 3 optimizer's group lists the keys of the variables it trains.
+TRAINED = "tensorkeep_trains"
+
 
 class View:
     """With `as_objects`, Keras models have the keys of a TensorFlow checkpoint, not of HDF5."""
@@ -46,7 +50,9 @@ class View:
         self.problems: dict[str, str] = {}
         #: The key of each tensor that is a leaf of the tree itself.
         self.keys: dict[Path, str] = {}
-        self.has_keras = False
+        #: Whether there is a Keras model, and one of version 2 that has the keys of HDF5.
+        self.has_keras = self.has_keras_2 = False
+        self._trained: dict[str, list[Hashable]] = {}
         self.objects = Objects()
         self._as_objects = as_objects
         self._ancestors: set[int] = set()
@@ -159,6 +165,8 @@ class View:
             )
         )
         self.models.append(prefix)
+        self.has_keras_2 |= keras.is_version_2(model)
+        self._trained |= {prefix + group: found for group, found in layout.trained.items()}
         for key, cell in layout.cells.items():
             self._leaves[prefix + key] = replace(cell, framework="keras")
         return {key: Ref(prefix + key) for key in layout.cells}
@@ -191,8 +199,16 @@ class View:
                 groups[cell.identity].append(key)
         return tuple(tuple(keys) for keys in groups.values() if len(keys) > 1)
 
+    def trained(self) -> dict[str, list[str | None]]:
+        """Return, for each optimizer that only numbers its slots, the keys of its variables."""
+        keys = {cell.identity: key for key, cell in reversed(self.cells.items())}
+        return {group: list(map(keys.get, ids)) for group, ids in self._trained.items() if ids}
+
     def origin(self) -> Origin:
         """One framework's conventions are claimed only if they hold for every tensor."""
+        attributes = {k: found for each in self._origins for k, found in each.attributes.items()}
+        for group, keys in self.trained().items():
+            attributes[group] = {**attributes[group], TRAINED: _attribute(json.dumps(keys))}
         frameworks = {cell.framework for cell in self.cells.values()} - {None}
         if GRAPH_KEY in self.cells and frameworks <= {"keras", "tensorflow"} and not self._origins:
             frameworks = {"tensorflow"} if frameworks else frameworks
@@ -206,7 +222,7 @@ class View:
             layer_names={k: name for each in self._origins for k, name in each.layer_names.items()},
             ties=self.ties(),
             config=self._origins[0].config if len(self._origins) == 1 else "",
-            attributes={k: found for each in self._origins for k, found in each.attributes.items()},
+            attributes=attributes,
         )
 
     def index(self, metadata: tree.Skeleton) -> Index:

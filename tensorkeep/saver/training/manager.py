@@ -246,7 +246,10 @@ class CheckpointManager:
         To know it, a checkpoint that this manager has neither written nor read is verified.
         """
         self._ready()
-        return self._resumer.latest()
+        if (step := self._resumer.latest()) is None:
+            runs.require_directory(self._storage, self.directory)
+            runs.warn_if_foreign(self._storage, self.directory)
+        return step
 
     def best_step(self) -> int | None:
         """Return the step with the best value of the policy's metric, or None if none has it."""
@@ -344,9 +347,8 @@ class _View:
 
 def _require(value: object, kind: type, name: str, example: str) -> None:
     if not isinstance(value, kind):
-        raise InvalidTypeError(
-            f"{name} must be a {kind.__name__}, such as {example}, not {value!r:.60}."
-        )
+        given = f"the class {value.__name__}" if isinstance(value, type) else f"{value!r:.60}"
+        raise InvalidTypeError(f"{name} must be a {kind.__name__}, such as {example}, not {given}.")
 
 
 def _step(step: Any) -> int:

@@ -24,9 +24,7 @@ from tensorkeep.errors import (
 from tensorkeep.executor import Executor
 from tensorkeep.formats import Reader, Storage, WriteOptions, ledger
 from tensorkeep.formats.ledger import Entry, Ledger
-from tensorkeep.formats.native.folders import has_manifest
 from tensorkeep.formats.registry import get_format
-from tensorkeep.formats.state import STATE_FILE
 from tensorkeep.saver.retention import Retention
 from tensorkeep.saver.training import runs
 from tensorkeep.saver.training.resuming import Verdicts, judged
@@ -56,11 +54,7 @@ class RunWriter:
         self._storage = storage
         self._directory = directory
         self._name = os.urandom(8).hex()
-        if storage.kind(directory) in ("file", "other") or has_manifest(storage, directory):
-            raise CheckpointExistsError(
-                f"{directory} is a file or a checkpoint. Give the run a directory of its own.",
-                path=directory,
-            )
+        runs.require_directory(storage, directory)
         with ExitStack() as locks:
             alone = self._lock(locks)
             run = ledger.read_or_rebuild(storage, directory) or self._new_ledger(now)
@@ -77,15 +71,7 @@ class RunWriter:
             self._locks = locks.pop_all()
 
     def _new_ledger(self, now: float) -> Ledger:
-        storage, directory = self._storage, self._directory
-        state_file = storage.kind(storage.join(directory, STATE_FILE)) == "file"
-        if state_file or get_format("orbax").locate(storage, directory):
-            warnings.warn(
-                f"{directory} holds another program's run, which a manager neither resumes nor "
-                "deletes. To carry on from it, restore its checkpoint with tensorkeep.restore.",
-                CheckpointWarning,
-                stacklevel=2,
-            )
+        runs.warn_if_foreign(self._storage, self._directory)
         return Ledger(began=now - 1)
 
     def _lock(self, locks: ExitStack) -> bool:

@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 
-from tensorkeep.errors import CheckpointNotFoundError, InvalidArgumentError
+from tensorkeep.errors import (
+    CheckpointExistsError,
+    CheckpointNotFoundError,
+    CheckpointWarning,
+    InvalidArgumentError,
+)
 from tensorkeep.formats import Storage, ledger
 from tensorkeep.formats.ledger import Entry, Ledger
+from tensorkeep.formats.native.folders import has_manifest
+from tensorkeep.formats.registry import get_format
+from tensorkeep.formats.state import STATE_FILE
 from tensorkeep.formats.storage import PathLike, StorageOptions, storage_for
 from tensorkeep.saver.retention import Retention
 from tensorkeep.text import quoted
@@ -48,14 +57,34 @@ def checkpoints_of(
 
 def ledger_of(storage: Storage, directory: str) -> Ledger:
     if (run := ledger.read_or_rebuild(storage, directory)) is None:
-        problem = (
-            "no CheckpointManager has saved here" if storage.kind(directory) else "it is absent"
-        )
+        unknown = "no CheckpointManager of tensorkeep's has saved here"
+        problem = unknown if storage.kind(directory) else "it is absent"
         raise CheckpointNotFoundError(
-            f"{directory} is not a training run: {problem}. Pass a manager's directory.",
+            f"{directory} is not a training run: {problem}. Pass such a manager's directory, "
+            "or use `inspect` for another program's.",
             path=directory,
         )
     return run
+
+
+def require_directory(storage: Storage, directory: str) -> None:
+    if storage.kind(directory) in ("file", "other") or has_manifest(storage, directory):
+        raise CheckpointExistsError(
+            f"{directory} is a file or a checkpoint. Give the run a directory of its own.",
+            path=directory,
+        )
+
+
+def warn_if_foreign(storage: Storage, directory: str) -> None:
+    """Call this for a directory with no run of ours, which training would take for a new start."""
+    state_file = storage.kind(storage.join(directory, STATE_FILE)) == "file"
+    if state_file or get_format("orbax").locate(storage, directory):
+        warnings.warn(
+            f"{directory} holds another program's run, which a manager neither resumes nor "
+            "deletes. To carry on from it, restore its checkpoint with tensorkeep.restore.",
+            CheckpointWarning,
+            stacklevel=3,
+        )
 
 
 def entry_at(directory: str, entries: Sequence[Entry], step: int) -> Entry:

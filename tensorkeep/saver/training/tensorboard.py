@@ -39,7 +39,8 @@ class TensorBoard:
     def __init__(self, log_dir: PathLike, host: str, port: int, reload_interval: float) -> None:
         if importlib.util.find_spec("tensorboard") is None:
             raise FailedPreconditionError(
-                "TensorBoard is not installed. Run: pip install 'tensorkeep[tensorboard]'"
+                "TensorBoard, the extra tensorkeep[tensorboard], is not installed. "
+                "Run: pip install tensorboard"
             )
         storage, path = storage_for(log_dir)
         flags = [f"--logdir={storage.absolute(path)}", f"--host={host}", f"--port={port}"]
