@@ -220,7 +220,7 @@ def _abridged(lines: list[str]) -> list[str]:
 
 def _refusal(found: Fit, problems: list[Mismatch], offer: str) -> MismatchError:
     view = found.view
-    where, wanted = view.where, {*view.cells, *view.values}
+    where, wanted = view.where, {*view.cells, *view.taken, *(each.name for each in view.mismatches)}
     unused = [key for key in found.report.unused if key not in wanted]
     missing = any(each.kind == "missing" for each in found.open)
     advice = "Nothing was restored."

@@ -88,7 +88,8 @@ class TargetView(View):
                 self.taken.append(key)
                 return None
         if path not in self.branches and (grown := self._grown(node, path)) is not None:
-            self._own_states[path], load = node.copy(), partial(_refill, node)
+            self._own_states[path] = node.copy()
+            load = partial(_refill, node) if self.in_place else None
             self.branches[path] = Branch(children=grown, build=lambda new: new, load=load)
             self.taken += [key] * (not grown)
             node = grown
