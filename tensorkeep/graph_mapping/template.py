@@ -226,7 +226,8 @@ class _Mapper:
             for i in template.table.items
             if not (template.is_weight(i) or i in template.state or i.owner)
         ]
-        for item, recipe in list(counters(self._source, template, self._recipes)):
+        for item, stored in list(counters(self._source, template, self._recipes)):
+            recipe = training.counted_as(item, stored, "with its layer")
             if self._equal[item] != list(recipe.items) and not self._misfit(item, recipe):
                 self._recipes.setdefault(item, recipe)
         self._take_equal({item: self._equal[item] for item in others})

@@ -191,7 +191,7 @@ def test_keras_2_keeps_a_learning_rate_that_was_changed(tmp_path, name):
 @pytest.mark.parametrize("inside", [True, False])
 def test_an_optimizer_that_the_model_was_not_compiled_with_resumes(tmp_path, k, name, inside):
     def state():
-        model, optimizer = build(k), k.optimizers.Nadam(0.05)
+        model, optimizer = build(k), k.optimizers.Adamax(0.05)
         optimizer.build(model.trainable_variables)
         if inside:
             model.second = optimizer
@@ -228,6 +228,15 @@ def test_keras_3_slots_do_not_go_to_a_layer_that_was_frozen(tmp_path, name):
         tk.restore(tmp_path / name, with_frozen(1))
     tk.restore(tmp_path / name, new := with_frozen(0))
     same(train(new), train(old))
+
+
+@pytest.mark.parametrize(("k", "name"), [*FILES.items(), (tf_keras, "a.ckpt")])
+def test_a_normalization_layers_count_goes_to_the_other_keras(tmp_path, k, name):
+    old, new = trained(k), build(tf_keras if k is keras else keras, compiled=False)
+    old.save_weights(str(tmp_path / name))
+    tk.restore(tmp_path / name, new, infer=True)
+    assert int(new.layers[1].get_weights()[2]) == 2
+    np.testing.assert_allclose(new(X), old(X), atol=1e-5)
 
 
 def test_rmsprop_that_was_chosen_by_name_goes_from_keras_2_to_3(tmp_path):

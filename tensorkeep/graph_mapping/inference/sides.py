@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from tensorkeep import dtypes
 from tensorkeep.graph_mapping import regrouping
+from tensorkeep.graph_mapping.graph import VARIABLE_SUFFIX
 from tensorkeep.graph_mapping.inference import layers, training_state
 from tensorkeep.graph_mapping.inference.conventions import Conventions, Readings
 from tensorkeep.graph_mapping.inference.evidence import Evidence
@@ -19,6 +20,13 @@ _BOOKKEEPING = re.compile(
     r"|seed_generator_state|_state_var|StateVar|rng_state|position_ids|rngs/.*(count|key)(/value)?"
     r"|_?seed_generator(_\d+)?/(state|vars/0)|_?(compile_)?metrics/.*|_loss_tracker/.*)\Z"
 )
+#: How the keys of a norm's mean and of its count end, and what is counted.
+_COUNTS = (
+    ("running_mean", "num_batches_tracked", "batches"),
+    ("/mean:0", "/count:0", "samples"),
+    (f"/mean{VARIABLE_SUFFIX}", f"/count{VARIABLE_SUFFIX}", "samples"),
+    ("vars/0", "vars/2", "samples"),
+)
 
 
 def is_bookkeeping(item: Item) -> bool:
@@ -27,15 +35,13 @@ def is_bookkeeping(item: Item) -> bool:
 
 def counters(
     source: Side, template: Side, recipes: Mapping[Item, Recipe]
-) -> Iterator[tuple[Item, Recipe]]:
-    """A torch norm's count of batches comes from the layer that gives its running mean."""
-    ours, theirs = ({i.key: i for i in side.table.items} for side in (template, source))
-    count, mean = "num_batches_tracked", "running_mean"
-    for key, item in ours.items():
-        sibling = key.endswith(count) and ours.get(key.removesuffix(count) + mean)
-        for each in recipes[sibling].items[:1] if sibling and sibling in recipes else ():
-            if found := theirs.get(each.key.removesuffix(mean) + count):
-                yield item, Recipe((found,), "with its layer")
+) -> Iterator[tuple[Item, Item]]:
+    """A norm's count of what it has seen comes from the layer that gives its mean."""
+    theirs = source.counts_by_mean()
+    for mean, (unit, count) in template.counts_by_mean().items():
+        for each in recipes[mean].items[:1] if mean in recipes else ():
+            if each in theirs and theirs[each][0] == unit:
+                yield count, theirs[each][1]
 
 
 class Side:
@@ -84,6 +90,18 @@ class Side:
                     if text != self._before[item][channel]:
                         layers.rename(layer, channel, text)
         self.layers = kept + (self._described(fresh) if fresh else [])
+
+    def counts_by_mean(self) -> dict[Item, tuple[str, Item]]:
+        """Return, for each norm's mean, what the norm counts and its counter."""
+        by_key = {item.key: item for item in self.table.items}
+        found = {}
+        for key, item in by_key.items():
+            info = item.value and item.value.info
+            for mean, count, unit in _COUNTS if info and not info.shape else ():
+                sibling = key.endswith(count) and by_key.get(key.removesuffix(count) + mean)
+                if sibling and item not in self.state:
+                    found[sibling] = unit, item
+        return found
 
     def readings(self) -> list[Readings]:
         conventions = Conventions(self.layers, self.evidence.framework)
