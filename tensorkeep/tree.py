@@ -257,7 +257,7 @@ class _Builder:
             return self._tensors[body]
         if tag in _MAPPINGS:
             if not self._outline and (keys := _only_tensors(body)):
-                return _MAPPINGS[tag]({name: self._tensors[key] for name, key in keys})
+                return _MAPPINGS[tag]({name: self._tensors[key] for name, key in keys.items()})
             items = {self.build(name, depth): self.build(child, depth) for name, child in body}
             return _MAPPINGS[tag](items)
         if tag in _SEQUENCES:
@@ -284,10 +284,10 @@ class _Builder:
         raise ValueError(f"{tag!r} is not a known kind of node")
 
 
-def _only_tensors(items: Skeleton) -> list[tuple[str, str]] | None:
+def _only_tensors(items: Skeleton) -> dict[str, str] | None:
     """Return the names and keys of a dict that is all plain tensors, as most large ones are."""
     try:
-        found = [(n, child["tensor"]) for n, child in items if type(n) is str and len(child) == 1]
+        found = {n: child["tensor"] for n, child in items if type(n) is str and len(child) == 1}
     except (KeyError, TypeError):
         return None
     return found if len(found) == len(items) else None
@@ -332,7 +332,7 @@ def _leaves(skeleton: Skeleton, keys: list[str]) -> Iterator[tuple[Path, str, Sk
         if tag in _SEQUENCES:
             pending.extend((child, (*path, i)) for i, child in enumerate(body))
         elif tag in _MAPPINGS and len(path) < MAX_DEPTH and (found := _only_tensors(body)):
-            keys += [key for _, key in found]
+            keys += found.values()
         elif tag in _MAPPINGS or tag == "named_tuple":
             items = body["items"] if tag == "named_tuple" else body
             pending.extend((child, (*path, unflatten(name, {}))) for name, child in items)

@@ -16,6 +16,7 @@ from tensorkeep.formats.native import folders, manifest, packing
 from tensorkeep.formats.native.arrays import METADATA_FILE, ZarrArray
 from tensorkeep.formats.native.chunks import BadChunkError, check_file_size, chunk_path, chunks_of
 from tensorkeep.formats.native.manifest import Packed, Piece
+from tensorkeep.formats.pages import new_array
 from tensorkeep.formats.reader import Reader, ReadItem, damage, describe_damage, filling, scatter
 from tensorkeep.formats.storage import Storage
 from tensorkeep.lazy import np
@@ -139,7 +140,7 @@ class NativeReader(Reader):
                 raise BadChunkError("this chunk is not the one that was saved here")
 
     def _read_pack(self, name: str) -> memoryview:
-        data = np.empty(self._array(name).shape, np.uint8)
+        data = new_array(self._array(name).shape, np.dtype(np.uint8))
         for array, cell, region in self._chunks([self._whole(name)], None):
             self._read_chunk(array, cell, region.view(data), self._users[name])
         return data.data
