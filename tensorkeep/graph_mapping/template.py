@@ -17,6 +17,7 @@ from tensorkeep.graph_mapping.values import Stored, Value
 from tensorkeep.text import counted, nearest_hint, quoted
 
 _UNLINKED = "nothing shows which state of which variable it is"
+_NUMBERED = ". Keras 3 only numbers slots: save that model with tensorkeep.save, which lists them"
 _FRESH = "bookkeeping with no source"
 
 
@@ -268,6 +269,10 @@ class _Mapper:
             and list(recipe.items) == self._equal[item]
             for item in filter(template.is_weight, template.table.items)
         )
+        is_unlisted = any(
+            each.is_numbered and each.unlinked and not each.trains
+            for each in (*source.optimizers, *template.optimizers)
+        )
         kinds = {(len(each.items), each.name) for each in source.optimizers}
         for optimizer in template.optimizers:
             carried = dict(carrier.carry(optimizer))
@@ -295,10 +300,8 @@ class _Mapper:
                 ):
                     self._recipes[item] = Recipe((), _FRESH)
                 elif source.state & source.present:
-                    self._doubts[item] = Doubt(
-                        result
-                        or ("no one optimizer's slots were carried" if is_scalar else _UNLINKED)
-                    )
+                    why = "no one optimizer's slots were carried" if is_scalar else _UNLINKED
+                    self._doubts[item] = Doubt((result or why) + _NUMBERED * is_unlisted)
         self._take_equal(
             {i: self._equal[i] for i in template.table.items if i.owner and i not in template.state}
         )

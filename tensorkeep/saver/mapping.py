@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from tensorkeep.errors import Mismatch, MismatchError, MissingVariablesError
 from tensorkeep.formats import Reader
 from tensorkeep.formats.finding import open_reader
-from tensorkeep.formats.hdf5.layouts import texts
+from tensorkeep.formats.hdf5.layouts import TRAINED, texts, trained
 from tensorkeep.formats.storage import PathLike, StorageOptions
 from tensorkeep.graph_mapping.expressions import KEEP
 from tensorkeep.graph_mapping.inference.evidence import Evidence
@@ -142,6 +142,7 @@ def _side(reader: Reader) -> Side:
         origin.ties,
         config,
         list(origin.attributes),
+        {g: trained(origin.attributes, g) for g, of in origin.attributes.items() if TRAINED in of},
     )
     return Side(table_of(reader), evidence)
 

@@ -248,3 +248,42 @@ def test_rmsprop_that_was_chosen_by_name_goes_from_keras_2_to_3(tmp_path):
     assert int(new.optimizer.iterations) == 2
     for ours, theirs in zip(new.optimizer._velocities, old.optimizer._velocities, strict=True):
         np.testing.assert_array_equal(ours, theirs)
+
+
+def out_of_order(k, frozen=False):
+    class Model(k.Model):
+        def __init__(self):
+            super().__init__()
+            first, second = k.layers.Dense(4), k.layers.Dense(4)
+            if k is keras:
+                self.decoder, self.encoder = second, first
+            else:
+                self.encoder, self.decoder = first, second
+            self.head = k.layers.Dense(2)
+
+        def call(self, x):
+            return self.head(self.decoder(self.encoder(x)))
+
+    model = Model()
+    model(X)
+    model.encoder.trainable = not frozen
+    model.compile(k.optimizers.Adam(0.05), "mse", run_eagerly=True)
+    return model
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_subclasss_slots_are_paired_only_if_their_variables_are_listed(tmp_path, frozen):
+    old, new = train(out_of_order(tf_keras, frozen)), out_of_order(keras, frozen)
+    old.save_weights(source := str(tmp_path / "old.ckpt"))
+    new.optimizer.build(new.trainable_variables)
+    new.save_weights(tmp_path / "own.weights.h5")
+    with pytest.raises(tk.MismatchError, match="only numbers slots"):
+        tk.convert(source, tmp_path / "a.weights.h5", like=tmp_path / "own.weights.h5")
+
+    tk.save(tmp_path / "ours.weights.h5", new)
+    tk.convert(source, tmp_path / "a.weights.h5", like=tmp_path / "ours.weights.h5")
+    new.load_weights(tmp_path / "a.weights.h5")
+    tk.restore(source, live := out_of_order(keras, frozen), infer=True)
+    expected = train(old)(X)
+    for model in (new, live):
+        np.testing.assert_allclose(train(model)(X), expected, atol=1e-4)

@@ -7,6 +7,7 @@ An attribute is kept as JSON: [kind, shape, values]. The kind is "text" (variabl
 from __future__ import annotations
 
 import itertools
+import json
 import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -16,6 +17,8 @@ from tensorkeep.formats.index import Origin
 PLAIN, KERAS_2, KERAS_3 = "hdf5", "keras-h5", "keras-weights-h5"
 
 Attributes = Mapping[str, Mapping[str, Any]]
+#: The attribute in which a Keras 3 optimizer's group lists the keys of the variables it trains.
+TRAINED = "tensorkeep_trains"
 
 
 def layout_of(keys: Collection[str], attributes: Attributes) -> str:
@@ -44,6 +47,18 @@ def texts(attributes: Attributes, path: str, name: str) -> list[str]:
         elif kind == "bytes":
             result += (value.encode("latin-1").decode("utf-8", "replace") for value in values)
     return result
+
+
+def trained(attributes: Attributes, group: str) -> list[str]:
+    """Return the keys of the variables that an optimizer trains, with "" for one that has none.
+
+    The list is empty for Keras's own files, which do not say.
+    """
+    try:
+        keys = json.loads("".join(texts(attributes, group, TRAINED)))
+    except (ValueError, TypeError, AttributeError, RecursionError):
+        return []
+    return [key if isinstance(key, str) else "" for key in keys] if isinstance(keys, list) else []
 
 
 def _join(*parts: str) -> str:

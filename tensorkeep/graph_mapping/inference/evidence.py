@@ -23,6 +23,8 @@ class Evidence:
     config: str = ""
     #: The groups of a Keras file, among which are its layers without weights.
     groups: Sequence[str] = ()
+    #: For the group of a Keras 3 optimizer, the keys of the variables that it trains, in order.
+    trained: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     @cached_property
     def configured(self) -> dict[str, tuple[int, str]]:

@@ -18,6 +18,7 @@ from tensorkeep.regions import Shape
 
 _POWERS = ("beta1_power", "beta2_power")
 _WITHIN_LAYER = ("", "backward", "query", "key", "value", "attention output")
+_KERAS_OWN = re.compile("_?(query|key|value|output)_dense|(for|back)ward_layer")
 
 
 def link_numbered(
@@ -33,9 +34,31 @@ def link_numbered(
         or shapes[:: len(each)] != shapes[len(each) - 1 :: len(each)]
     ):
         return
+    groups = [optimizer.unlinked[at : at + len(each)] for at in range(0, len(shapes), len(each))]
+    if not optimizer.trains:
+        owned = list(_by_shape_and_order(groups, units, partners))
+    elif len(optimizer.trains) == len(groups):
+        owned = [(v, group) for v, group in zip(optimizer.trains, groups, strict=True) if v]
+    else:
+        return  # It keeps more than these slots.
+    if any(_shape(variable) != _shape(group[0]) for variable, group in owned):
+        return
+    for variable, group in owned:
+        optimizer.slots.update((s, (variable, n)) for s, n in zip(group, each, strict=True))
+    optimizer.unlinked = [item for item in optimizer.unlinked if item not in optimizer.slots]
+
+
+def _shape(item: Item) -> Shape:
+    """Return the shape before any rule changed it."""
+    return layers.shape_of(item) if item.stored else item.value.info.shape if item.value else ()
+
+
+def _by_shape_and_order(
+    groups: Sequence[list[Item]], units: Sequence[Unit], partners: Mapping[Unit, Unit]
+) -> Iterator[tuple[Item, list[Item]]]:
     slots: dict[Shape, list[list[Item]]] = defaultdict(list)
-    for at in range(0, len(shapes), len(each)):
-        slots[shapes[at]].append(optimizer.unlinked[at : at + len(each)])
+    for group in groups:
+        slots[_shape(group[0])].append(group)
     variables: dict[Shape, dict[Item, Unit]] = defaultdict(dict)
     for unit in units:
         for role, item in unit.layer.tensors.items():
@@ -47,19 +70,16 @@ def link_numbered(
         owners = variables[shape]
         ranks = _ranks(list(dict.fromkeys(owners.values())), partners)
         if len(found) == len(owners) and ranks:
-            for variable, group in zip(
-                sorted(owners, key=lambda v: ranks[owners[v]]), found, strict=True
-            ):
-                optimizer.slots.update((s, (variable, n)) for s, n in zip(group, each, strict=True))
-    optimizer.unlinked = [item for item in optimizer.unlinked if item not in optimizer.slots]
+            yield from zip(sorted(owners, key=lambda v: ranks[owners[v]]), found, strict=True)
 
 
 def _ranks(units: Sequence[Unit], partners: Mapping[Unit, Unit]) -> dict[Unit, int] | None:
     """Put units in the order of their model's variables, if anything shows it."""
-    if ranks := _by_labels({unit: unit.labels.get("stored", ()) for unit in units}):
+    stored = {unit: unit.labels.get("stored", ()) for unit in units}
+    if len(set(stored.values()) - {()}) < len(units) and _differ_by_attribute(units):
+        return None
+    if ranks := _by_labels(stored):
         return ranks
-    if not all("layers" in unit.layer.path for unit in units):  # Those are attributes' names.
-        return _by_labels({unit: unit.labels.get("counter", ()) for unit in units})
     if ranks := _by_labels({unit: unit.labels["path"] for unit in units}):
         return ranks
     # The file orders only the layers of one class. The other model may, if it agrees with that.
@@ -74,6 +94,18 @@ def _ranks(units: Sequence[Unit], partners: Mapping[Unit, Unit]) -> dict[Unit, i
         path = unit.labels["path"]
         classes[tuple(token.word for token in path)].append([token.numbers for token in path])
     return ranks if all(found == sorted(found) for found in classes.values()) else None
+
+
+def _differ_by_attribute(units: Sequence[Unit]) -> bool:
+    """Variables follow the order in which a subclass assigned its layers, which no file shows."""
+    branches = defaultdict(set)
+    for unit in units:
+        for depth, name in enumerate(path := unit.layer.path):
+            branches[path[:depth]].add(name)
+    return any(
+        len(names) > 1 and above[-1:] != ("layers",) and not all(map(_KERAS_OWN.fullmatch, names))
+        for above, names in branches.items()
+    )
 
 
 def _by_labels(labels: Mapping[Unit, words.Label]) -> dict[Unit, int] | None:

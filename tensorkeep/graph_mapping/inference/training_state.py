@@ -38,6 +38,8 @@ class Optimizer:
     #: State whose variable is not known. In a Keras 3 file that is all slots, in order.
     unlinked: list[Item] = field(default_factory=list)
     is_numbered: bool = False
+    #: The variables for which it numbers slots, if the file lists them.
+    trains: list[Item | None] = field(default_factory=list)
 
     @property
     def items(self) -> list[Item]:
@@ -130,8 +132,10 @@ def _by_name(table: Table, evidence: Evidence) -> Iterator[Optimizer]:
             optimizer.is_numbered = True
         else:
             optimizer.add(item, "", None)
-    for optimizer in found.values():
+    by_key = {item.key: item for item in table.items}
+    for scope, optimizer in found.items():
         if optimizer.is_numbered:
+            optimizer.trains = list(map(by_key.get, evidence.trained.get(f"{scope}/vars", ())))
             optimizer.unlinked.sort(key=lambda item: int(item.key.rpartition("/")[2]))
         yield optimizer
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import json
 import math
 import re
 from collections.abc import Iterator
@@ -19,12 +18,12 @@ from tensorkeep.errors import (
     MissingVariablesError,
 )
 from tensorkeep.formats import Index
+from tensorkeep.formats.hdf5 import layouts
 from tensorkeep.graph_mapping.values import stored_in
 from tensorkeep.runtime.frameworks import torch
 from tensorkeep.saver.derived import DerivedReader
 from tensorkeep.saver.live.source import Source
 from tensorkeep.saver.live.target import TargetView
-from tensorkeep.saver.live.view import TRAINED
 from tensorkeep.saver.mapping import MapReport, plan_mapping
 from tensorkeep.text import bullets, counted, quoted
 from tensorkeep.tree import key_of
@@ -148,10 +147,7 @@ def _longer_lists(view: TargetView, report: MapReport) -> Iterator[Mismatch]:
 def _other_variables(view: TargetView, report: MapReport) -> Iterator[Mismatch]:
     """A Keras 3 optimizer's slots go by position, so it must train the variables that it did."""
     for group, keys in view.trained().items():
-        try:
-            stored = list(json.loads(view.source.attribute(group, TRAINED)))
-        except (ValueError, TypeError, RecursionError):
-            continue  # Keras's own files do not say.
+        stored = layouts.trained(view.source.reader.index.origin.attributes, group)
         slots = (
             k for k in report.matches if k.startswith(f"{group}/") and view.cells[k].info.shape
         )

@@ -30,9 +30,6 @@ from tensorkeep.tensors import GRAPH_KEY, TensorInfo
 from tensorkeep.text import bullets
 from tensorkeep.tree import Path, Ref, key_of
 
-#: The attribute in which a Keras 3 optimizer's group lists the keys of the variables it trains.
-TRAINED = "tensorkeep_trains"
-
 
 class View:
     """With `as_objects`, Keras models have the keys of a TensorFlow checkpoint, not of HDF5."""
@@ -208,7 +205,8 @@ class View:
         """One framework's conventions are claimed only if they hold for every tensor."""
         attributes = {k: found for each in self._origins for k, found in each.attributes.items()}
         for group, keys in self.trained().items():
-            attributes[group] = {**attributes[group], TRAINED: _attribute(json.dumps(keys))}
+            listed = _attribute(json.dumps(keys))
+            attributes[group] = {**attributes[group], layouts.TRAINED: listed}
         frameworks = {cell.framework for cell in self.cells.values()} - {None}
         if GRAPH_KEY in self.cells and frameworks <= {"keras", "tensorflow"} and not self._origins:
             frameworks = {"tensorflow"} if frameworks else frameworks
