@@ -69,9 +69,9 @@ def _check_target(storage: Storage, prefix: str, *, overwrite: bool) -> None:
             raise already_exists(prefix)
         return
     for path in (prefix, locate.index_path(prefix)):
-        if storage.kind(path) or not os.path.basename(path):
+        if (kind := storage.kind(path)) or not os.path.basename(path):
             taken = "is taken by something that is not a tensor bundle"
-            cause = taken if storage.kind(path) else "ends with a slash"
+            cause = taken if kind else "ends with a slash"
             raise CheckpointExistsError(
                 f"{path} {cause}. Nothing was changed. "
                 "A bundle's path is the prefix of its files: choose one such as folder/model.ckpt.",

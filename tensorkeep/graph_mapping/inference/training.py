@@ -50,7 +50,8 @@ def link_numbered(
 
 def _shape(item: Item) -> Shape:
     """Return the shape before any rule changed it."""
-    return layers.shape_of(item) if item.stored else item.value.info.shape if item.value else ()
+    info = item.stored or (item.value and item.value.info)
+    return info.shape if info else ()
 
 
 def _by_shape_and_order(

@@ -132,9 +132,10 @@ def _spare(view: TargetView, report: MapReport) -> Iterator[Mismatch]:
 
 
 def _longer_lists(view: TargetView, report: MapReport) -> Iterator[Mismatch]:
-    stored = [*view.source.made_only_of(set(report.unused)), *view.source.values]
+    if not view.lengths:
+        return
     found: dict[str, str] = {}
-    for key in stored if view.lengths else ():
+    for key in (*view.source.made_only_of(set(report.unused)), *view.source.values):
         for item in re.finditer(r"(?<![^/])[0-9]{1,18}(?![^/])", key):
             prefix = key[: item.start()]
             if int(item[0]) >= view.lengths.get(prefix, math.inf):

@@ -198,6 +198,8 @@ class View:
 
     def trained(self) -> dict[str, list[str | None]]:
         """Return, for each optimizer that only numbers its slots, the keys of its variables."""
+        if not self._trained:
+            return {}
         keys = {cell.identity: key for key, cell in reversed(self.cells.items())}
         return {group: list(map(keys.get, ids)) for group, ids in self._trained.items() if ids}
 
