@@ -15,6 +15,7 @@ from tensorkeep.formats.checksums import crc32c
 from tensorkeep.formats.index import Index
 from tensorkeep.formats.native.packing import to_span
 from tensorkeep.formats.seal import Tiles
+from tensorkeep.formats.shards import INDEX_SUFFIX
 from tensorkeep.formats.spans import c_strides
 from tensorkeep.formats.staging import Stage
 from tensorkeep.formats.storage import Storage
@@ -59,7 +60,8 @@ class FileWriter(Writer):
         for key in index.tensors:
             slabs = self.regions(key)
             self._tiles[key] = Tiles(slabs[0].shape, [0] * len(slabs))
-        self._stage = Stage(storage, path)
+        single = path.removesuffix(INDEX_SUFFIX)
+        self._stage = Stage(storage, single, like=(single, single + INDEX_SUFFIX))
 
     @contextmanager
     def _beginning(self) -> Iterator[None]:
@@ -83,8 +85,8 @@ class FileWriter(Writer):
         fixed = []
         for block in blocks:
             if block.values.dtype == object:
-                self._strings[block.key] = block.values.copy()
-                self._tiles[block.key].checksums[0] = crc32c(to_span(block.values))
+                values = self._strings[block.key] = block.values.copy()
+                self._tiles[block.key].checksums[0] = crc32c(to_span(values))
             elif block.values.size:
                 fixed.append(block)
         for name, group in itertools.groupby(fixed, lambda block: self._places[block.key][0]):

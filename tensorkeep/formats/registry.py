@@ -48,6 +48,14 @@ _ENDINGS = {
 }
 
 
+#: These promise a file of some other kind. They choose no format, so they get the native one.
+_FOREIGN_ENDING = re.compile(
+    r"(?i)\.(gguf|ggml|onnx|ort|tflite|lite|pb|pbtxt|pt2|pte|ptl|jit|torchscript|engine|plan|trt"
+    r"|mlmodel|mlpackage|pdparams|nemo|caffemodel|params|distcp|msgpack|flax|eqx|npy|mat|hdf|he5"
+    r"|safetensor|sft|pkl|pickle|joblib|json|zip|tar|t?gz|bz2|xz|zst)\Z"
+)
+
+
 class Format(ABC):
     """Detects, opens, creates and deletes its own files."""
 
@@ -142,3 +150,9 @@ def format_for_target(path: str, name: str | None = None) -> Format:
         f"Choose another ending, or give one of these as the format: {', '.join(writable)}.",
         path=path,
     )
+
+
+def foreign_ending(path: str) -> str | None:
+    """Return the ending of `path`, if other programs would take it for a format of theirs."""
+    found = _FOREIGN_ENDING.search(path.rstrip(os.sep))
+    return found[0] if found else None

@@ -63,6 +63,8 @@ class Seal:
     #: The tensors that are in the seal itself.
     carried: Mapping[str, Array] = field(default_factory=dict)
     shard: Shard | None = None
+    #: The entries of the file's own metadata that are there only for other programs.
+    labels: Mapping[str, str] = field(default_factory=dict)
 
     def entries(self) -> dict[str, str]:
         """Return the two entries, in ASCII. Their lengths do not depend on the checksums."""
@@ -71,6 +73,7 @@ class Seal:
             "tensors": [self._tensor(key, info) for key, info in self.index.tensors.items()],
             "tree": self.index.tree,
             "shard": self.shard and [self.shard.save, self.shard.count, self.shard.keys],
+            **({"labels": self.labels} if self.labels else {}),
             **self.index.notes(),
         }
         text = json.dumps(document, separators=(",", ":"), allow_nan=False)
@@ -127,7 +130,8 @@ def _seal_of(document: Any) -> Seal:
     tree = tuple(document["tree"])[:1]
     for skeleton in tree:
         check_skeleton(skeleton, set(shard.keys) if shard else tensors)
-    return Seal(Index(tensors, tree).with_notes(document), tiles, carried, shard)
+    labels = dict(document.get("labels", ()))
+    return Seal(Index(tensors, tree).with_notes(document), tiles, carried, shard, labels)
 
 
 def changed(path: str, problem: str, keys: Iterable[str] = ()) -> CorruptCheckpointError:

@@ -26,7 +26,8 @@ from tensorkeep.formats.storage import Storage
 from tensorkeep.regions import Region
 from tensorkeep.text import natural_order
 
-INDEX_ENDINGS = (".index.json", ".weights.json")
+INDEX_SUFFIX = ".index.json"
+INDEX_ENDINGS = (INDEX_SUFFIX, ".weights.json")
 #: In the metadata of an index that we wrote.
 SAVE_ID = "tensorkeep_save"
 
@@ -61,7 +62,7 @@ def read_index(storage: Storage, path: str) -> ShardIndex:
         files_of = {k: v if isinstance(v, list) else [v] for k, v in document["weight_map"].items()}
         names = {name for found in files_of.values() for name in found}
         # Only the text is judged: a Hugging Face cache is all symbolic links to another folder.
-        outside = [n for n in names if re.search(r"\A(/|\w+:|\Z)|(\A|/)\.\.(/|\Z)|[\\\0]|::", n)]
+        outside = [name for name in names if _leads_outside(name, path)]
         save = (document.get("metadata") or {}).get(SAVE_ID)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         problem = f"this index of shards is cut short or malformed ({error!r:.100})"
@@ -75,6 +76,14 @@ def read_index(storage: Storage, path: str) -> ShardIndex:
             path=path,
         )
     return ShardIndex(path, files_of, save)
+
+
+def _leads_outside(name: str, index: str) -> bool:
+    # A shard that is named after its index may have whatever characters the index's name has.
+    stem = os.path.basename(index).removesuffix(INDEX_SUFFIX).removesuffix(".safetensors")
+    if name.startswith(f"{stem}-"):
+        name = name.removeprefix(stem)
+    return re.search(r"\A(/|\w+:|\Z)|(\A|/)\.\.(/|\Z)|[\\\0]|::", name) is not None
 
 
 class ShardedReader(Reader):

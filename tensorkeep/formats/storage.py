@@ -13,6 +13,7 @@ import os
 import re
 import stat
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, partial
 from typing import Any, Literal, TypeVar
@@ -25,8 +26,10 @@ from tensorkeep.errors import (
     UnsupportedFormatError,
 )
 from tensorkeep.executor import Executor, Task
+from tensorkeep.formats import permissions
 from tensorkeep.formats.checksums import Bytes, crc32c
 from tensorkeep.formats.descriptors import unshared_directory
+from tensorkeep.lazy import np
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -37,6 +40,9 @@ StorageOptions = Mapping[str, Any] | None
 
 #: Moved at a time, so that the checksum finds the bytes still in the processor's cache.
 _STRIDE_BYTES = 1 << 20
+#: A thread's buffer for what it writes, which should stay in its core's own cache.
+_COPY_BYTES = 512 << 10
+_thread = threading.local()
 #: Syncs only wait, and those that wait together can share a flush of the disk.
 _SYNC_THREADS = 16
 
@@ -79,6 +85,16 @@ def _of_file_url(path: str) -> str:
     return path if literal or re.search("[?#]|%00", path) else url2pathname(path)
 
 
+def staging_name(name: str) -> str:
+    """Return a new hidden name under which to prepare the file `name`."""
+    return f".{name[:50]}.staging-{os.urandom(8).hex()}"
+
+
+def is_staging_name(found: str, name: str) -> bool:
+    stem, _, mark = found.rpartition(".staging-")
+    return stem == f".{name[:50]}" and re.fullmatch("[0-9a-f]{16}", mark) is not None
+
+
 @contextlib.contextmanager
 def _doing(action: str, path: str, passing: tuple[type[OSError], ...] = ()) -> Iterator[None]:
     try:
@@ -86,12 +102,14 @@ def _doing(action: str, path: str, passing: tuple[type[OSError], ...] = ()) -> I
     except OSError as error:
         if isinstance(error, (CheckpointError, *passing)):
             raise
-        next_step = _NEXT_STEPS.get(error.errno or 0, "Check the path and the disk.")
-        raise StorageError(
-            f"{path}: could not {action}: {error.strerror or error}. {next_step}",
-            path=path,
-            errno=error.errno,
-        ) from error
+        raise failure(action, path, error) from error
+
+
+def failure(action: str, path: str, error: OSError) -> StorageError:
+    """Return the error for an `action` that the file system refused."""
+    next_step = _NEXT_STEPS.get(error.errno or 0, "Check the path and the disk.")
+    message = f"{path}: could not {action}: {error.strerror or error}. {next_step}"
+    return StorageError(message, path=path, errno=error.errno)
 
 
 class InputFile:
@@ -148,13 +166,16 @@ class OutputFile:
         self._raw.seek(offset)
 
     def write(self, data: Bytes, checksum: int = 0) -> int:
-        """Append `data`, and return the CRC-32C carried on from `checksum`."""
-        rest = memoryview(data)
+        """Append `data`, and return the CRC-32C carried on from `checksum`.
+
+        Another thread or process may be changing `data`. So it goes by way of a private copy,
+        and the checksum is always that of the bytes in the file.
+        """
         with _doing("write", self.path):
-            while len(rest):
-                count = self._raw.write(rest[:_STRIDE_BYTES])
-                checksum = crc32c(rest[:count], checksum)
-                rest = rest[count:]
+            for part in _private_parts(data):
+                checksum = crc32c(part, checksum)
+                while len(part):
+                    part = part[self._raw.write(part) :]
         return checksum
 
     def __enter__(self) -> OutputFile:
@@ -167,6 +188,24 @@ class OutputFile:
         _write_back()(self._raw.fileno())
         with _doing("write", self.path):
             self._raw.close()
+
+
+def _private_parts(data: Bytes) -> Iterator[memoryview]:
+    """Give `data` in parts that nobody else can change. Each is valid until the next."""
+    view = memoryview(data)
+    if isinstance(view.obj, bytes):
+        yield view
+        return
+    if len(view) <= _COPY_BYTES // 8:
+        yield memoryview(bytes(view))
+        return
+    if not hasattr(_thread, "buffer"):
+        _thread.buffer = np.empty(_COPY_BYTES, np.uint8)
+    source = np.frombuffer(data, np.uint8)
+    for start in range(0, len(source), _COPY_BYTES):
+        part = _thread.buffer[: len(source) - start]
+        np.copyto(part, source[start : start + _COPY_BYTES])  # This releases the GIL.
+        yield part.data
 
 
 @cache
@@ -311,6 +350,11 @@ class Storage:
         with _doing("create it", target):
             os.replace(self.absolute(source), self.absolute(target))
 
+    def copy_permissions(self, source: str, target: str) -> None:
+        """Give `target` the permissions of `source`, which it is to replace, if that exists."""
+        if (status := self._stat(source)) is not None:
+            permissions.copy(self.absolute(source), status, self.absolute(target))
+
     def link(self, source: str, target: str) -> bool:
         """Give a file a second name, and return whether that could be done."""
         try:
@@ -368,6 +412,7 @@ class Storage:
     def publish(self, staged: str, path: str, *, replace: bool) -> None:
         """Give the file `staged` the name `path`, atomically and durably."""
         self._sync(staged, barrier=True)
+        self.copy_permissions(path, staged)
         # Unlike a rename, a link fails if another writer came first. Some file systems have none.
         if not replace and self.link(staged, path):
             self.remove(staged)
@@ -380,11 +425,10 @@ class Storage:
     def replace_file(self, path: str, data: bytes) -> None:
         """Write a small file atomically and durably."""
         directory, name = os.path.split(path)
-        stem = f".{name}.staging-"
-        staged = os.path.join(directory, stem + os.urandom(8).hex())
+        staged = os.path.join(directory, staging_name(name))
         with self.lock(directory, wait=True) as alone:
             for other in self.names(directory) if alone else ():
-                if re.fullmatch(re.escape(stem) + "[0-9a-f]{16}", other):  # A killed writer's.
+                if is_staging_name(other, name):  # A killed writer's.
                     self.remove(os.path.join(directory, other))
             try:
                 with self.create(staged) as file:

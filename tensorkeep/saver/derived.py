@@ -130,5 +130,13 @@ def reader_of(table: Table, readers: Mapping[Side, Reader]) -> DerivedReader:
     ties = (tie for tie in origin.ties if len({str(values.get(key)) for key in tie}) == 1)
     origin = replace(origin, ties=tuple(ties))
     tensors = {key: value.info for key, value in values.items()}
-    index = Index(tensors, skeleton, readers["source"].index.metadata, origin)
-    return DerivedReader(index, values, readers)
+    source = readers["source"].index
+    metadata = source.metadata
+    if source.origin.format == "safetensors" and origin.framework not in (
+        None,
+        source.origin.framework,
+    ):
+        # There the entry "format" names the framework whose layout the weights no longer have.
+        entries = {k: v for k, v in (tree.unflatten(metadata, {}) or {}).items() if k != "format"}
+        metadata = tree.flatten_values(entries, where="") if entries else None
+    return DerivedReader(Index(tensors, skeleton, metadata, origin), values, readers)

@@ -16,7 +16,7 @@ from tensorkeep.errors import (
 from tensorkeep.executor import Executor, Steps, Task, batches, lane
 from tensorkeep.formats import Block, Format, Index, Reader, Storage, WriteOptions, Writer
 from tensorkeep.formats.finding import exactly_at
-from tensorkeep.formats.registry import format_for_target
+from tensorkeep.formats.registry import foreign_ending, format_for_target
 from tensorkeep.formats.storage import PathLike, StorageOptions, storage_for
 from tensorkeep.regions import BLOCK_BYTES, Region
 from tensorkeep.sizes import parse_size
@@ -120,6 +120,13 @@ class Target:
                 f"{text}: a shard size is for safetensors, and this would be {chosen.name}. "
                 "Leave it out, or end the path with .safetensors.",
                 path=text,
+            )
+        if format is None and chosen.name == "native" and (ending := foreign_ending(text)):
+            warnings.warn(
+                f"{text!r} will be a directory in tensorkeep's native format, and not a {ending} "
+                "file. Choose another ending, or confirm it with format='native' (--format).",
+                CheckpointWarning,
+                stacklevel=3,
             )
         return Target(storage, text, chosen, options)
 

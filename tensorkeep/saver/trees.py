@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Any
 
 from tensorkeep.errors import CorruptCheckpointError, InvalidArgumentError, InvalidTypeError
 from tensorkeep.executor import Executor, limited
 from tensorkeep.formats import Index, Reader
-from tensorkeep.formats.collector import collection_paused
 from tensorkeep.formats.finding import open_reader
 from tensorkeep.formats.hdf5 import layouts
 from tensorkeep.formats.index import Origin
@@ -36,8 +35,6 @@ from tensorkeep.tree import (
 
 if TYPE_CHECKING:
     from tensorkeep.saver.rule_sources import Rules
-
-_Pacer = Callable[[Reader, int], Executor]
 
 
 def save(
@@ -68,8 +65,8 @@ def save(
         options = write_options(overwrite, compression, max_shard_size)
         target = Target.at(path, format, options, storage_options)
         if is_plain(tree):
-            with _pacing() as executor_for:
-                _save_plain(reader_of(tree, metadata, target.path), target, executor_for)
+            reader = reader_of(tree, metadata, target.path)
+            copy(reader, target, _executor_for(reader, target.storage.threads))
             announce(target)
             return
         view, index = _view_of(tree, metadata, target.path, target.format.name)
@@ -90,29 +87,12 @@ def save(
         announce(target)
 
 
-def _save_plain(reader: Reader, target: Target, executor_for: _Pacer) -> None:
-    copy(reader, target, executor_for(reader, target.storage.threads))
-
-
-@contextmanager
-def _pacing() -> Iterator[_Pacer]:
-    """Give a function that chooses the executor for a reader and its storage's count of threads.
-
-    Thousands of tiny tensors are work for the interpreter, not for the disk. More threads would
-    only contend for its lock, and its collector would pass over the growing index again and again.
-    """
-    with ExitStack() as pause:
-        pause.enter_context(collection_paused())
-
-        def executor_for(reader: Reader, threads: int) -> Executor:
-            count = len(reader.tensors)
-            nbytes = sum([info.nbytes or 0 for info in reader.tensors.values()])
-            if count >= 1000 and nbytes <= count << 14 and not threads:
-                return Executor(threads=1)
-            pause.close()
-            return Executor()
-
-        yield executor_for
+def _executor_for(reader: Reader, storage_threads: int) -> Executor:
+    """Give thousands of tiny tensors one thread: more would only contend for the GIL."""
+    count = len(reader.tensors)
+    nbytes = sum([info.nbytes or 0 for info in reader.tensors.values()])
+    is_tiny = count >= 1000 and nbytes <= count << 14 and not storage_threads
+    return Executor(threads=1) if is_tiny else Executor()
 
 
 def reader_of(
@@ -126,9 +106,8 @@ def reader_of(
         view, index = _view_of(tree, metadata, where, format)
         return _checked(MemoryReader(index, view.parts()), where)
     notes = _notes(metadata, where)
-    with collection_paused():
-        skeleton, arrays = flatten(tree, where=f"{where}: these leaves")
-        tensors = {key: numpy.info_of(array.dtype, array.shape) for key, array in arrays.items()}
+    skeleton, arrays = flatten(tree, where=f"{where}: these leaves")
+    tensors = {key: numpy.info_of(array.dtype, array.shape) for key, array in arrays.items()}
     index = Index(tensors, (skeleton,), notes, Origin(ties=numpy.ties_among(arrays)))
     return _checked(MemoryReader(index, {}, arrays), where)
 
@@ -189,13 +168,8 @@ def load(
         )
 
         return load_like(path, like, rules, partial, infer, storage_options)
-    with _pacing() as executor_for:
-        return _loaded(open_reader(path, storage_options), executor_for)
-
-
-def _loaded(reader: Reader, executor_for: _Pacer) -> Any:
-    with closing(reader):
-        arrays = reader.load(executor_for(reader, reader.threads))
+    with closing(open_reader(path, storage_options)) as reader:
+        arrays = reader.load(_executor_for(reader, reader.threads))
     if not reader.index.tree:
         return arrays
     try:

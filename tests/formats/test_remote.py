@@ -1,8 +1,6 @@
 import base64
-import gc
 import os
 import sys
-import threading
 import traceback
 import uuid
 import zipfile
@@ -240,19 +238,3 @@ def test_many_small_tensors_take_few_requests(tmp_path, name, ranges):
     with serving(tmp_path, ranges=ranges) as server:
         assert_same(tk.load(f"{server.url}/{name}"), arrays)
     assert len(server.requests) < 70
-
-
-def test_no_collection_runs_on_the_thread_that_h5py_waits_for(tmp_path):
-    tk.save(tmp_path / "m.h5", {str(n): np.ones(9000) for n in range(60)})
-    threads = set()
-    with serving(tmp_path) as server:
-        file = storage_for(server.url)[0].open(f"{server.url}/m.h5")
-        gc.callbacks.append(lambda *_: threads.add(threading.current_thread().name))
-        try:
-            for offset in range(file.size - 100, 0, -20_000):
-                file.read(offset, 10)
-        finally:
-            gc.callbacks.pop()
-    assert gc.isenabled()
-    assert "MainThread" in threads
-    assert "fsspecIO" not in threads

@@ -24,8 +24,10 @@ from typing import Any
 from tensorkeep import protos
 from tensorkeep.dtypes import stored_bytes
 from tensorkeep.errors import CheckpointError, CheckpointExistsError, CheckpointWarning
+from tensorkeep.formats import staging
 from tensorkeep.formats.bundle import elements, entries, locate
 from tensorkeep.formats.bundle.entries import Entries, Piece
+from tensorkeep.formats.bundle.reader import BundleReader
 from tensorkeep.formats.bundle.table import build_table, read_table
 from tensorkeep.formats.checksums import masked
 from tensorkeep.formats.index import Index
@@ -34,6 +36,7 @@ from tensorkeep.formats.staging import Stage
 from tensorkeep.formats.storage import OutputFile, Storage
 from tensorkeep.formats.writer import Block, WriteOptions, Writer, already_exists, refuse_contents
 from tensorkeep.regions import Region
+from tensorkeep.text import quoted
 from tensorkeep.tree import other_leaves
 
 #: TensorFlow writes slices of any dtype but reassembles only these, so the others go whole.
@@ -64,8 +67,10 @@ def check(storage: Storage, prefix: str, index: Index, options: WriteOptions) ->
 
 
 def _check_target(storage: Storage, prefix: str, *, overwrite: bool) -> None:
-    if locate.exists(storage, prefix) or locate.data_files(storage, prefix):
-        if not overwrite:
+    has_index = locate.exists(storage, prefix)
+    if has_index or (data := locate.data_files(storage, prefix)):
+        # Data with no index is kept for its owner, unless it is that of a killed first save.
+        if not overwrite and (has_index or set(data) - set(staging.leftovers(storage, prefix))):
             raise already_exists(prefix)
         return
     for path in (prefix, locate.index_path(prefix)):
@@ -162,7 +167,7 @@ class BundleWriter(SharedWriter, _DataWriter):
         self._placed: list[str] = []
         self._placed_count = 0
         self._index_sent = False
-        self._stage = stage = Stage(storage, prefix)
+        self._stage = stage = Stage(storage, prefix, like=[locate.index_path(prefix)])
         try:
             count = max(options.shards.values(), default=0) + 1
             self._begin(stage.local, [stage.file(shard) for shard in range(count)])
@@ -196,11 +201,14 @@ class BundleWriter(SharedWriter, _DataWriter):
     def _commit(self) -> None:
         storage = self._storage
         described = Entries(len(self._ends), self.index, self._taken or self._written())
+        outdated = _outdated_graph(storage, self.path, self.index)
         if storage.remote:
             self._commit_unlocked(described)
         else:
             self._commit_locked(described)
         self._stage.close()
+        if outdated:
+            warnings.warn(outdated, CheckpointWarning, stacklevel=2)
 
     def _commit_locked(self, described: Entries) -> None:
         storage, count = self._storage, described.shards
@@ -208,6 +216,8 @@ class BundleWriter(SharedWriter, _DataWriter):
         with storage.lock(self._directory, wait=True):
             _check_target(storage, self.path, overwrite=self.options.overwrite)
             detour = _shard_count(storage, self.path) == count
+            self._like = next(iter(locate.data_files(storage, self.path)), self.path)
+            self._stage.journal(locate.data_path(self.path, n, count) for n in range(count))
             self._switch(replace(described, shards=count + detour))
             with self._tidying():
                 # Without hard links the empty shard stays, which TensorFlow does not mind.
@@ -229,6 +239,7 @@ class BundleWriter(SharedWriter, _DataWriter):
                 storage.create(staged).close()
                 storage.sync([staged])
             self._placed.append(locate.data_path(self.path, shard, count))
+            storage.copy_permissions(self._like, staged)
             storage.rename(staged, self._placed[-1])
         storage.sync([self._directory])
         self._publish_index(described, replace=True)
@@ -305,6 +316,25 @@ class _Cursor:
 
     def piece(self) -> Piece:
         return Piece(self.region, self.shard, self.offset, self.nbytes, masked(self.checksum))
+
+
+def _outdated_graph(storage: Storage, prefix: str, index: Index) -> str | None:
+    """Return a warning if a graph file beside the bundle names tensors that `index` changes."""
+    graph = prefix + ".meta"
+    if locate.format_name(storage, prefix) == "saved-model":
+        graph = os.path.join(os.path.dirname(os.path.dirname(prefix)), "saved_model.pb")
+    if storage.kind(graph) != "file":
+        return None
+    try:
+        old = BundleReader("tf-bundle", storage, prefix).tensors
+    except CheckpointError:
+        return f"{graph!r} was not written with {prefix!r}, and may name other tensors."
+    if changed := [key for key, info in old.items() if index.tensors.get(key) != info]:
+        return (
+            f"{graph!r} was left as it is, and still expects the old {quoted(changed, 3)}. "
+            "TensorFlow cannot restore by it any more: export the graph again, or delete it."
+        )
+    return None
 
 
 def _shard_count(storage: Storage, prefix: str) -> int | None:

@@ -18,7 +18,6 @@ from tensorkeep import dtypes, regions
 from tensorkeep.errors import CheckpointError
 from tensorkeep.executor import Task, batches
 from tensorkeep.formats import limits, seal
-from tensorkeep.formats.collector import collection_paused
 from tensorkeep.formats.hdf5 import layouts
 from tensorkeep.formats.hdf5.survey import Dataset, Survey
 from tensorkeep.formats.index import Index
@@ -32,7 +31,7 @@ from tensorkeep.regions import Region
 @contextmanager
 def _opened(stream: IO[bytes], path: str) -> Iterator[Any]:
     try:
-        with collection_paused(), h5py.File(stream, "r") as file:
+        with h5py.File(stream, "r") as file:
             yield file
     except CheckpointError:
         raise

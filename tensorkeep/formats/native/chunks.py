@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Any, Protocol, cast
 from tensorkeep.errors import StorageError
 from tensorkeep.formats.checksums import crc32c
 from tensorkeep.formats.native.arrays import ZSTD_LEVEL, ZarrArray
-from tensorkeep.formats.storage import InputFile, Storage
-from tensorkeep.formats.stores import reason, tensorstore_for
+from tensorkeep.formats.storage import InputFile, Storage, failure
+from tensorkeep.formats.stores import os_error, reason, tensorstore_for
 from tensorkeep.lazy import np
 from tensorkeep.regions import Shape
 
@@ -121,10 +121,8 @@ class TensorStoreChunks(_Engine):
         try:
             chunk.write(padded.reshape(chunk.shape)).commit.result()
         except ValueError as error:
-            path = self._path(cell)
-            raise StorageError(
-                f"{path}: could not write: {reason(error)}. Check the disk.", path=path
-            ) from error
+            cause = os_error(error) or OSError(reason(error))
+            raise failure("write", self._path(cell), cause) from error
         return crc32c(padded.data)
 
     def read(self, cell: Shape, out: memoryview) -> int:
@@ -147,6 +145,8 @@ class TensorStoreChunks(_Engine):
         try:
             return memoryview(chunk.read().result().reshape(-1))
         except ValueError as error:
+            if cause := os_error(error):
+                raise failure("read", path, cause) from error
             raise BadChunkError(f"this chunk cannot be decoded ({reason(error)})") from error
 
     def _open(self, cell: Shape) -> Any:

@@ -15,7 +15,7 @@ import re
 from tensorkeep.errors import CheckpointError, CheckpointExistsError
 from tensorkeep.formats.native import manifest
 from tensorkeep.formats.native.manifest import ARRAY_NAME, FOLDER_NAME
-from tensorkeep.formats.storage import Storage
+from tensorkeep.formats.storage import Storage, is_staging_name
 from tensorkeep.formats.writer import already_exists
 from tensorkeep.text import quoted
 
@@ -56,11 +56,15 @@ def check_target(storage: Storage, path: str, *, overwrite: bool) -> None:
         if not overwrite:
             raise already_exists(path)
         return
+    names = storage.names(path)
     if storage.kind(path) in ("file", "other"):
         problem = "this is a file, and a native checkpoint is a directory"
-    elif foreign := [name for name in storage.names(path) if not FOLDER_NAME.fullmatch(name)]:
+    elif foreign := [name for name in names if not _is_ours(name)]:
+        if has_manifest(storage, path):  # Another save has committed meanwhile.
+            check_target(storage, path, overwrite=overwrite)
+            return
         problem = f"this directory is not a native checkpoint, and holds {quoted(foreign, 3)}"
-    elif not overwrite and any(_was_committed(storage, path, n) for n in storage.names(path)):
+    elif not overwrite and any(_was_committed(storage, path, name) for name in names):
         raise CheckpointExistsError(
             f"{path}: a checkpoint's data is there, though its {MANIFEST} is missing. Put that "
             "back, choose another path, or discard the data with overwrite=True (--overwrite).",
@@ -75,10 +79,33 @@ def check_target(storage: Storage, path: str, *, overwrite: bool) -> None:
     )
 
 
+def _is_ours(name: str) -> bool:
+    """A storage with no atomic upload stages the manifest beside its place."""
+    return FOLDER_NAME.fullmatch(name) is not None or is_staging_name(name, MANIFEST)
+
+
+def spread_permissions(storage: Storage, path: str, name: str) -> None:
+    """Give the arrays in a new data folder its permissions, and their files the manifest's."""
+    folder = os.path.join(path, name)
+    for array in filter(ARRAY_NAME.fullmatch, storage.names(folder)):
+        inner = os.path.join(folder, array)
+        storage.copy_permissions(folder, inner)
+        for file in storage.names(inner):
+            storage.copy_permissions(manifest_path(path), os.path.join(inner, file))
+
+
+def clear_unfinished(storage: Storage, path: str) -> None:
+    """Delete a directory that holds nothing but what killed first saves left."""
+    names = [] if storage.kind(manifest_path(path)) else data_folders(storage, path)
+    if names and not any(_was_committed(storage, path, name) for name in names):
+        sweep(storage, path, None)
+        storage.remove_if_empty(path)
+
+
 def _was_committed(storage: Storage, path: str, folder: str) -> bool:
     """A save's first file is its staged manifest, which leaves the folder only in the commit."""
     names = storage.names(os.path.join(path, folder))
-    return bool(names) and MANIFEST not in names
+    return any(map(ARRAY_NAME.fullmatch, names)) and MANIFEST not in names
 
 
 def sweep(storage: Storage, path: str, replaced: str | None) -> None:

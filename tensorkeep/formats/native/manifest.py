@@ -21,7 +21,6 @@ from typing import Any, NamedTuple
 
 from tensorkeep.errors import InvalidArgumentError, UnsupportedFormatError
 from tensorkeep.formats.checksums import crc32c
-from tensorkeep.formats.collector import collection_paused
 from tensorkeep.formats.index import Index
 from tensorkeep.formats.native import arrays
 from tensorkeep.formats.native.arrays import ZarrArray
@@ -78,7 +77,6 @@ class Manifest:
     locations: Mapping[str, Location]
 
 
-@collection_paused()
 def encode(manifest: Manifest, path: str) -> bytes:
     index = manifest.index
     tensors = [_tensor_json(k, info, manifest.locations[k]) for k, info in index.tensors.items()]
@@ -181,9 +179,7 @@ def folder_of(storage: Storage, path: str) -> str:
 
 
 def read(storage: Storage, path: str) -> Manifest:
-    data = _checked_bytes(storage, path)
-    with collection_paused():
-        return _parse(_document(data, path), path)
+    return _parse(_document(_checked_bytes(storage, path), path), path)
 
 
 def _parse(document: dict[str, Any], path: str) -> Manifest:

@@ -156,14 +156,17 @@ class _DataWriter(Writer):
 
     def _write_pack(self, members: Sequence[tuple[str, memoryview]]) -> None:
         name = str(self._numbers[members[0][0]])
-        parts, end = list[bytes | memoryview](), 0
+        parts, places, end = list[bytes | memoryview](), [], 0
         for key, span in members:
             if gap := -end % _ALIGNMENT:
                 parts.append(bytes(gap))
-            self._locations[key] = Packed(name, end + gap, len(span), crc32c(span))
+            places.append((key, end + gap, len(span)))
             parts.append(span)
             end += gap + len(span)
         view = memoryview(b"".join(parts) or b"\0")  # A zarr chunk cannot be empty.
+        # The checksums are of this copy, since the arrays themselves may be changing.
+        for key, start, size in places:
+            self._locations[key] = Packed(name, start, size, crc32c(view[start : start + size]))
         array = self._add_array(name, "uint8", (len(view),), None)
         (side,) = array.zarr.chunk_shape
         for place, start in enumerate(range(0, len(view), side)):
@@ -202,6 +205,9 @@ class NativeWriter(SharedWriter, _DataWriter):
         self._made = storage.make_directories(path)
         try:
             storage.claim_directory(self._folder, self._locks)
+            self._old = None if storage.remote else folders.folder_to_replace(storage, path)
+            if self._old is not None:
+                storage.copy_permissions(os.path.join(path, self._old), self._folder)
             storage.create(folders.manifest_path(self._folder)).close()
         except BaseException:
             self.abort()
@@ -237,6 +243,8 @@ class NativeWriter(SharedWriter, _DataWriter):
         storage.sync([*written, self._folder, self.path, *parents])
 
         replaced = folders.folder_to_replace(storage, self.path)
+        if self._old is not None:
+            folders.spread_permissions(storage, self.path, self._name)
         self._publishing = True
         try:
             target = folders.manifest_path(self.path)

@@ -88,8 +88,9 @@ class RemoteOutput(OutputFile):
         self._buffer.seek(offset)
 
     def write(self, data: Bytes, checksum: int = 0) -> int:
-        self._buffer.write(data)
-        return crc32c(data, checksum)
+        private = bytes(data)  # Another thread may be changing `data`.
+        self._buffer.write(private)
+        return crc32c(private, checksum)
 
     def __exit__(self, *failure: object) -> None:
         if failure[0] is None:

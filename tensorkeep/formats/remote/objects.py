@@ -26,6 +26,7 @@ from tensorkeep.errors import (
     UnsupportedFormatError,
 )
 from tensorkeep.formats.remote.urls import Url
+from tensorkeep.formats.storage import staging_name
 
 _T = TypeVar("_T")
 
@@ -197,7 +198,7 @@ class Objects:
             write(key, **({"mode": "create"} if exclusive and not replace else {}))
             return
         folder, name = posixpath.split(key)
-        staged = posixpath.join(folder, f".{name[:50]}.staging-{os.urandom(8).hex()}")
+        staged = posixpath.join(folder, staging_name(name))
         fs.makedirs(folder, exist_ok=True)
         try:
             write(staged)

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import errno
 import posixpath
-import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, partial
 from typing import Any, Literal, TypeVar
 
 from tensorkeep.errors import CheckpointError, StorageError
-from tensorkeep.formats.collector import collection_paused
 from tensorkeep.formats.remote.files import RemoteInput, RemoteOutput, Seen
 from tensorkeep.formats.remote.objects import DIRECTORY, HiddenError, Objects, Stat
 from tensorkeep.formats.storage import InputFile, OutputFile, Storage
@@ -50,8 +48,7 @@ class RemoteStorage(Storage):
     @contextmanager
     def _doing(self, action: str, path: str, *passing: type[OSError]) -> Iterator[None]:
         try:
-            with collection_paused() if "h5py" in sys.modules else nullcontext():
-                yield
+            yield
         except Exception as error:  # Each library has errors of its own.
             if isinstance(error, (CheckpointError, MemoryError, *passing)):
                 raise
@@ -261,6 +258,9 @@ class RemoteStorage(Storage):
     def remove_if_empty(self, directory: str) -> None:
         with suppress(StorageError), self._changing("delete it", directory) as key:
             self._objects.prune(key)
+
+    def copy_permissions(self, source: str, target: str) -> None:
+        pass
 
     def link(self, source: str, target: str) -> bool:
         return False

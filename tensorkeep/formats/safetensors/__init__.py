@@ -10,13 +10,12 @@ import re
 from tensorkeep.formats.files import FileFormat
 from tensorkeep.formats.index import Index
 from tensorkeep.formats.reader import Reader
+from tensorkeep.formats.shards import INDEX_SUFFIX
 from tensorkeep.formats.sources import PinnedFile
 from tensorkeep.formats.storage import Storage
 from tensorkeep.formats.writer import WriteOptions, Writer
 
 __all__: list[str] = []
-
-INDEX_SUFFIX = ".index.json"
 
 
 class _Safetensors(FileFormat):

@@ -41,7 +41,7 @@ class _Reader(SpanReader):
 
 
 def plain_metadata(index: Index) -> dict[str, str]:
-    """Return the entries that other programs see. Transformers insists on the one for torch."""
+    """Return the entries that other programs see. Weights from torch are marked as such."""
     entries = {"format": "pt"} if index.origin.framework == "torch" else {}
     for name, value in (tree.unflatten(index.metadata, {}) or {}).items():
         is_text = isinstance(name, str) and isinstance(value, str)
@@ -66,14 +66,15 @@ def open_file(file: PinnedFile) -> Reader:
     reader = _Reader("safetensors", file.path, index, spans)
     if sealed is None:
         return reader
-    index, written = sealed.index, plain_metadata(sealed.index)
+    index, written = sealed.index, {**sealed.labels, **plain_metadata(sealed.index)}
     if not written.items() <= metadata.items():
         raise seal.changed(file.path, "its metadata is not what was saved")
     if added := {name: value for name, value in metadata.items() if name not in written}:
         saved = tree.unflatten(index.metadata, {}) or {}
         index = replace(index, metadata=_skeleton(saved | added))
-    framework = index.origin.framework or origin.framework
-    index = replace(index, origin=replace(index.origin, framework=framework))
+    if "format" not in sealed.labels:
+        framework = index.origin.framework or origin.framework
+        index = replace(index, origin=replace(index.origin, framework=framework))
     # The tree of a sharded save is the whole save's, and returns once the shards are joined.
     alone = replace(index, tree=()) if sealed.shard else index
     return seal.SealedReader(reader, replace(sealed, index=index), alone)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
@@ -17,13 +18,13 @@ from typing import Any
 
 from tensorkeep.errors import CheckpointError, CheckpointWarning
 from tensorkeep.executor import batches
-from tensorkeep.formats import shards
+from tensorkeep.formats import shards, staging
 from tensorkeep.formats.file_writer import FileWriter, check_file
 from tensorkeep.formats.files import files_of
 from tensorkeep.formats.index import Index, Origin
-from tensorkeep.formats.safetensors import INDEX_SUFFIX
 from tensorkeep.formats.safetensors.reader import DTYPES, METADATA, plain_metadata
 from tensorkeep.formats.seal import Seal, Shard
+from tensorkeep.formats.shards import INDEX_SUFFIX
 from tensorkeep.formats.storage import Storage
 from tensorkeep.formats.writer import WriteOptions, refuse_contents
 from tensorkeep.text import is_utf8
@@ -62,6 +63,8 @@ class SafetensorsWriter(FileWriter):
         self._save = os.urandom(8).hex() if sharded else None
         self._spools = len(sizes) < len(index.tensors)
         self._placed: list[str] = []
+        # Accelerate and Transformers 4 refuse metadata that lacks this, and ours has the seal.
+        self._labels = {} if "format" in plain_metadata(index) else {"format": "pt"}
         super().__init__(storage, self._single + INDEX_SUFFIX * sharded, index, options)
         with self._beginning():
             for number, keys in enumerate(self._groups):
@@ -75,15 +78,15 @@ class SafetensorsWriter(FileWriter):
         index, ours = self.index, set(self._groups[number])
         carried = self._strings if number == 0 else {}
         if self._save is None:
-            return Seal(index, self._tiles, carried)
+            return Seal(index, self._tiles, carried, labels=self._labels)
         tensors = {k: info for k, info in index.tensors.items() if k in ours or k in carried}
         shard = Shard(self._save, len(self._groups), [] if number else list(index.tensors))
         if number:
             index = Index({}, (), index.metadata, Origin(framework=index.origin.framework))
-        return Seal(replace(index, tensors=tensors), self._tiles, carried, shard)
+        return Seal(replace(index, tensors=tensors), self._tiles, carried, shard, self._labels)
 
     def _header(self, number: int) -> bytes:
-        entries = plain_metadata(self.index) | self._seal(number).entries()
+        entries = self._labels | plain_metadata(self.index) | self._seal(number).entries()
         header: dict[str, Any] = {METADATA: entries}
         offset = 0
         for key in self._groups[number]:
@@ -109,9 +112,15 @@ class SafetensorsWriter(FileWriter):
                 if number == 0 and self._spools:
                     for data in self._spooled(0, self._nbytes(keys)):
                         file.write(data)
-        with storage.lock(os.path.dirname(self.path), wait=True):
+        with storage.lock(os.path.dirname(self.path), wait=True) as alone:
             check(storage, self.path, Index({}), self.options)
             old = self._present_files()
+            self._keep_permissions(old)
+            if alone:
+                old += [path for path in self._leftovers() if path not in old]
+                if old or self._save:
+                    new = [*self._usual_paths(), *self._usual_paths(f".{self._save}")]
+                    stage.journal([*old, *(path for path in new if not storage.kind(path))])
             if self._save is None:
                 self._publish(0, self.path)
             else:
@@ -127,7 +136,21 @@ class SafetensorsWriter(FileWriter):
             except CheckpointError as error:
                 message = f"{self.path} was saved, but some old files remain: {error}"
                 warnings.warn(message, CheckpointWarning, stacklevel=2)
-        self._finish()
+            self._finish()
+
+    def _keep_permissions(self, old: Sequence[str]) -> None:
+        """New shards may have new names, so they take after the file or shard that they replace."""
+        self._like = old[-1] if old and not self._storage.kind(self._single) else self._single
+        for number in range(len(self._groups)):
+            self._storage.copy_permissions(self._like, self._stage.file(number))
+
+    def _leftovers(self) -> list[str]:
+        """Return what killed saves left. A shard with a save's id in its name can only be that."""
+        folder, stem = os.path.split(self._single.removesuffix(".safetensors"))
+        marked = re.compile(re.escape(stem) + r"-\d{5,}-of-\d{5,}\.[0-9a-f]{16}\.safetensors")
+        names = filter(marked.fullmatch, self._storage.names(folder or os.curdir))
+        found = [os.path.join(folder, name) for name in names]
+        return list(dict.fromkeys(found + staging.leftovers(self._storage, self._single)))
 
     def _present_files(self) -> list[str]:
         """Return the index that is at the path, and those of its shards that are named after it."""
@@ -173,6 +196,7 @@ class SafetensorsWriter(FileWriter):
         text = json.dumps({"metadata": metadata, "weight_map": files}, indent=2) + "\n"
         with self._stage.local.create(self._stage.file("index")) as file:
             file.write(text.encode())
+        self._storage.copy_permissions(self._like, file.path)
         self._publish("index", self.path)
 
     def _abort(self) -> None:

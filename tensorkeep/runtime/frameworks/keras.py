@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import re
 import sys
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from contextlib import suppress
@@ -69,8 +68,7 @@ def build_optimizer(model: Any) -> None:
 
 def _config_of(model: Any) -> str:
     """Return the architecture as JSON, or nothing: a custom layer need not describe itself."""
-    with suppress(Exception), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with suppress(Exception):
         return str(model.to_json())
     return ""
 

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import os
+import re
 import warnings
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from tensorkeep.errors import CheckpointError, CheckpointWarning, InvalidArgumentError
-from tensorkeep.formats import Format, Storage, finding, ledger
+from tensorkeep.formats import Format, Storage, finding, ledger, staging
+from tensorkeep.formats.bundle.locate import index_path
+from tensorkeep.formats.native import folders
 from tensorkeep.formats.state import STATE_FILE, CheckpointState, write_state
 from tensorkeep.formats.storage import PathLike, StorageOptions, storage_for
 from tensorkeep.saver.retention import evict
@@ -72,6 +76,23 @@ def state_file_for(target: Target, latest_filename: str | None = None) -> str:
     else:
         return file
     raise InvalidArgumentError(f"{target.path}: {problem}.", path=target.path)
+
+
+def clear_killed_saves(target: Target) -> None:
+    """Delete what killed saves left under other numbers of the path `prefix-N`."""
+    storage, (directory, name) = target.storage, os.path.split(target.path)
+    stem = re.escape(name.rpartition("-")[0])
+    numbered = re.compile(rf"({stem}-\d+)|\.({stem}-\d+)\.staging-[0-9a-f]{{16}}")
+    with suppress(CheckpointError), storage.lock(directory, wait=True) as alone:
+        names = storage.names(directory or os.curdir) if alone else []
+        for match in filter(None, map(numbered.fullmatch, names)):
+            path = os.path.join(directory, match[1] or match[2])
+            if match[1]:
+                folders.clear_unfinished(storage, path)
+                continue
+            for file in [] if storage.kind(index_path(path)) else staging.leftovers(storage, path):
+                storage.remove(file)
+            staging.sweep(storage, path)
 
 
 @dataclass(frozen=True, slots=True)

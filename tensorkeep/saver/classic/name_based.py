@@ -19,7 +19,7 @@ from tensorkeep.formats.storage import PathLike, StorageOptions
 from tensorkeep.graph_mapping.names import keys_by_name, variable_names
 from tensorkeep.runtime import Session, Variable
 from tensorkeep.saveable import limits_of
-from tensorkeep.saver.classic.history import History, state_file_for
+from tensorkeep.saver.classic.history import History, clear_killed_saves, state_file_for
 from tensorkeep.saver.classic.var_lists import Named, VarList, by_name
 from tensorkeep.saver.distributed.places import Place, reading
 from tensorkeep.saver.opened import read_graph
@@ -139,6 +139,8 @@ class Saver:
             )
         place = Place(save_path, self._storage_options)
         self._strategy.write(named, target, place, sharded=self._sharded)
+        if global_step is not None:
+            clear_killed_saves(target)
         if state_file is not None:
             self._history.record(target, state_file, self._clock())
         return target.path

@@ -17,7 +17,7 @@ from tensorkeep.formats.storage import PathLike, StorageOptions
 from tensorkeep.graph_mapping.drafts import COUNTER, VARIABLE, finish
 from tensorkeep.runtime import Variable
 from tensorkeep.saveable import limits_of
-from tensorkeep.saver.classic.history import state_file_for
+from tensorkeep.saver.classic.history import clear_killed_saves, state_file_for
 from tensorkeep.saver.classic.objects import Leaf, Module, Structure, catch_up, is_tracked
 from tensorkeep.saver.classic.status import RestoreStatus, begin_restore
 from tensorkeep.saver.classic.var_lists import saveables_of
@@ -122,6 +122,7 @@ class Checkpoint(Module):
         except BaseException:
             self.save_counter.assign(count)
             raise
+        clear_killed_saves(target)
         write_state(target.storage, state_file, [os.path.basename(target.path)])
         return target.path
 
