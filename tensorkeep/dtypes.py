@@ -6,7 +6,7 @@ import string
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from tensorkeep.errors import UnsupportedFormatError
+from tensorkeep.errors import LaterReleaseError
 from tensorkeep.lazy import np
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     import ml_dtypes
 
     if not hasattr(ml_dtypes, name):
-        raise UnsupportedFormatError(f"This ml_dtypes has no {name}. Upgrade ml_dtypes.")
+        raise LaterReleaseError(f"This ml_dtypes has no {name}. Upgrade ml_dtypes.")
     dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
     return dtype
 

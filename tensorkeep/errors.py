@@ -61,6 +61,14 @@ class UnsupportedFormatError(CheckpointError, ValueError):
     """A format, a format version or a feature of one that this release cannot read or write."""
 
 
+class LaterReleaseError(UnsupportedFormatError):
+    """A checkpoint is whole, but needs a later release. A run never takes this for damage."""
+
+
+class UnintelligibleError(CorruptCheckpointError, LaterReleaseError):
+    """An index passes its checksum and cannot be understood, so it was written that way."""
+
+
 class AmbiguousError(CheckpointError, ValueError):
     """A path or a name could mean several things, which `candidates` lists."""
 

@@ -14,7 +14,7 @@ from tensorkeep.errors import (
     CheckpointWarning,
     CorruptCheckpointError,
 )
-from tensorkeep.formats import diagnosis, ledger, loose, state
+from tensorkeep.formats import diagnosis, ledger, loose, pieces, state
 from tensorkeep.formats.bundle.locate import index_path
 from tensorkeep.formats.reader import Reader
 from tensorkeep.formats.registry import Format, format_names, format_of_ending, formats_at
@@ -28,13 +28,18 @@ def open_reader(path: PathLike, options: StorageOptions = None) -> Reader:
     try:
         with storage.remembering():
             format, where = find(storage, text)
+            if format.name == "torch" and where.endswith(pieces.DCP_ENDING):
+                raise pieces.dcp_refusal(where)
             reader = format.open(storage, where)
+            reader.notices = [*pieces.notices(storage, reader), *reader.notices]
     except CorruptCheckpointError as error:
         is_data = error.path and os.path.basename(error.path) != STATE_FILE
         if is_data and (better := diagnosis.stand_in(storage, error.path or "", error.keys)):
             raise better from error
         raise
     reader.threads = storage.threads
+    for notice in reader.notices:
+        warnings.warn(notice, CheckpointWarning, stacklevel=3)
     return reader
 
 
@@ -177,6 +182,8 @@ def _nearby(storage: Storage, directory: str) -> str:
 
 def _nothing_at(storage: Storage, path: str) -> CheckpointError:
     kind, known = storage.kind(path), ", ".join(format_names())
+    if pieces.is_dcp(storage, path):
+        return pieces.dcp_refusal(path)
     if kind in ("file", "other"):
         return diagnosis.unknown(storage, path, known)
     if kind is None and storage.is_link(path):

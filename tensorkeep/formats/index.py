@@ -9,7 +9,7 @@ from typing import Any
 from tensorkeep.tensors import TensorInfo
 from tensorkeep.tree import Skeleton, check_skeleton
 
-_OPTIONAL = ("config", "attributes")
+_OPTIONAL = ("config", "attributes", "transient", "versions", "trained")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -29,6 +29,13 @@ class Origin:
     #: For HDF5, the attributes of every group and of the datasets that have any, by path.
     attributes: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
+    #: The tensors of a whole pickled module that its state_dict would leave out.
+    transient: tuple[str, ...] = ()
+    #: By key prefix, the version of each torch model, and of those of its layers that are not at 1.
+    versions: Mapping[str, int] = field(default_factory=dict)
+    #: By a torch optimizer's key prefix, the keys of its parameters in order, or "" where unknown.
+    trained: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+
     def rekeyed(self, keys: Mapping[str, str]) -> Origin:
         """Keep only what is said of the old keys in `keys`, under their new ones."""
         ties = (tuple(keys[key] for key in tie if key in keys) for tie in self.ties)
@@ -39,7 +46,19 @@ class Origin:
             order=tuple(keys[key] for key in self.order if key in keys),
             layer_names=self.layer_names if unmoved else names,
             ties=tuple(tie for tie in ties if len(tie) > 1),
+            transient=tuple(keys[key] for key in self.transient if key in keys),
+            versions=self.versions if unmoved else {},
+            trained={
+                _moved(prefix, keys): tuple(keys.get(key, key) for key in parameters)
+                for prefix, parameters in self.trained.items()
+            },
         )
+
+
+def _moved(prefix: str, keys: Mapping[str, str]) -> str:
+    """Return what an optimizer's key prefix has become."""
+    old = next((key for key in keys if key.startswith(f"{prefix}state/")), None)
+    return prefix if old is None else keys[old].removesuffix(old.removeprefix(prefix))
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,9 +93,13 @@ class Index:
             attributes={
                 path: dict(found) for path, found in dict(entry.get("attributes", ())).items()
             },
+            transient=tuple(entry.get("transient", ())),
+            versions={prefix: int(n) for prefix, n in dict(entry.get("versions", ())).items()},
+            trained={prefix: tuple(ks) for prefix, ks in dict(entry.get("trained", ())).items()},
         )
         texts = [origin.format or "", origin.framework or "", origin.config, *origin.order]
         texts += [*origin.layer_names.values(), *(key for tie in origin.ties for key in tie)]
+        texts += [*origin.transient, *(key for keys in origin.trained.values() for key in keys)]
         if not all(type(text) is str for text in texts):
             raise ValueError("its origin is not all text")
         if metadata is not None and not (isinstance(metadata, dict) and "dict" in metadata):

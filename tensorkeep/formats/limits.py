@@ -11,6 +11,9 @@ MAX_TENSORS = 2_000_000
 TRUSTED_BYTES = 64 << 20
 #: Deflate reaches 1,032 to 1, and zstd 32,768.
 MAX_EXPANSION = 1 << 15
+MAX_ABSENT_CHUNKS = 1 << 16
+#: For each stored byte. It is about what deflate would make of the fill value.
+_MAX_UNSTORED = 1 << 10
 
 
 def check_limit(path: str, what: str, amount: int, limit: int) -> None:
@@ -25,3 +28,10 @@ def check_limit(path: str, what: str, amount: int, limit: int) -> None:
 def can_expand(stored_bytes: int, nbytes: int) -> bool:
     """Tell whether so few stored bytes could be the compressed or repeated form of `nbytes`."""
     return nbytes <= max(TRUSTED_BYTES, stored_bytes * MAX_EXPANSION)
+
+
+def check_unstored(path: str, chunks: int, nbytes: int, stored_bytes: int) -> None:
+    """Bound what a whole checkpoint declares and does not store, which reads as a fill value."""
+    check_limit(path, "chunks that are not stored", chunks, MAX_ABSENT_CHUNKS)
+    limit = max(TRUSTED_BYTES, stored_bytes * _MAX_UNSTORED)
+    check_limit(path, "bytes of values that are not stored", nbytes, limit)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import os
-import re
+from collections.abc import Iterable
 from contextlib import suppress
 
 from tensorkeep.errors import CheckpointError
-from tensorkeep.formats import shards
-from tensorkeep.formats.files import files_of
+from tensorkeep.formats import pieces, shards
 from tensorkeep.formats.reader import damage
 from tensorkeep.formats.registry import format_of_ending, formats_at
 from tensorkeep.formats.storage import Storage
@@ -30,27 +29,43 @@ def candidates(storage: Storage, directory: str) -> list[str]:
         for model in _MODEL_FILES:
             if found := [name for name in (model, model + ".index.json") if name in names]:
                 return [os.path.join(directory, name) for name in found]
+    if pieces.is_dcp(storage, directory):
+        raise pieces.dcp_refusal(directory)
+    found = checkpoints_among(storage, directory, names)
+    has_index = any(path.endswith(shards.INDEX_ENDINGS) for path in found)
+    if not has_index and (lone := [path for path in found if _is_shard(storage, path)]):
+        raise damage(lone[0], "this is one shard of several, and their JSON index is missing")
+    return found
+
+
+def checkpoints_among(storage: Storage, directory: str, names: Iterable[str]) -> list[str]:
+    """Return the checkpoints that these files of a directory make up, whole or damaged."""
     paths = [os.path.join(directory, name) for name in names]
     indexes = [path for path in paths if path.endswith(shards.INDEX_ENDINGS)]
     folded = set(indexes)
     for index in indexes:
-        with suppress(CheckpointError):
-            folded.update(files_of(storage, index))
+        try:
+            folded.update(shards.read_index(storage, index).paths())
+        except CheckpointError:  # Opening it will say what is wrong. These are probably its shards.
+            folded.update(filter(pieces.is_shard_name, paths))
     found = list(indexes)
     for path in (path for path in paths if path not in folded):
         expected = format_of_ending(path) is not None
-        if (expected or len(paths) <= _MAX_PROBES) and storage.kind(path) != "directory":
+        is_likely = expected or path.endswith(".index") or len(paths) <= _MAX_PROBES
+        if is_likely and storage.kind(path) != "directory":
             found += _meanings(storage, path) or [path] * expected
     return list(dict.fromkeys(found))
 
 
 def _meanings(storage: Storage, path: str) -> list[str]:
     try:
-        found = formats_at(storage, path)
+        return [where for _, where in formats_at(storage, path)]
     except ValueError:  # Part of a checkpoint. Opening it will say what is wrong.
         return [path]
-    for format, where in found:
-        count = re.search(r"-\d+-of-0*(\d+)\b[^/]*\Z|_\d{5}\.weights\.h5\Z", where)
-        if count and count[1] != "1" and where == path and format.name != "tf-v1":
-            raise damage(path, "this is one shard of several, and their JSON index is missing")
-    return [where for _, where in found]
+
+
+def _is_shard(storage: Storage, path: str) -> bool:
+    with suppress(ValueError):
+        found = formats_at(storage, path) if pieces.is_shard_name(path) else []
+        return any(format.name != "tf-v1" for format, _ in found)
+    return False

@@ -13,8 +13,10 @@ from tensorkeep.dtypes import Array
 from tensorkeep.errors import (
     CorruptCheckpointError,
     InvalidArgumentError,
+    LaterReleaseError,
     MissingKeyError,
     ResourceExhaustedError,
+    UnintelligibleError,
 )
 from tensorkeep.executor import INLINE, Executor, Task, by_tensor
 from tensorkeep.formats.index import Index
@@ -22,7 +24,7 @@ from tensorkeep.formats.pages import new_array
 from tensorkeep.lazy import np
 from tensorkeep.regions import Region
 from tensorkeep.tensors import TensorInfo
-from tensorkeep.text import quoted
+from tensorkeep.text import counted, quoted
 
 
 @dataclass(slots=True)  # Not frozen, which would treble the cost of making one.
@@ -47,6 +49,8 @@ class Reader(ABC):
     checksummed = True
     #: How many threads suit its storage, if that is remote.
     threads = 0
+    #: Sentences on what its files hold or lack beyond its tensors. Opening warns of each.
+    notices: Sequence[str] = ()
 
     def __init__(self, format: str, path: str, index: Index) -> None:
         self.format = format
@@ -204,6 +208,28 @@ def damage(path: str, problem: str, keys: Iterable[str] = ()) -> CorruptCheckpoi
     keys = list(keys)
     message = f"{describe_damage(path, problem, keys)} {DAMAGE_ADVICE}"
     return CorruptCheckpointError(message, path=path, keys=keys, problem=problem)
+
+
+def needs_upgrade(path: str, problem: str) -> LaterReleaseError:
+    """Return the error for a whole file that uses something which this release does not know."""
+    return LaterReleaseError(f"{path}: {problem}. Upgrade tensorkeep.", path=path)
+
+
+def unintelligible(path: str, problem: str, keys: Iterable[str] = ()) -> UnintelligibleError:
+    """Return the error for an index that has `problem` although it passes its checksum."""
+    keys = list(keys)
+    advice = "It passes its checksum, so a later release may have written it. Upgrade tensorkeep."
+    message = f"{describe_damage(path, problem, keys)} {advice}"
+    return UnintelligibleError(message, path=path, keys=keys, problem=problem)
+
+
+def unread_bytes(path: str, start: int, stop: int, place: str) -> list[str]:
+    """Return a notice, if there are any, of bytes in a file that belong to nothing in it."""
+    notice = (
+        f"{path!r} has {counted(stop - start, 'byte')} {place} (from byte {start:,}), which were "
+        "not read. If several files were joined, cut them apart."
+    )
+    return [notice] if stop > start else []
 
 
 def describe_damage(path: str, problem: str, keys: Sequence[str]) -> str:

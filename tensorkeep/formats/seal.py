@@ -16,12 +16,20 @@ from typing import Any
 
 from tensorkeep import regions
 from tensorkeep.dtypes import QUANTIZED, Array
-from tensorkeep.errors import CorruptCheckpointError, UnsupportedFormatError
+from tensorkeep.errors import CorruptCheckpointError
 from tensorkeep.executor import Task, batches
 from tensorkeep.formats.checksums import crc32c
 from tensorkeep.formats.index import Index
 from tensorkeep.formats.native.packing import from_span, to_span
-from tensorkeep.formats.reader import Reader, ReadItem, damage, filling, scatter
+from tensorkeep.formats.reader import (
+    Reader,
+    ReadItem,
+    damage,
+    filling,
+    needs_upgrade,
+    scatter,
+    unintelligible,
+)
 from tensorkeep.regions import Region, Shape
 from tensorkeep.tensors import TensorInfo
 from tensorkeep.tree import check_skeleton
@@ -99,10 +107,8 @@ def parse_seal(entries: Mapping[str, Any], path: str) -> Seal | None:
         if document["version"] == VERSION:
             return _seal_of(document)
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as e:
-        raise damage(path, f"its metadata entry {TEXT!r} is malformed ({e})") from e
-    raise UnsupportedFormatError(
-        f"{path}: a later tensorkeep wrote this file. Upgrade tensorkeep.", path=path
-    )
+        raise unintelligible(path, f"its metadata entry {TEXT!r} is malformed ({e})") from e
+    raise needs_upgrade(path, "a later tensorkeep wrote this file")
 
 
 def _raw(text: str) -> bytes:
@@ -147,6 +153,7 @@ class SealedReader(Reader):
         super().__init__(inner.format, inner.path, index)
         self._inner = inner
         self.seal = seal
+        self.notices = inner.notices
         ours = {k: (v.dtype, v.shape) for k, v in index.tensors.items() if k in seal.tiles}
         theirs = {key: (info.dtype, info.shape) for key, info in inner.tensors.items()}
         if wrong := sorted({key for key, _ in ours.items() ^ theirs.items()}):

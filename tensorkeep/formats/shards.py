@@ -24,7 +24,7 @@ from tensorkeep.formats.seal import SealedReader
 from tensorkeep.formats.sources import PinnedFile
 from tensorkeep.formats.storage import Storage
 from tensorkeep.regions import Region
-from tensorkeep.text import natural_order
+from tensorkeep.text import counted, decode_edited, natural_order
 
 INDEX_SUFFIX = ".index.json"
 INDEX_ENDINGS = (INDEX_SUFFIX, ".weights.json")
@@ -49,8 +49,9 @@ class ShardIndex:
 
 
 def is_index(path: str, head: bytes) -> bool:
-    is_json = re.match(rb'(\xef\xbb\xbf)?\s*\{\s*"', head)
-    return bool(is_json) and (b'"weight_map"' in head or path.endswith(INDEX_ENDINGS))
+    named = path.endswith(INDEX_ENDINGS)
+    pattern = r"\s*[\[{]" if named else r'(?s)\s*\{\s*(?=").*"weight_map"'
+    return re.match(pattern, decode_edited(head, "replace")) is not None
 
 
 def read_index(storage: Storage, path: str) -> ShardIndex:
@@ -78,6 +79,12 @@ def read_index(storage: Storage, path: str) -> ShardIndex:
     return ShardIndex(path, files_of, save)
 
 
+def count_in_name(path: str) -> int:
+    """Return the N of a name such as model-00001-of-0000N.safetensors, or else 0."""
+    count = re.search(r"-\d+-of-0*(\d{1,9})\b", os.path.basename(path))
+    return int(count[1]) if count else 0
+
+
 def _leads_outside(name: str, index: str) -> bool:
     # A shard that is named after its index may have whatever characters the index's name has.
     stem = os.path.basename(index).removesuffix(INDEX_SUFFIX).removesuffix(".safetensors")
@@ -98,6 +105,12 @@ class ShardedReader(Reader):
         format = next((s.format for s in self._shards if s.format != "hdf5"), "hdf5")
         super().__init__(format, listed.path, self._joined(listed.path, first))
         self.checksummed = all(shard.checksummed for shard in self._shards)
+        self.notices = [notice for shard in self._shards for notice in shard.notices]
+        if (count := max(map(count_in_name, shards))) > len(shards):
+            self.notices.append(
+                f"{listed.path!r} names {counted(len(shards), 'shard')}, whose own names say that "
+                f"there are {count}. The others were not read: get the whole index."
+            )
 
     def _joined(self, path: str, first: Reader) -> Index:
         tensors = {key: holder.tensors[key] for key, holder in self._holders.items()}

@@ -19,12 +19,15 @@ from typing import IO
 
 from tensorkeep.errors import CheckpointError, StorageError, UnsupportedFormatError
 from tensorkeep.formats import limits
-from tensorkeep.formats.reader import damage
+from tensorkeep.formats.reader import damage, unread_bytes
 from tensorkeep.formats.sources import PinnedFile, as_file
 
 MAGICS = (b"PK\x03\x04", b"PK\x05\x06")
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
+_END_BYTES, _DESCRIPTOR_BYTES = 22, 24
+#: Room for a ZIP64 field, a descriptor and torch's alignment to 64 bytes, but for no array.
+_USUAL_PADDING = 128
 _STEP_BYTES = 4 << 20
 _MAX_DEFLATE_RATIO = 1040
 _MALFORMED = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, ValueError, OSError)
@@ -47,15 +50,38 @@ class Archive:
             raise damage(file.path, "this zip archive has two members of one name")
         if sum(entry.compress_size for entry in entries) > file.size:
             raise damage(file.path, "its members declare more bytes than this zip archive has")
-        self._check_count()
+        #: Where the archive ends, which the file may not.
+        self.end = self._find_end()
+        if first := min((entry.header_offset for entry in self._zip.infolist()), default=0):
+            problem = f"it has {first:,} bytes before the zip archive at its end"
+            raise damage(file.path, f"{problem}, so it is damaged, or several files were joined")
 
-    def _check_count(self) -> None:
-        """A damaged length in the directory can swallow members, and zipfile does not count."""
-        end = self.file.size - len(self.comment) - 22
-        record = self.file.read(max(end, 0), min(22, self.file.size))
-        declared = int.from_bytes(record[10:12], "little")
-        if record[:4] == MAGICS[1] and declared not in (len(self._zip.infolist()), 0xFFFF):
-            raise damage(self.file.path, "the directory of this zip archive is damaged")
+    def _find_end(self) -> int:
+        """Find the last record, and check its count: a damaged directory can swallow members."""
+        file, length = self.file, _END_BYTES + len(self.comment)
+        at = max(file.size - length, 0)
+        if not file.read(at, min(length, file.size)).startswith(MAGICS[1]):
+            start = max(file.size - _END_BYTES - (1 << 16), 0)
+            at = start + file.read(start, file.size - start).rfind(MAGICS[1])
+        declared = int.from_bytes(file.read(at + 10, 2), "little")
+        if declared not in (len(self._zip.infolist()), 0xFFFF):
+            raise damage(file.path, "the directory of this zip archive is damaged")
+        return at + length
+
+    def notices(self, own_bytes: int = 0) -> list[str]:
+        """Name the bytes that are in no member, but for `own_bytes` just before the directory."""
+        path, found = self.file.path, []
+        entries = sorted(self._zip.infolist(), key=lambda entry: entry.header_offset)
+        stops = [*(entry.header_offset for entry in entries[1:]), self._zip.start_dir - own_bytes]
+        for entry, stop in zip(entries, stops, strict=False):
+            member = self.members.get(entry.filename)
+            # Only a member's own header says how it is padded, and most leave no room to ask.
+            least = entry.header_offset + _LOCAL_HEADER.size + len(entry.filename)
+            if member and stop - least - entry.compress_size > _USUAL_PADDING:
+                end = member.start + entry.compress_size
+                if stop - end > _DESCRIPTOR_BYTES:
+                    found += unread_bytes(path, end, stop, f"after its member {member.name!r}")
+        return found[:3] + unread_bytes(path, self.end, self.file.size, "after its zip archive")
 
     @property
     def comment(self) -> bytes:
@@ -115,6 +141,10 @@ class Member:
         data = bytearray(self.size)
         self.read_into(0, memoryview(data))
         return bytes(data)
+
+    def check(self) -> None:
+        """Pass the member's checksum, if no read has yet."""
+        self.read_into(0, memoryview(bytearray()))
 
     def waive_checksum(self) -> None:
         """For a format whose writer may leave the checksum out."""

@@ -6,9 +6,9 @@ that it touches, though never more memory than one block.
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 
 from tensorkeep.dtypes import Array, byte_view
 from tensorkeep.errors import CorruptCheckpointError, UnsupportedFormatError
@@ -20,13 +20,14 @@ from tensorkeep.formats.bundle.locate import data_path, index_path
 from tensorkeep.formats.bundle.table import read_table
 from tensorkeep.formats.checksums import masked
 from tensorkeep.formats.index import Origin
-from tensorkeep.formats.reader import Reader, ReadItem, damage, filling, scatter
+from tensorkeep.formats.reader import Reader, ReadItem, damage, filling, scatter, unread_bytes
 from tensorkeep.formats.storage import InputFile, Storage
 from tensorkeep.lazy import np
 from tensorkeep.regions import BLOCK_BYTES, Region, are_slabs, covers
 
 _Job = tuple[str, Piece, list[ReadItem]]
 
+_MAX_PADDING = 4096
 _WRONG_CHECKSUM = "the data fails its checksum, so it is damaged or from another save"
 
 
@@ -47,6 +48,25 @@ class BundleReader(Reader):
         self._shards = entries.shards
         self._pieces = entries.pieces
         self._sizes: dict[int, int] = {}
+        self.notices = self._unread_data()
+
+    def _unread_data(self) -> list[str]:
+        """Name the bytes that follow the last tensor of a data file."""
+        ends = Counter[int]()
+        for piece in (piece for found in self._pieces.values() for piece in found):
+            ends[piece.shard] = max(ends[piece.shard], piece.offset + piece.nbytes)
+
+        def unread(shard: int) -> list[str]:
+            path, end = data_path(self.path, shard, self._shards), ends[shard]
+            with suppress(OSError, EOFError):  # Whatever reads the tensors will say so.
+                size = self._sizes[shard] = self._storage.size(path) or -1
+                if size > end:
+                    with self._storage.open(path) as file:  # TensorFlow can pad with zeros.
+                        if size - end >= _MAX_PADDING or any(file.read(end, size - end)):
+                            return unread_bytes(path, end, size, "after its last tensor")
+            return []
+
+        return [notice for found in self._storage.each(unread, ends) for notice in found]
 
     def save_id(self) -> object:
         return hash(tuple(piece.checksum for found in self._pieces.values() for piece in found))

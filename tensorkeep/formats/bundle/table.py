@@ -75,6 +75,8 @@ def list_blocks(file: InputFile) -> list[tuple[bytes, Handle]]:
     meta_index, position = _handle(file, footer, 0)
     index, position = _handle(file, footer, position)
     _contents(file, meta_index)
+    if gap := file.size - _FOOTER_BYTES - index.offset - index.size - _TRAILER_BYTES:
+        raise ValueError(f"{gap:,} bytes lie before its footer, as if several files were joined")
     if any(footer[position:]):
         raise ValueError("its footer is damaged")
     blocks = [(key, _handle(file, value, 0)[0]) for key, value in read_block(file, index)]

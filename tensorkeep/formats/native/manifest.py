@@ -14,17 +14,19 @@ import json
 import math
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from json.encoder import encode_basestring
 from typing import Any, NamedTuple
 
-from tensorkeep.errors import InvalidArgumentError, UnsupportedFormatError
+from tensorkeep.dtypes import ITEM_SIZES, VARIABLE_LENGTH
+from tensorkeep.errors import InvalidArgumentError
 from tensorkeep.formats.checksums import crc32c
 from tensorkeep.formats.index import Index
 from tensorkeep.formats.native import arrays
 from tensorkeep.formats.native.arrays import ZarrArray
-from tensorkeep.formats.reader import damage
+from tensorkeep.formats.reader import damage, needs_upgrade, unintelligible
 from tensorkeep.formats.storage import Storage
 from tensorkeep.regions import Region, covers, find_overlap
 from tensorkeep.tensors import TensorInfo, shared_info
@@ -161,11 +163,8 @@ def _document(data: bytes, path: str) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         raise damage(path, "the manifest is not valid JSON") from error
     if document.get("version") != VERSION:
-        raise UnsupportedFormatError(
-            f"{path}: it has format version {document.get('version')!r}, and this release reads "
-            f"version {VERSION}. Upgrade tensorkeep.",
-            path=path,
-        )
+        found = f"it has format version {document.get('version')!r}"
+        raise needs_upgrade(path, f"{found}, and this release reads version {VERSION}")
     if not isinstance(folder := document.get("folder"), str) or not FOLDER_NAME.fullmatch(folder):
         raise damage(path, f"the manifest is invalid: {folder!r} is not a data folder")
     return document
@@ -207,8 +206,21 @@ def _parse(document: dict[str, Any], path: str) -> Manifest:
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         problem = error if isinstance(error, ValueError) else repr(error)
         keys = [key] if isinstance(key, str) else []
-        raise damage(path, f"the manifest is invalid: {problem}", keys) from error
+        if feature := _unknown_feature(document):
+            raise needs_upgrade(path, f"it uses {feature}, which this release lacks") from None
+        raise unintelligible(path, f"the manifest is invalid: {problem}", keys) from error
     return Manifest(document["folder"], index, stored, locations)
+
+
+def _unknown_feature(document: dict[str, Any]) -> str | None:
+    with suppress(LookupError, TypeError, AttributeError):
+        for entry in document["arrays"].values():
+            if entry["compression"] not in arrays.COMPRESSIONS:
+                return f"the compression {entry['compression']!r:.60}"
+        for entry in document["tensors"]:
+            if entry["dtype"] not in ITEM_SIZES and entry["dtype"] not in VARIABLE_LENGTH:
+                return f"the dtype {entry['dtype']!r:.60}"
+    return None
 
 
 def _require(condition: object, problem: str) -> None:

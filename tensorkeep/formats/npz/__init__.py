@@ -1,4 +1,4 @@
-"""NumPy's npz: a zip archive of `.npy` files. Pickled arrays are neither read nor written."""
+"""NumPy's npz: a zip archive of `.npy` files. Pickled members go through the inert unpickler."""
 
 from __future__ import annotations
 

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import io
 import re
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from tensorkeep.errors import UnsupportedFormatError
 from tensorkeep.executor import Task
 from tensorkeep.formats import limits, seal
 from tensorkeep.formats.index import Index, Origin
+from tensorkeep.formats.npz.objects import with_pickled
 from tensorkeep.formats.reader import Reader, ReadItem, damage, scatter
 from tensorkeep.formats.sources import PinnedFile, blaming
 from tensorkeep.formats.spans import Span, SpanReader, c_strides
@@ -33,6 +34,12 @@ COMMENT = b"tensorkeep %016x %016x %s"
 _PLACE = rb" ([0-9a-f]{16}) ([0-9a-f]{16}) ([0-9a-f]{8})\Z"
 #: NumPy's own limit for a header, and the bytes before one.
 _MAX_NPY_HEADER = 10_000 + 12
+
+
+def member_name(key: str) -> str:
+    """Return a key's name in the archive, escaped if unzip could follow it out of its folder."""
+    leaves = re.search(r"\A([/\\]|[A-Za-z]:[/\\])|(\A|[/\\])\.\.[/\\]", key)
+    return (quote(key, safe="") if leaves else key) + ".npy"
 
 
 def _start_of(member: Member, file: PinnedFile, size: int) -> bytes:
@@ -50,12 +57,13 @@ class _Array:
         start = _start_of(member, file, 256)
         if start[6:7] != b"\1" or int.from_bytes(start[8:10], "little") > 246:
             start = _start_of(member, file, _MAX_NPY_HEADER)
+        # Python 2 wrote a shape as (3L,), which NumPy would warn of.
+        start = re.sub(rb"'shape': \([\dL, ]*", lambda m: m[0].replace(b"L", b" "), start, count=1)
         stream, npy = io.BytesIO(start), np.lib.format
         try:
-            with warnings.catch_warnings(action="ignore"):
-                major, _ = npy.read_magic(stream)
-                parse = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
-                shape, self.fortran, self.dtype = parse(stream)
+            major, _ = npy.read_magic(stream)
+            parse = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
+            shape, self.fortran, self.dtype = parse(stream)
             self.shape = TensorInfo("uint8", shape).shape
         except Exception as error:  # NumPy lets through whatever Python's parser raises.
             problem = f"its member {member.name!r} is no NumPy array ({error!s:.100})"
@@ -76,7 +84,9 @@ class _Array:
 class _Reader(SpanReader):
     flat = True
 
-    def __init__(self, path: str, index: Index, arrays: Mapping[str, _Array]) -> None:
+    def __init__(
+        self, path: str, index: Index, arrays: Mapping[str, _Array], pickled: Mapping[str, Span]
+    ) -> None:
         spans = {
             key: Span(
                 array.member,
@@ -87,11 +97,12 @@ class _Reader(SpanReader):
             for key, array in arrays.items()
             if index.tensors[key].itemsize
         }
-        super().__init__("npz", path, index, spans)
+        super().__init__("npz", path, index, {**spans, **pickled})
         self._arrays = arrays
 
     def nbytes(self, key: str) -> int:
-        return self._arrays[key].member.size - self._arrays[key].offset
+        array = self._arrays.get(key)
+        return super().nbytes(key) if array is None else array.member.size - array.offset
 
     def other_tasks(self, items: Sequence[ReadItem]) -> Iterable[Task]:
         for item in items:
@@ -114,20 +125,24 @@ class _Reader(SpanReader):
 
 def open_file(file: PinnedFile) -> Reader:
     archive = Archive(file)
-    sealed = _seal_of(archive)
+    sealed, seal_bytes = _seal_of(archive)
     saved = sealed.index.tensors if sealed else {}
-    arrays, tensors, problems = {}, {}, {}
+    arrays, tensors, problems, objects = {}, {}, {}, {}
+    escaped = {member_name(key): key for key in saved}
     for name, member in archive.members.items():
-        key = name.removesuffix(".npy")
-        if key == name:
+        key = escaped.get(name, name.removesuffix(".npy"))
+        if not name.endswith(".npy"):
             problems[key] = "it is not an array"
             continue
         with blaming(key):
-            arrays[key] = array = _Array(member, file)
-            if (dtype := _dtype_name(array.dtype, saved.get(key))) is None:
-                pickled = "it is pickled, and loading it could run code"
-                problems[key] = pickled if array.dtype.hasobject else f"its dtype is {array.dtype}"
+            array = _Array(member, file)
+            if array.dtype.hasobject:
+                objects[key] = array
                 continue
+            if (dtype := _dtype_name(array.dtype, saved.get(key))) is None:
+                problems[key] = f"its dtype is {array.dtype}"
+                continue
+            arrays[key] = array
             tensors[key] = TensorInfo(dtype, array.shape)
             array.check_size(tensors[key])
     if problems:
@@ -138,22 +153,34 @@ def open_file(file: PinnedFile) -> Reader:
             path=file.path,
             keys=problems,
         )
-    reader = _Reader(file.path, Index(tensors, origin=Origin(format="npz")), arrays)
+    # Text of no width takes no bytes, but each element is an object in memory.
+    if not limits.can_expand(file.size, sum(8 * info.size for info in tensors.values())):
+        raise damage(file.path, f"its {file.size:,} bytes cannot hold the arrays that it declares")
+    index = Index(tensors, origin=Origin(format="npz"))
+    spans, notices = dict[str, Span](), list[str]()
+    if objects:
+        members = {key: (array.member, array.offset) for key, array in objects.items()}
+        index, spans, notices = with_pickled(file, index, members)
+    reader = _Reader(file.path, index, arrays, spans)
+    reader.flat, reader.notices = not objects, [*archive.notices(seal_bytes), *notices]
     return reader if sealed is None else seal.SealedReader(reader, sealed, sealed.index)
 
 
 def _dtype_name(dtype: np.dtype[Any], saved: TensorInfo | None) -> str | None:
     if dtype.kind == "V" and saved and saved.itemsize == dtype.itemsize:
         return saved.dtype
-    return None if dtype.hasobject else dtypes.dtype_name(dtype)
+    return dtypes.dtype_name(dtype)
 
 
-def _seal_of(archive: Archive) -> seal.Seal | None:
+def _seal_of(archive: Archive) -> tuple[seal.Seal | None, int]:
+    """Return the seal, if there is one, and its length."""
     file = archive.file
-    place = re.search(_PLACE, file.read(max(file.size - 64, 0), min(file.size, 64)))
+    tails = (file.read(max(end - 64, 0), min(end, 64)) for end in (file.size, archive.end))
+    place = next(filter(None, (re.search(_PLACE, tail) for tail in tails)), None)
     if place is None and not archive.comment.startswith(b"tensorkeep"):
-        return None
+        return None, 0
     if place is None:
         raise damage(file.path, "the end of this zip archive is cut short or damaged")
     text = file.read(int(place[1], 16), int(place[2], 16)).decode("latin-1")
-    return seal.parse_seal({seal.TEXT: text, seal.CHECKSUM: place[3].decode()}, file.path)
+    entries = {seal.TEXT: text, seal.CHECKSUM: place[3].decode()}
+    return seal.parse_seal(entries, file.path), len(text)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import warnings
 import zipfile
 from collections.abc import Iterable
 from typing import Any
@@ -11,13 +12,14 @@ import numpy as np
 
 from tensorkeep import dtypes
 from tensorkeep.dtypes import Array
+from tensorkeep.errors import CheckpointWarning
 from tensorkeep.formats import seal
 from tensorkeep.formats.file_writer import FileWriter, check_file
 from tensorkeep.formats.index import Index
-from tensorkeep.formats.npz.reader import COMMENT
+from tensorkeep.formats.npz.reader import COMMENT, member_name
 from tensorkeep.formats.storage import OutputFile, Storage
 from tensorkeep.formats.writer import WriteOptions, refuse_contents
-from tensorkeep.text import is_utf8
+from tensorkeep.text import is_utf8, quoted
 from tensorkeep.tree import other_leaves
 
 
@@ -26,6 +28,8 @@ def check(storage: Storage, path: str, index: Index, options: WriteOptions) -> N
     for key in index.tensors:
         if "\0" in key or not is_utf8(key) or len(key.encode()) > 4000:
             problems[key] = "it cannot be a name in a zip archive. Rename it."
+        elif (name := member_name(key).removesuffix(".npy")) != key and name in index.tensors:
+            problems[key] = f"it would be stored as {name!r}, which is another key. Rename it."
         elif key.endswith(".npy") and key.removesuffix(".npy") in index.tensors:
             problems[key] = "NumPy would take it for the key without the ending. Rename it."
     check_file(storage, path, "npz", options, problems)
@@ -77,6 +81,13 @@ class NpzWriter(FileWriter):
                     refuse_contents(self.path, "npz", dict.fromkeys(infos or ["the tree"], problem))
         self._publish(0, self.path)
         self._finish()
+        if escaped := [name for key in infos if (name := member_name(key)[:-4]) != key]:
+            warnings.warn(
+                f"{self.path!r}: some keys would lead out of the folder when unzipped, so other "
+                f"programs see them as {quoted(escaped, 3)}. Rename them to avoid that.",
+                CheckpointWarning,
+                stacklevel=2,
+            )
 
     def _add(self, archive: zipfile.ZipFile, key: str) -> None:
         info = self.index.tensors[key]
@@ -88,7 +99,7 @@ class NpzWriter(FileWriter):
             descr = info.numpy_dtype.str if info.dtype in dtypes.NUMPY else f"|V{info.itemsize}"
             parts = self._spooled(self._places[key][1], info.nbytes or 0)
         header = {"descr": descr, "fortran_order": False, "shape": info.shape}
-        with archive.open(zipfile.ZipInfo(key + ".npy"), "w", force_zip64=True) as member:
+        with archive.open(zipfile.ZipInfo(member_name(key)), "w", force_zip64=True) as member:
             np.lib.format.write_array_header_1_0(member, header)
             for part in parts:
                 member.write(part)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import json
 import math
+import threading
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -18,7 +19,7 @@ import numpy as np
 from tensorkeep import dtypes, regions
 from tensorkeep.dtypes import Array
 from tensorkeep.errors import CheckpointWarning, UnsupportedFormatError
-from tensorkeep.formats.limits import MAX_HEADER_BYTES, can_expand, check_limit
+from tensorkeep.formats.limits import MAX_HEADER_BYTES, can_expand, check_limit, check_unstored
 from tensorkeep.formats.orbax.stores import Files
 from tensorkeep.formats.reader import damage
 from tensorkeep.formats.stores import reason, tensorstore_for
@@ -37,8 +38,28 @@ def new_context(folder: str) -> Any:
     return tensorstore_for(folder).Context({"cache_pool#nodes": {"total_bytes_limit": 256 << 20}})
 
 
+class Absent:
+    """Bounds the chunks that a checkpoint's arrays lack between them, which cost no stored byte."""
+
+    def __init__(self) -> None:
+        self._by_array: dict[str, tuple[int, int]] = {}
+        self._chunks = self._bytes = 0
+        self._lock = threading.Lock()
+
+    def add(self, path: str, chunks: int, nbytes: int, stored_bytes: int) -> None:
+        with self._lock:
+            before = self._by_array.get(path, (0, 0))
+            now = self._by_array[path] = max(before, (chunks, nbytes))
+            self._chunks += now[0] - before[0]
+            self._bytes += now[1] - before[1]
+        check_unstored(path, self._chunks, self._bytes, stored_bytes)
+
+
 class StoredArray:
-    def __init__(self, store: Files, name: str, context: Any, *, every_chunk: bool) -> None:
+    def __init__(
+        self, store: Files, name: str, context: Any, absent: Absent, *, every_chunk: bool
+    ) -> None:
+        self._absent = absent
         self._store = store
         self._context = context
         self._prefix = name if name.endswith("/") else f"{name}/"
@@ -109,6 +130,9 @@ class StoredArray:
         nbytes = max(region.size * self._itemsize, self._chunk_bytes if region.size else 0)
         if not can_expand(max(stored, self._store.total_bytes if absent else 0), nbytes):
             raise damage(self._path, f"{stored:,} stored bytes cannot hold the {nbytes:,} declared")
+        if absent:
+            filled = min(absent * self._chunk_bytes, nbytes)
+            self._absent.add(self._path, absent, filled, self._store.total_bytes)
         if absent and not self._warned:
             self._warned = True
             warnings.warn(

@@ -27,7 +27,7 @@ TREE_FILES = (METADATA_FILE, MANIFEST_FILE, AGGREGATE_FILE)
 
 _STEP_FILE = "_CHECKPOINT_METADATA"
 _COMMIT_FILE = "commit_success.txt"
-_TEMPORARY = ".orbax-checkpoint-tmp"
+TEMPORARY = ".orbax-checkpoint-tmp"
 _STEP = re.compile(r"(.*_)?([0-9]{1,20})")
 #: Trees called seed_1 and seed_2 are not steps, of which the last could stand for the rest.
 _STEP_PREFIX = re.compile(r"|(.*_)?(checkpoint|ckpt|step|epoch|iter)s?_", re.IGNORECASE)
@@ -49,7 +49,7 @@ def trees(storage: Storage, path: str) -> list[str]:
         path = folder or os.curdir
     elif not name:
         path = folder
-    if any(_TEMPORARY in part for part in path.split(os.sep)[-2:]) and storage.kind(path):
+    if any(TEMPORARY in part for part in path.split(os.sep)[-2:]) and storage.kind(path):
         raise CheckpointNotFoundError(
             f"{path}: this belongs to an Orbax save that has not finished. "
             "Wait for the save, or pass an earlier step.",
@@ -62,7 +62,7 @@ def trees(storage: Storage, path: str) -> list[str]:
         if error.errno != errno.EACCES or _has(storage, path, _STEP_FILE):
             raise
         return []
-    return [tree for tree in found if _TEMPORARY not in os.path.basename(tree)]
+    return [tree for tree in found if TEMPORARY not in os.path.basename(tree)]
 
 
 def has_aggregate(storage: Storage, folder: str) -> bool:
@@ -79,11 +79,20 @@ def step_metadata(storage: Storage, folder: str) -> dict[str, Any]:
     return {}
 
 
+def uncommitted_step(storage: Storage, tree: str) -> str | None:
+    """Return the folder of the save that `tree` belongs to, if that was never committed."""
+    for folder in (tree, os.path.dirname(storage.absolute(tree).rstrip("/"))):
+        if notes := step_metadata(storage, folder):
+            is_open = "commit_timestamp_nsecs" in notes and not notes["commit_timestamp_nsecs"]
+            return folder if is_open and not _has(storage, folder, _COMMIT_FILE) else None
+    return None
+
+
 def _has(storage: Storage, folder: str, name: str) -> bool:
     return storage.kind(os.path.join(folder, name)) == "file"
 
 
-def _is_tree(storage: Storage, folder: str) -> bool:
+def is_tree(storage: Storage, folder: str) -> bool:
     if _has(storage, folder, METADATA_FILE):
         # Parquet has a _metadata too, which is the same name on some file systems.
         return storage.read(os.path.join(folder, METADATA_FILE), 4) != b"PAR1"
@@ -92,27 +101,27 @@ def _is_tree(storage: Storage, folder: str) -> bool:
 
 def _in_step(storage: Storage, folder: str, *, numbered: bool = False) -> list[str]:
     """Return the folder if it is a tree, and otherwise its items that are."""
-    if _is_tree(storage, folder):
+    if is_tree(storage, folder):
         return [folder]
     default = os.path.join(folder, "default")
     if not (
         numbered
         or _STEP.fullmatch(os.path.basename(folder))
         or _has(storage, folder, _STEP_FILE)
-        or _is_tree(storage, default)
+        or is_tree(storage, default)
     ):
         return []
     names = storage.names(folder)
     # Some storages cannot list, and a folder of very many things is not a step.
     items = [os.path.join(folder, name) for name in names] if 0 < len(names) <= 256 else [default]
-    found = [item for item in items if _is_tree(storage, item)]
+    found = [item for item in items if is_tree(storage, item)]
     # A manager whose own name is a number has steps in it, not items.
     steps = not _has(storage, folder, _STEP_FILE) and all(map(_is_step_name, found))
     return [] if steps else found
 
 
 def _is_step_name(path: str) -> bool:
-    match = _STEP.fullmatch(os.path.basename(path).partition(_TEMPORARY)[0])
+    match = _STEP.fullmatch(os.path.basename(path).partition(TEMPORARY)[0])
     return bool(match and _STEP_PREFIX.fullmatch(match[1] or ""))
 
 

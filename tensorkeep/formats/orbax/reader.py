@@ -22,7 +22,7 @@ from tensorkeep.executor import Task
 from tensorkeep.formats.index import Index, Origin
 from tensorkeep.formats.limits import MAX_TENSORS, check_limit
 from tensorkeep.formats.orbax import locate, structure
-from tensorkeep.formats.orbax.arrays import StoredArray, new_context
+from tensorkeep.formats.orbax.arrays import Absent, StoredArray, new_context
 from tensorkeep.formats.orbax.stores import Database, Files, read_small
 from tensorkeep.formats.orbax.structure import Stored
 from tensorkeep.formats.parts import stream_parts
@@ -54,6 +54,7 @@ class _Folder:
         self._storage = storage
         self._path = path
         self.fields: dict[str, Any] = {}
+        self._absent = Absent()
         if self._has(locate.METADATA_FILE):
             self.file = self._pin(locate.METADATA_FILE)
             with _parsing(self.file.path):
@@ -104,7 +105,9 @@ class _Folder:
             if leaf.kind == "string":
                 return self._string(leaf.name)
             every_chunk = bool(self.fields.get("store_array_data_equal_to_fill_value"))
-            array = StoredArray(self._store, leaf.name, self._context, every_chunk=every_chunk)
+            array = StoredArray(
+                self._store, leaf.name, self._context, self._absent, every_chunk=every_chunk
+            )
             if leaf.kind == "array":
                 return array
             if array.info.shape:
@@ -156,6 +159,11 @@ class OrbaxReader(Reader):
             metadata = flatten_values(custom, where=f"{path}: its custom_metadata")
         origin = Origin(format=format, framework="jax")
         super().__init__(format, path, Index(tensors, (skeleton,), metadata, origin))
+        if step := locate.uncommitted_step(storage, path):
+            self.notices = [
+                f"{step!r}: Orbax never committed this step, so it may be incomplete. Wait for the "
+                "save to finish, or take an earlier step."
+            ]
 
     def _with_values(self, folder: _Folder, node: Any, steps: tuple[str, ...]) -> Any:
         """Replace each `Stored` by its value or, for an array, by one that only marks its place."""

@@ -10,6 +10,7 @@ from __future__ import annotations
 import os
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
@@ -49,8 +50,17 @@ class Files:
     def __init__(self, storage: Storage, folder: str) -> None:
         self.storage = storage
         self.folder = folder
-        #: The size of all the values, where that is known without listing them.
-        self.total_bytes = 0
+
+    @cached_property
+    def total_bytes(self) -> int:
+        """The size of all the values."""
+        total, paths = 0, [self.folder]
+        for path in paths:
+            if self.storage.kind(path) != "directory":
+                total += self.storage.size(path) or 0
+            elif path == self.folder or not self.storage.is_link(path):
+                paths += (self.storage.join(path, name) for name in self.storage.names(path))
+        return total
 
     def path(self, key: str) -> str:
         """Return the file to blame for a key."""

@@ -5,6 +5,7 @@ Each is imitated here. Any other call stays a `Record`, which becomes a placehol
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -45,6 +46,8 @@ _STORAGES = {
     "_Untyped": "uint8",
 }
 _PARAMETERS = ("torch.nn.parameter.Parameter", "torch.autograd.variable.Variable")
+#: Before torch 0.3, a tensor was its class and a state.
+_OLD_TENSOR = re.compile(r"torch\.(cuda\.)?(Double|Float|Half|Long|Int|Short|Char|Byte)Tensor")
 _LAYOUTS = ("strided", "sparse_coo", "sparse_csr", "sparse_csc", "sparse_bsr", "sparse_bsc")
 _CONSTANTS = {
     f"torch.{name}"
@@ -99,6 +102,8 @@ def parts(name: str, **named: Any) -> Record:
 class Allowed:
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
+        #: Every tensor that was made.
+        self.tensors: list[View] = []
 
     def call(self, name: str, args: tuple[Any, ...]) -> Any:
         module, _, function = name.rpartition(".")
@@ -108,13 +113,22 @@ class Allowed:
             found = self._numpy(function, args)
         else:
             found = self._plain(name, args)
+        if isinstance(found, View):
+            self.tensors.append(found)
         return Record(name, args) if found is None else found
 
     def built(self, record: Record) -> None:
-        if record.name == arrays.ARRAY and type(record.state) is tuple:
-            record.value = arrays.from_state(self._budget, record.state)
-        elif record.name in _PARAMETERS and type(record.state) is tuple:  # Before torch 0.4.
-            record.value = record.state[0] if isinstance(record.state[0], View) else None
+        state = record.state
+        if type(state) is not tuple or not state:
+            return
+        if record.name == arrays.ARRAY:
+            record.value = arrays.from_state(self._budget, state)
+        elif _OLD_TENSOR.fullmatch(record.name) and len(state) == 4:
+            record.value = tensor(*state)
+        elif record.name in _PARAMETERS and isinstance(data := resolved(state[0]), View):
+            record.value = data  # Otherwise the state is flags, and the call had the data.
+        if isinstance(record.value, View):
+            self.tensors.append(record.value)
 
     def _torch(self, function: str, args: tuple[Any, ...]) -> Any:
         match function, args:
@@ -200,8 +214,8 @@ class Allowed:
             case (("copyreg._reconstructor" | "copyreg.__newobj__"), (Name(kind), *rest)):
                 self._budget.spend(len(rest))
                 return Record(kind, tuple(rest))
-            case _, (View() as data, *_) if name in _PARAMETERS:
-                return Record(name, value=data)
+            case _, (data, *_) if name in _PARAMETERS and isinstance(resolved(data), View):
+                return Record(name, value=resolved(data))
         return None
 
 

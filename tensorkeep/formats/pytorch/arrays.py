@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tensorkeep import dtypes
-from tensorkeep.formats.pytorch.pickles import STEP_BYTES, Budget, Name, Record
+from tensorkeep.formats.pytorch.pickles import STEP_BYTES, Budget, Name, Record, resolved
 from tensorkeep.formats.pytorch.views import Block, View, sizes
 from tensorkeep.formats.spans import c_strides
 
@@ -49,7 +49,7 @@ def element_type(dtype: Any) -> tuple[str, bool]:
 
 
 def array(budget: Budget, data: Any, dtype: Any, shape: Any, axes: Any) -> Any:
-    """Return a view, a list for a row of text or objects, or None for any other array.
+    """Return a view, lists for objects or a row of text, or None for any other array.
 
     `data` has `shape` in C order, and the array is its transpose by `axes`.
     """
@@ -57,7 +57,7 @@ def array(budget: Budget, data: Any, dtype: Any, shape: Any, axes: Any) -> Any:
     if sorted(axes) != list(range(len(shape))):
         raise ValueError("an array's axes are not a permutation")
     if name[:1] == "O":
-        return data if len(shape) == 1 and type(data) is list else None
+        return _nested(budget, data, shape if axes == tuple(sorted(axes)) else shape[::-1])
     is_text = re.fullmatch(r"[SU][1-9]\d*", name) and len(shape) == 1
     if not is_text and name not in dtypes.ITEM_SIZES:
         return None
@@ -77,6 +77,17 @@ def array(budget: Budget, data: Any, dtype: Any, shape: Any, axes: Any) -> Any:
     strides = c_strides(shape)
     block = Block(len(data), _Bytes(budget.path, data), big_endian=big_endian)
     return View(block, name, tuple(shape[a] for a in axes), tuple(strides[a] for a in axes))
+
+
+def _nested(budget: Budget, items: Any, shape: tuple[int, ...]) -> Any:
+    """Return what `tolist` would of an array of objects, which NumPy pickles in C order."""
+    if type(items) is not list or len(items) != math.prod(shape):
+        return None
+    for axis in range(len(shape) - 1, 0, -1):
+        side, rows = shape[axis], math.prod(shape[:axis])
+        budget.spend(rows)
+        items = [items[row * side : (row + 1) * side] for row in range(rows)]
+    return items if shape else resolved(items[0])
 
 
 def from_state(budget: Budget, state: Any) -> Any:

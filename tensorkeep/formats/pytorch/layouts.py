@@ -13,6 +13,7 @@ import io
 import re
 import struct
 import tarfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,17 +21,25 @@ from tensorkeep.errors import UnsupportedFormatError
 from tensorkeep.formats.pytorch.allowed import Allowed, storage_dtype, tensor, whole
 from tensorkeep.formats.pytorch.pickles import Budget, Pickles, is_dict
 from tensorkeep.formats.pytorch.views import Block, View, itemsize, size
-from tensorkeep.formats.reader import damage
+from tensorkeep.formats.reader import damage, unread_bytes
 from tensorkeep.formats.sources import PinnedFile, as_file
-from tensorkeep.formats.zips import Archive
+from tensorkeep.formats.zips import Archive, Member
+from tensorkeep.text import quoted
 
 _LEGACY_VERSION = 1001
+#: The members that hold no storage: torch's own records, and what zipping on a Mac adds.
+_RECORDS = re.compile(r"\A__MACOSX/|\A[^/]*/(data\.pkl|version|byteorder|\..*)\Z")
 
 
 @dataclass(frozen=True, slots=True)
 class Contents:
     root: Any
+    #: Every tensor that the pickle made, and every storage, so that none can go unreported.
+    tensors: Sequence[View]
+    storages: Sequence[View]
+    notices: Sequence[str]
     checksummed: bool = False
+    members: Sequence[Member] = ()
 
 
 class _Storages:
@@ -59,7 +68,8 @@ class _Storages:
 
 
 def read_zip(file: PinnedFile, budget: Budget) -> Contents:
-    members = Archive(file).members
+    archive = Archive(file)
+    members = archive.members
     pickles = [name for name in members if re.fullmatch(r"[^/]*/data\.pkl", name)]
     if len(pickles) != 1:
         raise damage(file.path, f"it has {len(pickles)} members called data.pkl rather than one")
@@ -91,7 +101,12 @@ def read_zip(file: PinnedFile, budget: Budget) -> Contents:
         if source is None or source.size != block.nbytes:
             raise damage(file.path, f"its storage {key!r} is missing or of the wrong size")
         block.source, block.big_endian = source, order == b"big"
-    return Contents(root, checksummed)
+    known = {f"{folder}data/{key}" for key in storages.found}
+    notices = archive.notices()
+    if unread := [name for name in members if name not in known and not _RECORDS.search(name)]:
+        notices += [f"{file.path!r}: its pickle does not use its members {quoted(unread)}."]
+    found = list(storages.found.values())
+    return Contents(root, allowed.tensors, found, notices, checksummed, list(members.values()))
 
 
 class _CountedStorage:
@@ -136,11 +151,12 @@ def read_legacy(file: PinnedFile, budget: Budget) -> Contents:
         position += 8 + storage.block.nbytes
     if position > file.size:
         raise damage(file.path, f"it has {file.size:,} of {position:,} bytes, so it is cut short")
-    return Contents(root)
+    notices = unread_bytes(file.path, position, file.size, "after its last storage")
+    return Contents(root, allowed.tensors, list(storages.found.values()), notices)
 
 
 def read_tar(file: PinnedFile, budget: Budget) -> Contents:
-    members = _tar_members(file)
+    members, end = _tar_members(file)
 
     def opened(name: str) -> Pickles:
         return Pickles(as_file(file, *members[name]), members[name][1], budget)
@@ -156,7 +172,7 @@ def read_tar(file: PinnedFile, budget: Budget) -> Contents:
         found[size(key)] = whole(block, dtype)
     for key, parent, offset, length in stream.load():
         found[size(key)] = tensor(found[size(parent)], offset, (length,), (1,))
-    stream = opened("tensors")
+    tensors, stream = [], opened("tensors")
     for _ in range(size(stream.load())):
         key, parent, _ = stream.load()
         # i32 rank | 4 unused bytes | i64 sides | i64 strides | i64 offset
@@ -165,16 +181,25 @@ def read_tar(file: PinnedFile, budget: Budget) -> Contents:
         # Rank 0 then meant a tensor with no elements.
         shape, strides = numbers[:rank] or [0], numbers[rank:] or [1]
         found[size(key)] = tensor(found[size(parent)], offset, shape, strides)
+        tensors.append(found[key])
 
     def persistent(identity: Any) -> Any:
         return identity[0] if type(identity) is tuple else found[int(identity)]
 
     allowed = Allowed(budget)
-    return Contents(opened("pickle").load(allowed.call, allowed.built, persistent))
+    root = opened("pickle").load(allowed.call, allowed.built, persistent)
+    # A tar archive ends with zeros, up to the end of a record.
+    padding = file.read(end, min(file.size - end, tarfile.RECORDSIZE + 2 * tarfile.BLOCKSIZE))
+    end += len(padding) - len(padding.lstrip(b"\0"))
+    notices = unread_bytes(file.path, end, file.size, "after its tar archive")
+    return Contents(root, tensors + allowed.tensors, [], notices)
 
 
-def _tar_members(file: PinnedFile) -> dict[str, tuple[int, int]]:
-    """Return each member's start and size. tarfile.open would read extended headers of any size."""
+def _tar_members(file: PinnedFile) -> tuple[dict[str, tuple[int, int]], int]:
+    """Return each member's start and size, and where the last one ends.
+
+    tarfile.open would read extended headers of any size.
+    """
     members: dict[str, tuple[int, int]] = {}
     position = 0
     for _ in range(8):  # Four members, each perhaps after an extended header.
@@ -188,4 +213,4 @@ def _tar_members(file: PinnedFile) -> dict[str, tuple[int, int]]:
         position += tarfile.BLOCKSIZE + entry.size + -entry.size % tarfile.BLOCKSIZE
     if position > file.size:
         raise damage(file.path, f"it has {file.size:,} of {position:,} bytes, so it is cut short")
-    return members
+    return members, position

@@ -8,6 +8,7 @@ opcodes, and this module gives them their meaning.
 from __future__ import annotations
 
 import pickletools
+import struct
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import IO, Any
@@ -25,6 +26,8 @@ _COMPRESSION = 4
 #: Lists and dicts are filled 1,000 items at a time, so only a tuple needs more.
 _MAX_STACK = 1_000_000
 
+#: A pickle may put any value in any place. pickletools warns of a bad escape, which can be raised.
+MALFORMED = (ValueError, TypeError, LookupError, OverflowError, struct.error, DeprecationWarning)
 _LITERALS = {
     *("INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT"),
     *("UNICODE", "SHORT_BINUNICODE", "BINUNICODE", "BINUNICODE8"),

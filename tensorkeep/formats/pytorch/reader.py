@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import struct
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
 
-from tensorkeep.errors import CheckpointError, CheckpointWarning, UnsupportedFormatError
+from tensorkeep.errors import CheckpointError, UnsupportedFormatError
 from tensorkeep.executor import INLINE, Task
 from tensorkeep.formats import limits
 from tensorkeep.formats.index import Index, Origin
 from tensorkeep.formats.pytorch import layouts
-from tensorkeep.formats.pytorch.pickles import Budget
+from tensorkeep.formats.pytorch.pickles import MALFORMED, Budget
 from tensorkeep.formats.pytorch.trees import Tree
 from tensorkeep.formats.pytorch.views import View
 from tensorkeep.formats.reader import ReadItem, damage
@@ -24,8 +22,6 @@ from tensorkeep.formats.spans import SpanReader
 from tensorkeep.tensors import TensorInfo
 
 _LAYOUTS = {"zip": layouts.read_zip, "legacy": layouts.read_legacy, "tar": layouts.read_tar}
-#: A pickle may put any value in any place. pickletools warns of a bad escape, which can be raised.
-_MALFORMED = (ValueError, TypeError, LookupError, OverflowError, struct.error, DeprecationWarning)
 
 
 class TorchReader(SpanReader):
@@ -36,21 +32,30 @@ class TorchReader(SpanReader):
             tree = Tree(contents.root, budget)
         except CheckpointError:
             raise
-        except _MALFORMED as error:
+        except MALFORMED as error:
             detail = f"{error}" if type(error) is ValueError else f"{type(error).__name__}: {error}"
             problem = f"its pickle is cut short or damaged ({detail[:200]})"
             raise damage(file.path, problem) from error
         self._views = tree.views
+        self._members = contents.members
         self.checksummed = contents.checksummed
+        self.notices = [*contents.notices, *tree.notices(contents.tensors, contents.storages)]
         tensors = {key: TensorInfo(view.dtype, view.shape) for key, view in tree.views.items()}
         _check_expansion(file, tensors)
         origin = Origin(
-            format="torch", framework="torch", order=tuple(tensors), ties=_ties(tree.views)
+            format="torch",
+            framework="torch",
+            order=tuple(tensors),
+            ties=_ties(tree.views),
+            transient=tuple(dict.fromkeys(key for key in tree.transient if key in tensors)),
+            versions=tree.versions,
         )
         spans = {key: view.span() for key, view in tree.views.items()}
         super().__init__("torch", file.path, Index(tensors, (tree.skeleton,), None, origin), spans)
-        for notice in tree.notices:
-            warnings.warn(f"{file.path!r}: {notice}.", CheckpointWarning, stacklevel=2)
+
+    def check_tasks(self) -> Iterable[Task]:
+        read = {view.block.source for view in self._views.values() if view.stored_bytes}
+        return (Task.of(member.check) for member in self._members if member not in read)
 
     def read_tasks(self, items: Sequence[ReadItem]) -> Iterable[Task]:
         plain = []

@@ -7,6 +7,7 @@ If there are tensors inside, it becomes instead a dict of its attributes, with t
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -23,16 +24,22 @@ Pairs = list[tuple[Any, Any]]
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
+_SHARDED = re.compile(r"torch\.distributed\..*\.(DTensor|ShardedTensor)\Z")
 _ARRAYS = (META, arrays.ARRAY, "numpy.ma.core._mareconstruct")
 
 
 class Tree:
-    """`notices` has what the user must be told: tensors that were renamed or left out."""
+    """The skeleton of a pickle's `root`, and its tensors by key, none of which is in `taken`."""
 
-    def __init__(self, root: Any, budget: Budget) -> None:
+    def __init__(self, root: Any, budget: Budget, taken: Iterable[str] = ()) -> None:
         self._budget = budget
         self._leaves: list[tuple[str, View, Skeleton]] = []
-        self._other_keys: set[str] = set()
+        self._other_keys = set(taken)
+        #: The tensors of a module that its state_dict would leave out.
+        self.transient: list[str] = []
+        #: What a state_dict records of its modules' versions, as `Origin.versions` has it.
+        self.versions: dict[str, int] = {}
+        self._local_shards: list[str] = []
         self._ancestors: set[int] = set()
         #: The tensors that have a key, and the objects that were unfolded, which happens once.
         self._placed: set[View | Record] = set()
@@ -42,18 +49,32 @@ class Tree:
         self._left_out: list[str] = []
         self.skeleton = self._visit(root, None)
         self.views = self._assign_keys()
-        self.notices = list(self._notices(root))
 
-    def _notices(self, root: Any) -> Iterator[str]:
+    def notices(self, tensors: Iterable[View], storages: Iterable[View] = ()) -> list[str]:
+        """Say which tensors were renamed or left out, of all those that the pickle made."""
+        found = []
         if self._renamed:
-            yield f"several leaves would share a key, so some are called {quoted(self._renamed)}"
+            found += [
+                f"several leaves would share a key, so some are called {quoted(self._renamed)}"
+            ]
         if self._left_out:
-            yield (
+            found += [
                 "meta tensors, which have no values, and NumPy arrays of unusual types load as "
                 f"placeholders: {quoted(self._left_out)}"
-            )
-        if self._search(root, set(), lambda node: False, self._is_new):
-            yield "some tensors that are dict keys or attributes of other tensors are left out"
+            ]
+        if self._local_shards:
+            found += [f"these hold only one rank's shard of a tensor: {quoted(self._local_shards)}"]
+        placed = [each for each in self._placed if isinstance(each, View)]
+        known, blocks = {each.identity() for each in placed}, {each.block for each in placed}
+        lost = {each.identity(): each for each in tensors if each.identity() not in known}
+        blocks.update(each.block for each in lost.values())
+        if dropped := [*lost.values(), *(each for each in storages if each.block not in blocks)]:
+            kinds = quoted(f"{each.dtype} {list(each.shape)}" for each in dropped)
+            found += [
+                "tensors that have no place in a tree, such as dict keys or attributes of other "
+                f"tensors, are left out: {kinds}"
+            ]
+        return [f"{self._budget.path!r}: {each}." for each in found]
 
     def _assign_keys(self) -> dict[str, View]:
         taken = self._other_keys | {key for key, _, _ in self._leaves}
@@ -114,11 +135,12 @@ class Tree:
 
     def _record(self, record: Record, key: str | None) -> Skeleton:
         if is_dict(record) or record.pairs:  # A subclass of dict is taken for a dict.
+            self._note_versions(record, key)
             return self._mapping(record.pairs, self._attributes(record), key)
         if self._module_state(record) is not None:
             pairs: Pairs = []
             extras: Pairs = []
-            self._gather_module(record, "", pairs, extras)
+            self._gather_module(record, key, "", pairs, extras)
             return self._mapping(pairs, extras, key)
         if record.items and record.state is None and not record.args:
             return self._sequence(record.items, key)
@@ -130,7 +152,19 @@ class Tree:
                 self._left_out.append(key or "")
             return self._value(text, key)
         self._placed.add(record)
+        if _SHARDED.match(record.name):
+            self._local_shards.append(key or "")
         return self._mapping([("__class__", text), *self._attributes(record)], [], key)
+
+    def _note_versions(self, state_dict: Record, key: str | None) -> None:
+        for name, modules in self._state_pairs(state_dict.state):
+            for module, facts in modules.pairs if name == "_metadata" and is_dict(modules) else ():
+                self._budget.spend(1)
+                fact, version = facts.pairs[0] if is_dict(facts) and facts.pairs else (None, None)
+                if fact != "version" or type(version) is not int or type(module) is not str:
+                    continue
+                if 0 <= version < 2**31 and (version != 1 or not module):
+                    self.versions[_child(key, f"{module}." if module else "")] = version
 
     def _mapping(self, pairs: Pairs, extras: Pairs, key: str | None) -> Skeleton:
         """`extras` appear only where they hold a tensor that has no key yet."""
@@ -152,7 +186,9 @@ class Tree:
             add(name, value)
         for at, (name, value) in enumerate(extras):
             if self._search(value, self._without_new_tensors, self._is_open, self._is_new):
+                first = len(self._leaves)
                 add(self._label(name, at), value)
+                self.transient += (leaf[0] for leaf in self._leaves[first:])
         return {"dict": [[_skeleton(n), child] for n, child in children.items()]}
 
     def _label(self, name: Any, position: int) -> str | int:
@@ -195,20 +231,28 @@ class Tree:
         found = {name for name, value in pairs if name in _MODULE_PARTS and is_dict(value)}
         return pairs if len(found) == len(_MODULE_PARTS) else None
 
-    def _gather_module(self, module: Record, prefix: str, pairs: Pairs, extras: Pairs) -> None:
+    def _gather_module(
+        self, module: Record, key: str | None, prefix: str, pairs: Pairs, extras: Pairs
+    ) -> None:
         state = self._module_state(module) or []
         parts = {name: value for name, value in state if name in _MODULE_PARTS and is_dict(value)}
         extras.extend(self._prefixed(prefix, [p for p in state if p[0] not in _MODULE_PARTS]))
+        listed = (
+            v for name, v in state if name == "_non_persistent_buffers_set" and type(v) is list
+        )
+        unsaved = {f"{prefix}{name}" for names in listed for name in names if type(name) is str}
         for part in _MODULE_PARTS:
             for name, value in self._prefixed(prefix, parts[part].pairs):
                 if value is None or id(value) in self._ancestors:
                     continue
                 if part == "_modules" and self._module_state(value) is not None:
                     self._enter(value)
-                    self._gather_module(value, f"{name}.", pairs, extras)
+                    self._gather_module(value, key, f"{name}.", pairs, extras)
                     self._ancestors.remove(id(value))
                 else:
                     pairs.append((name, value))
+                    if part == "_buffers" and name in unsaved:
+                        self.transient.append(_child(key, name))
 
     def _holds_tensors(self, record: Record) -> bool:
         def is_closed(node: Any) -> bool:

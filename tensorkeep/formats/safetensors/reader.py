@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections import Counter
 from dataclasses import replace
 from typing import Any
@@ -55,15 +56,20 @@ def open_file(file: PinnedFile) -> Reader:
     metadata = header.pop(METADATA, None) or {}
     if not isinstance(metadata, dict) or not all(type(v) is str for v in metadata.values()):
         raise damage(file.path, "its metadata is not all text")
+    sealed = seal.parse_seal(metadata, file.path)  # It tells a later release's dtype from damage.
     limits.check_limit(file.path, "tensors", len(header), limits.MAX_TENSORS)
     tensors, offsets = _tensors(file, header, start)
     spans = {key: Span(file, start + offset) for key, offset in offsets.items()}
     # The library sorts by dtype and name, so the stored order says nothing of the model.
     origin = Origin(format="safetensors", framework=_FRAMEWORKS.get(metadata.get("format", "")))
-    sealed = seal.parse_seal(metadata, file.path)
     metadata = {k: v for k, v in metadata.items() if k not in (seal.TEXT, seal.CHECKSUM)}
     index = Index(tensors, (), _skeleton(metadata), origin)
     reader = _Reader("safetensors", file.path, index, spans)
+    if re.search(r'"saved_offsets": ?\[[0, ]*[1-9]', metadata.get("DCP_SHARDING_INFO", "")):
+        reader.notices = [
+            f"{file.path!r} holds one rank's slices of larger tensors. Consolidate the files of "
+            "all ranks with torch.distributed.checkpoint first."
+        ]
     if sealed is None:
         return reader
     index, written = sealed.index, {**sealed.labels, **plain_metadata(sealed.index)}

@@ -1,0 +1,52 @@
+"""Read the arrays of objects in an npz archive, which are pickles, without running them."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Mapping
+from dataclasses import replace
+
+from tensorkeep.errors import CorruptCheckpointError
+from tensorkeep.formats.index import Index
+from tensorkeep.formats.limits import MAX_HEADER_BYTES
+from tensorkeep.formats.pytorch.allowed import Allowed
+from tensorkeep.formats.pytorch.arrays import ARRAY
+from tensorkeep.formats.pytorch.pickles import DICT, MALFORMED, Budget, Pickles, Record
+from tensorkeep.formats.pytorch.trees import Tree
+from tensorkeep.formats.sources import PinnedFile, blaming
+from tensorkeep.formats.spans import Span
+from tensorkeep.formats.zips import Member
+from tensorkeep.tensors import TensorInfo
+from tensorkeep.tree import flat_dict
+
+
+def with_pickled(
+    file: PinnedFile, plain: Index, members: Mapping[str, tuple[Member, int]]
+) -> tuple[Index, dict[str, Span], list[str]]:
+    """Add the pickles, each at an offset of a member, to the index of the other arrays.
+
+    Returns the index, where the arrays inside the pickles lie, and notices of what was left out.
+    """
+    items, tensors = flat_dict(plain.tensors, {})["dict"], dict(plain.tensors)
+    spans, notices = {}, []
+    budget = Budget(file.path, file.size)
+    for key, (member, offset) in members.items():
+        allowed = Allowed(budget)
+        try:
+            if member.size > MAX_HEADER_BYTES - budget.pickle_bytes:
+                raise ValueError("it is too long")
+            with blaming(key):
+                data = member.read()[offset:]
+            root = Pickles(io.BytesIO(data), len(data), budget).load(allowed.call, allowed.built)
+            tree = Tree(Record(DICT, pairs=[(key, root)]), budget, tensors)
+        except CorruptCheckpointError:
+            raise
+        except MALFORMED as error:
+            notices += [f"{file.path!r}: the pickled member {key!r} was not read ({error!s:.200})."]
+            items.append([key, f"<{ARRAY}, not loaded>"])
+            continue
+        items += tree.skeleton["dict"]
+        notices += tree.notices(allowed.tensors)
+        for name, view in tree.views.items():
+            tensors[name], spans[name] = TensorInfo(view.dtype, view.shape), view.span()
+    return replace(plain, tensors=tensors, tree=({"dict": items},)), spans, notices
