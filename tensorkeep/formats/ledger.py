@@ -14,7 +14,7 @@ import math
 import os
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -24,15 +24,18 @@ from tensorkeep.errors import (
     CheckpointNotFoundError,
     CheckpointWarning,
     CorruptCheckpointError,
+    LaterReleaseError,
     StorageError,
-    UnsupportedFormatError,
 )
+from tensorkeep.formats.bundle.locate import index_path
 from tensorkeep.formats.checksums import crc32c
 from tensorkeep.formats.limits import MAX_HEADER_BYTES
 from tensorkeep.formats.native import folders
 from tensorkeep.formats.native.manifest import ARRAY_NAME, FOLDER_NAME
+from tensorkeep.formats.reader import needs_upgrade
 from tensorkeep.formats.registry import Format, formats_at
 from tensorkeep.formats.storage import Storage
+from tensorkeep.text import quoted
 
 LEDGER = "tensorkeep-run.json"
 VERSION = 1
@@ -89,6 +92,14 @@ def path_of(storage: Storage, directory: str, entry: Entry) -> str:
     return storage.join(folder, file) if file else folder
 
 
+def index_file(storage: Storage, directory: str, entry: Entry) -> str:
+    """Return the file whose replacement commits a step."""
+    path = path_of(storage, directory, entry)
+    if entry.format == "native":
+        return storage.join(path, folders.MANIFEST)
+    return index_path(path) if entry.format == "tf-bundle" else path
+
+
 def is_run(storage: Storage, directory: str) -> bool:
     return storage.kind(storage.join(directory, LEDGER)) == "file"
 
@@ -130,17 +141,19 @@ def read(storage: Storage, directory: str) -> Ledger | None:
         if data[:start] != _envelope(data[start:]):
             raise ValueError("it fails its checksum")
         document = json.loads(data)["run"]
-        if (version := document["version"]) == VERSION:
-            return _ledger(document)
+        if (version := document["version"]) != VERSION:
+            problem = f"it has version {version!r}, and this release reads version {VERSION}"
+            raise needs_upgrade(file, problem)
+        for entry in (*document["entries"], *document["unwanted"]):
+            if entry["format"] not in FILES:
+                raise needs_upgrade(file, f"a step has the unknown format {entry['format']!r:.60}")
+        return _ledger(document)
     except FileNotFoundError:
         return None
+    except LaterReleaseError:
+        raise
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError, EOFError) as error:
         raise CorruptCheckpointError(f"{file} is damaged: {error}.", path=file) from error
-    raise UnsupportedFormatError(
-        f"{file}: it has version {version!r}, and this release reads version {VERSION}. "
-        "Upgrade tensorkeep.",
-        path=file,
-    )
 
 
 def _ledger(document: Any) -> Ledger:
@@ -161,8 +174,6 @@ def _entry(stored: Any) -> Entry:
     counts = {name: stored[name] for name in ("step", "nbytes")}
     if not all(type(count) is int and 0 <= count <= MAX_STEP for count in counts.values()):
         raise ValueError("a step or a size is out of range")
-    if stored["format"] not in FILES:
-        raise ValueError("a format is unknown")
     return Entry(
         format=stored["format"],
         time=_seconds(stored["time"]),
@@ -187,13 +198,13 @@ def read_or_rebuild(storage: Storage, directory: str) -> Ledger | None:
         if (ledger := read(storage, directory)) is not None:
             return ledger
         problem = f"{storage.join(directory, LEDGER)} is missing."
-        if not (entries := _scan(storage, directory)):
+        if not (entries := _scan(storage, directory, step_folders(storage, directory))):
             return None
         if (ledger := read(storage, directory)) is not None:  # A writer has just begun.
             return ledger
     except CorruptCheckpointError as error:
         problem = str(error)
-        if not (entries := _scan(storage, directory)):
+        if not (entries := _scan(storage, directory, step_folders(storage, directory))):
             raise CorruptCheckpointError(
                 f"{error} No checkpoint was found beside it. To begin afresh, delete it.",
                 path=error.path,
@@ -207,10 +218,15 @@ def read_or_rebuild(storage: Storage, directory: str) -> Ledger | None:
     return Ledger(entries=entries, began=max(each.time for each in entries))
 
 
-def _scan(storage: Storage, directory: str) -> tuple[Entry, ...]:
+def step_folders(storage: Storage, directory: str) -> list[int]:
+    """Return the steps that have a folder, in order, whatever the ledger says."""
     matches = filter(None, map(_STEP_FOLDER.fullmatch, storage.names(directory)))
+    return sorted(int(match[1]) for match in matches if int(match[1]) <= MAX_STEP)
+
+
+def _scan(storage: Storage, directory: str, steps: Iterable[int]) -> tuple[Entry, ...]:
     entries = []
-    for step in sorted(int(match[1]) for match in matches if int(match[1]) <= MAX_STEP):
+    for step in steps:
         folder = step_folder(storage, directory, step)
         names = storage.names(folder)
         found = [name for name, file in FILES.items() if {file, f"{file}.index"} & set(names)]
@@ -222,10 +238,35 @@ def _scan(storage: Storage, directory: str) -> tuple[Entry, ...]:
     return tuple(entries)
 
 
+def warn_of_newer(storage: Storage, directory: str, run: Ledger) -> None:
+    """Name the steps after the run's last that are in its directory and not in its ledger."""
+
+    def beyond(known: Ledger, steps: Iterable[int]) -> list[int]:
+        last = known.entries[-1].step if known.entries else -1
+        unwanted = {each.step for each in known.unwanted}
+        return [step for step in steps if step > last and step not in unwanted]
+
+    newer = []
+    with suppress(StorageError, CorruptCheckpointError):  # Not everyone who can read may list.
+        if steps := beyond(run, step_folders(storage, directory)):
+            # A trainer notes a step before it makes the folder, and may have done both since.
+            steps = beyond(read(storage, directory) or run, steps)
+            newer = [n for n in steps if storage.names(step_folder(storage, directory, n))]
+    if newer:
+        warnings.warn(
+            f"{directory!r} has steps that are newer than its ledger, which were passed over: "
+            f"{quoted(reversed(newer))}. Open such a step by its own folder. To make them part of "
+            f"the run, delete {LEDGER}, which loses the run's metrics.",
+            CheckpointWarning,
+            stacklevel=3,
+        )
+
+
 def newest(storage: Storage, directory: str) -> tuple[Format, str]:
     """Return the run's newest checkpoint, passing over only those that it notes as damaged."""
-    entries = (read_or_rebuild(storage, directory) or Ledger()).entries
-    if not entries:
+    run = read_or_rebuild(storage, directory) or Ledger()
+    warn_of_newer(storage, directory, run)
+    if not (entries := run.entries):
         raise CheckpointNotFoundError(
             f"{directory}: this run has no checkpoint yet. Wait for its first save.", path=directory
         )

@@ -6,8 +6,8 @@ import operator
 import os
 import time
 import warnings
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from tensorkeep.errors import (
+    CheckpointNotFoundError,
     CheckpointWarning,
     FailedPreconditionError,
     InvalidArgumentError,
@@ -30,13 +31,14 @@ from tensorkeep.saver import trees
 from tensorkeep.saver.classic.var_lists import by_name
 from tensorkeep.saver.training import runs
 from tensorkeep.saver.training.background import Background
+from tensorkeep.saver.training.pins import PinRequests
 from tensorkeep.saver.training.policies import (
     CheckpointConfig,
     NoCheckpoints,
     TimeBasedCheckpoints,
     retention_in,
 )
-from tensorkeep.saver.training.preemption import Preemption
+from tensorkeep.saver.training.preemption import Preemption, is_failure
 from tensorkeep.saver.training.resuming import Resumer, judged
 from tensorkeep.saver.training.run_writer import RunWriter, below_latest
 from tensorkeep.saver.training.schedules import Mark
@@ -144,6 +146,23 @@ class CheckpointManager:
         self._require_open()
         self._ready(wait=False)
         stopping = self._preemption is not None and self._preemption.pending
+        with self._noting_failure():
+            saving = self._save(step, state, metrics, metadata, force, pin, stopping)
+        if stopping and self._preemption:
+            self.wait()
+            self._preemption.deliver()
+        return saving
+
+    def _save(
+        self,
+        step: int,
+        state: object,
+        metrics: Mapping[str, Any] | None,
+        metadata: Mapping[Any, Any] | None,
+        force: bool,
+        pin: bool,
+        stopping: bool,
+    ) -> bool:
         # With NoCheckpoints, any number of workers may share the directory of the one that saves.
         if force or pin or stopping or not isinstance(self._policy, NoCheckpoints):
             if not self._caught_up:
@@ -166,15 +185,22 @@ class CheckpointManager:
                 entry = Entry(step=step, format=self._format, time=float(now), nbytes=nbytes)
                 self._begin(replace(entry, metrics=scalars, pinned=bool(pin)), reader)
                 self._highest, self._mark = step, Mark(step, now) if due else self._mark
-        if stopping and self._preemption:
-            self.wait()
-            self._preemption.deliver()
         return saving
+
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if self._preemption:
+                self._preemption.failure = f"{type(error).__name__}: {error}"
+            raise
 
     def _catch_up(self, step: int) -> None:
         """Take the schedule from what is stored: at first, and after a failure or a deletion."""
         self.wait()
         entries = self._writer().ledger.entries
+        self._resumer.check_release()
         latest = entries[-1].step if entries else None
         if entries and (step <= entries[-1].step or judged(entries[-1], self._verdicts).damaged):
             latest = self._resumer.latest()
@@ -206,12 +232,14 @@ class CheckpointManager:
             message = (
                 f"best_metric is {name!r}, but so far the metrics are {quoted(sorted(known))}."
             )
-            warnings.warn(message, CheckpointWarning, stacklevel=3)
+            warnings.warn(message, CheckpointWarning, stacklevel=4)
         began = time.perf_counter()
 
         def write(values: Reader) -> None:
             writer.save(entry, values, self._compression, self._retention, self._verdicts)
             self._verdicts[entry.step, entry.time] = None
+            if self._preemption:
+                self._preemption.failure = None
             self._summarizer.add_save(entry.step, time.perf_counter() - began, entry.nbytes)
 
         self._caught_up = False
@@ -277,26 +305,39 @@ class CheckpointManager:
         return self._resumer.take(read, None if step is None else _step(step))
 
     def pin(self, step: int) -> None:
-        """Keep a saved step, whatever the policy says, until `unpin`."""
-        self._change(step, lambda entry: replace(entry, pinned=True))
+        """Keep a saved step, whatever the policy says, until `unpin`. Any reader may pin."""
+        self._set_pin(_step(step), pinned=True)
 
     def unpin(self, step: int) -> None:
-        self._change(step, lambda entry: replace(entry, pinned=False))
+        self._set_pin(_step(step), pinned=False)
+
+    def _set_pin(self, step: int, *, pinned: bool) -> None:
+        self._ready()
+        self._require_open()
+        if self._view.writer is not None:
+            self._view.writer.change(step, lambda entry: replace(entry, pinned=pinned))
+            return
+        runs.entry_at(self.directory, self._view.ledger().entries, step)
+        request = PinRequests(self._storage, self.directory).add(step, pinned=pinned)
+        try:
+            runs.entry_at(self.directory, self._view.ledger().entries, step)
+        except CheckpointNotFoundError:
+            if pinned:  # The trainer gave the step up before it could see the request.
+                self._storage.remove(request)
+                raise
 
     def delete(self, step: int) -> None:
         """Delete a step, even a pinned one. To go back in a run, delete all the later steps."""
-        self._change(step, lambda entry: None)
-        self._caught_up = False
-
-    def _change(self, step: int, edit: Callable[[Entry], Entry | None]) -> None:
         self._ready()
-        self._writer().change(_step(step), edit)
+        self._writer().change(_step(step), lambda entry: None)
+        self._caught_up = False
 
     def wait(self) -> None:
         """Return once any background save is durable, or raise its failure."""
         if self._background is not None:
             try:
-                self._background.wait()
+                with self._noting_failure():
+                    self._background.wait()
             except BaseException:
                 self._caught_up = False
                 raise
@@ -324,12 +365,14 @@ class CheckpointManager:
                         writer.close()
                     self._summarizer.flush()
         if self._preemption:
-            self._preemption.deliver()
+            self._preemption.deliver_last()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if is_failure(error):
+            self._preemption = None  # The error ends the program, and status 143 would hide it.
         self.close()
 
 

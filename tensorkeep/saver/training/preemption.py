@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
+import sys
 import threading
 from types import FrameType
 
@@ -18,6 +19,8 @@ class Preemption:
                 "save_on_sigterm off."
             )
         self.pending = False
+        #: Why the last save failed, if it did.
+        self.failure: str | None = None
         self._process: int | None = os.getpid()
         previous = signal.signal(signal.SIGTERM, self._note)
         self._previous = signal.SIG_DFL if previous is None else previous
@@ -39,8 +42,23 @@ class Preemption:
                 raise SystemExit(128 + signal.SIGTERM)
             self._previous(signal.SIGTERM, None)
 
+    def deliver_last(self) -> None:
+        """As `deliver` when no save will follow, but exit with status 1 after a failure."""
+        failure = self.failure
+        if not callable(self._previous) and is_failure(error := sys.exception()):
+            failure = failure or f"{type(error).__name__}: {error}"
+        if self.pending and failure:
+            self.pending = False
+            raise SystemExit(f"error: stopped by SIGTERM, with the last steps not saved. {failure}")
+        self.deliver()
+
     def close(self) -> None:
         self._process = None
         ours = signal.getsignal(signal.SIGTERM) == self._note
         if ours and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, self._previous)
+
+
+def is_failure(error: BaseException | None) -> bool:
+    """Tell whether an exception that ends the program gives an exit status other than 0."""
+    return bool(error.code) if isinstance(error, SystemExit) else error is not None

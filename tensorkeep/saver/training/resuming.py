@@ -5,11 +5,21 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import TypeVar
 
-from tensorkeep.errors import CheckpointNotFoundError, CheckpointWarning, CorruptCheckpointError
+from tensorkeep.errors import (
+    AmbiguousError,
+    CheckpointError,
+    CheckpointNotFoundError,
+    CheckpointWarning,
+    CorruptCheckpointError,
+    LaterReleaseError,
+    UnsupportedFormatError,
+)
 from tensorkeep.formats import ledger
+from tensorkeep.formats.finding import open_reader
 from tensorkeep.formats.ledger import Entry, Ledger
 from tensorkeep.formats.storage import PathLike, StorageOptions, storage_for
 from tensorkeep.saver.analysis.verification import verify
@@ -21,8 +31,10 @@ _T = TypeVar("_T")
 #: By step and time of saving, what is wrong with each checkpoint that was read, or None.
 Verdicts = dict[tuple[int, float], str | None]
 
-#: How often a reader begins again because a trainer has deleted what it was reading.
+#: How often a reader begins again because a trainer has deleted or replaced what it was reading.
 _ATTEMPTS = 20
+#: What verifying a damaged step can raise. A flipped bit may look like an unknown format.
+_DAMAGE = (CorruptCheckpointError, CheckpointNotFoundError, UnsupportedFormatError, AmbiguousError)
 
 
 def judged(entry: Entry, verdicts: Verdicts) -> Entry:
@@ -31,7 +43,7 @@ def judged(entry: Entry, verdicts: Verdicts) -> Entry:
 
 
 class Resumer:
-    """Only damage passes a checkpoint over. A failing disk or network, or a mismatch, is raised."""
+    """Passes over only damage. A later release's step, a failing disk or a mismatch is raised."""
 
     def __init__(
         self, directory: PathLike, options: StorageOptions, read_ledger: Callable[[], Ledger]
@@ -55,6 +67,41 @@ class Resumer:
     def verify(self, path: str) -> None:
         verify(path, storage_options=self._options)
 
+    def check_release(self) -> None:
+        """Raise if a later release wrote the newest step that opens. Only indexes are read."""
+        for entry in reversed(self._read_ledger().entries):
+            try:
+                if (entry.step, entry.time) not in self.verdicts:
+                    open_reader(self._address(entry), self._options).close()
+                elif self.verdicts[entry.step, entry.time] is not None:
+                    continue
+            except LaterReleaseError:
+                raise
+            except CheckpointError:
+                continue
+            return
+
+    def _version(self, entry: Entry) -> object:
+        """Return a value that changes when the step is saved again."""
+        index = ledger.index_file(self._storage, self._directory, entry)
+        with suppress(OSError), self._storage.open(index) as file:
+            return file.version()
+        return None
+
+    def _take_step(self, read: Callable[[str], _T], step: int) -> _T:
+        attempts = _ATTEMPTS
+        while True:
+            entry = entry_at(self._directory, self._read_ledger().entries, step)
+            version = self._version(entry)
+            try:
+                result = read(self._address(entry))
+            except _DAMAGE:
+                if self._version(entry) == version or not (attempts := attempts - 1):
+                    raise
+            else:
+                self.verdicts[entry.step, entry.time] = None
+                return result
+
     def latest(self) -> int | None:
         """Return the step that `take` would, or if none is good the highest. Each is read once."""
         entries, found = self._search(self.verify, trusting=True)
@@ -64,10 +111,7 @@ class Resumer:
         """Return what `read` makes of the path of `step`, or else of the newest that is whole."""
         directory = self._directory
         if step is not None:
-            entry = entry_at(directory, self._read_ledger().entries, step)
-            result = read(self._address(entry))
-            self.verdicts[entry.step, entry.time] = None
-            return result
+            return self._take_step(read, step)
         entries, found = self._search(read, trusting=False)
         if not entries:
             raise CheckpointNotFoundError(
@@ -92,7 +136,9 @@ class Resumer:
     def _search(
         self, read: Callable[[str], _T], *, trusting: bool
     ) -> tuple[tuple[Entry, ...], tuple[Entry, tuple[_T, ...]] | None]:
-        entries, attempts = self._read_ledger().entries, _ATTEMPTS
+        run = self._read_ledger()
+        ledger.warn_of_newer(self._storage, self._directory, run)
+        entries, attempts = run.entries, _ATTEMPTS
         waiting = list(entries)
         while waiting:
             entry = waiting.pop()
@@ -101,23 +147,40 @@ class Resumer:
                 continue
             if trusting and key in self.verdicts:
                 return entries, (entry, ())
+            version = self._version(entry)
             try:
                 result = read(self._address(entry))
-            except (CorruptCheckpointError, CheckpointNotFoundError) as error:
+            except LaterReleaseError:
+                raise
+            except _DAMAGE as error:
+                # The fault may lie in what the caller passed, such as a template.
+                cause = _cause(error) if read == self.verify else self._damage_of(entry)
                 now = self._read_ledger().entries
-                if any((each.step, each.time) == key for each in now):
-                    self.verdicts[key] = _cause(error)
+                if key in {(e.step, e.time) for e in now} and self._version(entry) == version:
+                    if cause is None:
+                        raise
+                    self.verdicts[key] = cause
                 elif attempts:
                     entries, waiting, attempts = now, list(now), attempts - 1
                 else:
-                    error.add_note("The trainer deletes checkpoints faster than they can be read.")
+                    error.add_note("The trainer replaces checkpoints faster than they can be read.")
                     raise
             else:
                 self.verdicts[key] = None
                 return entries, (entry, (result,))
         return entries, None
 
+    def _damage_of(self, entry: Entry) -> str | None:
+        try:
+            self.verify(self._address(entry))
+        except _DAMAGE as error:
+            return _cause(error)
+        return None
 
-def _cause(error: CorruptCheckpointError | CheckpointNotFoundError) -> str:
-    problem = error.problem if isinstance(error, CorruptCheckpointError) else "it is missing"
-    return f"{error.path}: {problem}"
+
+def _cause(error: CheckpointError) -> str:
+    if isinstance(error, CorruptCheckpointError):
+        return f"{error.path}: {error.problem}"
+    if isinstance(error, CheckpointNotFoundError):
+        return f"{error.path}: it is missing"
+    return f"{error.path}: it is no longer as it was written"

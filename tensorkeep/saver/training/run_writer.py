@@ -27,6 +27,7 @@ from tensorkeep.formats.ledger import Entry, Ledger
 from tensorkeep.formats.registry import get_format
 from tensorkeep.saver.retention import Retention
 from tensorkeep.saver.training import runs
+from tensorkeep.saver.training.pins import PinRequests
 from tensorkeep.saver.training.resuming import Verdicts, judged
 from tensorkeep.saver.transfer import Target, copy
 from tensorkeep.text import quoted
@@ -108,6 +109,15 @@ class RunWriter:
         ledger.write(self._storage, self._directory, run)
         self.ledger = run
 
+    def take_pins(self) -> Ledger:
+        """Copy into the ledger the pins that others have asked for."""
+        requests = PinRequests(self._storage, self._directory)
+        if (entries := requests.applied(self.ledger.entries)) != list(self.ledger.entries):
+            self._write(entries, self.ledger.unwanted)
+        with suppress(CheckpointError):  # Those that stay say what the ledger says.
+            requests.remove()
+        return self.ledger
+
     def _delete(self, unwanted: Sequence[Entry]) -> tuple[Entry, ...]:
         """Return those that could not be deleted. The ledger that gave them up must be durable."""
         left = []
@@ -135,8 +145,9 @@ class RunWriter:
         verdicts: Verdicts,
     ) -> None:
         """Add a step, or replace it, and note which of the others were found damaged."""
-        run = self._refresh()
+        self._refresh()
         self._clear_up()
+        run = self.take_pins()
         known = [judged(each, verdicts) for each in run.entries]
         listed = {each.step: each for each in runs.surveyed(self._storage, self._directory, known)}
         latest = max((step for step, each in listed.items() if not each.damaged), default=0)
@@ -168,26 +179,31 @@ class RunWriter:
         """List those of `entries` that `retention` keeps, and then delete the others."""
         self.ledger = replace(self._refresh(), policy=asdict(retention))
         decided = retention.decide(sorted(entries, key=lambda e: e.step), self.ledger.began)
-        self._settle(
-            [each for each, reasons in decided if reasons],
-            [each for each, reasons in decided if not reasons],
-        )
+        kept = [each for each, reasons in decided if reasons]
+        surplus = [each for each, reasons in decided if not reasons]
+        self._give_up(kept, surplus)
+        asked = PinRequests(self._storage, self._directory).applied(surplus) if surplus else []
+        if spared := [each for each in asked if each.pinned]:
+            self._give_up([*kept, *spared], [])
+        self._delete_unwanted()
 
-    def _settle(self, kept: list[Entry], dropped: list[Entry]) -> None:
+    def _give_up(self, kept: list[Entry], dropped: list[Entry]) -> None:
         steps = {each.step for each in kept}
-        earlier = (each for each in self.ledger.unwanted if each.step not in steps)
-        unwanted = (*earlier, *dropped)
-        self._write(kept, unwanted)
-        if (left := self._delete(unwanted)) != unwanted:
+        self._write(kept, [*(e for e in self.ledger.unwanted if e.step not in steps), *dropped])
+
+    def _delete_unwanted(self) -> None:
+        if (left := self._delete(self.ledger.unwanted)) != self.ledger.unwanted:
             with suppress(CheckpointError):  # The change stands, and the next tidies the ledger.
                 self._write(self._refresh().entries, left)
 
     def change(self, step: int, edit: Callable[[Entry], Entry | None]) -> None:
         """Replace a step's entry with what `edit` gives, or with None delete the step."""
-        entries = self._refresh().entries
+        self._refresh()
+        entries = self.take_pins().entries
         old = runs.entry_at(self._directory, entries, step)
         new, others = edit(old), [each for each in entries if each is not old]
-        self._settle(others if new is None else [*others, new], [old] if new is None else [])
+        self._give_up(others if new is None else [*others, new], [old] if new is None else [])
+        self._delete_unwanted()
 
     def close(self) -> None:
         with self._locks, suppress(CheckpointError):

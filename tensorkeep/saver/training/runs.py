@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 
 from tensorkeep.errors import (
@@ -11,6 +12,7 @@ from tensorkeep.errors import (
     CheckpointNotFoundError,
     CheckpointWarning,
     InvalidArgumentError,
+    StorageError,
 )
 from tensorkeep.formats import Storage, ledger
 from tensorkeep.formats.ledger import Entry, Ledger
@@ -19,6 +21,7 @@ from tensorkeep.formats.registry import get_format
 from tensorkeep.formats.state import STATE_FILE
 from tensorkeep.formats.storage import PathLike, StorageOptions, storage_for
 from tensorkeep.saver.retention import Retention
+from tensorkeep.saver.training.pins import PinRequests
 from tensorkeep.text import quoted
 
 
@@ -56,6 +59,10 @@ def checkpoints_of(
 
 
 def ledger_of(storage: Storage, directory: str) -> Ledger:
+    """Return a run's ledger, with the pins that its writer has yet to take."""
+    requests = None
+    with suppress(StorageError):  # Not everyone who can read may list.
+        requests = PinRequests(storage, directory)
     if (run := ledger.read_or_rebuild(storage, directory)) is None:
         unknown = "no CheckpointManager of tensorkeep's has saved here"
         problem = unknown if storage.kind(directory) else "it is absent"
@@ -64,7 +71,8 @@ def ledger_of(storage: Storage, directory: str) -> Ledger:
             "or use `inspect` for another program's.",
             path=directory,
         )
-    return run
+    ledger.warn_of_newer(storage, directory, run)
+    return replace(run, entries=tuple(requests.applied(run.entries))) if requests else run
 
 
 def require_directory(storage: Storage, directory: str) -> None:
