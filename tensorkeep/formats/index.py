@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from tensorkeep.tensors import TensorInfo
-from tensorkeep.tree import Skeleton, check_skeleton
+from tensorkeep.tree import Skeleton, check_skeleton, other_leaves
 
 _OPTIONAL = ("config", "attributes", "transient", "versions", "trained")
 
@@ -73,6 +73,10 @@ class Index:
     tree: tuple[Skeleton, ...] = ()
     metadata: Skeleton = None
     origin: Origin = field(default_factory=Origin)
+
+    def other_leaves(self) -> dict[str, Skeleton]:
+        """Return the leaves of the tree that are not tensors, by key."""
+        return {k: leaf for skeleton in self.tree for k, leaf in other_leaves(skeleton).items()}
 
     def notes(self) -> dict[str, Any]:
         """Return the metadata and the origin as JSON data, for a format to keep where it can."""

@@ -36,8 +36,6 @@ _KERAS_3_LISTS = {
     "_velocity_hats": "velocity_hat",
     "_average_gradients": "average_gradient",
 }
-#: The usual top-level keys of optimizer state in a tree.
-_TREE = re.compile(r"(optimizers?|optimizer_state(_dict)?|optimizer_weights|opt_state)(/|\Z)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,10 +89,6 @@ def _slot(name: str, shapes: Mapping[str, Shape]) -> State | None:
         if variable in shapes:
             return State(optimizer, slot, variable) if shapes[variable] == shapes[name] else None
     return None
-
-
-def is_in_optimizer_tree(key: str) -> bool:
-    return _TREE.match(key) is not None
 
 
 def optimizer_nodes(root: DraftNode) -> set[DraftNode]:

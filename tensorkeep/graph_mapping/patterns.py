@@ -10,8 +10,9 @@ _REGEX = "re:"
 
 
 class Pattern:
-    """Matches a whole text or a scope of it: `dense` matches `dense/kernel`, not `dense_1`.
+    """Matches a whole text or a scope of it: `dense` matches `dense/kernel` and `dense.weight`.
 
+    It does not match `dense_1`. With a slash or a dot at its end, only that may follow the scope.
     `*` stands for any text, slashes included. After the prefix `re:` comes a regular expression
     instead, which may match anywhere. Raises ValueError if it is malformed.
     """
@@ -20,36 +21,51 @@ class Pattern:
         self.text = text
         self._is_regex = text.startswith(_REGEX)
         if self._is_regex:
-            source = text.removeprefix(_REGEX)
+            sources = [text.removeprefix(_REGEX)]
         else:
-            source = "(.*?)".join(map(re.escape, _plain(text).split("*")))
-            source = rf"\A{source}(?=/|\Z)"
+            # People paste whole keys. The slash comes first so that a star takes in any dots.
+            plain = object_path(text)
+            scopes = [(plain.removesuffix("/"), r"/|\Z"), (plain.removesuffix("."), r"\.")]
+            sources = [
+                rf"\A{'(.*?)'.join(map(re.escape, scope.split('*')))}(?={end})"
+                for scope, end in scopes[: 1 if plain.endswith("/") else 2]
+            ]
         try:
-            self._regex = re.compile(source, re.DOTALL)
+            self._regexes = [re.compile(source, re.DOTALL) for source in sources]
         except re.error as error:
-            raise ValueError(f"{source!r} is not a regular expression ({error})") from error
+            raise ValueError(f"{sources[0]!r} is not a regular expression ({error})") from error
+
+    def _match(self, text: str) -> re.Match[str] | None:
+        return self._regexes[0].search(text) or self._regexes[-1].match(text)
 
     def matches(self, text: str) -> bool:
-        return self._regex.search(text) is not None
+        return self._match(text) is not None
+
+    def selects(self, key: str, path: str, name: str | None) -> bool:
+        """Tell whether this means a tensor, by its object path, its name or the whole of its key.
+
+        Only a pattern that selects nothing is tried on the scopes of keys too: Keras 3 stores a
+        model's weights under its optimizer's keys.
+        """
+        is_key = object_path(key) == object_path(self.text)
+        return is_key or self.matches(path) or bool(name and self.matches(name))
 
     def replace(self, text: str, replacement: str) -> str:
         """Replace what matches. Each `*` of `replacement` is what the same `*` here stood for."""
         if self._is_regex:
             try:
-                return self._regex.sub(replacement, text)
+                return self._regexes[0].sub(replacement, text)
             except (re.error, IndexError) as error:
                 raise ValueError(f"{replacement!r} is not a valid replacement ({error})") from error
-        first, *others = _plain(replacement).split("*")
-        if len(others) > self._regex.groups:
+        plain = object_path(replacement)
+        separator = plain[-1] if plain.endswith(("/", ".")) else ""
+        first, *others = plain.removesuffix(separator).split("*")
+        if len(others) > self._regexes[0].groups:
             raise ValueError(f"{replacement!r} has more stars than {self.text!r}")
-        match = self._regex.match(text)
-        if match is None:
+        if (match := self._match(text)) is None:
             return text
         start = first + "".join(a + b for a, b in zip(match.groups(), others, strict=False))
         rest = text[match.end() :]
-        return start + rest if start else rest.removeprefix("/")
-
-
-def _plain(text: str) -> str:
-    """People paste whole keys, and write scopes with a slash at the end."""
-    return object_path(text).removesuffix("/")
+        if not start:
+            return re.sub(r"\A(/|\.\.?)", "", rest)  # An object path doubles its dots.
+        return start + (separator + rest[1:] if separator and rest else rest)

@@ -5,13 +5,15 @@ Rules apply in order, each to the result of the last. One that matches nothing i
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, fields
 
 from tensorkeep import dtypes
 from tensorkeep.errors import CheckpointError, RuleError
-from tensorkeep.graph_mapping import drafts, expressions, optimizers, regrouping, values
+from tensorkeep.graph_mapping import drafts, expressions, optimizers, regrouping, roles, values
+from tensorkeep.graph_mapping.averages import averaged_copies
 from tensorkeep.graph_mapping.drafts import DraftNode
 from tensorkeep.graph_mapping.patterns import Pattern
 from tensorkeep.graph_mapping.table import Item, Table
@@ -56,6 +58,9 @@ class Rule(ABC):
 
 
 def apply_rules(table: Table, rules: Iterable[Rule], where: str) -> None:
+    rules = list(rules)
+    if any(isinstance(rule, Cast) for rule in rules[1:]):
+        _note_exact(table)
     for rule in rules:
         try:
             if isinstance(rule, Fill):  # These change nothing here, and there can be thousands.
@@ -76,9 +81,14 @@ def apply_rules(table: Table, rules: Iterable[Rule], where: str) -> None:
             ) from error
 
 
+def _note_exact(table: Table) -> None:
+    table.exact.update(item for item, purpose in roles.classify(table).items() if purpose.is_exact)
+
+
 def _no_match(table: Table, text: str) -> ValueError:
     labels = [*table.labels().values(), *filter(None, (item.name for item in table.items))]
-    scopes = {"/".join(each.split("/")[: text.count("/") + 1]) for each in labels}
+    steps = len(re.findall("[/.]", text.rstrip("/."))) + 1
+    scopes = {"".join(re.split("([/.])", each)[: 2 * steps - 1]) for each in labels}
     return ValueError(f"{text!r} matches nothing{nearest_hint(text, sorted(scopes))}")
 
 
@@ -155,16 +165,17 @@ class Reroot(Rule):
     path: str
 
     def _apply(self, table: Table) -> None:
-        scope = self.path.removesuffix("/") + "/"
+        path = self.path[:-1] if self.path.endswith(("/", ".")) else self.path
+        scopes = (f"{path}/", f"{path}.") if path == self.path else self.path
         node = table.root
-        for edge in drafts.split_path(scope[:-1]):
+        for edge in drafts.split_path(path):
             node = node and node.children.get(edge)
-        loose = [item for item in table.items if item.node is None and item.key.startswith(scope)]
+        loose = [item for item in table.items if item.node is None and item.key.startswith(scopes)]
         if not loose and not (node and node.children):
             raise _no_match(table, self.path)
         table.items = [item for item in table.items if item.node is not None] + loose
         for item in loose:
-            item.key = item.key.removeprefix(scope)
+            item.key = item.key[len(path) + 1 :]
         if table.root is not None:
             table.root = node or DraftNode()
             table.rewire()
@@ -209,7 +220,10 @@ class Reorder(Rule):
 
 @dataclass(frozen=True)
 class Cast(Rule):
-    """Cast what matches or, with no pattern, every floating-point tensor. It may only round."""
+    """Cast what matches or, with no pattern, every float but counters and settings.
+
+    It may only round.
+    """
 
     dtype: str
     match: str | Sequence[str] | None = None
@@ -218,7 +232,11 @@ class Cast(Rule):
         if self.dtype not in dtypes.ITEM_SIZES:
             raise ValueError(f"{self.dtype!r} is not one of {', '.join(dtypes.ITEM_SIZES)}")
         if self.match is None:
-            items = [i for i in table.items if i.value and dtypes.is_floating(i.value.info.dtype)]
+            _note_exact(table)
+            floats = [i for i in table.items if i.value and dtypes.is_floating(i.value.info.dtype)]
+            items = [item for item in floats if item not in table.exact]
+            if floats and not items:
+                return
         else:
             items = _matching(table, self.match)
         _transform(table, items, lambda i, v: values.cast(v, self.dtype, f"{self}: {i.key!r}"))
@@ -276,18 +294,10 @@ class StripOptimizer(Rule):
 
     def _apply(self, table: Table) -> None:
         before = len(table.items)
-        states = regrouping.loose_states(table)
-        table.remove(
-            item
-            for item in table.items
-            if item.node is None
-            and (
-                optimizers.is_in_optimizer_tree(item.key)
-                or (item in states and states[item][0].name != optimizers.AVERAGE)
-            )
-        )
+        state = [item for item, purpose in roles.classify(table).items() if purpose.of_optimizer]
         if table.root is not None:
             self._strip_graph(table, table.root)
+        table.remove(state)
         if len(table.items) == before:
             raise ValueError("there is no optimizer state that it recognises")
 
@@ -304,7 +314,6 @@ class StripOptimizer(Rule):
             node.children = {k: v for k, v in edges if not optimizers.is_own_state(node, k)}
             node.slots = {}
         table.rewire()
-        table.remove(i for i in table.items if i.node and i.owner and i.slot != optimizers.AVERAGE)
 
 
 @dataclass(frozen=True)
@@ -313,15 +322,17 @@ class UseEma(Rule):
 
     def _apply(self, table: Table) -> None:
         present = set(table.items)
-        averages = {
+        found: dict[Item, Item | None] = {
             i: i.owner
             for i in table.items
             if i.slot == optimizers.AVERAGE and i.owner and i.owner in present
         }
+        found = found or averaged_copies(table.labels(), roles.classify(table))
+        averages = {average: variable for average, variable in found.items() if variable}
         if not averages:
             raise ValueError("there are no moving averages that it recognises")
         if len(set(averages.values())) < len(averages):
             raise ValueError("some variables have several moving averages")
         for average, variable in averages.items():
             variable.value = average.value
-        table.remove(averages)
+        table.remove(found)

@@ -44,6 +44,8 @@ class Item:
     slot: str = ""
     #: What the tensor was when its side was described, before any rule.
     stored: TensorInfo | None = None
+    #: Whether it is a tensor of a pickled module that the module's state_dict would leave out.
+    is_transient: bool = False
 
     @property
     def name(self) -> str:
@@ -88,15 +90,19 @@ class Table:
         tensors: Mapping[str, TensorInfo],
         graph: ObjectGraph | None,
         others: Mapping[str, Skeleton],
+        transient: Iterable[str] = (),
     ) -> None:
         keys = [key for key in tensors if graph is None or key != GRAPH_KEY]
-        self.items = [Item(key, Stored(tensors[key], key)) for key in keys]
+        unsaved = set(transient)
+        self.items = [Item(k, Stored(tensors[k], k), is_transient=k in unsaved) for k in keys]
         self.root = None if graph is None else self._claim(graph)
         self.items += [Item(key, None, leaf) for key, leaf in others.items()]
         #: Whether the graph is no longer the stored one.
         self.rewired = False
         #: What `fill` rules have said of a template's keys.
         self.fills: dict[str, Recipe] = {}
+        #: The counters and settings that rules have met, which a new name does not disguise.
+        self.exact: set[Item] = set()
         self._spellings: dict[str, list[Item]] | None = None
 
     def _claim(self, graph: ObjectGraph) -> DraftNode:
@@ -152,14 +158,9 @@ class Table:
         return found[0]
 
     def matching(self, pattern: Pattern) -> list[Item]:
-        whole_key = {pattern.text, object_path(pattern.text)}
-        return [
-            item
-            for item, label in self.labels().items()
-            if pattern.matches(label)
-            or (item.name and pattern.matches(item.name))
-            or object_path(item.key) in whole_key
-        ]
+        labels = self.labels()
+        found = [item for item in self.items if pattern.selects(item.key, labels[item], item.name)]
+        return found or [item for item in self.items if pattern.matches(item.key)]
 
     def remove(self, items: Iterable[Item]) -> None:
         """Drop `items`. Slots in the graph cannot outlive their variables, and go too."""

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field, replace
 
 from tensorkeep.errors import Mismatch, RuleError
 from tensorkeep.graph_mapping.inference import exact, training, transfer, weights
-from tensorkeep.graph_mapping.inference.sides import Side, counters, is_bookkeeping
+from tensorkeep.graph_mapping.inference.sides import Side, counters
 from tensorkeep.graph_mapping.inference.training_state import STEP
 from tensorkeep.graph_mapping.inference.weights import Doubt
 from tensorkeep.graph_mapping.names import object_path
+from tensorkeep.graph_mapping.roles import is_optional
 from tensorkeep.graph_mapping.table import Item, Recipe
 from tensorkeep.graph_mapping.values import Stored, Value
 from tensorkeep.text import counted, nearest_hint, quoted
@@ -249,7 +250,7 @@ class _Mapper:
         for side, group in enumerate((spare, items if self._weights.pairs else [])):
             for item in group:
                 own = re.split("[/.]", _name(item))[-1]
-                if item.value and not is_bookkeeping(item) and not re.match(r"Variable|\d", own):
+                if item.value and not is_optional(item) and not re.match(r"Variable|\d", own):
                     found[own, item.value.info][side].append(item)
         for ours, theirs in found.values():
             if len(ours) == len(theirs) == 1:
@@ -350,7 +351,7 @@ class _Mapper:
         unused = [_name(item) for item in self._source.table.items if item not in used]
         for item in self._template.table.items:
             recipe = self._recipes.get(item)
-            if recipe is None and item not in self._doubts and is_bookkeeping(item):
+            if recipe is None and item not in self._doubts and is_optional(item):
                 recipe = Recipe((), _FRESH)
             if recipe is not None and not recipe.items and recipe.build is None:
                 result.kept[item.key] = recipe.reason
@@ -360,7 +361,7 @@ class _Mapper:
                 keys = tuple(each.key for each in recipe.items)
                 result.matches[item.key] = keys, self._text(recipe), recipe.reason
                 filled[item] = recipe
-            elif recipe is not None and is_bookkeeping(item):
+            elif recipe is not None and is_optional(item):
                 result.kept[item.key] = _FRESH
             else:
                 doubt = (

@@ -20,7 +20,7 @@ from tensorkeep.graph_mapping.table import Table
 from tensorkeep.graph_mapping.values import Stored, Value, stored_in
 from tensorkeep.saver.analysis.remains import open_remains
 from tensorkeep.saver.analysis.verification import damaged_keys
-from tensorkeep.saver.derived import DerivedReader, other_leaves, reader_of, table_of
+from tensorkeep.saver.derived import DerivedReader, reader_of, table_of
 from tensorkeep.saver.distributed.places import Place, Reopener
 from tensorkeep.saver.mapping import MapReport, plan_mapping
 from tensorkeep.saver.opened import read_graph
@@ -173,8 +173,10 @@ def _check_choice(name: str, value: object, choices: tuple[object, ...]) -> None
 def _without(reader: Reader, damaged: Mapping[str, str]) -> Reader:
     """Leave out the damaged tensors, and cut them out of the graph if that is whole."""
     graph = None if GRAPH_KEY in damaged else read_graph(reader)
-    table = Table(reader.tensors, graph, other_leaves(reader.index))
+    table = Table(reader.tensors, graph, reader.index.other_leaves())
     table.remove([item for item in table.items if item.key in damaged])
+    if graph is not None:
+        table.rewire()  # This also cuts out the variables that have no tensor.
     if not any(item.value for item in table.items):
         raise damage(
             reader.path, "every tensor is damaged, so there is nothing to salvage", damaged
@@ -189,7 +191,7 @@ def _report(
     if isinstance(result, DerivedReader) and result is not source:
         values = result.values
     used = {s.key for value in values.values() for s in stored_in(value) if s.side == "source"}
-    before, after = other_leaves(source.index), other_leaves(result.index)
+    before, after = source.index.other_leaves(), result.index.other_leaves()
     lost_leaves = [key for key in before if key not in after] if len(after) < len(before) else []
     unused = (*(k for k in source.tensors if k not in used and k != GRAPH_KEY), *lost_leaves)
     return ConvertReport(

@@ -90,12 +90,9 @@ class DerivedReader(Reader):
             scatter(values, item.region, [item])
 
 
-def other_leaves(index: Index) -> dict[str, tree.Skeleton]:
-    return {k: leaf for skeleton in index.tree for k, leaf in tree.other_leaves(skeleton).items()}
-
-
 def table_of(reader: Reader) -> Table:
-    return Table(reader.tensors, read_graph(reader), other_leaves(reader.index))
+    index = reader.index
+    return Table(index.tensors, read_graph(reader), index.other_leaves(), index.origin.transient)
 
 
 def reader_of(table: Table, readers: Mapping[Side, Reader]) -> DerivedReader:
@@ -114,7 +111,7 @@ def reader_of(table: Table, readers: Mapping[Side, Reader]) -> DerivedReader:
 
     # A tree keeps its form while its keys stay. Otherwise its leaves go into one flat dict.
     same_keys = (
-        values.keys() <= layout.tensors.keys() and others.keys() <= other_leaves(layout).keys()
+        values.keys() <= layout.tensors.keys() and others.keys() <= layout.other_leaves().keys()
     )
     same_keys &= all(v.info.itemsize or v.info == layout.tensors.get(k) for k, v in values.items())
     skeleton = tree.edited(layout.tree[0], values, others) if layout.tree and same_keys else ()

@@ -19,7 +19,7 @@ from tensorkeep.graph_mapping.rule_file import fill_rule
 from tensorkeep.graph_mapping.rules import apply_rules
 from tensorkeep.graph_mapping.template import fill_template
 from tensorkeep.graph_mapping.values import stored_in
-from tensorkeep.saver.derived import DerivedReader, other_leaves, reader_of, table_of
+from tensorkeep.saver.derived import DerivedReader, reader_of, table_of
 from tensorkeep.saver.rule_sources import rules_of
 from tensorkeep.tensors import GRAPH_KEY
 from tensorkeep.text import bullets, counted, printable, quoted
@@ -177,7 +177,7 @@ def plan_mapping(
         open={key: mismatch.message for key, mismatch in outcome.open.items()},
         candidates=outcome.candidates,
         kept=outcome.kept,
-        unused=tuple(k for k in (*source.tensors, *other_leaves(source.index)) if k not in used),
+        unused=tuple(k for k in (*source.tensors, *source.index.other_leaves()) if k not in used),
         warnings=tuple(outcome.warnings),
     )
     mapped = Mapped(reader, report, outcome.open)

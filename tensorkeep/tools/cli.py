@@ -14,7 +14,7 @@ import time
 import click
 
 import tensorkeep as tk
-from tensorkeep.tools import comparing, converting, inspecting, runs, sessions
+from tensorkeep.tools import comparing, converting, inspecting, runs, sessions, verifying
 
 #: For this long after a signal, another is ignored: it would cut the cleaning up short.
 _CLEANING_SECONDS = 5
@@ -33,7 +33,11 @@ def _show_completion(context: click.Context, _: click.Parameter, shell: str | No
 
 
 @click.group(
-    commands=[c for m in (inspecting, comparing, converting, runs, sessions) for c in m.COMMANDS],
+    commands=[
+        command
+        for module in (inspecting, verifying, comparing, converting, runs, sessions)
+        for command in module.COMMANDS
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(tk.__version__, message="tensorkeep %(version)s")

@@ -1,4 +1,4 @@
-"""The commands that look into one checkpoint."""
+"""The command that shows what one checkpoint holds."""
 
 import os
 import sys
@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 import tensorkeep as tk
-from tensorkeep.text import counted, quoted, tensors_and_size
+from tensorkeep.text import tensors_and_size
 from tensorkeep.tools import options
 from tensorkeep.tools.progress import progress_bar
 from tensorkeep.tools.reporting import reporting
@@ -185,44 +185,4 @@ def _print_values(
     )
 
 
-@click.command()
-@click.argument("path")
-@options.as_json
-@options.storage
-def verify(path: str, as_json: bool, storage: options.Storage) -> None:
-    """Read a whole checkpoint, and name every damaged tensor and file.
-
-    It checks every checksum, and the object graph against the tensors.
-
-    Example: tensorkeep verify out/model
-    """
-    from tensorkeep.saver.analysis.verification import damage_error, findings
-
-    with reporting():
-        try:
-            with progress_bar("Verifying") as progress:
-                report = tk.verify(path, raises=False, progress=progress, storage_options=storage)
-        except tk.CorruptCheckpointError as error:
-            if as_json:  # Not even its index can be read.
-                damage = [each.to_json() for each in findings([error])]
-                print_json({"path": path, "ok": False, "damage": damage})
-            raise
-        if as_json:
-            print_json(report.to_json())
-        if report.damage:
-            raise damage_error(report.path, report.damage)
-    if as_json:
-        return
-    amount = tensors_and_size(report.tensor_count, report.nbytes)
-    verdict = "is whole" if report.checksummed else "can be read"
-    lines = [f"OK: {report.path} ({report.format}) {verdict}: {amount}."]
-    if not report.checksummed:
-        lines += ["It has no checksums for its values, so damage to them cannot be ruled out."]
-    if outside := report.outside_graph:
-        lines += [
-            f"Its object graph leaves out {counted(len(outside), 'tensor')}: {quoted(outside)}."
-        ]
-    print_lines(part for line in lines for part in Screen.current().wrapped(line))
-
-
-COMMANDS = [inspect, verify]
+COMMANDS = [inspect]

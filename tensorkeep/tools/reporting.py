@@ -9,11 +9,19 @@ import tensorkeep as tk
 
 
 @contextmanager
-def reporting() -> Iterator[None]:
+def reporting() -> Iterator[set[str]]:
+    """Give the warnings that have been shown, none of which is shown twice."""
+    shown = set[str]()
+
+    def show(message: object, *_: object, **__: object) -> None:
+        if str(message) not in shown:
+            shown.add(str(message))
+            print(f"warning: {message}", file=sys.stderr)
+
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
+        warnings.showwarning = show
         try:
-            yield
+            yield shown
         except tk.CheckpointError as error:
             print(f"error: {error}", file=sys.stderr)
             sys.exit(1)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from tensorkeep import dtypes
@@ -11,15 +10,9 @@ from tensorkeep.graph_mapping.graph import VARIABLE_SUFFIX
 from tensorkeep.graph_mapping.inference import layers, training_state
 from tensorkeep.graph_mapping.inference.conventions import Conventions, Readings
 from tensorkeep.graph_mapping.inference.evidence import Evidence
-from tensorkeep.graph_mapping.names import object_path
+from tensorkeep.graph_mapping.roles import is_optional
 from tensorkeep.graph_mapping.table import Item, Recipe, Table
 
-#: State that a new model may as well begin afresh, known by the end of its path or name.
-_BOOKKEEPING = re.compile(
-    r"(\A|[/.])(save_counter|num_batches_tracked|_?learning_rate|lr|OBJECT_CONFIG_JSON"
-    r"|seed_generator_state|_state_var|StateVar|rng_state|position_ids|rngs/.*(count|key)(/value)?"
-    r"|_?seed_generator(_\d+)?/(state|vars/0)|_?(compile_)?metrics/.*|_loss_tracker/.*)\Z"
-)
 #: How the keys of a norm's mean and of its count end, and what is counted.
 _COUNTS = (
     ("running_mean", "num_batches_tracked", "batches"),
@@ -27,10 +20,6 @@ _COUNTS = (
     (f"/mean{VARIABLE_SUFFIX}", f"/count{VARIABLE_SUFFIX}", "samples"),
     ("vars/0", "vars/2", "samples"),
 )
-
-
-def is_bookkeeping(item: Item) -> bool:
-    return any(map(_BOOKKEEPING.search, (object_path(item.key), item.name)))
 
 
 def counters(
@@ -70,7 +59,7 @@ class Side:
         return layers.layers_of(weights, self.table, self.evidence)
 
     def is_weight(self, item: Item) -> bool:
-        if item.value is None or item.owner or item in self.state or is_bookkeeping(item):
+        if item.value is None or item.owner or item in self.state or is_optional(item):
             return False
         return dtypes.is_floating(item.value.info.dtype) and bool(item.value.info.shape)
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from tensorkeep.graph_mapping import drafts, optimizers
+from tensorkeep.graph_mapping import drafts, optimizers, roles
 from tensorkeep.graph_mapping.inference.evidence import KERAS_3_KEY, Evidence
 from tensorkeep.graph_mapping.table import Item, Table
 
@@ -24,9 +24,6 @@ _SLOT_NAMES = {
     "sgd": {"m": "momentum"},
     "rmsprop": {"velocity": "rms", "average_gradient": "mg"},
 }
-_TREE = re.compile(
-    r"(.*?/)?(optim(izer)?s?(_[a-zA-Z0-9]|_state(s|_dict)?|_weights)?|opt_state|opt)(?=/)"
-)
 
 
 @dataclass(eq=False)
@@ -115,20 +112,21 @@ def _by_name(table: Table, evidence: Evidence) -> Iterator[Optimizer]:
         names[name] = item
     shapes = {name: item.value.info.shape for name, item in names.items() if item.value}
     states = optimizers.states_by_name(shapes)
+    scopes = roles.scopes_of(table)
     found: dict[str, Optimizer] = defaultdict(Optimizer)
     for name, item in names.items():
-        state, tree = states.get(name), _TREE.match(item.key)
+        state, tree = states.get(name), scopes.get(item)
         numbered = KERAS_3_KEY.fullmatch(item.key)
         if state is None and tree is None:
             continue
-        optimizer = found[tree[0] if tree else state.optimizer if state else ""]
+        optimizer = found[tree if tree is not None else state.optimizer if state else ""]
         if state is not None:
             optimizer.add(item, state.name, names.get(state.variable or ""))
             optimizer.learn_name(state.optimizer if not name.startswith(_UNNAMED) else "")
-        elif numbered and tree and numbered[1] == tree[0]:
+        elif numbered and tree and numbered[1] == tree:
             optimizer.add(item, {"0": STEP, "1": "learning_rate"}.get(numbered[2], ""), None)
             if not re.search(r'"use_ema": ?true', evidence.config):  # Averages look like slots.
-                optimizer.learn_name(evidence.layer_names.get(tree[0], ""))
+                optimizer.learn_name(evidence.layer_names.get(tree, ""))
             optimizer.is_numbered = True
         else:
             optimizer.add(item, "", None)

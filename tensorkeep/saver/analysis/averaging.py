@@ -28,10 +28,12 @@ from tensorkeep.formats import Reader
 from tensorkeep.formats.finding import exactly_at, open_reader, resolved_state
 from tensorkeep.formats.state import STATE_FILE
 from tensorkeep.formats.storage import PathLike, StorageOptions, storage_for
+from tensorkeep.graph_mapping import roles
 from tensorkeep.graph_mapping.names import object_path
 from tensorkeep.saver.analysis.arithmetic import is_exact, runs
 from tensorkeep.saver.analysis.inspection import plain_values
 from tensorkeep.saver.analysis.lockstep import LockstepReader
+from tensorkeep.saver.derived import table_of
 from tensorkeep.saver.training.runs import checkpoints_of
 from tensorkeep.saver.transfer import Target, announce, copy, write_options
 from tensorkeep.text import bullets, counted, quoted
@@ -87,9 +89,9 @@ def average(
     """Write the mean of `sources` or, with `last`, of that many of one run's checkpoints.
 
     `weights` has a number for each, and is scaled to add up to 1. Floating-point and complex
-    tensors are summed in higher precision and rounded once. Everything else is the newest's: the
-    one with the highest stored step, or else the highest number in its path, or else the last.
-    A failure changes nothing.
+    tensors are summed in higher precision and rounded once. Counters and all else are the newest's:
+    the one with the highest stored step, or else the highest number in its path, or else the
+    last. A failure changes nothing.
     """
     paths = _paths(sources, last, storage_options)
     options = write_options(overwrite, compression, max_shard_size)
@@ -220,12 +222,15 @@ def _counters(reader: Reader) -> Iterator[tuple[str, int]]:
 
 
 def _averaged_keys(reader: Reader) -> dict[str, None]:
-    """A lookup table's values are left alone: they are in the order of its keys, which varies."""
+    """Counters are left alone. So are a lookup table's values, whose order follows its keys."""
+    purposes = roles.classify(table_of(reader))
+    counters = {item.key for item, purpose in purposes.items() if purpose.role == "counter"}
     return {
         key: None
         for key, info in reader.tensors.items()
         if info.itemsize is not None
         and not is_exact(info.dtype)
+        and key not in counters
         and not (key.endswith("-values") and f"{key[:-7]}-keys" in reader.tensors)
     }
 

@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 
 #: What saving by object adds to a model.
 _OF_OBJECTS = re.compile(r"save_counter|.*/\.ATTRIBUTES/OBJECT_CONFIG_JSON", re.DOTALL)
-_OF_FRAMEWORKS = re.compile(r"num_batches_tracked\Z|(\A|/)(seed_generator|keras_api/metrics)/")
 _ONE_SIDED = "bookkeeping that only one of them has"
 
 
@@ -133,9 +132,9 @@ def _by_mapper(old: Side, new: Side, rules: Rules | None, found: Counterparts) -
         if key not in new.entries or not all(each in old.entries for each in match.sources):
             continue  # A leaf that is not a tensor.
         # Adam's beta1_power can be worked out from a count of steps, but not to the last bit.
-        if "_power" in key and _is_frameworks_own(new.entries[key]) and not _is_copy(mapped, key):
+        if "_power" in key and new.entries[key].is_bookkeeping and not _is_copy(mapped, key):
             continue
-        if _is_frameworks_own(new.entries[key]) or not settled.intersection(match.sources):
+        if new.entries[key].is_bookkeeping or not settled.intersection(match.sources):
             found.pairs.setdefault(key, Pair(mapped.reader, key, match.sources))
     if rules is None and any(each.kind == "ambiguous" for each in mapped.mismatches.values()):
         _pair_backwards(old, new, found)
@@ -166,7 +165,7 @@ def _list_the_rest(old: Side, new: Side, found: Counterparts, doubted: set[str])
     repeats = [k for k in found.removed if any(o in taken for o in old.entries[k].tied_to)]
     found.ignored |= dict.fromkeys(repeats, "tied to a tensor that was compared")
     for side, keys in ((old, found.removed), (new, found.added)):
-        own = [key for key in keys if _is_frameworks_own(side.entries[key])]
+        own = [key for key in keys if side.entries[key].is_bookkeeping]
         found.ignored |= dict.fromkeys(own, _ONE_SIDED)
 
 
@@ -181,12 +180,6 @@ def _pair_backwards(old: Side, new: Side, found: Counterparts) -> None:
     for key, match in mapped.report.matches.items():
         if key in old.entries and key not in used and _is_copy(mapped, key):
             found.pairs.setdefault(match.sources[0], _stored(old, key))
-
-
-def _is_frameworks_own(entry: Entry) -> bool:
-    """Each framework keeps other counters and settings for the same model and optimizer."""
-    is_setting = entry.role == "optimizer" and not entry.info.shape and not entry.slot_of
-    return is_setting or _OF_FRAMEWORKS.search(entry.path) is not None
 
 
 def _mapped(old: Side, new: Side, rules: Rules | None) -> Mapped:

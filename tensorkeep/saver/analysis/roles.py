@@ -1,6 +1,6 @@
-"""Tell a checkpoint's weights from its optimizer state, averages and bookkeeping, and find ties.
+"""Describe each tensor of a checkpoint for `inspect` and `diff`: its role, its path and its ties.
 
-Only the index and the object graph are used. Outside a graph, the usual names are all there is.
+Only the index and the object graph are used.
 """
 
 from __future__ import annotations
@@ -8,14 +8,12 @@ from __future__ import annotations
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from tensorkeep import dtypes
 from tensorkeep.formats import Index
-from tensorkeep.graph_mapping import ObjectGraph, drafts, optimizers, regrouping
-from tensorkeep.graph_mapping.drafts import VARIABLE, DraftNode
+from tensorkeep.graph_mapping import ObjectGraph, drafts, optimizers, roles
 from tensorkeep.graph_mapping.table import Item, Table
 from tensorkeep.tensors import TensorInfo
 
@@ -24,23 +22,6 @@ ROLES: tuple[Role, ...] = ("weights", "optimizer", "averages", "tied", "other")
 #: Listing a whole group for each of its members would be quadratic.
 _MOST_TIES = 64
 
-_OPTIMIZER = re.compile(
-    r"(\A|[/.])(\w+_)?(optimizers?|optim|opt_states?|optimizer_\w+)[/.]"
-    r"|(\A|/)state/[^/]+/(exp_avg|exp_avg_sq|max_exp_avg_sq|exp_inf|momentum_buffer|square_avg)\Z"
-    r"|(\A|/)state/\d+/(step|sum|acc_delta|grad_avg|ax|eta|mu|mu_product|prev|step_size)\Z"
-)
-#: Optax keeps these beside a `count`, in a scope that may be called anything.
-_OPTAX = re.compile(r"((?:.*?/)??)(?:count\Z|(mu|nu)(?:/|\Z))", re.DOTALL)
-_AVERAGE = r"(?:ema|swa)(?:_\w+)?|\w+_(?:ema|swa)|averaged?_(?:model|params)|shadow_params"
-#: Deeper in a model, a scope called ema is more likely a layer.
-_AVERAGES = re.compile(rf"(?:[^/.]+[/.])?(?:{_AVERAGE})[/.]|.*/ExponentialMovingAverage\Z")
-_AVERAGES_OF_OPTIMIZER = re.compile(rf"[/.](?:{_AVERAGE}|{optimizers.AVERAGE})[/.]")
-_BOOKKEEPING = re.compile(
-    r"(\A|[/.])(save_counter|(global_|training_)?step|epoch|num_batches_tracked|_state_var|rngs?"
-    r"|\w*rng_state|seed_generator_state)(:0)?\Z"
-    r"|(\A|/)(seed_generator|keras_api/metrics|_?metrics)/",
-    re.IGNORECASE,
-)
 #: Keras lists every layer and variable again under edges like these, which tie nothing.
 _LISTING = re.compile(r"(\A|/)(_[^/]*|[^/]*(variables|weights|losses)|layers|metrics)(/\d+)*\Z")
 
@@ -60,72 +41,41 @@ class Entry:
     slot_of: str | None = None
     #: The other keys or object paths that are the same variable.
     tied_to: tuple[str, ...] = ()
+    #: Whether frameworks differ in keeping it for the same model and optimizer.
+    is_bookkeeping: bool = False
 
 
 def describe(index: Index, graph: ObjectGraph | None) -> dict[str, Entry]:
     """Return every tensor's entry, in stored order."""
-    table = Table(index.tensors, graph, {})
-    regrouping.link_slots(table)
-    labels = table.labels()
-    states = _optimizer_items(table)
+    table = Table(index.tensors, graph, index.other_leaves(), index.origin.transient)
+    purposes, labels = roles.classify(table), table.labels()
     ties = _graph_ties(table, labels)
     repeats = set[str]()
     for group in index.origin.ties:
         ties |= {key: tuple(other for other in group[:_MOST_TIES] if other != key) for key in group}
         repeats.update([key for key in group if key in index.tensors][1:])
     entries = {key: Entry(key=key, info=info, path=key) for key, info in index.tensors.items()}
-    for item in table.items:
-        info = index.tensors[item.key]
-        role = _role(item, labels[item], info, states)
+    for item in (item for item in table.items if item.value):
+        purpose = purposes[item]
         entries[item.key] = Entry(
             key=item.key,
-            info=info,
+            info=index.tensors[item.key],
             path=labels[item],
             name=item.name or None,
-            role="tied" if item.key in repeats else role,
+            role="tied" if item.key in repeats else _shown_role(purpose),
             slot_of=item.owner.key if item.owner else None,
             tied_to=ties.get(item.key, ()),
+            is_bookkeeping=roles.is_optional(item) or (purpose.of_optimizer and purpose.is_exact),
         )
     return entries
 
 
-def _role(item: Item, path: str, info: TensorInfo, states: Container[Item]) -> Role:
-    if info.itemsize is None or item.attribute != VARIABLE:
-        return "other"
-    if item.owner is not None:
-        return "averages" if item.slot == optimizers.AVERAGE else "optimizer"
-    if item in states:
-        return "averages" if _AVERAGES_OF_OPTIMIZER.search(path) else "optimizer"
-    is_real = dtypes.is_floating(info.dtype) or "complex" in info.dtype
-    if _BOOKKEEPING.search(path) or not (is_real or info.shape):
-        return "other"
-    return "averages" if _AVERAGES.match(path) else "weights"
-
-
-def _optimizer_items(table: Table) -> set[Item]:
-    loose = [item for item in table.items if item.node is None]
-    found = set(regrouping.loose_states(table))
-    found.update(i for i in loose if optimizers.is_in_optimizer_tree(i.key))
-    found.update(i for i in loose if _OPTIMIZER.search(i.key))
-    optax = {item: match for item in loose if (match := _OPTAX.match(item.key))}
-    with_count, with_moments = (
-        {match[1] for match in optax.values() if bool(match[2]) is moment}
-        for moment in (False, True)
-    )
-    scopes = with_count & with_moments
-    found.update(item for item, match in optax.items() if match[1] in scopes)
-    if table.root is not None:
-        holders = optimizers.optimizer_nodes(table.root)
-        state, weights = set[DraftNode](), set(drafts.edge_paths(table.root, holders))
-        for holder in holders:
-            # Saved without its model, a Keras 3 optimizer holds the only path to the weights.
-            listed = holder.children.get("_trainable_variables", DraftNode())
-            weights.update(listed.children.values())
-            for edge, child in holder.children.items():
-                if optimizers.is_own_state(holder, edge):
-                    state.update(drafts.edge_paths(child, weights))
-        found.update(i for i in table.items if i.node in state and i.node not in weights)
-    return found
+def _shown_role(purpose: roles.Purpose) -> Role:
+    if purpose.role == "average":
+        return "averages"
+    if purpose.of_optimizer:
+        return "optimizer"
+    return "weights" if purpose.role == "weight" else "other"
 
 
 def _graph_ties(table: Table, labels: Mapping[Item, str]) -> dict[str, tuple[str, ...]]:

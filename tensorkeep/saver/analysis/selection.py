@@ -13,46 +13,47 @@ Patterns = str | Iterable[str] | None
 
 
 class Selection:
-    """A pattern may fit a key, an object path or a name. A scope ends at a slash or a dot."""
+    """Chooses tensors by their roles, and by patterns as a rule does."""
 
     def __init__(self, include: Patterns, exclude: Patterns, role: Role | Iterable[Role] | None):
-        self._include = {text: _forms(text) for text in _listed(include)}
-        self._exclude = [form for text in _listed(exclude) for form in _forms(text)]
+        try:
+            self._include = list(map(Pattern, _listed(include)))
+            self._exclude = list(map(Pattern, _listed(exclude)))
+        except ValueError as error:
+            raise InvalidArgumentError(f"{error}. Mend the pattern.") from error
+        self._by_key: set[Pattern] = set()
         self._roles = _listed(role) or ROLES
         if not set(self._roles) <= set(ROLES):
             raise InvalidArgumentError(f"role is {role!r}, and must be among {quoted(ROLES)}.")
 
     def check(self, entries: Sequence[Entry], where: str) -> None:
         """Refuse an `include` that matches nothing, which would look like a clean result."""
-        for text, forms in self._include.items():
-            if not _fits(forms, entries):
-                hint = nearest_hint(text, {t for e in entries for t in (e.path, e.name) if t})
+        self._by_key = {p for p in self._include + self._exclude if not self._fits([p], entries)}
+        for pattern in self._include:
+            if not self._fits([pattern], entries):
+                known = {text for e in entries for text in (e.path, e.name) if text}
+                hint = nearest_hint(pattern.text, known)
                 raise InvalidArgumentError(
-                    f"{where}: {text!r} matches no key, scope or name{hint}. "
+                    f"{where}: {pattern.text!r} matches no key, scope or name{hint}. "
                     "To match a part of one, put * around it.",
                     path=where,
                 )
+
+    def _fits(self, patterns: Sequence[Pattern], entries: Sequence[Entry]) -> bool:
+        return any(
+            p.matches(e.key) if p in self._by_key else p.selects(e.key, e.path, e.name)
+            for p in patterns
+            for e in entries
+        )
 
     def takes(self, *entries: Entry) -> bool:
         """Judge one tensor, which has several entries where checkpoints call it differently."""
         return (
             any(entry.role in self._roles for entry in entries)
-            and not _fits(self._exclude, entries)
-            and (not self._include or any(_fits(f, entries) for f in self._include.values()))
+            and not self._fits(self._exclude, entries)
+            and (not self._include or self._fits(self._include, entries))
         )
 
 
 def _listed(texts: Patterns) -> Sequence[str]:
     return [texts] if isinstance(texts, str) else list(texts or ())
-
-
-def _forms(text: str) -> list[Pattern]:
-    try:
-        dotted = [] if text.startswith("re:") else [Pattern(f"{text.removesuffix('.')}.*")]
-        return [Pattern(text), *dotted]
-    except ValueError as error:
-        raise InvalidArgumentError(f"{error}. Mend the pattern.") from error
-
-
-def _fits(forms: Sequence[Pattern], entries: Sequence[Entry]) -> bool:
-    return any(f.matches(t) for f in forms for e in entries for t in (e.key, e.path, e.name) if t)

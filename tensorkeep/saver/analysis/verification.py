@@ -9,18 +9,21 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from tensorkeep.errors import CorruptCheckpointError
+from tensorkeep.errors import CheckpointError, CorruptCheckpointError
 from tensorkeep.executor import Executor, Progress, Task
 from tensorkeep.formats import Reader
 from tensorkeep.formats.reader import DAMAGE_ADVICE, damage, describe_damage
-from tensorkeep.formats.storage import PathLike, StorageOptions
+from tensorkeep.formats.state import STATE_FILE
+from tensorkeep.formats.storage import PathLike, Storage, StorageOptions, storage_for
+from tensorkeep.formats.walking import Contents, contents_of
 from tensorkeep.graph_mapping.drafts import VARIABLE
 from tensorkeep.graph_mapping.table import Table
 from tensorkeep.saver.analysis.remains import open_remains
 from tensorkeep.saver.analysis.scanning import Scan
+from tensorkeep.saver.distributed.places import address_of
 from tensorkeep.saver.opened import read_graph
 from tensorkeep.tensors import GRAPH_KEY
-from tensorkeep.text import bullets
+from tensorkeep.text import bullets, counted, quoted
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +52,10 @@ class VerifyReport:
     damage: tuple[Damage, ...] = ()
     #: Tensors that the object graph does not mention, so that a restore by object passes them by.
     outside_graph: tuple[str, ...] = ()
+    #: Sentences on what was not checked, such as the other steps of a run.
+    unchecked: tuple[str, ...] = ()
+    #: Whether any tensor can still be read, so that `skip_damaged` has something to save.
+    is_salvageable: bool = True
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -60,6 +67,7 @@ class VerifyReport:
             "checksummed": self.checksummed,
             "damage": [each.to_json() for each in self.damage],
             "outside_graph": list(self.outside_graph),
+            "unchecked": list(self.unchecked),
         }
 
 
@@ -73,7 +81,8 @@ def verify(
     """Check every checksum, and the object graph against the tensors, in bounded memory.
 
     Damage raises one `CorruptCheckpointError` that names all of it. With `raises=False` it is in
-    the report instead, unless the checkpoint cannot even be opened.
+    the report instead, unless the checkpoint cannot even be opened. A run or a folder stands for
+    the one checkpoint that `load` would take, and the report's `unchecked` names the rest.
     """
     outside: list[str] = []
     with ExitStack() as stack:
@@ -90,28 +99,80 @@ def verify(
         checksummed=reader.checksummed,
         damage=findings(lost + scan.errors),
         outside_graph=tuple(outside),
+        is_salvageable=bool(reader.tensors.keys() - {GRAPH_KEY, *scan.unreadable}),
+        unchecked=(*reader.notices, *_unchecked(*storage_for(path, storage_options), reader)),
     )
     if report.damage and raises:
-        raise damage_error(report.path, report.damage)
+        raise report_error(report)
     return report
+
+
+def verify_all(
+    path: PathLike, *, progress: Progress | None = None, storage_options: StorageOptions = None
+) -> tuple[dict[str, VerifyReport | CheckpointError], list[str]]:
+    """Verify every checkpoint in a folder and beneath it.
+
+    Returns what was found of each by its path, and the paths that belong to no whole checkpoint.
+    """
+    storage, text = storage_for(path, storage_options)
+    is_folder = storage.kind(text) == "directory"
+    contents = contents_of(storage, text) if is_folder else Contents()
+    results: dict[str, VerifyReport | CheckpointError] = dict(contents.failures)
+    for each in contents.checkpoints or [text] * (not results):
+        try:
+            results[each] = verify(
+                address_of(storage, each, path) if storage.remote else each,
+                raises=False,
+                progress=progress,
+                storage_options=storage_options,
+            )
+        except CheckpointError as error:
+            results[each] = error
+    failed = {at for at, r in results.items() if isinstance(r, CheckpointError) or r.damage}
+    if failed & set(contents.checkpoints):  # A trainer may have deleted some meanwhile.
+        gone = set(contents.checkpoints) - set(contents_of(storage, text).checkpoints)
+        results = {at: result for at, result in results.items() if at not in failed & gone}
+    return results, contents.others
+
+
+def _unchecked(storage: Storage, given: str, reader: Reader) -> Iterator[str]:
+    """Name what lies in the folder that was given, or beside the checkpoint, and was not read."""
+    own = storage.canonical(reader.path)
+    if reader.format == "saved-model":
+        yield "Only its variables were checked, and not saved_model.pb or its assets."
+    elif reader.format in ("tf-bundle", "tf-v1") and storage.kind(f"{reader.path}.meta"):
+        yield f"Its graph, {reader.path}.meta, was not checked."
+    if os.path.basename(given) == STATE_FILE and storage.kind(given) == "file":
+        given = os.path.dirname(given) or os.curdir
+    if storage.kind(given) != "directory" or storage.canonical(given) == own:
+        return
+    contents = contents_of(storage, given)
+    if others := [each for each in contents.checkpoints if storage.canonical(each) != own]:
+        names = quoted(os.path.relpath(each, given) for each in others)
+        yield (
+            f"{counted(len(others), 'other checkpoint')} in {given} went unchecked: {names}. "
+            "`tensorkeep verify --all` checks every one."
+        )
+    if reader.format == "orbax":
+        yield "Orbax's JSON items and the step's own metadata were not checked."
 
 
 def damaged_keys(reader: Reader, executor: Executor) -> dict[str, str]:
     """Read every tensor, and return the problem of each that cannot be had, in stored order.
 
-    An object graph that does not parse counts too.
+    An object graph that does not parse counts too, and so do its variables that have no tensor.
     """
     scan = Scan(reader)
     scan.read(reader.tensors, executor)
     errors = scan.unreadable
     if GRAPH_KEY not in errors:
         try:
-            read_graph(reader)
+            _check_graph(reader, [])
         except CorruptCheckpointError as error:
-            errors[GRAPH_KEY] = error
+            errors |= dict.fromkeys(error.keys or [GRAPH_KEY], error)
     return {
         key: f"{os.path.basename(errors[key].path or reader.path)}: {errors[key].problem}"
-        for key in reader.tensors
+        for key in (*reader.tensors, *errors)
         if key in errors
     }
 
@@ -136,7 +197,16 @@ def findings(errors: Iterable[CorruptCheckpointError]) -> tuple[Damage, ...]:
     return tuple(Damage(*each, tuple(sorted(found[each]))) for each in sorted(found))
 
 
-def damage_error(path: str, found: tuple[Damage, ...]) -> CorruptCheckpointError:
+def report_error(report: VerifyReport) -> CorruptCheckpointError:
+    """Return the error for a report that has damage."""
+    return damage_error(report.path, report.damage, is_salvageable=report.is_salvageable)
+
+
+def damage_error(
+    path: str, found: tuple[Damage, ...], *, is_salvageable: bool = True
+) -> CorruptCheckpointError:
+    salvage = " Failing that, `convert --skip-damaged` saves the tensors that can still be read."
+
     def lines() -> Iterator[str]:
         for each in found:
             if len(each.keys) < 2:
@@ -146,8 +216,7 @@ def damage_error(path: str, found: tuple[Damage, ...]) -> CorruptCheckpointError
                 yield from (f"  {key!r}" for key in each.keys)
 
     return CorruptCheckpointError(
-        f"{path} is damaged:{bullets(lines())}{DAMAGE_ADVICE} Failing that, "
-        "`convert --skip-damaged` saves the tensors that can still be read.",
+        f"{path} is damaged:{bullets(lines())}{DAMAGE_ADVICE}{salvage * is_salvageable}",
         path=found[0].file,
         keys=sorted({key for each in found for key in each.keys}),
         problem=found[0].problem,

@@ -32,6 +32,16 @@ class Place:
         return Place(os.fsdecode(self.path), self.options and dict(self.options), self.local)
 
 
+def address_of(storage: Storage, path: str, given: PathLike) -> str:
+    """Spell a path under `given` so that it opens from anywhere, with any secrets of that URL."""
+    if not storage.remote:
+        return storage.absolute(path)
+    from tensorkeep.formats.remote.urls import Url
+
+    url = Url(os.fsdecode(given))
+    return path.replace("://", f"://{url.userinfo}", 1) + url.tail
+
+
 def version_of(reader: Reader, storage: Storage) -> object:
     """Return what tells an open checkpoint from one that has replaced it, on any machine."""
     if (found := reader.save_id()) is not None:

@@ -118,7 +118,7 @@ def _spare(view: TargetView, report: MapReport) -> Iterator[Mismatch]:
     lacking = "the model lacks it" + " (build an optimizer first)" * view.has_optimizer
     for key in source.made_only_of(set(report.unused)):
         info = source.tensors[key]
-        if not info.shape or not dtypes.is_floating(info.dtype) or "metric" in key:
+        if not info.shape or not dtypes.is_floating(info.dtype) or key in source.dispensable:
             continue
         holder = key.partition("/.OPTIMIZER_SLOT/")[2].partition("/.ATTRIBUTES/")[0]
         if key not in source.optimizer_keys:

@@ -20,9 +20,10 @@ import numpy as np
 from tensorkeep import tree
 from tensorkeep.formats import Reader
 from tensorkeep.formats.hdf5 import layouts
-from tensorkeep.graph_mapping import optimizers
+from tensorkeep.graph_mapping import roles
 from tensorkeep.graph_mapping.graph import VARIABLE_SUFFIX
 from tensorkeep.graph_mapping.rules import Rule, apply_rules
+from tensorkeep.graph_mapping.table import Item
 from tensorkeep.graph_mapping.values import stored_in
 from tensorkeep.saver.derived import table_of
 from tensorkeep.tensors import TensorInfo
@@ -30,7 +31,6 @@ from tensorkeep.tree import Path, Ref, key_of
 
 ABSENT = object()
 
-_OPTIMIZER = re.compile(r"(\A|/)(\w*optimizer\w*|\.OPTIMIZER_SLOT|opt_state|param_groups)(/|\Z)")
 #: What the reader of torch files leaves where it would have had to run code.
 _NOT_LOADED = re.compile(r"<.*, not loaded>")
 
@@ -51,18 +51,18 @@ class Source:
         self.values = {i.key: tree.unflatten(i.leaf, {}) for i in table.items if i.value is None}
 
     @cached_property
+    def _purposes(self) -> dict[Item, roles.Purpose]:
+        return roles.classify(self._table)
+
+    @cached_property
     def optimizer_keys(self) -> frozenset[str]:
         """The keys that hold an optimizer's state, by any framework's habits."""
-        shapes = {key: info.shape for key, info in self.tensors.items()}
-        labels = {item.key: label for item, label in self._table.labels().items()}
-        found = {key for key, label in labels.items() if _OPTIMIZER.search(label)}
-        scopes = {key.partition("param_groups/")[0] for key in found if "param_groups/" in key}
-        if self._table.root is not None:
-            nodes = optimizers.optimizer_nodes(self._table.root)
-            scopes |= {f"{path}/" for node, path in self._table.paths().items() if node in nodes}
-        prefixes = tuple(scopes)
-        found |= {key for key, label in labels.items() if label.startswith(prefixes)}
-        return frozenset(found | optimizers.states_by_name(shapes).keys())
+        return frozenset(i.key for i, of in self._purposes.items() if of.of_optimizer or i.owner)
+
+    @cached_property
+    def dispensable(self) -> frozenset[str]:
+        """The keys that a model need have no place for, such as metrics."""
+        return frozenset(i.key for i, purpose in self._purposes.items() if purpose.role == "buffer")
 
     @cached_property
     def has_slots(self) -> bool:

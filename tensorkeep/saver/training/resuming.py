@@ -23,6 +23,7 @@ from tensorkeep.formats.finding import open_reader
 from tensorkeep.formats.ledger import Entry, Ledger
 from tensorkeep.formats.storage import PathLike, StorageOptions, storage_for
 from tensorkeep.saver.analysis.verification import verify
+from tensorkeep.saver.distributed.places import address_of
 from tensorkeep.saver.training.runs import entry_at
 from tensorkeep.text import bullets, printable
 
@@ -55,14 +56,8 @@ class Resumer:
         self._read_ledger = read_ledger
 
     def _address(self, entry: Entry) -> str:
-        """Return a path that opens from any working directory, with any secrets of its URL."""
-        path = self._storage.absolute(ledger.path_of(self._storage, self._directory, entry))
-        if not self._storage.remote:
-            return path
-        from tensorkeep.formats.remote.urls import Url
-
-        url = Url(self._written)
-        return path.replace("://", f"://{url.userinfo}", 1) + url.tail
+        path = ledger.path_of(self._storage, self._directory, entry)
+        return address_of(self._storage, path, self._written)
 
     def verify(self, path: str) -> None:
         verify(path, storage_options=self._options)

@@ -1,0 +1,165 @@
+"""Say what each tensor of a checkpoint is for. No values are read.
+
+    weight     part of the model, trained or not
+    slot       an optimizer's state for one weight, such as a moment
+    average    a moving average of a weight
+    counter    a count of steps, batches or saves, or a power that stands for one
+    setting    a learning rate, a loss scale or another option
+    buffer     anything else: random state, metrics, tables, text
+
+The object graph decides where there is one. Otherwise the usual names are all there is.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from tensorkeep import dtypes
+from tensorkeep.graph_mapping import drafts, optimizers, regrouping
+from tensorkeep.graph_mapping.drafts import VARIABLE, DraftNode
+from tensorkeep.graph_mapping.names import object_path
+from tensorkeep.graph_mapping.optimizer_scopes import TORCH_MOMENTS, optimizer_scopes
+from tensorkeep.graph_mapping.table import Item, Table
+
+Role = Literal["weight", "slot", "average", "counter", "setting", "buffer"]
+
+_START = r"(?:\A|[/.])"
+_COUNTER = re.compile(
+    rf"(?i){_START}_?(?:(?:(?:global|train|training|total|current|num)_?)?"
+    r"(?:step|epoch|iter|iteration)s?|count|save_counter|num_batches_tracked|num_updates"
+    r"|n_averaged|step_count(?:er)?|beta[12]_power(?:_\d+)?)(?::0)?\Z"
+)
+_SETTING = re.compile(
+    rf"{_START}(?:_?learning_rate|lr|weight_decay|\w*loss_scale|scaler/_?scale"
+    r"|(?:base_lrs|_last_lr)/\d+)(?::0)?\Z"
+)
+#: State that a new model may as well begin afresh.
+_OPTIONAL = re.compile(
+    rf"{_START}(?:save_counter|num_batches_tracked|OBJECT_CONFIG_JSON"
+    r"|seed_generator_state|_state_var|StateVar|rng_state|rngs/.*(?:count|key)(?:/value)?"
+    r"|_?seed_generator(?:_\d+)?/(?:state|vars/0)|_?(?:compile_)?metrics/.*|_loss_tracker/.*"
+    r"|position_ids)\Z"
+)
+_RATE = re.compile(rf"{_START}(?:_?learning_rate|lr)\Z")
+_RANDOM = re.compile(rf"(?i){_START}(?:rngs?|\w*rng_state)(?::0)?\Z|(?:\A|/)seed_generator/")
+_METRIC = re.compile(r"(?<![a-z])metric(?!.*(?:weight|bias|kernel)\Z)[^/.]*[/.]")
+_MOMENT = re.compile(rf"[/.](?:{TORCH_MOMENTS}|sum|ax|prev)\Z|(?:\A|/)(?:m|v|mu|nu|trace)/")
+_AVERAGE = r"(?:ema|swa)(?:_\w+)?|\w+_(?:ema|swa)|averaged?_(?:model|params)|shadow_params"
+#: Deeper in a model, a scope called ema is more likely a layer.
+AVERAGE_SCOPE = re.compile(rf"(?:[^/.]+[/.])??(?:{_AVERAGE})[/.]")
+_AVERAGE_OF_OPTIMIZER = re.compile(rf"[/.](?:{_AVERAGE}|{optimizers.AVERAGE})[/.]")
+
+
+@dataclass(frozen=True, slots=True)
+class Purpose:
+    role: Role
+    #: Whether it is part of an optimizer.
+    of_optimizer: bool = False
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether rounding it would change how training goes on, and save no room."""
+        return self.role in ("counter", "setting")
+
+
+def classify(table: Table) -> dict[Item, Purpose]:
+    """Return the purpose of every item, and link each slot to its variable."""
+    regrouping.link_slots(table)
+    labels = table.labels()
+    scoped = set(scopes_of(table))
+    held = set[DraftNode]()
+    if table.root is not None:
+        own, held = _optimizer_nodes(table.root)
+        scoped.update(item for item in table.items if item.node in own)
+    states = scoped | regrouping.loose_states(table).keys()
+    found = {}
+    for item in table.items:
+        path = labels[item]
+        if item.owner is not None and item.slot != optimizers.AVERAGE:
+            found[item] = Purpose("slot", True)
+        elif item.owner is not None or path.endswith("/ExponentialMovingAverage"):
+            found[item] = Purpose("average", item in scoped)
+        elif item in states:
+            found[item] = Purpose(_role_in_optimizer(item, path), True)
+        elif item.node in held and _is_single(item):
+            found[item] = Purpose("counter" if _counts(item, path) else "setting")
+        else:
+            found[item] = Purpose(_role_in_model(item, path))
+    return found
+
+
+def scopes_of(table: Table) -> dict[Item, str]:
+    """Return the optimizer's scope for each item outside the graph that lies in one."""
+    loose = {item.key: item for item in table.items if item.node is None}
+    infos = {key: item.value.info if item.value else None for key, item in loose.items()}
+    return {loose[key]: scope for key, scope in optimizer_scopes(infos).items()}
+
+
+def is_optional(item: Item) -> bool:
+    """Tell whether a model that is given no value for this may as well keep its own."""
+    texts = (object_path(item.key), item.name)
+    return any(map(_OPTIONAL.search, texts)) or (_is_single(item) and any(map(_RATE.search, texts)))
+
+
+def _is_single(item: Item) -> bool:
+    return item.value is None or item.value.info.size == 1
+
+
+def _is_real(item: Item) -> bool:
+    dtype = item.value.info.dtype if item.value else ""
+    return "complex" in dtype or dtypes.is_floating(dtype)
+
+
+def _counts(item: Item, path: str) -> bool:
+    is_integer = item.value is not None and "int" in item.value.info.dtype
+    return bool(_COUNTER.search(path)) or is_integer
+
+
+def _role_in_optimizer(item: Item, path: str) -> Role:
+    if item.value is None or re.search(r"(\A|[/.])(param_groups|hyperparams)[/.]", path):
+        return "setting"
+    if _AVERAGE_OF_OPTIMIZER.search(path):
+        return "average"
+    if not _is_single(item) or _MOMENT.search(path):
+        return "slot"
+    if item.value.info.shape and not (_COUNTER.search(path) or _SETTING.search(path)):
+        return "slot"
+    return "counter" if _counts(item, path) else "setting"
+
+
+def _role_in_model(item: Item, path: str) -> Role:
+    if item.value is None:
+        return "counter" if _COUNTER.search(path) else "setting"
+    info = item.value.info
+    if info.itemsize is None or item.attribute != VARIABLE or item.is_transient:
+        return "buffer"
+    if info.size == 1:
+        if _COUNTER.search(path):
+            return "counter"
+        if _SETTING.search(path):
+            return "setting"
+    if is_optional(item) or _RANDOM.search(path) or _METRIC.search(path):
+        return "buffer"
+    if not (_is_real(item) or info.shape):
+        return "counter" if _counts(item, path) else "buffer"
+    if scope := AVERAGE_SCOPE.match(path):
+        return "setting" if path[scope.end() :] in ("decay", "beta") else "average"
+    return "weight"
+
+
+def _optimizer_nodes(root: DraftNode) -> tuple[set[DraftNode], set[DraftNode]]:
+    """Return the nodes that are surely optimizers' state, and all that only optimizers hold."""
+    holders = optimizers.optimizer_nodes(root)
+    own, weights = set[DraftNode](), set(drafts.edge_paths(root, holders))
+    for holder in holders:
+        # Saved without its model, a Keras 3 optimizer holds the only path to the weights.
+        weights.update(holder.children.get("_trainable_variables", DraftNode()).children.values())
+    for holder in holders:
+        for edge, child in holder.children.items():
+            if optimizers.is_own_state(holder, edge):
+                own.update(drafts.edge_paths(child, weights))
+    named = (n.children["optimizer"] for n in drafts.edge_paths(root) if "optimizer" in n.children)
+    held = {node for optimizer in named for node in drafts.edge_paths(optimizer, weights)}
+    return own - weights, held - weights
