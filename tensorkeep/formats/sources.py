@@ -8,8 +8,9 @@ from contextlib import contextmanager
 from typing import Any, Protocol
 
 from tensorkeep.errors import CorruptCheckpointError
+from tensorkeep.formats.handles import InputFile
 from tensorkeep.formats.reader import damage
-from tensorkeep.formats.storage import InputFile, Storage
+from tensorkeep.formats.storage import Storage
 
 
 class Source(Protocol):

@@ -13,23 +13,19 @@ import os
 import re
 import stat
 import sys
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cache, partial
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 from tensorkeep.errors import (
-    CheckpointError,
     InvalidArgumentError,
     InvalidTypeError,
-    StorageError,
     UnsupportedFormatError,
 )
 from tensorkeep.executor import Executor, Task
 from tensorkeep.formats import permissions
-from tensorkeep.formats.checksums import Bytes, crc32c
 from tensorkeep.formats.descriptors import unshared_directory
-from tensorkeep.lazy import np
+from tensorkeep.formats.handles import InputFile, OutputFile, doing
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -38,19 +34,8 @@ PathLike = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 #: The arguments of an fsspec file system. A local path has no use for them.
 StorageOptions = Mapping[str, Any] | None
 
-#: Moved at a time, so that the checksum finds the bytes still in the processor's cache.
-_STRIDE_BYTES = 1 << 20
-#: A thread's buffer for what it writes, which should stay in its core's own cache.
-_COPY_BYTES = 512 << 10
-_thread = threading.local()
 #: Syncs only wait, and those that wait together can share a flush of the disk.
 _SYNC_THREADS = 16
-
-_NEXT_STEPS = {
-    errno.ENOSPC: "Free some space or choose another disk.",
-    errno.EACCES: "Check its permissions and those of its folders.",
-    errno.EROFS: "Choose a place that can be written to.",
-}
 
 
 def storage_for(path: PathLike, options: StorageOptions = None) -> tuple[Storage, str]:
@@ -93,132 +78,6 @@ def staging_name(name: str) -> str:
 def is_staging_name(found: str, name: str) -> bool:
     stem, _, mark = found.rpartition(".staging-")
     return stem == f".{name[:50]}" and re.fullmatch("[0-9a-f]{16}", mark) is not None
-
-
-@contextlib.contextmanager
-def _doing(action: str, path: str, passing: tuple[type[OSError], ...] = ()) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if isinstance(error, (CheckpointError, *passing)):
-            raise
-        raise failure(action, path, error) from error
-
-
-def failure(action: str, path: str, error: OSError) -> StorageError:
-    """Return the error for an `action` that the file system refused."""
-    next_step = _NEXT_STEPS.get(error.errno or 0, "Check the path and the disk.")
-    message = f"{path}: could not {action}: {error.strerror or error}. {next_step}"
-    return StorageError(message, path=path, errno=error.errno)
-
-
-class InputFile:
-    """An open file, for one thread."""
-
-    def __init__(self, path: str, raw: io.FileIO) -> None:
-        self.path = path
-        self.size = os.fstat(raw.fileno()).st_size
-        self._raw = raw
-
-    def version(self) -> object:
-        """Return a value that changes when the file is replaced or written to."""
-        status = os.fstat(self._raw.fileno())
-        return status.st_ino, status.st_size, status.st_mtime_ns
-
-    def read_into(self, offset: int, out: memoryview, checksum: int | None = 0) -> int:
-        """Fill `out` from `offset`. Return the CRC-32C carried on from `checksum`, if not None."""
-        with _doing("read", self.path):
-            self._raw.seek(offset)
-            while len(out):
-                count = self._raw.readinto(out[:_STRIDE_BYTES])
-                if not count:
-                    raise EOFError(self.path)
-                if checksum is not None:
-                    checksum = crc32c(out[:count], checksum)
-                out = out[count:]
-        return checksum or 0
-
-    def read(self, offset: int, size: int) -> bytes:
-        if offset < 0 or offset + size > self.size:
-            raise EOFError(self.path)
-        data = bytearray(size)
-        self.read_into(offset, memoryview(data), None)
-        return bytes(data)
-
-    def close(self) -> None:
-        self._raw.close()
-
-    def __enter__(self) -> InputFile:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-
-class OutputFile:
-    """A file being written, for one thread. It is durable only after `Storage.sync`."""
-
-    def __init__(self, path: str, raw: io.FileIO) -> None:
-        self.path = path
-        self._raw = raw
-
-    def seek(self, offset: int) -> None:
-        self._raw.seek(offset)
-
-    def write(self, data: Bytes, checksum: int = 0) -> int:
-        """Append `data`, and return the CRC-32C carried on from `checksum`.
-
-        Another thread or process may be changing `data`. So it goes by way of a private copy,
-        and the checksum is always that of the bytes in the file.
-        """
-        with _doing("write", self.path):
-            for part in _private_parts(data):
-                checksum = crc32c(part, checksum)
-                while len(part):
-                    part = part[self._raw.write(part) :]
-        return checksum
-
-    def __enter__(self) -> OutputFile:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        _write_back()(self._raw.fileno())
-        with _doing("write", self.path):
-            self._raw.close()
-
-
-def _private_parts(data: Bytes) -> Iterator[memoryview]:
-    """Give `data` in parts that nobody else can change. Each is valid until the next."""
-    view = memoryview(data)
-    if isinstance(view.obj, bytes):
-        yield view
-        return
-    if len(view) <= _COPY_BYTES // 8:
-        yield memoryview(bytes(view))
-        return
-    if not hasattr(_thread, "buffer"):
-        _thread.buffer = np.empty(_COPY_BYTES, np.uint8)
-    source = np.frombuffer(data, np.uint8)
-    for start in range(0, len(source), _COPY_BYTES):
-        part = _thread.buffer[: len(source) - start]
-        np.copyto(part, source[start : start + _COPY_BYTES])  # This releases the GIL.
-        yield part.data
-
-
-@cache
-def _write_back() -> Callable[[int], object]:
-    """Return a function that sets the disk writing a file, so that a later sync waits less."""
-    if sys.platform == "linux":
-        import ctypes
-
-        call = getattr(ctypes.CDLL(None), "sync_file_range", None)
-        if call is not None:
-            whole, start_only = ctypes.c_int64(0), 2
-            return lambda descriptor: call(descriptor, whole, whole, start_only)
-    return lambda descriptor: None
 
 
 class Storage:
@@ -282,7 +141,7 @@ class Storage:
         self.publish(staged, path, replace=replace)
 
     def _stat(self, path: str) -> os.stat_result | None:
-        with _doing("look at it", path):
+        with doing("look at it", path):
             try:
                 return os.stat(self.absolute(path))
             except ValueError:  # Text from a checkpoint that no file could be called.
@@ -316,7 +175,7 @@ class Storage:
         """Return the sorted names in `directory`, or none if there is no such directory."""
         if self.kind(directory) != "directory":
             return []
-        with _doing("list it", directory):
+        with doing("list it", directory):
             try:
                 return sorted(os.listdir(self.absolute(directory)))
             except FileNotFoundError:
@@ -325,7 +184,7 @@ class Storage:
     def open(self, path: str) -> InputFile:
         if self.kind(path) != "file":  # Opening a pipe would wait for ever.
             raise FileNotFoundError(path)
-        with _doing("read", path, (FileNotFoundError,)):
+        with doing("read", path, (FileNotFoundError,)):
             return InputFile(path, io.FileIO(self.absolute(path)))
 
     def reopen(self, file: InputFile) -> InputFile:
@@ -338,16 +197,16 @@ class Storage:
             return file.read(0, min(limit, file.size))
 
     def create(self, path: str) -> OutputFile:
-        with _doing("create it", path):
+        with doing("create it", path):
             return OutputFile(path, io.FileIO(self.absolute(path), "x"))
 
     def edit(self, path: str) -> OutputFile:
         """Open a file that `create` made, to write more of it."""
-        with _doing("write", path):
+        with doing("write", path):
             return OutputFile(path, io.FileIO(self.absolute(path), "r+"))
 
     def rename(self, source: str, target: str) -> None:
-        with _doing("create it", target):
+        with doing("create it", target):
             os.replace(self.absolute(source), self.absolute(target))
 
     def copy_permissions(self, source: str, target: str) -> None:
@@ -370,7 +229,7 @@ class Storage:
             locks.enter_context(self.lock(path, wait=True))
 
     def make_directory(self, path: str) -> None:
-        with _doing("create it", path):
+        with doing("create it", path):
             os.mkdir(self.absolute(path))
 
     def make_directories(self, path: str) -> list[str]:
@@ -380,7 +239,7 @@ class Storage:
         while folder and self.kind(folder) is None:
             missing.append(folder)
             folder = os.path.dirname(folder)
-        with _doing("create it", path):
+        with doing("create it", path):
             os.makedirs(self.absolute(path), exist_ok=True)
         return missing
 
@@ -392,7 +251,7 @@ class Storage:
         directory = self.kind(path) == "directory"
         if directory and sys.platform == "win32":
             return
-        with _doing("sync it", path):
+        with doing("sync it", path):
             mode = os.O_RDWR if sys.platform == "win32" else os.O_RDONLY
             descriptor = os.open(self.absolute(path), mode)
             try:
@@ -438,7 +297,7 @@ class Storage:
                 self.remove(staged)
 
     def remove(self, path: str) -> None:
-        with _doing("delete it", path), contextlib.suppress(FileNotFoundError):
+        with doing("delete it", path), contextlib.suppress(FileNotFoundError):
             os.unlink(self.absolute(path))
 
     def remove_if_empty(self, directory: str) -> None:

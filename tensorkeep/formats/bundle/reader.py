@@ -19,9 +19,10 @@ from tensorkeep.formats.bundle.entries import Piece, parse_entries
 from tensorkeep.formats.bundle.locate import data_path, index_path
 from tensorkeep.formats.bundle.table import read_table
 from tensorkeep.formats.checksums import masked
+from tensorkeep.formats.handles import InputFile
 from tensorkeep.formats.index import Origin
 from tensorkeep.formats.reader import Reader, ReadItem, damage, filling, scatter, unread_bytes
-from tensorkeep.formats.storage import InputFile, Storage
+from tensorkeep.formats.storage import Storage
 from tensorkeep.lazy import np
 from tensorkeep.regions import BLOCK_BYTES, Region, are_slabs, covers
 

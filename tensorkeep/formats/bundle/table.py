@@ -19,7 +19,7 @@ from dataclasses import dataclass
 
 from tensorkeep.executor import batches
 from tensorkeep.formats.checksums import Bytes, crc32c, masked
-from tensorkeep.formats.storage import InputFile
+from tensorkeep.formats.handles import InputFile
 
 MAGIC = bytes.fromhex("57fb808b247547db")
 _FOOTER_BYTES = 48

@@ -30,10 +30,11 @@ from tensorkeep.formats.bundle.entries import Entries, Piece
 from tensorkeep.formats.bundle.reader import BundleReader
 from tensorkeep.formats.bundle.table import build_table, read_table
 from tensorkeep.formats.checksums import masked
+from tensorkeep.formats.handles import OutputFile
 from tensorkeep.formats.index import Index
 from tensorkeep.formats.shares import Share, SharedWriter, ShareWriter
 from tensorkeep.formats.staging import Stage
-from tensorkeep.formats.storage import OutputFile, Storage
+from tensorkeep.formats.storage import Storage
 from tensorkeep.formats.writer import Block, WriteOptions, Writer, already_exists, refuse_contents
 from tensorkeep.regions import Region
 from tensorkeep.text import quoted

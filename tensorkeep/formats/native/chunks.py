@@ -15,8 +15,9 @@ from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from tensorkeep.errors import StorageError
 from tensorkeep.formats.checksums import crc32c
+from tensorkeep.formats.handles import InputFile, failure
 from tensorkeep.formats.native.arrays import ZSTD_LEVEL, ZarrArray
-from tensorkeep.formats.storage import InputFile, Storage, failure
+from tensorkeep.formats.storage import Storage
 from tensorkeep.formats.stores import os_error, reason, tensorstore_for
 from tensorkeep.lazy import np
 from tensorkeep.regions import Shape

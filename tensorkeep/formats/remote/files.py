@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tensorkeep.formats.checksums import Bytes, crc32c
+from tensorkeep.formats.handles import InputFile, OutputFile
 from tensorkeep.formats.remote.objects import Stat
-from tensorkeep.formats.storage import InputFile, OutputFile
 
 _REQUEST_BYTES = 16 << 20
 #: A read below this size that follows on from another fetches more than it needs.

@@ -12,9 +12,10 @@ from functools import cached_property, partial
 from typing import Any, Literal, TypeVar
 
 from tensorkeep.errors import CheckpointError, StorageError
+from tensorkeep.formats.handles import InputFile, OutputFile
 from tensorkeep.formats.remote.files import RemoteInput, RemoteOutput, Seen
 from tensorkeep.formats.remote.objects import DIRECTORY, HiddenError, Objects, Stat
-from tensorkeep.formats.storage import InputFile, OutputFile, Storage
+from tensorkeep.formats.storage import Storage
 from tensorkeep.formats.stores import tensorstore_for, tensorstore_usable
 
 _T = TypeVar("_T")
