@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from typing import cast
+
 from tensorkeep.formats.files import FileFormat
 from tensorkeep.formats.hdf5 import layouts
 from tensorkeep.formats.index import Index
 from tensorkeep.formats.reader import Reader
+from tensorkeep.formats.registry import get_format
 from tensorkeep.formats.sources import PinnedFile
 from tensorkeep.formats.storage import Storage
 from tensorkeep.formats.writer import WriteOptions, Writer
@@ -13,6 +16,7 @@ from tensorkeep.formats.writer import WriteOptions, Writer
 __all__: list[str] = []
 
 _MAGIC = b"\x89HDF\r\n\x1a\n"
+_CONTAINERS = ("safetensors", "npz", "keras-zip", "torch")
 
 
 class _Hdf5(FileFormat):
@@ -20,7 +24,11 @@ class _Hdf5(FileFormat):
     writable = True
 
     def recognises(self, storage: Storage, path: str, head: bytes) -> bool:
-        return any(head.startswith(_MAGIC, at) for at in (0, 512, 1024, 2048))
+        if not any(head.startswith(_MAGIC, at) for at in (512, 1024, 2048)):
+            return head.startswith(_MAGIC)
+        # What comes first is a user block, unless it begins a file that merely holds these bytes.
+        others = (cast(FileFormat, get_format(name)) for name in _CONTAINERS)
+        return not any(each.recognises(storage, path, head) for each in others)
 
     def name_for(self, index: Index) -> str:
         return layouts.layout_of(index.tensors, index.origin.attributes)

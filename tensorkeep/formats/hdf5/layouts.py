@@ -1,7 +1,8 @@
 """What the groups and attributes of an HDF5 file say about the Keras model in it.
 
-An attribute is kept as JSON: [kind, shape, values]. The kind is "text" (variable length), "bytes"
-(fixed length, as Latin-1) or a NumPy type string, whose values are one run of hex digits.
+An attribute is kept as JSON: [kind, shape, values]. The kind is "text" (UTF-8, or of variable
+length), "bytes" (other strings, as Latin-1) or a NumPy type string, whose values are one run of hex
+digits.
 """
 
 from __future__ import annotations
@@ -24,9 +25,13 @@ TRAINED = "tensorkeep_trains"
 def layout_of(keys: Collection[str], attributes: Attributes) -> str:
     if _weights_group(attributes) is not None:
         return KERAS_2
-    in_vars = (re.search(r"(\A|/)vars/[^/]+\Z", key) for key in keys)
     numbered = any(re.search(r"(\A|/)vars/\d+\Z", key) for key in keys)
-    return KERAS_3 if ("vars" in attributes or numbered) and all(in_vars) else PLAIN
+    return KERAS_3 if ("vars" in attributes or numbered) and all(map(is_in_vars, keys)) else PLAIN
+
+
+def is_in_vars(key: str) -> bool:
+    """Tell whether a key is where Keras 3 looks for a variable."""
+    return re.search(r"(\A|/)vars/[^/]+\Z", key) is not None
 
 
 def _weights_group(attributes: Attributes) -> str | None:

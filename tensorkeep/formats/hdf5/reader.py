@@ -1,43 +1,39 @@
-"""Read HDF5. h5py finds the datasets and decodes the chunked ones; the rest are read in place.
+"""Read HDF5. A worker finds the datasets and decodes the chunked ones; the rest are read in place.
 
-h5py is given a file object and never a path, and no file stays open in it between reads.
+The HDF5 library never runs in this process, and no file stays open in it between reads.
 """
 
 from __future__ import annotations
 
+import math
+import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import IO, Any
-
-import h5py
-import numpy as np
 
 from tensorkeep import dtypes, regions
-from tensorkeep.errors import CheckpointError
+from tensorkeep.dtypes import Array
+from tensorkeep.errors import CheckpointWarning, CorruptCheckpointError
 from tensorkeep.executor import Task, batches
-from tensorkeep.formats import limits, seal
-from tensorkeep.formats.hdf5 import layouts
-from tensorkeep.formats.hdf5.survey import Dataset, Survey
+from tensorkeep.formats import seal
+from tensorkeep.formats.hdf5 import layouts, process
+from tensorkeep.formats.hdf5.datasets import Dataset, SizeLimit
+from tensorkeep.formats.hdf5.frames import Message
 from tensorkeep.formats.index import Index
-from tensorkeep.formats.reader import Reader, ReadItem, damage
-from tensorkeep.formats.sources import PinnedFile, Source, as_file, blaming
+from tensorkeep.formats.native.packing import from_span
+from tensorkeep.formats.parts import stream_parts
+from tensorkeep.formats.reader import Reader, ReadItem, damage, unread_bytes
+from tensorkeep.formats.sources import PinnedFile, Source, blaming
 from tensorkeep.formats.spans import Span, SpanReader
 from tensorkeep.formats.zips import Archive, Member
 from tensorkeep.regions import Region
+from tensorkeep.tensors import TensorInfo, shared_info
+from tensorkeep.text import quoted
 
-
-@contextmanager
-def _opened(stream: IO[bytes], path: str) -> Iterator[Any]:
-    try:
-        with h5py.File(stream, "r") as file:
-            yield file
-    except CheckpointError:
-        raise
-    except Exception as error:  # h5py gives HDF5's failures as many kinds of exception.
-        cause = "cut short" if "truncated file" in str(error) else "damaged"
-        raise damage(path, f"this HDF5 file is {cause} ({error!s:.200})") from error
+#: Past this many blocks decoded for one slab, it is better to hold the chunks for the next.
+_MAX_BLOCKS_PER_SLAB = 3
+_WEIGHTS = "model.weights.h5"
 
 
 class _Reader(SpanReader):
@@ -52,10 +48,35 @@ class _Reader(SpanReader):
             if each.offset is not None
         }
         super().__init__(format, source.path, index, spans)
-        self.checksummed = all(each.checksummed for each in datasets.values())
         self.other_members: Sequence[Member] = ()
         self._source = source
         self._datasets = datasets
+        self._limit = SizeLimit(source.path, source.size)
+        doubtful = [key for key, each in datasets.items() if each.absent_bytes or each.bad_index]
+        covered = isinstance(source, Member) or all(d.checksummed for d in datasets.values())
+        self.checksummed = covered and not doubtful
+        # To read all of these is an error, so their notice waits for a read of a region.
+        self._vast = {k for k in doubtful if self._limit.problem_of(datasets[k], self._whole(k))}
+        self.notices = self._notices_of([key for key in doubtful if key not in self._vast])
+
+    def _whole(self, key: str) -> Region:
+        return Region.whole(self.tensors[key].shape)
+
+    def _notices_of(self, keys: Sequence[str]) -> list[str]:
+        found = []
+        if absent := [key for key in keys if self._datasets[key].absent_bytes]:
+            found.append(
+                f"{self.path!r} does not store some or all of the values of {quoted(absent, 50)}, "
+                "so those read as the fill value, usually 0. Unless they were never written, "
+                "chunks are missing from its index: copy it again from its source or a backup."
+            )
+        if unsound := [key for key in keys if self._datasets[key].bad_index]:
+            found.append(
+                f"{self.path!r} lists chunks of {quoted(unsound, 50)} whose place, size or filters "
+                "do not fit, so their values may be wrong. Copy it again from its source or a "
+                "backup."
+            )
+        return found
 
     def nbytes(self, key: str) -> int:
         nbytes = self.tensors[key].nbytes
@@ -63,15 +84,36 @@ class _Reader(SpanReader):
 
     def check_size(self, key: str, region: Region) -> None:
         super().check_size(key, region)
-        dataset = self._datasets[key]
-        needed = max(region.size * max(dataset.element_bytes, 1), dataset.chunk_bytes)
-        if not limits.can_expand(min(dataset.stored_bytes, self._source.size), needed):
-            problem = f"{dataset.stored_bytes:,} stored bytes cannot be the {needed:,} declared"
-            raise damage(self.path, problem, [key])
+        self._limit.check(key, self._datasets[key], region)
+        if key in self._vast:
+            for notice in self._notices_of([key]):
+                warnings.warn(notice, CheckpointWarning, stacklevel=2)
+            self._vast.discard(key)
 
     def check_tasks(self) -> Iterable[Task]:
-        for member in self.other_members:
-            yield Task.of(partial(member.read_into, 0, memoryview(bytearray())))
+        return (Task.of(member.check) for member in self.other_members)
+
+    def is_sequential(self, key: str) -> bool:
+        return self.held_bytes(key) > 0
+
+    def held_bytes(self, key: str) -> int:
+        """Return the size of a row of chunks, if every slab in that row would decode much of it."""
+        dataset, info = self._datasets[key], self.tensors[key]
+        if not (dataset.chunks and info.itemsize and info.size):
+            return 0
+        slab = Region.whole(regions.slab_shape(info.shape, info.itemsize))
+        if dataset.decoded_bytes(slab) <= _MAX_BLOCKS_PER_SLAB * regions.BLOCK_BYTES:
+            return 0
+        return min(dataset.chunks[0], info.shape[0]) * math.prod(info.shape[1:]) * info.itemsize
+
+    def stream(self, key: str, regions: Sequence[Region]) -> Iterator[Array]:
+        if not self.is_sequential(key) or len(regions) == 1:
+            return super().stream(key, regions)
+        whole = self._whole(key)
+        boxes_in = partial(whole.tiles, self._datasets[key].box_shape(whole))
+        return stream_parts(
+            map(partial(self.item, key), regions), boxes_in, partial(self.read, key)
+        )
 
     def other_tasks(self, items: Sequence[ReadItem]) -> Iterable[Task]:
         wanted = (item for item in items if item.out.size)
@@ -79,29 +121,50 @@ class _Reader(SpanReader):
             yield Task.of(partial(self._decode, group), nbytes, nbytes)
 
     def _decode(self, items: Sequence[ReadItem]) -> None:
-        for item in items:
-            with blaming(item.key), _opened(as_file(self._source), self.path) as file:
-                box = tuple(map(slice, item.region.start, item.region.stop))
-                values = np.asarray(file[item.key][box] if box else file[item.key][...])
-                if item.out.dtype == object:
-                    values = dtypes.as_strings(values)
-                elif values.dtype.kind == "V":
-                    values = values.view(item.out.dtype)
-                elif not values.dtype.isnative:
-                    values = dtypes.swapped(values).view(item.out.dtype)
-                item.out[...] = values
+        boxes = [(item, box) for item in items for box in self._boxes(item)]
+        text_bytes = Counter[str]()
+        done = 0
+
+        def deliver(message: Message, payload: memoryview) -> None:
+            nonlocal done
+            if message["box"] < done:
+                return
+            item, box = boxes[done]
+            if item.out.dtype == object:  # Only now is their size known: many can share one text.
+                text_bytes[item.key] += len(payload)
+                self._limit.add(item.key, 0, text_bytes[item.key], text_bytes[item.key])
+            info = TensorInfo(self.tensors[item.key].dtype, box.shape)
+            if info.nbytes not in (None, len(payload)):
+                raise damage(self.path, "its values are not of the size that it declares")
+            box.view(item.out, item.region)[...] = from_span(payload, info)
+            done += 1
+
+        wanted = [
+            (item.key, box.start, box.shape, self._datasets[item.key].decoded_bytes(box))
+            for item, box in boxes
+        ]
+        try:
+            process.ask(self._source, {"boxes": wanted}, deliver)
+        except CorruptCheckpointError:
+            with blaming(boxes[min(done, len(boxes) - 1)][0].key):
+                raise
+
+    def _boxes(self, item: ReadItem) -> Iterator[Region]:
+        shape = self._datasets[item.key].box_shape(item.region)
+        for box in self._whole(item.key).tiles(shape, item.region):
+            yield box.intersect(item.region) or box
 
 
 def open_file(file: PinnedFile) -> Reader:
-    return _open(file, as_file(file), None)[0]
+    return _open(file, None, "after the end of its HDF5 data")[0]
 
 
 def open_archive(file: PinnedFile) -> Reader:
-    """Open a `.keras` file. Its weights pass the archive's checksum before any is returned."""
-    members = Archive(file).members
-    weights = members["model.weights.h5"]
-    stream = as_file(file, weights.start, weights.size) if weights.is_stored else as_file(weights)
-    reader, inner = _open(weights, stream, "keras-zip")
+    """Open a `.keras` file. Its weights pass the archive's checksum before they are parsed."""
+    archive = Archive(file)
+    members = archive.members
+    members[_WEIGHTS].check()
+    reader, inner = _open(members[_WEIGHTS], "keras-zip", f"at the end of its member {_WEIGHTS!r}")
     config = members["config.json"].read() if "config.json" in members else b""
     origin = replace(
         reader.index.origin,
@@ -109,21 +172,29 @@ def open_archive(file: PinnedFile) -> Reader:
         framework="keras",
         config=config.decode(errors="replace"),
     )
-    reader.index, reader.checksummed = replace(reader.index, origin=origin), True
+    reader.index = replace(reader.index, origin=origin)
+    reader.notices = [*archive.notices(), *reader.notices]
     inner.other_members = list(members.values())
     return reader
 
 
-def _open(source: Source, stream: IO[bytes], format: str | None) -> tuple[Reader, _Reader]:
-    with _opened(stream, source.path) as file:
-        survey = Survey(file, source.path)
-    origin = replace(layouts.origin_of(survey.datasets, survey.attributes), ties=survey.ties())
-    if lost := [key for key in origin.order if key not in survey.datasets]:
+def _open(source: Source, format: str | None, trailing: str) -> tuple[Reader, _Reader]:
+    survey: Message = {}
+    process.ask(source, {}, lambda message, _: survey.update(message))
+    sealed = seal.parse_seal(survey["seal"], source.path)
+    datasets = {key: Dataset(**fields) for key, fields in survey["datasets"].items()}
+    ties = tuple(map(tuple, survey["ties"]))
+    origin = replace(layouts.origin_of(datasets, survey["attributes"]), ties=ties)
+    if lost := [key for key in origin.order if key not in datasets]:
         raise damage(source.path, "it lists weights that it does not hold", lost)
-    keys = dict.fromkeys([*origin.order, *survey.datasets])
-    index = Index({key: survey.datasets[key].info for key in keys}, origin=origin)
-    reader = _Reader(format or str(origin.format), source, index, survey.datasets)
-    sealed = seal.parse_seal(survey.seal, source.path)
+    keys = dict.fromkeys([*origin.order, *datasets])
+    index = Index({k: _info(source.path, k, datasets[k], sealed) for k in keys}, origin=origin)
+    reader = _Reader(format or str(origin.format), source, index, datasets)
+    reader.notices = [
+        *reader.notices,
+        *_unlisted_keys(source.path, survey["group_links"], datasets),
+        *unread_bytes(source.path, survey["end"], source.size, trailing),
+    ]
     if sealed is None:
         return reader, reader
     saved = sealed.index.origin
@@ -133,3 +204,29 @@ def _open(source: Source, stream: IO[bytes], format: str | None) -> tuple[Reader
     else:
         origin = replace(origin, config=saved.config)
     return seal.SealedReader(reader, sealed, replace(sealed.index, origin=origin)), reader
+
+
+def _info(path: str, key: str, dataset: Dataset, sealed: seal.Seal | None) -> TensorInfo:
+    if dataset.dtype is not None:
+        return shared_info(dataset.dtype, tuple(dataset.shape))
+    saved = sealed and sealed.index.tensors.get(key)
+    if not saved or saved.itemsize != dataset.element_bytes or saved.dtype in dtypes.NUMPY:
+        raise seal.changed(path, "its tensors are not those that were saved", [key])
+    return shared_info(saved.dtype, tuple(dataset.shape))
+
+
+def _unlisted_keys(path: str, group_links: Mapping[str, str], keys: Iterable[str]) -> list[str]:
+    """Return a notice of further links to groups. One that leads back up adds no name of use."""
+    if not group_links:
+        return []
+    groups = {key[:at] for key in keys for at, char in enumerate(key) if char == "/"}
+    links = [
+        link
+        for link, group in group_links.items()
+        if group in groups and not link.startswith(f"{group}/")
+    ]
+    notice = (
+        f"{path!r} has second links to groups, and lists no keys under them: {quoted(links)}. "
+        f"Read their tensors under {quoted(group_links[link] for link in links)}."
+    )
+    return [notice] if links else []

@@ -1,9 +1,11 @@
-"""Walk an HDF5 file once, and refuse whatever would lead outside it."""
+"""Walk an HDF5 file once, in the worker, and refuse whatever would lead outside it."""
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import fields, replace
 from typing import Any
 
 import h5py
@@ -12,67 +14,86 @@ import numpy as np
 from tensorkeep import dtypes
 from tensorkeep.errors import UnsupportedFormatError
 from tensorkeep.formats import limits, seal
-from tensorkeep.tensors import TensorInfo
+from tensorkeep.formats.hdf5.chunks import ChunkAudit
+from tensorkeep.formats.hdf5.datasets import Dataset
+from tensorkeep.formats.sources import Source
+from tensorkeep.tensors import shared_info
 from tensorkeep.text import bullets
 from tensorkeep.tree import MAX_DEPTH
 
 _OUTSIDE = "it lies in another file, which was not opened"
-
-
-@dataclass(frozen=True, slots=True)
-class Dataset:
-    info: TensorInfo
-    #: Where the elements lie, if they are stored as they are and in one run.
-    offset: int | None
-    big_endian: bool
-    stored_bytes: int
-    #: What HDF5 decodes at once: a chunk, or nothing if there are no chunks.
-    chunk_bytes: int
-    element_bytes: int
-    checksummed: bool
+#: About what a link takes in a file, and what a bytes object takes beyond its text.
+_LINK_BYTES, _STRING_BYTES = 64, 24
 
 
 class Survey:
-    def __init__(self, file: Any, path: str) -> None:
-        self.datasets: dict[str, Dataset] = {}
-        self.attributes: dict[str, dict[str, Any]] = {}
-        self.seal = {
+    """`progress` is called before each step, with the bytes that the step may have to work on."""
+
+    def __init__(self, file: Any, source: Source, progress: Callable[[int], None]) -> None:
+        self._source = source
+        self._progress = progress
+        self._datasets: dict[str, Dataset] = {}
+        self._attributes: dict[str, dict[str, Any]] = {}
+        self._seal = {
             name: _text(file.attrs[name])
             for name in (seal.TEXT, seal.CHECKSUM)
             if name in file.attrs
         }
-        self._path = path
+        self._end = _end_of_file(source, file.userblock_size)
+        self._audit = ChunkAudit(progress)
         self._problems: dict[str, str] = {}
-        self._keys_at: dict[Any, list[str]] = defaultdict(list)
+        self._keys_at: dict[object, list[str]] = defaultdict(list)
+        self._group_at: dict[object, str] = {}
+        #: From each further link to a group, to the path under which that group was walked.
+        self._group_links: dict[str, str] = {}
         self._soft_links: list[str] = []
         self._visit(file["/"], "", 0)
         # Only now is it known that no soft link leads by way of an external one.
         for key in self._soft_links if not self._problems else ():
+            progress(0)
             if (target := file.get(key)) is None:
                 self._problems[key] = "it is a link to nothing"
-            elif isinstance(target, h5py.Dataset):
-                self._add(key, target)
+            else:
+                self._add(key, target, 0)
         if self._problems:
             lines = bullets(f"{key!r}: {problem}" for key, problem in self._problems.items())
             raise UnsupportedFormatError(
-                f"{path}: these cannot be read:{lines}Use h5py to copy the arrays that you need "
-                "into a file of their own.",
-                path=path,
+                f"{source.path}: these cannot be read:{lines}Use h5py to copy the arrays that you "
+                "need into a file of their own.",
+                path=source.path,
                 keys=self._problems,
             )
+        self._audit.finish()
 
-    def ties(self) -> tuple[tuple[str, ...], ...]:
-        return tuple(tuple(keys) for keys in self._keys_at.values() if len(keys) > 1)
+    def to_json(self) -> dict[str, Any]:
+        self._progress(_LINK_BYTES * len(self._datasets))
+        names = [field.name for field in fields(Dataset)]
+        ties = [keys for keys in self._keys_at.values() if len(keys) > 1]
+        datasets = self._datasets | {
+            key: replace(self._datasets[first], is_alias=True)
+            for first, *others in ties
+            for key in others
+        }
+        return {
+            "datasets": {k: {n: getattr(each, n) for n in names} for k, each in datasets.items()},
+            "attributes": self._attributes,
+            "ties": ties,
+            "group_links": self._group_links,
+            "seal": self._seal,
+            "end": self._end,
+        }
 
     def _visit(self, group: Any, path: str, depth: int) -> None:
-        if (place := _address(group)) in self._keys_at:
-            return  # A second link to a group, perhaps from within it.
-        self._keys_at[place] = []
-        limits.check_limit(self._path, "levels of groups", depth, MAX_DEPTH)
-        count = len(self.attributes) + len(self.datasets) + len(group)
-        limits.check_limit(self._path, "groups and datasets", count, limits.MAX_TENSORS)
-        self.attributes[path] = _attributes(group, skip=() if path else (seal.TEXT, seal.CHECKSUM))
+        if (first := self._group_at.setdefault(_address(group), path)) != path:
+            self._group_links[path] = first
+            return
+        limits.check_limit(self._source.path, "levels of groups", depth, MAX_DEPTH)
+        count = len(self._attributes) + len(self._datasets) + len(group)
+        limits.check_limit(self._source.path, "groups and datasets", count, limits.MAX_TENSORS)
+        self._attributes[path] = self._attributes_of(group, () if path else tuple(self._seal))
         for name in group:
+            # Finding the next name can take a pass over all of them.
+            self._progress(min(count * _LINK_BYTES, self._source.size))
             key = f"{path}/{name}" if path else name
             if not isinstance(name, str):
                 self._problems[str(key)] = "its name is not UTF-8"
@@ -82,81 +103,116 @@ class Survey:
                 self._soft_links.append(key)
             elif kind != h5py.h5l.TYPE_HARD:
                 self._problems[key] = "it is an external link to another file, which was not opened"
-            elif isinstance(child := group[name], h5py.Group):
-                self._visit(child, key, depth + 1)
-            elif isinstance(child, h5py.Dataset):
-                self._add(key, child)
+            else:
+                self._add(key, group[name], depth + 1)
 
-    def _add(self, key: str, dataset: Any) -> None:
-        properties = dataset.id.get_create_plist()
+    def _add(self, key: str, node: Any, depth: int) -> None:
+        if isinstance(node, h5py.Group):
+            self._visit(node, key, depth)
+        elif isinstance(node, h5py.Dataset):
+            keys = self._keys_at[_address(node)]
+            if keys and keys[0] in self._datasets:
+                self._datasets[key] = self._datasets[keys[0]]
+                if keys[0] in self._attributes:
+                    self._attributes[key] = self._attributes[keys[0]]
+            else:
+                self._add_dataset(key, node)
+            keys.append(key)
+
+    def _add_dataset(self, key: str, node: Any) -> None:
+        properties = node.id.get_create_plist()
         layout = properties.get_layout()
         if layout == h5py.h5d.VIRTUAL or properties.get_external_count():
             self._problems[key] = _OUTSIDE
             return
-        attributes, dtype = _attributes(dataset), dataset.dtype
-        name = _dtype_name(dataset)
-        if name is None or dataset.shape is None:
+        dtype, shape = node.dtype, node.shape
+        opaque = dtype.kind == "V" and not dtype.names and not dtype.subdtype
+        # The seal has a checksum, and the heap in which the attribute may lie has none.
+        in_seal = opaque and bool(self._seal)
+        name = None if in_seal else _dtype_name(node, opaque)
+        if (name is None and not in_seal) or shape is None:
             self._problems[key] = f"it is not an array of numbers or text (its type is {dtype})"
             return
-        if dtype.kind == "V":
-            del attributes["dtype"]
-        if attributes:
-            self.attributes[key] = attributes
-        info = TensorInfo(name, dataset.shape)
-        stored, offset = dataset.id.get_storage_size(), None
-        if layout == h5py.h5d.CONTIGUOUS and stored and stored == info.nbytes:
-            # HDF5 can describe numbers that are not laid out as NumPy's are.
-            usual = dataset.id.get_type() == h5py.h5t.py_create(dtype, logical=True)
-            offset = dataset.id.get_offset() if usual or dtype.kind == "V" else None
-        chunks = properties.get_chunk() if layout == h5py.h5d.CHUNKED else (0,)
-        filters = {properties.get_filter(n)[0] for n in range(properties.get_nfilters())}
+        filters = [properties.get_filter(n)[0] for n in range(properties.get_nfilters())]
         if absent := [each for each in filters if not h5py.h5z.filter_avail(each)]:
             self._problems[key] = f"it needs HDF5 filter {absent[0]}; importing hdf5plugin may help"
-        self._keys_at[_address(dataset)].append(key)
-        self.datasets[key] = Dataset(
-            info,
-            offset,
-            dtype.byteorder == ">",
-            stored,
-            TensorInfo("uint8", chunks).size * dtype.itemsize,
-            dtype.itemsize,
-            h5py.h5z.FILTER_FLETCHER32 in filters,
+            return
+        if attributes := self._attributes_of(node, ("dtype",) if opaque else ()):
+            self._attributes[key] = attributes
+        size = shared_info("uint8", shape).size
+        stored, offset = node.id.get_storage_size(), None
+        is_text = name == dtypes.STRING
+        if layout == h5py.h5d.CONTIGUOUS and not is_text and 0 < stored == size * dtype.itemsize:
+            # HDF5 can describe numbers that are not laid out as NumPy's are.
+            usual = node.id.get_type() == h5py.h5t.py_create(dtype, logical=True)
+            offset = node.id.get_offset() if usual or opaque else None
+        self._datasets[key] = dataset = Dataset(
+            dtype=name,
+            shape=shape,
+            chunks=properties.get_chunk() if layout == h5py.h5d.CHUNKED else (),
+            element_bytes=dtype.itemsize + _STRING_BYTES * is_text,
+            offset=offset,
+            big_endian=dtype.byteorder == ">",
+            stored_bytes=stored,
+            # A checksum of variable-length strings covers only the references to them.
+            checksummed=h5py.h5z.FILTER_FLETCHER32 in filters and not dtype.hasobject,
         )
+        if not dataset.chunk_bytes:
+            raise ValueError(f"{key!r} has elements or chunks of no size")
+        if dataset.chunks:
+            self._audit.add(dataset, node, filters)
+        elif not stored:
+            dataset.absent_bytes = size * dataset.element_bytes
+
+    def _attributes_of(self, node: Any, skip: tuple[str, ...]) -> dict[str, Any]:
+        """Return the attributes that are text or numbers, in the form that `layouts` describes."""
+        found: dict[str, Any] = {}
+        for name in node.attrs:
+            if name in skip or not isinstance(name, str):
+                continue
+            described = node.attrs.get_id(name)
+            dtype, shape = described.dtype, described.shape
+            string = h5py.check_string_dtype(dtype)
+            if shape is None or not (string or dtype.kind in "biufc"):
+                continue
+            self._progress(min(math.prod(shape) * dtype.itemsize, self._source.size))
+            values = np.asarray(node.attrs[name], dtype).ravel()
+            if not string:
+                found[name] = [dtype.str, shape, values.tobytes().hex()]
+            elif dtype.kind == "S" and string.encoding == "utf-8":
+                texts = [each.decode("utf-8", "surrogateescape") for each in values.tolist()]
+                found[name] = ["text", shape, texts]
+            else:
+                kind = "bytes" if dtype.kind == "S" else "text"
+                found[name] = [kind, shape, [_text(each) for each in values.tolist()]]
+        return found
+
+
+def _end_of_file(source: Source, start: int) -> int:
+    """Return where the HDF5 data ends, according to the superblock at `start`."""
+    head = bytearray(min(128, source.size - start))
+    source.read_into(start, memoryview(head))
+    version = head[8]
+    width, at = (head[13], 24 + 4 * version) if version < 2 else (head[9], 12)
+    base, _, end = (int.from_bytes(head[at + n * width :][:width], "little") for n in range(3))
+    return (
+        start + end - base
+    )  # A user block that was added later leaves the addresses as they were.
 
 
 def _address(node: Any) -> object:
     return h5py.h5g.get_objinfo(node.id).objno
 
 
-def _text(value: Any) -> Any:
-    return value.decode("latin-1") if isinstance(value, bytes) else value
+def _text(value: Any) -> str:
+    return value.decode("latin-1") if isinstance(value, bytes) else str(value)
 
 
-def _dtype_name(dataset: Any) -> str | None:
-    dtype = dataset.dtype
+def _dtype_name(node: Any, opaque: bool) -> str | None:
+    dtype = node.dtype
     if h5py.check_string_dtype(dtype):
         return dtypes.STRING
-    if dtype.kind == "V" and not dtype.names and not dtype.subdtype:
-        name = str(_text(dataset.attrs.get("dtype")))
+    if opaque:
+        name = _text(node.attrs.get("dtype"))
         return name if dtypes.ITEM_SIZES.get(name) == dtype.itemsize else None
     return None if dtype.hasobject else dtypes.dtype_name(dtype)
-
-
-def _attributes(node: Any, skip: tuple[str, ...] = ()) -> dict[str, Any]:
-    """Return the attributes that are text or numbers, in the form that `layouts` describes."""
-    found: dict[str, Any] = {}
-    for name in node.attrs:
-        if name in skip or not isinstance(name, str):
-            continue
-        described = node.attrs.get_id(name)
-        dtype, shape = described.dtype, described.shape
-        if shape is None or not (h5py.check_string_dtype(dtype) or dtype.kind in "biufc"):
-            continue
-        values = np.asarray(node.attrs[name], dtype).ravel()
-        if dtype.kind == "O":
-            found[name] = ["text", list(shape), [_text(each) for each in values.tolist()]]
-        elif dtype.kind == "S":
-            found[name] = ["bytes", list(shape), [_text(each) for each in values.tolist()]]
-        else:
-            found[name] = [dtype.str, list(shape), values.tobytes().hex()]
-    return found

@@ -2,6 +2,9 @@
 
 h5py can swallow a failed write and crash the process later. So it writes only the structure, to
 memory, with room left for each tensor; we copy that to the staged file and fill in the values.
+
+Strings have a fixed length. Those of variable length lie in the global heap, which has no checksum,
+and one flipped bit there can hang the HDF5 library.
 """
 
 from __future__ import annotations
@@ -28,6 +31,9 @@ from tensorkeep.tree import MAX_DEPTH
 
 _PAGE_BYTES = 4096
 _MAX_RANK = 32
+_FREE_PADDING_BYTES, _MAX_PADDING_RATIO = 16 << 20, 32
+#: NumPy's limit.
+_MAX_STRING_BYTES = (1 << 31) - 1
 
 
 def check(storage: Storage, path: str, format: str, index: Index, options: WriteOptions) -> None:
@@ -122,8 +128,11 @@ class Hdf5Writer(FileWriter):
         space = h5py.h5s.create_simple(info.shape)
         dataset = h5py.Dataset(h5py.h5d.create(self._file.id, None, stored, space, properties))
         self._file[key] = dataset
-        if opaque:
-            dataset.attrs["dtype"] = info.dtype  # As Keras 3 does for bfloat16.
+        if info.dtype == "bfloat16" and layouts.is_in_vars(key):
+            # Keras 3 knows it only as a string of variable length. We read the seal's instead.
+            dataset.attrs["dtype"] = info.dtype
+        elif opaque:
+            dataset.attrs["dtype"] = _fixed_length([info.dtype.encode()]).reshape(())
         return int(dataset.id.get_offset() or 0)
 
     def _copy_structure(self) -> None:
@@ -136,9 +145,9 @@ class Hdf5Writer(FileWriter):
     def _commit(self) -> None:
         carried = {}
         for key, values in self._strings.items():
-            is_text = self.index.tensors[key].dtype == dtypes.STRING
-            if is_text and not any(b"\0" in element for element in values.flat):
-                self._file.create_dataset(key, data=values, dtype=h5py.string_dtype())
+            elements = values.ravel().tolist()
+            if self.index.tensors[key].dtype == dtypes.STRING and _can_pad(elements):
+                self._file.create_dataset(key, data=_fixed_length(elements).reshape(values.shape))
             else:
                 carried[key] = values
         self._add_attributes()
@@ -177,10 +186,21 @@ class Hdf5Writer(FileWriter):
             super()._abort()
 
 
+def _can_pad(elements: list[bytes]) -> bool:
+    """Tell whether padding with NULs to the longest would lose nothing, and waste little."""
+    longest, total = max(map(len, elements), default=0), sum(map(len, elements))
+    affordable = max(_FREE_PADDING_BYTES, _MAX_PADDING_RATIO * (total + len(elements)))
+    fits = longest <= _MAX_STRING_BYTES and longest * len(elements) <= affordable
+    return fits and not any(b"\0" in element for element in elements)
+
+
+def _fixed_length(elements: list[bytes]) -> Any:
+    return np.array(elements, h5py.string_dtype("utf-8", max([1, *map(len, elements)])))
+
+
 def _attribute(kind: str, values: Any) -> Any:
     if kind == "text":
-        raw = [value.encode("utf-8", "surrogateescape") for value in values]
-        return np.array(raw, h5py.string_dtype())
+        return _fixed_length([value.encode("utf-8", "surrogateescape") for value in values])
     if kind == "bytes":
         return np.array([value.encode("latin-1") for value in values], "S")
     return np.frombuffer(bytes.fromhex(values), kind)
