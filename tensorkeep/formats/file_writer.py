@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
@@ -22,6 +23,11 @@ from tensorkeep.formats.storage import Storage
 from tensorkeep.formats.writer import Block, WriteOptions, Writer, already_exists, refuse_contents
 from tensorkeep.regions import Region
 
+#: A file of such a name stands for the bundle, SavedModel or Orbax tree around it.
+_RESERVED = re.compile(
+    r"(?s).*\.data-\d{5,}-of-\d{5,}|saved_model\.pb(txt)?|(_CHECKPOINT)?_METADATA|manifest\.ocdbt"
+)
+
 
 def check_file(
     storage: Storage, path: str, format: str, options: WriteOptions, problems: Mapping[str, str]
@@ -31,6 +37,12 @@ def check_file(
         raise InvalidArgumentError(
             f"{path}: {format} is written uncompressed. Nothing was written. Leave "
             f"{options.compression!r} off, or use the native format.",
+            path=path,
+        )
+    if _RESERVED.fullmatch(os.path.basename(path)):
+        raise InvalidArgumentError(
+            f"{path}: this name belongs to another format, so the file could not be opened again. "
+            "Nothing was written. Choose another name.",
             path=path,
         )
     refuse_contents(path, format, problems)

@@ -47,7 +47,7 @@ def checkpoints_among(storage: Storage, directory: str, names: Iterable[str]) ->
         try:
             folded.update(shards.read_index(storage, index).paths())
         except CheckpointError:  # Opening it will say what is wrong. These are probably its shards.
-            folded.update(filter(pieces.is_shard_name, paths))
+            folded.update(path for path in paths if pieces.is_shard_name(storage, path))
     found = list(indexes)
     for path in (path for path in paths if path not in folded):
         expected = format_of_ending(path) is not None
@@ -66,6 +66,6 @@ def _meanings(storage: Storage, path: str) -> list[str]:
 
 def _is_shard(storage: Storage, path: str) -> bool:
     with suppress(ValueError):
-        found = formats_at(storage, path) if pieces.is_shard_name(path) else []
+        found = formats_at(storage, path) if pieces.is_shard_name(storage, path) else []
         return any(format.name != "tf-v1" for format, _ in found)
     return False

@@ -25,10 +25,11 @@ def copy(source: str, status: os.stat_result, target: str) -> None:
             except OSError:  # Another group gets no more than everyone does.
                 mode &= ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3
         if sys.platform == "linux":
+            with suppress(OSError):  # It may have inherited one that `source` no longer has.
+                os.removexattr(target, _ACL)
             with suppress(OSError):
                 os.setxattr(target, _ACL, os.getxattr(source, _ACL))
-        if stat.S_IMODE(own.st_mode) != mode:
-            os.chmod(target, mode)
+        os.chmod(target, mode)
         if own.st_uid != status.st_uid:
             os.chown(target, status.st_uid, -1)
 

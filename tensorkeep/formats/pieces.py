@@ -13,6 +13,8 @@ from tensorkeep.formats.seal import SealedReader
 from tensorkeep.formats.storage import Storage
 
 DCP_ENDING = ".distcp"
+#: These formats gather their own parts.
+_ALWAYS_WHOLE = ("native", "tf-v1", "orbax", "saved-model")
 #: Numbers that can only be a rank's, as DeepSpeed, Megatron, Llama's releases and verl write them.
 _LATER_RANK = re.compile(
     r"(?<![a-z])(?:[mptde]p_rank_|consolidated\.)0*[1-9]|world_size_0*(?!1_)[1-9]\d*_rank_"
@@ -22,25 +24,32 @@ _NUMBER = re.compile(
     r"(?i)(?:(?<![a-z])(?:rank|shard|part|proc|process|worker|[tp]p|consolidated)[-_.]?"
     r"|-model_(?=\d+-model_states))(\d{1,9})(?:_(\d{3}))?"
 )
+#: Folders called so hold separate jobs more often than ranks.
+_JOB = re.compile(r"(?i)part|proc|worker")
+_KERAS_SHARD = re.compile(r"(?s)(.*_)(\d{5})(\.weights\.h5)")
 _MAX_INDEXES = 8
 
 
-def is_shard_name(path: str) -> bool:
+def is_shard_name(storage: Storage, path: str) -> bool:
     """Tell whether a name is that of one shard of several, by Hugging Face's or Keras's habit."""
-    return shards.count_in_name(path) > 1 or bool(re.search(r"_\d{5}\.weights\.h5\Z", path))
+    if match := _KERAS_SHARD.fullmatch(path):  # Unlike epochs and steps, shards count up from 0.
+        earlier = {0, max(int(match[2]) - 1, 0)}
+        return all(storage.kind(f"{match[1]}{number:05d}{match[3]}") for number in earlier)
+    return shards.count_in_name(path) > 1
 
 
 def notices(storage: Storage, reader: Reader) -> list[str]:
     """Return a notice if what was opened on its own is a piece of something larger."""
     path = reader.path
-    if path.endswith(shards.INDEX_ENDINGS) or reader.format in ("tf-v1", "orbax", "saved-model"):
+    if path.endswith(shards.INDEX_ENDINGS) or reader.format in _ALWAYS_WHOLE:
         return []
     shard = reader.seal.shard if isinstance(reader, SealedReader) else None
     with suppress(CheckpointError):  # A folder need not be listable.
         if storage.kind(path) == "file" and (index := _index_of(storage, path)):
             return [f"{path!r} is only one shard of several. For all of them, open {index!r}."]
-    if shard.count > 1 if shard else is_shard_name(path):
-        return [f"{path!r} is only one shard of several. For all of them, open their index."]
+    with suppress(CheckpointError):
+        if shard.count > 1 if shard else is_shard_name(storage, path):
+            return [f"{path!r} is only one shard of several. For all of them, open their index."]
     if _is_one_rank(storage, path):
         return [
             f"{path!r} is, by its name, only one rank's part of a checkpoint, so its tensors may "
@@ -68,6 +77,8 @@ def _is_one_rank(storage: Storage, path: str) -> bool:
         if _LATER_RANK.search(name):
             return True
         for match in _NUMBER.finditer(name):
+            if place != own and _JOB.match(match[0]):
+                continue
             for group in (1, 2) if match[2] else (1,):
                 with suppress(CheckpointError):
                     if _has_neighbours(storage, folder, match, group):
@@ -76,17 +87,15 @@ def _is_one_rank(storage: Storage, path: str) -> bool:
 
 
 def _has_neighbours(storage: Storage, folder: str, match: re.Match[str], group: int) -> bool:
-    """Tell whether the same name is there with the first two numbers, which ranks begin at 0."""
+    """Tell whether the same name is there with the first two numbers. Only shards begin at 1."""
     before, after = match.string[: match.start(group)], match.string[match.end(group) :]
-    width = len(match[group]) if match[group].startswith("0") else 1
 
     def exists(number: int) -> bool:
-        path = os.path.join(folder, f"{before}{number:0{width}d}{after}")
-        return bool(storage.kind(path) or storage.kind(f"{path}.index"))
+        spellings = {str(number), str(number).zfill(len(match[group]))}
+        paths = (os.path.join(folder, before + digits + after) for digits in spellings)
+        return any(storage.kind(path) or storage.kind(f"{path}.index") for path in paths)
 
-    return exists(1) and (
-        exists(0) or (exists(2) and not before.lower().rstrip("-_.").endswith("rank"))
-    )
+    return exists(1) and (exists(0) or (match[0].lower().startswith("shard") and exists(2)))
 
 
 def is_dcp(storage: Storage, path: str) -> bool:

@@ -80,9 +80,10 @@ def read_index(storage: Storage, path: str) -> ShardIndex:
 
 
 def count_in_name(path: str) -> int:
-    """Return the N of a name such as model-00001-of-0000N.safetensors, or else 0."""
-    count = re.search(r"-\d+-of-0*(\d{1,9})\b", os.path.basename(path))
-    return int(count[1]) if count else 0
+    """Return the N of a name such as model-00001-of-0000N.bin, and 0 for fold-1-of-5.bin."""
+    name = os.path.basename(path)
+    counts = re.findall(r"(?:[-_]0\d\d+|(?:model|shard)-\d+)-of-0*(\d{1,9})\b", name)
+    return int(counts[-1]) if counts else 0
 
 
 def _leads_outside(name: str, index: str) -> bool:

@@ -72,12 +72,16 @@ def _of_file_url(path: str) -> str:
 
 def staging_name(name: str) -> str:
     """Return a new hidden name under which to prepare the file `name`."""
-    return f".{name[:50]}.staging-{os.urandom(8).hex()}"
+    return _staging_prefix(name) + os.urandom(8).hex()
 
 
 def is_staging_name(found: str, name: str) -> bool:
-    stem, _, mark = found.rpartition(".staging-")
-    return stem == f".{name[:50]}" and re.fullmatch("[0-9a-f]{16}", mark) is not None
+    return found[:-16] == _staging_prefix(name) and bool(re.fullmatch("[0-9a-f]{16}", found[-16:]))
+
+
+def _staging_prefix(name: str) -> str:
+    """Some encrypted file systems take no name of over 143 bytes."""
+    return f".{name[: 117 if name.isascii() else 50]}.staging-"
 
 
 class Storage:

@@ -50,11 +50,11 @@ class Archive:
             raise damage(file.path, "this zip archive has two members of one name")
         if sum(entry.compress_size for entry in entries) > file.size:
             raise damage(file.path, "its members declare more bytes than this zip archive has")
-        #: Where the archive ends, which the file may not.
+        #: Where the archive begins and ends, which the file may not.
+        self.start = min([self._zip.start_dir, *(e.header_offset for e in self._zip.infolist())])
         self.end = self._find_end()
-        if first := min((entry.header_offset for entry in self._zip.infolist()), default=0):
-            problem = f"it has {first:,} bytes before the zip archive at its end"
-            raise damage(file.path, f"{problem}, so it is damaged, or several files were joined")
+        if self.start < 0:
+            raise damage(file.path, "the directory of this zip archive is damaged")
 
     def _find_end(self) -> int:
         """Find the last record, and check its count: a damaged directory can swallow members."""
@@ -81,7 +81,11 @@ class Archive:
                 end = member.start + entry.compress_size
                 if stop - end > _DESCRIPTOR_BYTES:
                     found += unread_bytes(path, end, stop, f"after its member {member.name!r}")
-        return found[:3] + unread_bytes(path, self.end, self.file.size, "after its zip archive")
+        return [
+            *unread_bytes(path, 0, self.start, "before the zip archive at its end"),
+            *found[:3],
+            *unread_bytes(path, self.end, self.file.size, "after its zip archive"),
+        ]
 
     @property
     def comment(self) -> bytes:

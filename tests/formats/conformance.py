@@ -117,6 +117,7 @@ class ChecksumConformance(ReaderConformance):
                 self.assert_noticed(sample, file, good)
                 file.write_bytes(original)
 
+    @pytest.mark.filterwarnings("ignore:.*after its last tensor")
     def test_swapped_files_are_noticed(self, sample):
         good = tk.load(sample.path)
         files = sorted(self.checked_files(sample), key=lambda file: file.stat().st_size)
@@ -164,6 +165,7 @@ class WriterConformance:
         self.save(path, arrays | swapped)
         self.assert_holds(path, arrays | {f"big{k}": v for k, v in arrays.items()})
 
+    @pytest.mark.filterwarnings("ignore:.*when unzipped")
     def test_any_text_is_a_key_and_none_is_a_file_name(self, path, tmp_path):
         arrays = {key: random_tensor("int32", (40,), n) for n, key in enumerate(self.keys)}
         self.save(path, arrays)

@@ -132,6 +132,7 @@ class RemoteWriters(_FewBlocks, conformance.WriterConformance):
         options = WriteOptions(compression=self.compression, **options)
         return get_format(self.format).create(*storage_for(path), Index(tensors), options)
 
+    @pytest.mark.filterwarnings("ignore:.*when unzipped")
     def test_any_text_is_a_key_and_none_is_a_file_name(self, path, root):
         arrays = {key: random_tensor("int32", (40,), n) for n, key in enumerate(self.keys)}
         self.save(path, arrays)

@@ -207,7 +207,7 @@ def test_overwrite_spares_whatever_else_is_in_the_directory(tmp_path):
 def test_overwrite_refuses_what_is_not_a_checkpoint(tmp_path, name, is_file):
     (tmp_path / name).write_text("{}")
     with pytest.raises(tk.CheckpointExistsError):
-        tk.save(tmp_path / name if is_file else tmp_path, {}, overwrite=True)
+        tk.save(tmp_path / name if is_file else tmp_path, {}, format="native", overwrite=True)
     assert list(snapshot(tmp_path).values()) == [b"{}"]
 
 

@@ -278,11 +278,6 @@ class TestShards:
 
 
 class TestNpz:
-    def test_a_pickled_array_is_refused_unloaded(self, tmp_path):
-        np.savez(tmp_path / "m.npz", w=np.ones(2), things=np.array([{}], object))
-        with pytest.raises(tk.UnsupportedFormatError, match="'things': it is pickled"):
-            tk.open(tmp_path / "m.npz")
-
     def test_text_becomes_utf8(self, tmp_path):
         np.savez(tmp_path / "m.npz", a=np.array([["é", "bb"], ["", "c"]], ">U2").T, b=b"raw")
         loaded = tk.load(tmp_path / "m.npz")

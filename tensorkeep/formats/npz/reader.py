@@ -130,7 +130,8 @@ def open_file(file: PinnedFile) -> Reader:
     arrays, tensors, problems, objects = {}, {}, {}, {}
     escaped = {member_name(key): key for key in saved}
     for name, member in archive.members.items():
-        key = escaped.get(name, name.removesuffix(".npy"))
+        if (key := name.removesuffix(".npy")) not in saved:
+            key = escaped.get(name, key)
         if not name.endswith(".npy"):
             problems[key] = "it is not an array"
             continue
@@ -181,6 +182,6 @@ def _seal_of(archive: Archive) -> tuple[seal.Seal | None, int]:
         return None, 0
     if place is None:
         raise damage(file.path, "the end of this zip archive is cut short or damaged")
-    text = file.read(int(place[1], 16), int(place[2], 16)).decode("latin-1")
+    text = file.read(archive.start + int(place[1], 16), int(place[2], 16)).decode("latin-1")
     entries = {seal.TEXT: text, seal.CHECKSUM: place[3].decode()}
     return seal.parse_seal(entries, file.path), len(text)

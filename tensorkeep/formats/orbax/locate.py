@@ -17,6 +17,7 @@ from typing import Any
 
 from tensorkeep.errors import CheckpointNotFoundError, StorageError
 from tensorkeep.formats.limits import MAX_HEADER_BYTES
+from tensorkeep.formats.native.folders import has_manifest
 from tensorkeep.formats.storage import Storage
 
 METADATA_FILE = "_METADATA"
@@ -49,7 +50,8 @@ def trees(storage: Storage, path: str) -> list[str]:
         path = folder or os.curdir
     elif not name:
         path = folder
-    if any(TEMPORARY in part for part in path.split(os.sep)[-2:]) and storage.kind(path):
+    is_temporary = any(TEMPORARY in part for part in path.split(os.sep)[-2:])
+    if is_temporary and storage.kind(path) and not has_manifest(storage, path):
         raise CheckpointNotFoundError(
             f"{path}: this belongs to an Orbax save that has not finished. "
             "Wait for the save, or pass an earlier step.",

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tensorkeep import dtypes
-from tensorkeep.formats.pytorch.pickles import STEP_BYTES, Budget, Name, Record, resolved
+from tensorkeep.formats.pytorch.pickles import NONE, STEP_BYTES, Budget, Name, Record, resolved
 from tensorkeep.formats.pytorch.views import Block, View, sizes
 from tensorkeep.formats.spans import c_strides
 
@@ -87,7 +87,9 @@ def _nested(budget: Budget, items: Any, shape: tuple[int, ...]) -> Any:
         side, rows = shape[axis], math.prod(shape[:axis])
         budget.spend(rows)
         items = [items[row * side : (row + 1) * side] for row in range(rows)]
-    return items if shape else resolved(items[0])
+    if shape:
+        return items
+    return NONE if items[0] is None else resolved(items[0])
 
 
 def from_state(budget: Budget, state: Any) -> Any:

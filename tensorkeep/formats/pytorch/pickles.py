@@ -57,10 +57,14 @@ class Record:
 
 
 DICT = "dict"
+#: The value of a record that turned out to be None.
+NONE = Name("None")
 
 
 def resolved(node: Any) -> Any:
-    return node.value if isinstance(node, Record) and node.value is not None else node
+    if not isinstance(node, Record) or node.value is None:
+        return node
+    return None if node.value is NONE else node.value
 
 
 def is_dict(node: Any) -> bool:

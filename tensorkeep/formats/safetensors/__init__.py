@@ -27,7 +27,7 @@ class _Safetensors(FileFormat):
         return bool(re.match(rb'(?s).{5}\0{3}\s*\{|.{8}\{"[^"]*": ?\{ ?"', head))
 
     def locate(self, storage: Storage, path: str) -> list[str]:
-        if path.endswith(".safetensors") and storage.kind(path) is None:
+        if storage.kind(path) is None:
             path += INDEX_SUFFIX  # The path that a sharded save was given.
         return super().locate(storage, path)
 

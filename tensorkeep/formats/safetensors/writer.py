@@ -12,7 +12,7 @@ import os
 import re
 import warnings
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -200,9 +200,8 @@ class SafetensorsWriter(FileWriter):
         self._publish("index", self.path)
 
     def _abort(self) -> None:
-        with suppress(CheckpointError):
+        with closing(self._stage), suppress(CheckpointError):
             named = self._present_files() if self._placed else []
             for path in self._placed:
                 if path not in named:
                     self._storage.remove(path)
-        super()._abort()
