@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Set
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
@@ -35,10 +36,10 @@ class Outcome:
     warnings: list[str] = field(default_factory=list)
 
 
-def fill_template(source: Side, template: Side, *, infer: bool, where: str) -> Outcome:
+def fill_template(source: Side, template: Side, *, infer: bool, where: str, taken: Set[str] = frozenset()) -> Outcome:
     """Give the template's items their values. Those that have no source keep their own."""
     source.refresh()
-    return _Mapper(source, template, where).outcome(infer)
+    return _Mapper(source, template, where).outcome(infer, taken)
 
 
 class _Values:
@@ -343,7 +344,7 @@ class _Mapper:
             or (is_copy and set(recipe.items) <= set(self._equal[item]))
         )
 
-    def outcome(self, infer: bool) -> Outcome:
+    def outcome(self, infer: bool, taken: Set[str]) -> Outcome:
         pairs = self._weights.pairs if infer else []
         warnings = [*weights.warnings(pairs, self._source, self._template), *self._warnings]
         result, filled = Outcome(warnings=warnings), {}
@@ -378,7 +379,7 @@ class _Mapper:
             else:
                 item.value = recipe.value(self._get)
         if lost := (self._source.state & self._source.present) - used:
-            slots = [item for item in lost if item.value and item.value.info.shape]
+            slots = [i for i in lost if i.value and i.value.info.shape and i.key not in taken]
             cause = (
                 ""
                 if any(o.slots for o in self._template.optimizers)

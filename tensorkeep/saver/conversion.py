@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import warnings
+from tensorkeep.errors import CheckpointWarning
 import functools
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -111,6 +113,12 @@ def convert(
             inputs.append(stack.enter_context(closing(open_reader(like, storage_options))))
         edits = skipped, chosen, keys, ambiguous, save_counter, partial
         reader, (whole, mapping) = _derived(*edits, *inputs)
+        if mapping is not None and mapping.open and not mapping.matches.keys() & reader.tensors:
+            message = (
+                f"No tensor of the template {mapping.template!r} has a source in {opened.path!r}, so "
+                "the result has only the template's own values. See `tensorkeep map`."
+            )
+            warnings.warn(message, CheckpointWarning, stacklevel=2)
         if scheduler is not None:
             from tensorkeep.saver.distributed import on_workers
 

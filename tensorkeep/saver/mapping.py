@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Set
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
@@ -154,13 +155,17 @@ def plan_mapping(
     rules: Rules | None = None,
     partial: bool = False,
     infer: bool = True,
+    taken: Set[str] = frozenset(),
 ) -> Mapped:
-    """Read no values. Without `infer`, only rules and equal keys that nothing contradicts count."""
+    """Read no values. Without `infer`, only rules and equal keys that nothing contradicts count.
+
+    `taken` has the keys, after the rules, that the caller carries over by other means.
+    """
     ours, theirs = _side(source), _side(template)
     stored = {item: item.key for item in ours.table.items if item.value is None}
     apply_rules(ours.table, rules_of(rules), source.path)
     leaves = {item.key: stored[item] for item in ours.table.items if item in stored}
-    outcome = fill_template(ours, theirs, infer=infer, where=source.path)
+    outcome = fill_template(ours, theirs, infer=infer, where=source.path, taken=taken)
     reader = reader_of(theirs.table, {"source": source, "template": template})
     matches = {}
     for key, (keys, transform, reason) in outcome.matches.items():

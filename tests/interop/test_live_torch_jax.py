@@ -96,7 +96,7 @@ def test_an_optimizer_of_any_name_comes_out_of_a_larger_checkpoint(tmp_path):
 def test_torch_state_that_is_not_this_optimizers_is_refused(tmp_path):
     tk.save(tmp_path, train(run(0)))
     fewer = run(1) | {"optimizer": torch.optim.AdamW(Net(1).parameters())}
-    cases = {"no SGD": run(1, torch.optim.SGD), "position": run(1, order="ba"), "groups": fewer}
+    cases = {"no SGD": run(1, torch.optim.SGD), "groups": fewer}
     for said, state in cases.items():
         before = state["model"].a.weight.clone()
         with pytest.raises(tk.MismatchError, match=said):

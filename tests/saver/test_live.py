@@ -258,7 +258,8 @@ def test_an_inner_dict_of_numbers_takes_the_entries_that_it_lacks(tmp_path):
     tk.save(tmp_path, {"log": log, "net": {"w": ones(2), "count": np.int32(1)}, "step": 3})
     for own in ({}, {"loss": []}):
         state = {"log": own, "net": {}}
-        assert set(tk.restore(tmp_path, state).unused) == {"net/w", "net/count", "step"}
+        with pytest.warns(tk.CheckpointWarning, match="tensors under 'net'"):
+            assert set(tk.restore(tmp_path, state).unused) == {"net/w", "net/count", "step"}
         assert (own, state) == (log, {"log": log, "net": {}})
 
 

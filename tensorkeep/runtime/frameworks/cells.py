@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorkeep.dtypes import Array
 from tensorkeep.regions import Region
@@ -19,6 +19,16 @@ SPREAD = (
     "it is spread over several processes, so it can be neither copied for a background save nor "
     "kept by a CheckpointManager. Use tensorkeep.save, which every process of a job must call"
 )
+
+
+class Memory(NamedTuple):
+    """Where the elements of a strided tensor lie. Strides are in bytes."""
+
+    device: str
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    itemsize: int
 
 
 @dataclass(slots=True, kw_only=True)
@@ -34,6 +44,8 @@ class Cell:
     make: Callable[[Any], object] | str = "it is a variable. Use tensorkeep.restore"
     #: Equal for the cells that are one variable.
     identity: Hashable = None
+    #: Where it is a view, which another tensor's elements may share.
+    memory: Memory | None = None
     #: Whether `read` copies the values, and so should wait until they are needed.
     copies: bool = False
     framework: str | None = None
@@ -53,6 +65,10 @@ class Branch:
     build: Callable[[Any], object] | None = None
     #: Puts other children into this very object.
     load: Callable[[Any], object] | None = None
+    #: Copies the object's present state, and gives what puts that back. By default it is `children`.
+    back_up: Callable[[], Callable[[], object]] | None = None
+    #: Whether `load` runs the user's code, which may look at what comes before it in the tree.
+    is_custom: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from tensorkeep import dtypes, tree
 from tensorkeep.dtypes import Array
-from tensorkeep.runtime.frameworks.cells import Cell
+from tensorkeep.runtime.frameworks.cells import Cell, Memory
 from tensorkeep.tensors import TensorInfo
 
 
@@ -23,8 +23,15 @@ def cell_of(leaf: Any, stored: Array) -> Cell:
         store = "it is read-only. Give a copy, or use tensorkeep.load(path, like=tree)"
     elif leaf.dtype.kind in "SU":
         store = "its fixed width could cut the text. Use tensorkeep.load(path, like=tree)"
-    info, identity = info_of(stored.dtype, stored.shape), _identity(leaf)
-    return Cell(info=info, read=lambda: stored, store=store, make=make, identity=identity)
+    memory = _memory(leaf)
+    return Cell(
+        info=info_of(stored.dtype, stored.shape),
+        read=lambda: stored,
+        store=store,
+        make=make,
+        identity=memory and (memory, leaf.dtype),
+        memory=memory,
+    )
 
 
 @lru_cache(maxsize=4096)
@@ -32,10 +39,11 @@ def info_of(dtype: np.dtype[Any], shape: tuple[int, ...]) -> TensorInfo:
     return TensorInfo(str(dtypes.dtype_name(dtype)), shape)
 
 
-def _identity(leaf: Any) -> Hashable:
+def _memory(leaf: Any) -> Memory | None:
     if not leaf.size or not isinstance(leaf, np.ndarray):
         return None
-    return leaf.__array_interface__["data"][0], leaf.shape, leaf.strides, leaf.dtype
+    address = leaf.__array_interface__["data"][0]
+    return Memory("cpu", address, leaf.shape, leaf.strides, leaf.itemsize)
 
 
 def ties_among(arrays: Mapping[str, Array]) -> tuple[tuple[str, ...], ...]:
@@ -45,8 +53,8 @@ def ties_among(arrays: Mapping[str, Array]) -> tuple[tuple[str, ...], ...]:
         return ()
     groups = defaultdict(list)
     for key, array in arrays.items():
-        groups[_identity(array)].append(key)
-    return tuple(tuple(keys) for found, keys in groups.items() if found and len(keys) > 1)
+        groups[_memory(array), array.dtype].append(key)
+    return tuple(tuple(keys) for (found, _), keys in groups.items() if found and len(keys) > 1)
 
 
 def _repeats(array: Array) -> bool:

@@ -44,8 +44,15 @@ class RestoreStatus:
         self._reminder = reminder
 
     def expect_partial(self) -> Self:
-        """Say that leaving some variables out is intended."""
+        """Say that leaving some variables out is intended. Leaving all of them out still warns."""
+        restore, reminded = self._restore, self._reminder.message
         self._reminder.message = ""
+        if restore is not None and reminded and not _found_something(restore):
+            message = (
+                f"Nothing in {restore.reader.path!r} matches these objects, so no variable was "
+                "restored. Compare them with `tensorkeep inspect`."
+            )
+            warnings.warn(message, CheckpointWarning, stacklevel=2)
         return self
 
     def assert_existing_objects_matched(self) -> Self:
@@ -69,23 +76,26 @@ class RestoreStatus:
     def assert_nontrivial_match(self) -> Self:
         """Raise an AssertionError if only the root matched. Here `save_counter` does not count."""
         restore = self._current()
-        if isinstance(restore, ByGraph):
-            found = restore.found_something()
-        else:
-            found = any(key != COUNTER for key in restore.matched.values())
+        if not isinstance(restore, ByGraph):
             self.assert_existing_objects_matched()
-        if not found:
+        if not _found_something(restore):
             raise _failure(restore, "nothing in it matches these objects", [])
         return self
 
     def _current(self) -> Restore:
-        self.expect_partial()
+        self._reminder.message = ""
         if self._restore is None:
             raise RestoreAssertionError("Nothing was restored, because the path was None.")
         if not self._restore.closed:
             with watchers.quietly():
                 self._restore.catch_up()
         return self._restore
+
+
+def _found_something(restore: Restore) -> bool:
+    if isinstance(restore, ByGraph):
+        return restore.found_something()
+    return any(key != COUNTER for key in restore.matched.values())
 
 
 def _described(unmatched: Sequence[tuple[Leaf, str]]) -> str:

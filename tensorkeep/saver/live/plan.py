@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from tensorkeep.saver.live.optimizer_state import TorchOrders, keras_conflicts
 import itertools
 import math
 import re
@@ -23,7 +25,7 @@ from tensorkeep.graph_mapping.values import stored_in
 from tensorkeep.runtime.frameworks import torch
 from tensorkeep.saver.derived import DerivedReader
 from tensorkeep.saver.live.source import Source
-from tensorkeep.saver.live.target import TargetView
+from tensorkeep.saver.live.target import Reading, TargetView
 from tensorkeep.saver.mapping import MapReport, plan_mapping
 from tensorkeep.text import bullets, counted, quoted
 from tensorkeep.tree import key_of
@@ -44,32 +46,73 @@ class Fit:
     #: What not even a partial restore can pass over.
     conflicts: list[Mismatch] = field(default_factory=list)
 
+    warnings: list[str] = field(default_factory=list)
+    #: Where it fits only if objects convert their state: makes the error for when they do not.
+    refusal: Callable[[str], MismatchError] | None = None
+
     @property
     def complete(self) -> bool:
         """Whether every tensor has a source."""
         return not any(each.name in self.view.cells for each in self.open)
 
+    def problems(self, partial: bool) -> list[Mismatch]:
+        misfits = [each for each in self.open if each.kind in ("shape", "dtype")]
+        return self.conflicts + (misfits if partial else self.open or self.spare)
+
 
 def fit(source: Source, root: object, *, in_place: bool, partial: bool, infer: bool) -> Fit:
-    """Use exact keys where they fit, and otherwise infer if that is allowed, or refuse."""
-    views = [TargetView(root, source, in_place=in_place)]
-    fits = [_fit(views[0], infer=False)]
-    if views[0].has_keras and source.has_graph:
+    """Use exact keys, or infer if that is allowed, or ask objects to convert, or else refuse."""
+    view = TargetView(root, source, Reading(in_place=in_place))
+    best = _best(view, infer)
+    if not (problems := best.problems(partial)):
+        return _with_versions(best)
+
+    def refusal(note: str) -> MismatchError:
+        return _refusal(best, problems, note, "" if infer or best.complete else _offer(view))
+
+    if in_place and any(branch.is_custom for branch in view.branches.values()):
+        reading = Reading(in_place=True, other_shapes=True, other_keys=not partial)
+        with suppress(InvalidArgumentError):
+            other = _best(TargetView(root, source, reading), infer)
+            if not other.problems(partial):
+                return _with_versions(replace(other, refusal=refusal))
+    raise refusal("")
+
+
+def _best(view: TargetView, infer: bool) -> Fit:
+    source, views, fits = view.source, [view], [_fit(view, infer=False)]
+    if view.has_keras and source.has_graph:
         # These other keys are only a try: rules may name, or the model hold, what they cannot.
         with suppress(InvalidArgumentError):
-            views.append(TargetView(root, source, in_place=in_place, as_objects=True))
+            views.append(TargetView(view.root, source, replace(view.reading, as_objects=True)))
             fits.append(_fit(views[1], infer=False))
     fits[1:] = [each for each in fits[1:] if len(each.report.matches) > len(each.open)]
     best = max(fits, key=lambda each: (each.complete, len(each.report.matches)))
     if not best.complete or best.spare:
         with suppress(InvalidArgumentError):
             best = _as_one_entry(source, views) or best
-    if infer and not best.complete:
-        best = _fit(views[0], infer=True)
-    misfits = [each for each in best.open if each.kind in ("shape", "dtype")]
-    if problems := best.conflicts + (misfits if partial else best.open or best.spare):
-        raise _refusal(best, problems, "" if infer or best.complete else _offer(views[0]))
-    return best
+    return _fit(view, infer=True) if infer and not best.complete else best
+
+
+def _with_versions(found: Fit) -> Fit:
+    """Tell each torch module which versions of its layers wrote the tensors that it is given."""
+    view, versions = found.view, found.view.source.reader.index.origin.versions
+    for path, module in view.modules.items():
+        if not (versions and module.converting_scopes):
+            continue
+        for name in module.tensors.keys() | set(view.source.names_in(path)):
+            key = key_of((*path, name))
+            value = found.reader.values.get(key)
+            stored = next((each.key for each in stored_in(value)), "") if value else ""
+            if stored and any(scope in versions for scope in _scopes(stored)):
+                for scope in _scopes(name):
+                    if stored.endswith(rest := name.removeprefix(scope)):
+                        module.stored_versions[scope] = versions.get(stored.removesuffix(rest), 1)
+    return found
+
+
+def _scopes(key: str) -> list[str]:
+    return ["", *(key[: at + 1] for at, char in enumerate(key) if char in "./")]
 
 
 def _as_one_entry(source: Source, views: list[TargetView]) -> Fit | None:
@@ -78,10 +121,10 @@ def _as_one_entry(source: Source, views: list[TargetView]) -> Fit | None:
     has_entries = source.optimizer_keys or source.reader.index.tree
     if not is_lone or not has_entries or len(source.by_top_name) > 16:
         return None
-    for as_objects in (False, True)[: len(views)]:
+    for reading in [view.reading for view in views]:
         found = []
         for name, keys in source.by_top_name.items():
-            view = TargetView({name: views[0].root}, source, in_place=True, as_objects=as_objects)
+            view = TargetView({name: views[0].root}, source, reading)
             tried = _fit(view, infer=False)
             if tried.complete and any(keys & {*m.sources} for m in tried.report.matches.values()):
                 found.append(tried)
@@ -93,8 +136,14 @@ def _as_one_entry(source: Source, views: list[TargetView]) -> Fit | None:
 def _fit(view: TargetView, *, infer: bool) -> Fit:
     source = view.source
     template = view.template()
-    mapped = plan_mapping(source.reader, template, rules=source.rules, partial=True, infer=infer)
+    mapped = plan_mapping(
+        source.reader, template, rules=source.rules, partial=True, infer=infer, taken=view.stand_ins
+    )
     report = mapped.report
+    optimizers = TorchOrders(view, report)
+    if optimizers.orders and not (optimizers.conflicts or view.reading.orders):
+        reading = replace(view.reading, orders=optimizers.orders)
+        return _fit(TargetView(view.root, source, reading), infer=infer)
     values = {key: mapped.reader.values[key] for key in report.matches}
     values |= {key: source.made[key] for key in view.stand_ins}
     index = Index({key: value.info for key, value in values.items()})
@@ -109,7 +158,11 @@ def _fit(view: TargetView, *, infer: bool) -> Fit:
             result.open.append(replace(mismatch, name=key))
     if not infer:
         result.spare += [*_spare(view, report), *_longer_lists(view, report)]
-    result.conflicts += [*_reordered(view, report), *_other_variables(view, report)]
+    result.conflicts += [*optimizers.conflicts, *keras_conflicts(view, report)]
+    result.warnings += optimizers.warnings
+    if view.converted:
+        keys = quoted(sorted(view.converted))
+        result.warnings.append(f"It was left to a module's own load code to convert {keys}.")
     return result
 
 
@@ -145,59 +198,6 @@ def _longer_lists(view: TargetView, report: MapReport) -> Iterator[Mismatch]:
         yield Mismatch("missing", key, (key,), f"{why}. An empty list would take them all")
 
 
-def _other_variables(view: TargetView, report: MapReport) -> Iterator[Mismatch]:
-    """A Keras 3 optimizer's slots go by position, so it must train the variables that it did."""
-    for group, keys in view.trained().items():
-        stored = layouts.trained(view.source.reader.index.origin.attributes, group)
-        slots = (
-            k for k in report.matches if k.startswith(f"{group}/") and view.cells[k].info.shape
-        )
-        if not any(report.matches[key].sources == (key,) for key in slots):
-            continue
-        for key, theirs in zip(keys, stored, strict=False):
-            if (
-                theirs
-                and key
-                and key in report.matches
-                and theirs not in report.matches[key].sources
-            ):
-                why = (
-                    f"{group!r} keeps its slots by position, and those of {theirs!r} would go to "
-                    f"{key!r}. Freeze the layers that were frozen, or restore before compiling"
-                )
-                yield Mismatch("ambiguous", group, (group,), why)
-                break
-
-
-def _reordered(view: TargetView, report: MapReport) -> Iterator[Mismatch]:
-    """A torch optimizer's state goes by position, so its parameters must be as they were saved."""
-    places = {key: place for place, key in enumerate(view.source.reader.index.origin.order)}
-    for path, optimizer in view.optimizers.items():
-        key, prefix = key_of(path), key_of((*path, ""))
-        if not any(k.startswith(prefix) for k in view.stand_ins):
-            continue
-        for group in optimizer.param_groups:
-            if (
-                "param_names" in group
-                and f"{prefix}param_groups/0/param_names/0" in view.source.values
-            ):
-                break  # The names have been compared, which is better evidence.
-            wanted, found = {torch.identity(each) for each in group["params"]}, []
-            for name, cell in view.cells.items():
-                if cell.identity in wanted and (match := report.matches.get(name)):
-                    wanted.remove(cell.identity)
-                    found += [each for each in match.sources if each in places]
-            for first, second in itertools.pairwise(found):
-                siblings = first.rpartition("/")[0] == second.rpartition("/")[0]
-                if siblings and places[first] > places[second]:
-                    why = (
-                        f"{key!r} keeps its state by position, and {first!r} came after {second!r} "
-                        "when it was saved. Restore the model alone, or declare them in that order"
-                    )
-                    yield Mismatch("ambiguous", key, (first, second), why)
-                    break
-
-
 def _offer(view: TargetView) -> str:
     try:
         inferred = _fit(view, infer=True)
@@ -215,7 +215,7 @@ def _abridged(lines: list[str]) -> list[str]:
     return lines if rest <= 0 else [*lines[:_MAX_LINES], f"... and {counted(rest, 'more line')}"]
 
 
-def _refusal(found: Fit, problems: list[Mismatch], offer: str) -> MismatchError:
+def _refusal(found: Fit, problems: list[Mismatch], note: str, offer: str) -> MismatchError:
     view = found.view
     where, wanted = view.where, {*view.cells, *view.taken, *(each.name for each in view.mismatches)}
     unused = [key for key in found.report.unused if key not in wanted]
@@ -228,7 +228,7 @@ def _refusal(found: Fit, problems: list[Mismatch], offer: str) -> MismatchError:
         advice += f"\nUnused in the checkpoint: {quoted(unused, 20)}."
     lines = _abridged([each.message for each in problems])
     return (MissingVariablesError if missing else MismatchError)(
-        f"{where}: the checkpoint does not fit:{bullets(lines)}{advice}{offer}",
+        f"{where}: the checkpoint does not fit:{bullets(lines)}{note}{advice}{offer}",
         path=where,
         mismatches=problems,
     )

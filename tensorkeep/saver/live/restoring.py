@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import warnings
+from tensorkeep.errors import CheckpointWarning
+from tensorkeep.saver.live import assigning
+from tensorkeep.tree import key_of
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
@@ -46,7 +50,7 @@ class RestoreReport:
     kept: Mapping[str, str]
     #: The checkpoint's keys from which nothing was taken.
     unused: tuple[str, ...]
-    #: What the weights do not carry, where a mapping was inferred.
+    #: What the weights do not carry, and what could not be checked.
     warnings: tuple[str, ...]
     #: Each tensor's source, transform and reason.
     mapping: MapReport
@@ -91,6 +95,8 @@ def restore(
     mapping that it would infer, which `infer` applies. With `partial`, whatever has no certain
     source stays as it is, and the report lists it.
 
+    Objects load in the tree's order, and their own load code runs as it would in their framework.
+
     If `into` is sharded over a torch.distributed job, every process must make this call. Each reads
     its own shards, and none changes anything until all have checked theirs.
     """
@@ -132,128 +138,35 @@ def _restore(
         version = group and version_of(reader, storage_for(path, options)[0])
         source = Source(reader, rules_of(rules))
         found = fit(source, root, in_place=in_place, partial=partial, infer=infer)
-        restored = _carry_out(found, agree)
-        result = found.view.result()
+        _warn_of_gaps(found, partial)
+        restored = assigning.carry_out(found, agree)
+        result = assigning.result(found.view)
         agree()
     return result, functools.partial(_report, found, restored)
 
 
-@dataclass(frozen=True, slots=True)
-class _Target:
-    """A tensor, or this process's shard of one, as a `Saveable`."""
-
-    info: TensorInfo
-    region: Region
-    assign: Callable[[Array], Any]
-    device: str = ""
-
-    def read(self) -> Array:
-        raise NotImplementedError("a restore only assigns")
-
-
-def _targets(cell: Cell, put: Callable[[Any], None]) -> Sequence[Saveable]:
-    if cell.residents or not cell.shards:
-        return cell.residents or [_Target(cell.info, Region.whole(cell.info.shape), put)]
-    arrived: dict[Region, Array] = {}
-
-    def collect(region: Region, values: Array) -> None:
-        arrived[region] = values
-        if len(arrived) == len(cell.shards):
-            put(arrived)
-            arrived.clear()
-
-    return [_Target(cell.info, at, functools.partial(collect, at)) for at in cell.shards]
-
-
-def _carry_out(found: Fit, agree: Callable[[], None]) -> list[str]:
-    """Make what is new, let objects load their states, and only then overwrite tensors.
-
-    Until that last step begins, a failure can be and is taken back. `agree` is called before the
-    first step and before the last, and raises if another process has failed.
-    """
-    view, reader = found.view, found.reader
-    # To a new tree, one NumPy array in two places is two descriptions and not a tie.
-    ties = [tie for tie in view.ties() if view.in_place or view.cells[tie[0]].framework]
-    groups = {key: [key] for key in reader.tensors}
-    conflicts: list[Mismatch] = []
-    for tie in ties:
-        if sourced := [key for key in tie if key in groups]:
-            conflicts += _differing(reader, sourced, view.cells[tie[0]])
-            groups[sourced[0]] = list(tie)
-            for key in sourced[1:]:
-                del groups[key]
-    if conflicts:
-        advice = "Untie them, or drop one of the stored tensors with a rule."
-        raise refusal(view.where, RestorePlan((), tuple(conflicts), ()), advice)
-
-    def run(keys: list[str], put: Callable[[list[str], Any], None]) -> None:
-        targets = [
-            (key, target)
-            for key in keys
-            for target in _targets(view.cells[key], functools.partial(put, groups[key]))
-        ]
-        # Where nothing is transformed, the source fills the arrays itself, which saves a copy.
-        plain = {
-            k: [v.key]
-            for k in keys
-            if isinstance(v := reader.values[k], Stored) and v.side == "source"
-        }
-        origin = view.source.reader if len(plain) == len(keys) else reader
-        names = {key: [key] for key in keys} if origin is reader else plain
-        if origin is reader and (away := [key for key in keys if view.cells[key].residents]):
-            raise InvalidArgumentError(
-                f"{view.where}: tasks read {quoted(away)} themselves, so a restore that has them "
-                "can rename tensors but not change any. Nothing was restored. Convert it first.",
-                path=view.where,
-                keys=away,
+def _warn_of_gaps(found: Fit, partial: bool) -> None:
+    """Warn of a restore that would pass for a success, though it leaves out what it was for."""
+    view, source = found.view, found.view.source
+    wanted = view.cells.keys() - {GRAPH_KEY}
+    if wanted.isdisjoint(found.reader.tensors) and (wanted or not view.taken):
+        stored = quoted([key for key in found.report.unused if key != GRAPH_KEY], 5)
+        warnings.warn(
+            f"{view.where!r} sets no {'tensor' if view.taken else 'value'} of this tree, for none "
+            f"has a counterpart among its keys ({stored}). Check the path, or rename with rules.",
+            CheckpointWarning,
+            stacklevel=4,
+        )
+    elif view.hollow and not partial:
+        left = set(source.made_only_of(set(found.report.unused)))
+        keys = [key_of(path) for path in view.hollow if left.intersection(source.keys_under(path))]
+        if keys:
+            warnings.warn(
+                f"{view.where!r} has tensors under {quoted(keys)}, which cannot take them, being "
+                "None or an empty dict here. Put the arrays there first, or pass partial=True.",
+                CheckpointWarning,
+                stacklevel=4,
             )
-        run_restore(origin, plan_restore(origin.tensors, names, targets), BULK, "", agree)
-
-    fresh = [key for key, group in groups.items() if not view.fresh.keys().isdisjoint(group)]
-    stored = [key for key, group in groups.items() if not view.fresh.keys() >= set(group)]
-    restored = [*(key for group in groups.values() for key in group), *view.taken]
-    undo: list[Callable[[], object]] = []
-    try:
-        run(fresh, view.make)
-        view.load_states(set(restored), undo)
-    except BaseException as error:
-        _take_back(undo)
-        if not isinstance(error, Exception) or not (undo or hasattr(error, "changed")):
-            raise
-        cause = error.__cause__ if isinstance(error, InterruptedRestoreError) else error
-        raise InvalidArgumentError(
-            f"{view.where}: an object did not accept what is stored for it "
-            f"({type(cause).__name__}: {cause}). Nothing was restored.",
-            path=view.where,
-        ) from cause
-    try:
-        run(stored, view.store)
-    except InterruptedRestoreError:
-        raise
-    except BaseException:
-        _take_back(undo)
-        raise
-    for hook in view.hooks:
-        hook(set(restored))
-    return restored
-
-
-def _take_back(undo: list[Callable[[], object]]) -> None:
-    for step in reversed(undo):
-        with suppress(Exception):  # The first failure is the one to report.
-            step()
-
-
-def _differing(reader: Reader, tie: list[str], cell: Cell) -> Iterator[Mismatch]:
-    def read(key: str) -> list[Any]:
-        found = [reader.read(key, at) for at in cell.shards] or reader.borrow([key])
-        return [a if a.dtype == object else dtypes.stored_bytes(a) for a in found]
-
-    first = read(tie[0]) if len(tie) > 1 else []
-    for key in tie[1:]:
-        if not all(map(np.array_equal, first, read(key))):
-            why = f"{tie[0]!r} and {key!r} are one tensor here, but their stored values differ"
-            yield Mismatch("ambiguous", key, (tie[0], key), why)
 
 
 def _report(found: Fit, restored: list[str]) -> RestoreReport:
@@ -270,6 +183,6 @@ def _report(found: Fit, restored: list[str]) -> RestoreReport:
         restored=tuple(restored),
         kept={key: why for key, why in kept.items() if key not in done},
         unused=tuple(key for key in unused if key != GRAPH_KEY and not is_used(key)),
-        warnings=tuple(report.warnings),
+        warnings=(*report.warnings, *found.warnings),
         mapping=report,
     )

@@ -6,6 +6,7 @@ they are: they first grow what the checkpoint has for them.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 import bisect
 import re
 from collections import defaultdict
@@ -43,6 +44,8 @@ class Source:
         before = {item: item.key for item in table.items}
         apply_rules(table, rules, reader.path)
         self._moved = before != {item: item.key for item in table.items}
+        #: What each key was before the rules, where it was anything.
+        self.stored_keys = {item.key: before[item] for item in table.items if item in before}
         self.has_graph = table.root is not None
         #: How each tensor is made from the stored ones.
         self.made = {item.key: item.value for item in table.items if item.value}
@@ -117,6 +120,18 @@ class Source:
     def _keys(self) -> list[str]:
         return sorted([*self.tensors, *self.values])
 
+    def names_in(self, path: Path) -> list[str]:
+        """Return the names of the tensors that lie directly at `path`, and that a model needs."""
+        prefix = key_of((*path, ""))
+        keys = (key for key in self.keys_under(path) if key in self.tensors)
+        names = (key.removeprefix(prefix) for key in keys if key not in self.dispensable)
+        return [name for name in names if "/" not in name]
+
+    def keys_under(self, path: Path) -> Iterator[str]:
+        prefix = key_of((*path, ""))
+        later = self._keys[bisect.bisect_left(self._keys, prefix) :]
+        return takewhile(lambda key: key.startswith(prefix), later)
+
     def is_record(self, node: Any, depth: int = 0) -> bool:
         """Tell whether a stored tree holds only values, scalars, and lists of anything."""
         if isinstance(node, Ref):
@@ -134,8 +149,7 @@ class Source:
             return node
         # A flat table has only its keys to show for the containers.
         prefix, root = key_of((*path, "")), _Unknown()
-        later = self._keys[bisect.bisect_left(self._keys, prefix) :]
-        for key in takewhile(lambda key: key.startswith(prefix), later):
+        for key in self.keys_under(path):
             *steps, last = map(_step, key.removeprefix(prefix).split("/", tree.MAX_DEPTH // 2))
             holder = root
             for step in steps:
@@ -181,11 +195,13 @@ def is_history(node: Any, depth: int = 0) -> bool:
     return depth < tree.MAX_DEPTH and all(is_history(child, depth + 1) for child in children)
 
 
-def shaped(own: Any, stored: Any, path: Path, tensor: Callable[[Ref, Path], object]) -> Any:
+def shaped(
+    own: Any, stored: Any, path: Path, tensor: Callable[[Ref, Path], object], shrink: bool = False
+) -> Any:
     """Return a tree of `stored`'s form, with `own`'s kinds of containers and tensors.
 
-    The tensors that only `own` has stay in it, to be found missing. `tensor` gives a stand-in for
-    each that only `stored` has.
+    Without `shrink`, the tensors that only `own` has stay in it, to be found missing. `tensor` gives
+    a stand-in for each that only `stored` has.
     """
     if isinstance(stored, Ref):
         return tensor(stored, path) if own is ABSENT or is_plain(own) else own
@@ -205,12 +221,12 @@ def shaped(own: Any, stored: Any, path: Path, tensor: Callable[[Ref, Path], obje
         items = {}
         for step, child in stored.items():
             name: Any = names.get(str(step), step) if type(stored) is _Unknown else step
-            items[name] = shaped(ours.get(name, ABSENT), child, (*path, name), tensor)
-        items |= {name: x for name, x in ours.items() if name not in items and not is_plain(x)}
+            items[name] = shaped(ours.get(name, ABSENT), child, (*path, name), tensor, shrink)
+        items |= {name: x for name, x in ours.items() if not (name in items or shrink or is_plain(x))}
         return type(ours)(items) if tree.is_container(ours) else items
     others = own if isinstance(own, list | tuple) else stored[:0]
-    children = [shaped(_child(others, i), x, (*path, i), tensor) for i, x in enumerate(stored)]
-    children += [child for child in others[len(stored) :] if not is_plain(child)]
+    children = [shaped(_child(others, i), x, (*path, i), tensor, shrink) for i, x in enumerate(stored)]
+    children += [child for child in others[len(stored) :] if not (shrink or is_plain(child))]
     if hasattr(others, "_fields") and len(others) == len(children):
         return type(others)(*children)
     return tuple(children) if isinstance(others, tuple) else children

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field, replace
+from tensorkeep.runtime.frameworks import torch_optimizers
+from tensorkeep.runtime.frameworks.torch_modules import ModuleState
 import copy
 import sys
 from collections.abc import Callable, Mapping, Set
@@ -26,22 +29,32 @@ from tensorkeep.saver.live.source import (
     is_plain,
     shaped,
 )
-from tensorkeep.saver.live.view import View, children_of, with_children
+from tensorkeep.saver.live.view import View
 from tensorkeep.tensors import GRAPH_KEY
 from tensorkeep.tree import Path, Ref, key_of
 
 _NEW_TREE = "Use tensorkeep.load(path, like=tree)"
 
 
-class TargetView(View):
-    """With `in_place` the objects themselves change, and otherwise a new tree is built."""
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Reading:
+    """One way to see a tree. `fit` tries several."""
 
+    #: Whether the objects themselves change. Otherwise a new tree is built.
+    in_place: bool
+    as_objects: bool = False
+    #: Whether an object's own load code is asked to take other shapes, and other keys.
+    other_shapes: bool = False
+    other_keys: bool = False
+    #: For each torch optimizer and group, the stored place of each of its parameters.
+    orders: Mapping[Path, list[list[int]]] = field(default_factory=dict)
+
+
+class TargetView(View):
     verb, outcome = "restored", "Nothing was restored."
 
-    def __init__(
-        self, root: object, source: Source, *, in_place: bool, as_objects: bool = False
-    ) -> None:
-        self.source, self.in_place = source, in_place
+    def __init__(self, root: object, source: Source, reading: Reading) -> None:
+        self.source, self.reading, self.in_place = source, reading, reading.in_place
         #: What takes the place of each leaf that does not change in place.
         self.new: dict[Path, Any] = {}
         #: The leaves that were settled without a tensor being read, and those that could not be.
@@ -49,9 +62,9 @@ class TargetView(View):
         self.mismatches: list[Mismatch] = []
         #: What may stay as it is even in a strict restore, and why.
         self.optional: dict[str, str] = {}
-        self.hooks: list[Callable[[Set[str]], None]] = []
-        #: torch's optimizers, and whether there is one of Keras or TensorFlow.
-        self.optimizers: dict[Path, Any] = {}
+        #: What a Keras model does once it has its weights, with its key prefix.
+        self.hooks: list[tuple[str, Callable[[Set[str]], None]]] = []
+        #: Whether there is an optimizer of Keras or TensorFlow.
         self.has_optimizer = False
         #: The keys of the tensors that only the source has, and that need no matching.
         self.stand_ins: set[str] = set()
@@ -59,9 +72,13 @@ class TargetView(View):
         self.pytrees: list[str] = []
         #: The number of items in each list or tuple, by key prefix.
         self.lengths: dict[str, int] = {}
-        self._own_states: dict[Path, Any] = {}
+        #: The empty dicts and the Nones that cannot take what is stored in their place.
+        self.hollow: list[Path] = []
+        #: The keys that only a module or only the source has, which the module's code converts.
+        self.converted: list[str] = []
+        self._places: dict[str, int] = {}
         self._containers: dict[Path, Any] = {}
-        super().__init__(root, source.reader.path, as_objects=as_objects)
+        super().__init__(root, source.reader.path, as_objects=reading.as_objects)
         self.has_optimizer |= any(hasattr(each, "apply_gradients") for each in self.objects.found)
         self._spare_extras()
         #: The paths of the tensors that are made anew, by key.
@@ -70,6 +87,7 @@ class TargetView(View):
 
     def visit(self, node: Any, path: Path) -> Any:
         source, key = self.source, key_of(path)
+        self._places.setdefault(key, len(self._places))
         if type(node) in (bool, int, float, complex) and (info := source.scalar(key)):
             # A step that began as a Python number is an array after one jitted update.
             return self.add_leaf(Cell(info=info, read="", store="", make=np.ndarray.item), path)
@@ -88,14 +106,26 @@ class TargetView(View):
                 self.taken.append(key)
                 return None
         if path not in self.branches and (grown := self._grown(node, path)) is not None:
-            self._own_states[path] = node.copy()
             load = partial(_refill, node) if self.in_place else None
-            self.branches[path] = Branch(children=grown, build=lambda new: new, load=load)
+            self.branches[path] = Branch(
+                children=grown,
+                build=lambda new: new,
+                load=load,
+                back_up=partial(_back_up, node),
+            )
             self.taken += [key] * (not grown)
             node = grown
+        if isinstance(node, dict) and not node and path not in self.branches:
+            self.hollow.append(path)
         if isinstance(node, list | tuple):
             self.lengths[key_of((*path, ""))] = len(node)
         return super().visit(node, path)
+
+    def place_of(self, key: str) -> int:
+        """Return where a key comes in the tree's order. A model's keys may all have its place."""
+        while key not in self._places:
+            key = key.rpartition("/")[0]
+        return self._places[key]
 
     def _add_pytree(self, node: Any, prefix: str) -> None:
         self.has_optimizer |= hasattr(node, "opt_state")
@@ -124,7 +154,9 @@ class TargetView(View):
             if info := self.source.tensors.get(key):
                 why = f"is {own!r:.60} here, but stored as {info.dtype} of shape {info.shape}"
                 self._mismatch("missing", key, f"{key!r} {why}. Put an array or a number there")
-            elif own is not None:
+            elif own is None:
+                self.hollow.append(path)
+            else:
                 self._mismatch("missing", key, f"{key!r} is not among the checkpoint's values")
         elif is_placeholder(stored) or (
             None not in (own, stored) and isinstance(own, str) != isinstance(stored, str)
@@ -141,32 +173,81 @@ class TargetView(View):
         if not any(f"{key}/".startswith(f"{each}/") for each in self.optional):
             self.mismatches.append(Mismatch(kind, key, (key,), message))
 
-    def state_of(self, stateful: Any, path: Path) -> Any:
-        """Return the state_dict in the form that is stored, which `load_state_dict` will get."""
-        own = self._own_states[path] = stateful.state_dict()
+    def module_branch(self, module: ModuleState, path: Path) -> Branch:
+        branch = module.branch(restoring=True)
+        if not (self.reading.other_shapes and branch.load):
+            return branch
+        children, scopes = branch.children, module.converting_scopes
+        stored = self.source.names_in(path)
+        for name in children.keys() - module.tensors.keys():
+            if (state := self.source.subtree((*path, name))) is not ABSENT:
+                children[name] = shaped(children[name], state, (*path, name), self._stand_in)
+        if self.reading.other_keys and stored:
+            for name in (n for n in stored if n not in children and n.startswith(scopes)):
+                children[name] = self._stand_in(Ref(name), (*path, name))
+                self.converted.append(key_of((*path, name)))
+            for name in module.tensors.keys() - set(stored):
+                if name.startswith(scopes) and module.tensors[name].is_floating_point():
+                    self.optional[key := key_of((*path, name))] = "its module's own code sets it"
+                    self.taken.append(key)
+                    self.converted.append(key)
+                    module.unfitting[name] = None
+        return branch
+
+    def stateful_branch(self, stateful: Any, path: Path) -> Branch:
+        own, is_optimizer = stateful.state_dict(), torch.is_optimizer(stateful)
         stored, key, kind = self.source.subtree(path), key_of(path), type(stateful).__name__
-        if stored is ABSENT and (own or torch.is_optimizer(stateful)):
+        if stored is ABSENT and (own or is_optimizer):
             self._mismatch("missing", key, f"{key!r}: the checkpoint has no state for this {kind}")
-            return {}
-        if not torch.is_optimizer(stateful):
-            state = shaped(own, {} if stored is ABSENT else stored, path, self._stand_in)
-            if not isinstance(own, Mapping) or not isinstance(state, dict):
-                return state
-            for name in own.keys() - state.keys():
-                state[name] = own[name]
-                if str(name).startswith("_"):
-                    self.optional[key_of((*path, name))] = "private state that is not stored"
+            state = {}
+        elif is_optimizer:
+            state = self._optimizer_state(stateful, own, stored, path)
+        else:
+            state = self._object_state(own, {} if stored is ABSENT else stored, path)
+
+        def back_up() -> Callable[[], object]:
+            # An optimizer takes new tensors, but another object may load into those that it has.
+            return partial(stateful.load_state_dict, own if is_optimizer else copy.deepcopy(own))
+
+        def load_other_form(new: Any) -> None:
+            before, given = (View(each, self.where).cells for each in (own, new))
+            stateful.load_state_dict(new)
+            after = View(stateful, self.where).cells
+            for name, cell in before.items():
+                wanted, found = (each[name].info if name in each else None for each in (given, after))
+                if cell.info != wanted != found:
+                    raise ValueError(f"its {name!r} did not take the stored form")
+
+        is_converting = self.reading.other_shapes and not is_optimizer
+        load = load_other_form if is_converting else stateful.load_state_dict
+        is_custom = not torch_optimizers.is_stock(stateful)
+        return Branch(children=state, load=load, back_up=back_up, is_custom=is_custom)
+
+    def _object_state(self, own: Any, stored: Any, path: Path) -> Any:
+        """Return the state_dict in the form that is stored, which `load_state_dict` will get."""
+        state = shaped(own, stored, path, self._stand_in, self.reading.other_keys)
+        if not isinstance(own, Mapping) or not isinstance(state, dict):
             return state
-        self.optimizers[path] = stateful
+        for name in own.keys() - state.keys():
+            state[name] = own[name]
+            if str(name).startswith("_"):
+                self.optional[key_of((*path, name))] = "private state that is not stored"
+        return state
+
+    def _optimizer_state(self, optimizer: Any, own: Any, stored: Any, path: Path) -> Any:
+        key = key_of(path)
         groups = [{**group, "params": []} for group in own["param_groups"]]
-        blank = [{n: torch.without_tensors(x) for n, x in group.items()} for group in groups]
+        blank = [{n: torch_optimizers.without_tensors(x) for n, x in g.items()} for g in groups]
         state = shaped({"state": {}, "param_groups": blank}, stored, path, self._stand_in)
-        problems = list(torch.optimizer_problems(stateful, state, _shape_of))
+        if path in self.reading.orders:
+            torch_optimizers.reorder(state, self.reading.orders[path])
+        problems = list(torch_optimizers.problems(optimizer, state, _shape_of))
         for problem in problems:
             self._mismatch("shape", key, f"{key!r}: {problem}" if key else problem)
         if problems:
             return {}
-        for number, name, cell in list(torch.sharded_state(stateful, state, own["state"])):
+        sharded = torch_optimizers.sharded_state(optimizer, state, own["state"])
+        for number, name, cell in list(sharded):
             if cell is None:
                 why = f"how to shard {name!r} is not known. Let the optimizer take a step first"
                 self._mismatch("shape", key, f"{key!r}: {why}")
@@ -183,6 +264,7 @@ class TargetView(View):
             raise ValueError(f"{ref.key!r} is stored under a key that is not its path")
         with_torch = self.source.is_torch(key_of(path)) and "torch" in sys.modules
         with_torch |= any(path[: len(each)] == each for each in self.optimizers)
+        with_torch |= path[:-1] in self.modules and path[-1] != "_extra_state"
         self.stand_ins.add(key_of(path))
 
         def make(values: Array) -> object:
@@ -199,7 +281,7 @@ class TargetView(View):
         super().add_objects(holder, path)
         for each in self.objects.found[done:]:
             if hasattr(each, "finalize_state"):
-                self.hooks.append(partial(_finalize, each))
+                self.hooks.append((key_of(path), partial(_finalize, each)))
 
     def layout_of(self, model: Any, prefix: str) -> Layout:
         source = self.source
@@ -220,8 +302,8 @@ class TargetView(View):
                 self.optional[prefix + key] = f"the checkpoint has no {kind} state"
                 del layout.cells[key]
         for hook in layout.hooks:
-            self.hooks.append(partial(_relative, hook, prefix))
-        self.hooks.append(partial(_finalize, model))
+            self.hooks.append((prefix, partial(_relative, hook, prefix)))
+        self.hooks.append((prefix, partial(_finalize, model)))
         return layout
 
     def _spare_extras(self) -> None:
@@ -250,7 +332,9 @@ class TargetView(View):
                     self.problems[key] = str(cell.make)
                     continue
                 self.fresh[key] = path
-                self._take_number(key, cell)
+                if self.reading.other_shapes:
+                    self._resize(key, cell, path)
+                self._take_number(key, self.cells[key])
             elif isinstance(cell.store, str):
                 self.problems[key] = cell.store
         if self.in_place:
@@ -270,6 +354,19 @@ class TargetView(View):
         ):
             self.problems[""] = f"there is nothing in {self.root!r:.60}. Give a model or a tree"
         self.raise_problems()
+
+    def _resize(self, key: str, cell: Cell, path: Path) -> None:
+        """Expect the stored shape of a tensor that an object's own code loads."""
+        stored = self.source.tensors.get(key)
+        above = (self.branches.get(path[:length]) for length in range(len(path)))
+        if not stored or stored.shape == cell.info.shape or cell.shards:
+            return
+        if (module := self.modules.get(path[:-1])) and (name := str(path[-1])) in module.tensors:
+            if name.startswith(module.converting_scopes):
+                module.unfitting[name] = stored.shape
+                self.cells[key] = replace(cell, info=stored, memory=None)
+        elif any(branch and branch.is_custom for branch in above):
+            self.cells[key] = replace(cell, info=stored, memory=None, identity=None)
 
     def _take_number(self, key: str, cell: Cell) -> None:
         """Fill an array of one number from a stored Python number."""
@@ -307,70 +404,13 @@ class TargetView(View):
         }
         return MemoryReader(Index(tensors, origin=self.origin()), reads)
 
-    def make(self, tie: list[str], values: Any) -> None:
-        """Make one new tensor for those of the keys that are not overwritten in place."""
-        keys = [key for key in tie if key in self.fresh]
-        make = self.cells[keys[0]].make
-        assert callable(make)
-        self.new |= dict.fromkeys((self.fresh[key] for key in keys), make(values))
-
-    def store(self, tie: list[str], values: Any) -> None:
-        store = next(self.cells[key].store for key in tie if key not in self.fresh)
-        assert callable(store)
-        store(values)
-
-    def load_states(self, changed: Set[str], undo: list[Callable[[], object]]) -> None:
-        """Hand its new state to each object that loads its own, noting how to take that back."""
-        scopes = {key[:at] for key in changed for at, char in enumerate(f"{key}/") if char == "/"}
-        for path, branch in self.branches.items():
-            if branch.load and changed and (not path or key_of(path) in scopes):
-                before = self._own_states.get(path, branch.children)
-                if path in self._own_states and path not in self.optimizers:
-                    before = copy.deepcopy(before)  # The object may load into the same tensors.
-                undo.append(partial(branch.load, before))
-                branch.load(self._rebuilt(branch.children, path, {}, changing=False))
-
-    def result(self) -> Any:
-        """Return the tree with its new leaves. In place, they go into its own dicts and lists."""
-        if self.in_place and not self.new:
-            return self.root
-        return self._rebuilt(self.root, (), {}, changing=self.in_place, opened=False)
-
-    def _rebuilt(
-        self, node: Any, path: Path, made: dict[int, Any], *, changing: bool, opened: bool = True
-    ) -> Any:
-        branch = None if opened else self.branches.get(path)
-        if branch is not None:
-            if branch.build is None or (branch.load and self.in_place):
-                return node
-            if not branch.load or id(node) not in made:  # A shared variable stays one.
-                new = self._rebuilt(branch.children, path, made, changing=False)
-                same = self.in_place and all(new[n] is x for n, x in branch.children.items())
-                made[id(node)] = node if same else branch.build(new)
-            return made[id(node)]
-        if path in self.new:
-            if changing and type(node) is list:
-                node[:] = self.new[path]
-                return node
-            return self.new[path]
-        if not tree.is_container(node):
-            return node
-        names, old = zip(*children_of(node), strict=True) if node else ((), ())
-        children = [
-            self._rebuilt(child, (*path, name), made, changing=changing, opened=False)
-            for name, child in zip(names, old, strict=True)
-        ]
-        if self.in_place and all(a is b for a, b in zip(old, children, strict=True)):
-            return node
-        if not changing or isinstance(node, tuple):
-            return with_children(node, children)
-        for name, child in zip(names, children, strict=True):
-            node[name] = child
-        return node
-
 
 def _differs(own: list[Any], stored: Any) -> bool:
     return isinstance(stored, dict | list | tuple) and len(stored) != len(own)
+
+
+def _back_up(container: Any) -> Callable[[], None]:
+    return partial(_refill, container, container.copy())
 
 
 def _refill(container: Any, new: Any) -> None:

@@ -5,6 +5,8 @@ Saving copies from that view. Restoring uses it as the template, and then puts v
 
 from __future__ import annotations
 
+from functools import cached_property
+from tensorkeep.runtime.frameworks.torch_modules import ModuleState
 import copy
 import json
 from collections import defaultdict
@@ -22,7 +24,7 @@ from tensorkeep.formats.index import Origin
 from tensorkeep.formats.memory import Parts
 from tensorkeep.graph_mapping.drafts import escape
 from tensorkeep.regions import Region
-from tensorkeep.runtime.frameworks import jax, keras, numpy, tensorflow, torch
+from tensorkeep.runtime.frameworks import jax, keras, numpy, tensorflow, torch, torch_optimizers
 from tensorkeep.runtime.frameworks.cells import SPREAD, Branch, Cell, Layout
 from tensorkeep.saver.classic.objects import Module
 from tensorkeep.saver.live.objects import Objects, variable_cell
@@ -49,6 +51,9 @@ class View:
         self.keys: dict[Path, str] = {}
         #: Whether there is a Keras model, and one of version 2 that has the keys of HDF5.
         self.has_keras = self.has_keras_2 = False
+        #: torch's modules and optimizers.
+        self.modules: dict[Path, ModuleState] = {}
+        self.optimizers: dict[Path, Any] = {}
         self._trained: dict[str, list[Hashable]] = {}
         self.objects = Objects()
         self._as_objects = as_objects
@@ -120,9 +125,12 @@ class View:
             return self._holders[-1][1]
         if torch.is_module(node):
             self.models.append(key_of((*path, "")))
-            branch: Branch | None = torch.branch_of(node)
+            self.modules[path] = ModuleState(node)
+            branch: Branch | None = self.module_branch(self.modules[path], path)
         elif all(callable(getattr(node, m, None)) for m in ("state_dict", "load_state_dict")):
-            branch = Branch(children=self.state_of(node, path), load=node.load_state_dict)
+            if torch.is_optimizer(node):
+                self.optimizers[path] = node
+            branch = self.stateful_branch(node, path)
         else:
             branch = jax.branch_of(node)
         if branch is None:
@@ -134,8 +142,11 @@ class View:
         self._leaves[self.keys.setdefault(path, key_of(path))] = cell
         return Ref(key_of(path))
 
-    def state_of(self, stateful: Any, path: Path) -> Any:
-        return stateful.state_dict()
+    def module_branch(self, module: ModuleState, path: Path) -> Branch:
+        return module.branch()
+
+    def stateful_branch(self, stateful: Any, path: Path) -> Branch:
+        return Branch(children=stateful.state_dict())
 
     def add_objects(self, holder: object, path: Path) -> None:
         self.objects.add(path, holder)
@@ -190,18 +201,34 @@ class View:
         return renamed
 
     def ties(self) -> tuple[tuple[str, ...], ...]:
+        return tuple(tuple(keys) for keys in self.keys_by_identity.values() if len(keys) > 1)
+
+    @cached_property
+    def keys_by_identity(self) -> dict[Hashable, list[str]]:
         groups = defaultdict(list)
         for key, cell in self.cells.items():
             if cell.identity is not None:
                 groups[cell.identity].append(key)
-        return tuple(tuple(keys) for keys in groups.values() if len(keys) > 1)
+        return dict(groups)
 
     def trained(self) -> dict[str, list[str | None]]:
-        """Return, for each optimizer that only numbers its slots, the keys of its variables."""
-        if not self._trained:
-            return {}
-        keys = {cell.identity: key for key, cell in reversed(self.cells.items())}
-        return {group: list(map(keys.get, ids)) for group, ids in self._trained.items() if ids}
+        """Return, for each Keras optimizer that only numbers its slots, its variables' keys."""
+        return {
+            group: [self._key_of(each) or None for each in identities]
+            for group, identities in self._trained.items()
+            if identities
+        }
+
+    def _key_of(self, identity: Hashable) -> str:
+        return self.keys_by_identity.get(identity, [""])[0]
+
+    def _torch_trained(self) -> dict[str, tuple[str, ...]]:
+        found = {}
+        for path, optimizer in self.optimizers.items():
+            identities = map(torch.identity, torch_optimizers.parameters_of(optimizer))
+            if any(keys := tuple(map(self._key_of, identities))):
+                found[key_of((*path, ""))] = keys
+        return found
 
     def origin(self) -> Origin:
         """One framework's conventions are claimed only if they hold for every tensor."""
@@ -223,6 +250,12 @@ class View:
             ties=self.ties(),
             config=self._origins[0].config if len(self._origins) == 1 else "",
             attributes=attributes,
+            versions={
+                key_of((*path, scope)): version
+                for path, module in self.modules.items()
+                for scope, version in module.versions().items()
+            },
+            trained=self._torch_trained(),
         )
 
     def index(self, metadata: tree.Skeleton) -> Index:

@@ -1,0 +1,163 @@
+"""torch modules. Plain ones are overwritten in place, and others load their state themselves."""
+
+from __future__ import annotations
+
+from functools import cached_property
+import copy
+import inspect
+import itertools
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from tensorkeep.runtime.frameworks import arrays, dtensor, torch
+from tensorkeep.runtime.frameworks.cells import Branch, Cell
+from tensorkeep.tensors import TensorInfo
+
+#: The load code of these does no more than a copy into the module's tensors would.
+_PLAIN_METHODS, _PLAIN_HOOKS = "torch.nn.modules.", "torch.distributed."
+
+
+class ModuleState:
+    """A module's state_dict. Scopes are the prefixes of its names, such as "" and "blocks.0."."""
+
+    def __init__(self, module: Any) -> None:
+        self._module = module
+        self._state = module.state_dict(keep_vars=True)
+        self._metadata = getattr(self._state, "_metadata", {})
+        own = set(map(id, itertools.chain(module.parameters(), module.buffers())))
+        #: The parameters and buffers. What else the module saves, only it can load.
+        self.tensors = {name: each for name, each in self._state.items() if id(each) in own}
+        #: The version of each layer's stored state, by scope, where that is known.
+        self.stored_versions: dict[str, int] = {}
+        #: What the module's own code has to make fit: each tensor's stored shape, or None.
+        self.unfitting: dict[str, tuple[int, ...] | None] = {}
+
+    def parameters(self) -> Iterable[Any]:
+        return list(self._module.parameters())
+
+    def versions(self) -> dict[str, int]:
+        """Return the version of the model, and of those of its layers that are not at 1."""
+        found = ((name, facts.get("version")) for name, facts in self._metadata.items())
+        return {_scope(name): n for name, n in found if type(n) is int and (n != 1 or not name)}
+
+    @cached_property
+    def converting_scopes(self) -> tuple[str, ...]:
+        """The scopes whose own code sees a state before it is loaded, and may convert it."""
+        return tuple(
+            _scope(name)
+            for name, layer in self._module.named_modules(remove_duplicate=False)
+            if _is_custom(layer._load_state_dict_pre_hooks.values(), _PLAIN_HOOKS)
+            or _is_custom([layer._load_from_state_dict], _PLAIN_METHODS)
+            or (not name and _is_custom([layer.load_state_dict], _PLAIN_METHODS))
+        )
+
+    def branch(self, *, restoring: bool = False) -> Branch:
+        is_custom = restoring and self._is_custom()
+        children = dict(self._state)
+        for name, tensor in self.tensors.items():
+            with suppress(ValueError):  # It is refused under its own key.
+                children[name] = _handed(tensor) if is_custom else _in_place(tensor)
+        if not is_custom:
+            return Branch(children=children)
+        return Branch(children=children, load=self._load, back_up=self._back_up, is_custom=True)
+
+    def _is_custom(self) -> bool:
+        after = (each._load_state_dict_post_hooks.values() for each in self._module.modules())
+        return (
+            len(self.tensors) < len(self._state)
+            or any(_is_custom(hooks, _PLAIN_HOOKS) for hooks in after)
+            or bool(self.converting_scopes)
+        )
+
+    def _load(self, children: Mapping[str, Any]) -> None:
+        """Load what is not still a `Cell`, and check that the module made the rest fit."""
+        state = {name: each for name, each in children.items() if not isinstance(each, Cell)}
+        # Code that passes over what does not fit raises nothing, but leaves these marks.
+        marked = [name for name in self.unfitting if _mark(self.tensors[name])]
+        is_converted = None in self.unfitting.values() or not state.keys() <= self._state.keys()
+        self._hand_over(state, self.stored_versions, strict=is_converted)
+        now = self._module.state_dict() if self.unfitting else {}
+        for name, shape in self.unfitting.items():
+            is_resized = now[name].shape == shape and now[name].dtype == state[name].dtype
+            if not is_resized and (name not in marked or now[name].isnan().any()):
+                raise ValueError(f"it did not set all of {name!r}")
+
+    def _hand_over(self, state: Mapping[str, Any], versions: Mapping[str, int], strict: bool) -> None:
+        whole: Any = OrderedDict(state)
+        whole._metadata = copy.deepcopy(self._metadata)
+        for name, facts in whole._metadata.items():
+            if _scope(name) in versions:
+                facts["version"] = versions[_scope(name)]
+        load = self._module.load_state_dict
+        taken = inspect.signature(load).parameters.values()
+        has_option = any(each.name == "strict" or each.kind is each.VAR_KEYWORD for each in taken)
+        result = load(whole, strict=strict) if has_option else load(whole)
+        # A module may rename its tensors as it saves, and not know those names as it loads.
+        self._overwrite({n: state.get(n) for n in getattr(result, "unexpected_keys", ())})
+
+    def _overwrite(self, values: Mapping[str, Any]) -> None:
+        for name, value in values.items():
+            tensor = self.tensors.get(name)
+            if tensor is not None and value is not None and tensor.shape == value.shape:
+                torch.overwrite(tensor, value)
+
+    def _back_up(self) -> Callable[[], None]:
+        before = {
+            name: _copy(each, name in self.tensors)
+            for name, each in self._state.items()
+            if not torch.is_lazy(each)
+        }
+
+        def take_back() -> None:
+            try:
+                self._hand_over(before, {}, strict=False)
+            finally:
+                self._overwrite(before)
+
+        return take_back
+
+
+def _scope(name: str) -> str:
+    return f"{name}." if name else ""
+
+
+def _is_custom(functions: Iterable[Any], plain: str) -> bool:
+    return any(not str(getattr(each, "__module__", "")).startswith(plain) for each in functions)
+
+
+def _in_place(tensor: Any) -> Cell:
+    return replace(torch.cell_of(tensor), make="it is a parameter")  # type: ignore[type-var]
+
+
+def _handed(tensor: Any) -> Cell:
+    """The new value stays on the host, so that a device need not hold the model twice."""
+    if torch.is_lazy(tensor):
+        info = TensorInfo(str(tensor.dtype).removeprefix("torch."), (0,))
+        return Cell(
+            info=info, read="", store="", make=arrays.to_torch, identity=id(tensor), framework="torch"
+        )
+    cell = torch.cell_of(tensor)
+    assert cell is not None
+    if isinstance(cell.store, str):
+        return replace(cell, make=cell.store)
+    return cell if cell.shards else replace(cell, make=arrays.to_torch)
+
+
+def _mark(tensor: Any) -> bool:
+    """Fill a tensor with NaN, if it can hold that."""
+    if torch.is_lazy(tensor) or not tensor.is_floating_point() or not tensor.numel():
+        return False
+    torch.overwrite(tensor, tensor.new_full((), math.nan))
+    return True
+
+
+def _copy(value: Any, to_host: bool) -> Any:
+    if not arrays.is_torch(value):
+        return copy.deepcopy(value)
+    if to_host and not dtensor.is_dtensor(value):
+        return value.detach().to("cpu", copy=True)
+    return value.detach().clone()
