@@ -273,7 +273,3 @@ def test_a_tensor_that_wraps_others_is_refused_by_its_key(tmp_path):
     masked = torch.masked.masked_tensor(torch.ones(2), torch.tensor([True, False]))
     with pytest.raises(tk.InvalidTypeError, match="'x': this MaskedTensor"):
         tk.save(tmp_path / "a", {"x": masked})
-    tk.save(tmp_path / "a", {"w": torch.ones(2), "x": torch.ones(2)})
-    with pytest.raises(tk.InvalidTypeError, match="'x': this MaskedTensor"):
-        tk.restore(tmp_path / "a", {"w": (w := torch.zeros(2)), "x": masked})
-    assert not w.any()

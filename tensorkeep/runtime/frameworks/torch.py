@@ -112,7 +112,7 @@ def _failure(tensor: Any, attempt: Callable[[], object]) -> str:
     """Say why a tensor that is not plain memory cannot do what `attempt` tries, if it cannot."""
     try:
         attempt()
-    except (RuntimeError, TypeError) as error:
+    except Exception as error:  # A subclass may raise anything.
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         return f"this {type(tensor).__name__} is no plain tensor ({cause:.200}). Unwrap it first"
     return ""

@@ -50,12 +50,16 @@ def groups_of(stored: Any) -> list[dict[Any, Any]] | None:
     return groups
 
 
-def reorder(stored: Any, order: Sequence[Sequence[int]]) -> None:
-    """List each group's stored parameters in a new order. torch pairs them by position."""
-    for group, places in zip(stored["param_groups"], order, strict=True):
+def reordered(stored: Any, orders: Sequence[Sequence[int]] | None) -> Any:
+    """Return a state_dict with each group's parameters in a new order. torch pairs by position."""
+    if not orders:
+        return stored
+    groups = [dict(group) for group in stored["param_groups"]]
+    for group, places in zip(groups, orders, strict=True):
         for name in ("params", "param_names"):
             if isinstance(group.get(name), list) and len(group[name]) == len(places):
                 group[name] = [group[name][place] for place in places]
+    return {**stored, "param_groups": groups}
 
 
 def problems(

@@ -169,7 +169,8 @@ class _Assigner:
 
     def _rejection(self, who: str, cause: BaseException) -> CheckpointError:
         where = self._view.where
-        said = f"{who} did not accept what is stored for it ({type(cause).__name__}: {cause})"
+        why = " ".join(f"{type(cause).__name__}: {cause}".split())
+        said = f"{who} did not accept what is stored for it ({why:.1000})"
         if self._found.refusal is not None:
             return self._found.refusal(f"Given it all the same, {said}.\n")
         return InvalidArgumentError(f"{where}: {said}. Nothing was restored.", path=where)

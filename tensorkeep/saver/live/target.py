@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tensorkeep.saver.live import state_dicts
 from dataclasses import dataclass, field, replace
 from tensorkeep.runtime.frameworks import torch_optimizers
 from tensorkeep.runtime.frameworks.torch_modules import ModuleState
@@ -100,7 +101,7 @@ class TargetView(View):
             self._add_pytree(node, key_of((*path, "")))
         if type(node) is list and is_plain(node) and is_plain(stored := source.subtree(path)):
             # A history of numbers has whatever length it was saved with.
-            values = shaped(node, stored, path, self._stand_in)
+            values = shaped(node, stored, path, self.stand_in)
             if isinstance(values, list):
                 self.new[path] = values
                 self.taken.append(key)
@@ -139,13 +140,13 @@ class TargetView(View):
         if (stored := self.source.subtree(path)) is ABSENT:
             return None
         if type(node) is list:
-            grown = shaped([], stored, path, self._stand_in) if _differs(node, stored) else None
+            grown = shaped([], stored, path, self.stand_in) if _differs(node, stored) else None
             return grown if isinstance(grown, list) else None
         if not path or not isinstance(stored, dict) or not self.source.is_record(stored):
             return None
         names = set(map(str, node))
         more = {name: x for name, x in stored.items() if str(name) not in names}
-        return node | shaped({}, more, path, self._stand_in) if more else None
+        return node | shaped({}, more, path, self.stand_in) if more else None
 
     def _take_value(self, own: Any, path: Path) -> None:
         key = key_of(path)
@@ -153,15 +154,15 @@ class TargetView(View):
         if stored is ABSENT:
             if info := self.source.tensors.get(key):
                 why = f"is {own!r:.60} here, but stored as {info.dtype} of shape {info.shape}"
-                self._mismatch("missing", key, f"{key!r} {why}. Put an array or a number there")
+                self.mismatch("missing", key, f"{key!r} {why}. Put an array or a number there")
             elif own is None:
                 self.hollow.append(path)
             else:
-                self._mismatch("missing", key, f"{key!r} is not among the checkpoint's values")
+                self.mismatch("missing", key, f"{key!r} is not among the checkpoint's values")
         elif is_placeholder(stored) or (
             None not in (own, stored) and isinstance(own, str) != isinstance(stored, str)
         ):
-            self._mismatch(
+            self.mismatch(
                 "dtype", key, f"{key!r} is {own!r:.60} here, but stored as {stored!r:.60}"
             )
         else:
@@ -169,97 +170,17 @@ class TargetView(View):
             if type(stored) is not type(own) or repr(stored) != repr(own):
                 self.new[path] = stored
 
-    def _mismatch(self, kind: Any, key: str, message: str) -> None:
+    def mismatch(self, kind: Any, key: str, message: str) -> None:
         if not any(f"{key}/".startswith(f"{each}/") for each in self.optional):
             self.mismatches.append(Mismatch(kind, key, (key,), message))
 
     def module_branch(self, module: ModuleState, path: Path) -> Branch:
-        branch = module.branch(restoring=True)
-        if not (self.reading.other_shapes and branch.load):
-            return branch
-        children, scopes = branch.children, module.converting_scopes
-        stored = self.source.names_in(path)
-        for name in children.keys() - module.tensors.keys():
-            if (state := self.source.subtree((*path, name))) is not ABSENT:
-                children[name] = shaped(children[name], state, (*path, name), self._stand_in)
-        if self.reading.other_keys and stored:
-            for name in (n for n in stored if n not in children and n.startswith(scopes)):
-                children[name] = self._stand_in(Ref(name), (*path, name))
-                self.converted.append(key_of((*path, name)))
-            for name in module.tensors.keys() - set(stored):
-                if name.startswith(scopes) and module.tensors[name].is_floating_point():
-                    self.optional[key := key_of((*path, name))] = "its module's own code sets it"
-                    self.taken.append(key)
-                    self.converted.append(key)
-                    module.unfitting[name] = None
-        return branch
+        return state_dicts.module_branch(self, module, path)
 
     def stateful_branch(self, stateful: Any, path: Path) -> Branch:
-        own, is_optimizer = stateful.state_dict(), torch.is_optimizer(stateful)
-        stored, key, kind = self.source.subtree(path), key_of(path), type(stateful).__name__
-        if stored is ABSENT and (own or is_optimizer):
-            self._mismatch("missing", key, f"{key!r}: the checkpoint has no state for this {kind}")
-            state = {}
-        elif is_optimizer:
-            state = self._optimizer_state(stateful, own, stored, path)
-        else:
-            state = self._object_state(own, {} if stored is ABSENT else stored, path)
+        return state_dicts.stateful_branch(self, stateful, path)
 
-        def back_up() -> Callable[[], object]:
-            # An optimizer takes new tensors, but another object may load into those that it has.
-            return partial(stateful.load_state_dict, own if is_optimizer else copy.deepcopy(own))
-
-        def load_other_form(new: Any) -> None:
-            before, given = (View(each, self.where).cells for each in (own, new))
-            stateful.load_state_dict(new)
-            after = View(stateful, self.where).cells
-            for name, cell in before.items():
-                wanted, found = (each[name].info if name in each else None for each in (given, after))
-                if cell.info != wanted != found:
-                    raise ValueError(f"its {name!r} did not take the stored form")
-
-        is_converting = self.reading.other_shapes and not is_optimizer
-        load = load_other_form if is_converting else stateful.load_state_dict
-        is_custom = not torch_optimizers.is_stock(stateful)
-        return Branch(children=state, load=load, back_up=back_up, is_custom=is_custom)
-
-    def _object_state(self, own: Any, stored: Any, path: Path) -> Any:
-        """Return the state_dict in the form that is stored, which `load_state_dict` will get."""
-        state = shaped(own, stored, path, self._stand_in, self.reading.other_keys)
-        if not isinstance(own, Mapping) or not isinstance(state, dict):
-            return state
-        for name in own.keys() - state.keys():
-            state[name] = own[name]
-            if str(name).startswith("_"):
-                self.optional[key_of((*path, name))] = "private state that is not stored"
-        return state
-
-    def _optimizer_state(self, optimizer: Any, own: Any, stored: Any, path: Path) -> Any:
-        key = key_of(path)
-        groups = [{**group, "params": []} for group in own["param_groups"]]
-        blank = [{n: torch_optimizers.without_tensors(x) for n, x in g.items()} for g in groups]
-        state = shaped({"state": {}, "param_groups": blank}, stored, path, self._stand_in)
-        if path in self.reading.orders:
-            torch_optimizers.reorder(state, self.reading.orders[path])
-        problems = list(torch_optimizers.problems(optimizer, state, _shape_of))
-        for problem in problems:
-            self._mismatch("shape", key, f"{key!r}: {problem}" if key else problem)
-        if problems:
-            return {}
-        sharded = torch_optimizers.sharded_state(optimizer, state, own["state"])
-        for number, name, cell in list(sharded):
-            if cell is None:
-                why = f"how to shard {name!r} is not known. Let the optimizer take a step first"
-                self._mismatch("shape", key, f"{key!r}: {why}")
-                return {}
-            state["state"][number][name] = cell
-        for at, (group, ours) in enumerate(zip(state["param_groups"], groups, strict=True)):
-            for name in ours.keys() - group.keys():
-                group[name] = ours[name]
-                self.optional[key_of((*path, "param_groups", at, name))] = "it is not stored"
-        return {"state": {}} | state
-
-    def _stand_in(self, ref: Ref, path: Path) -> Cell:
+    def stand_in(self, ref: Ref, path: Path) -> Cell:
         if (info := self.source.tensors.get(key_of(path))) is None:
             raise ValueError(f"{ref.key!r} is stored under a key that is not its path")
         with_torch = self.source.is_torch(key_of(path)) and "torch" in sys.modules
@@ -333,7 +254,7 @@ class TargetView(View):
                     continue
                 self.fresh[key] = path
                 if self.reading.other_shapes:
-                    self._resize(key, cell, path)
+                    state_dicts.resize(self, key, cell, path)
                 self._take_number(key, self.cells[key])
             elif isinstance(cell.store, str):
                 self.problems[key] = cell.store
@@ -355,19 +276,6 @@ class TargetView(View):
             self.problems[""] = f"there is nothing in {self.root!r:.60}. Give a model or a tree"
         self.raise_problems()
 
-    def _resize(self, key: str, cell: Cell, path: Path) -> None:
-        """Expect the stored shape of a tensor that an object's own code loads."""
-        stored = self.source.tensors.get(key)
-        above = (self.branches.get(path[:length]) for length in range(len(path)))
-        if not stored or stored.shape == cell.info.shape or cell.shards:
-            return
-        if (module := self.modules.get(path[:-1])) and (name := str(path[-1])) in module.tensors:
-            if name.startswith(module.converting_scopes):
-                module.unfitting[name] = stored.shape
-                self.cells[key] = replace(cell, info=stored, memory=None)
-        elif any(branch and branch.is_custom for branch in above):
-            self.cells[key] = replace(cell, info=stored, memory=None, identity=None)
-
     def _take_number(self, key: str, cell: Cell) -> None:
         """Fill an array of one number from a stored Python number."""
         number = self.source.values.get(key)
@@ -381,7 +289,7 @@ class TargetView(View):
             self.new[path] = cell.make(dict.fromkeys(cell.shards, values) or values)
             self.taken.append(key)
         except (ValueError, OverflowError) as error:
-            self._mismatch("dtype", key, f"{key!r} is stored as a number, and {error}")
+            self.mismatch("dtype", key, f"{key!r} is stored as a number, and {error}")
 
     def _is_fixed(self, path: Path) -> bool:
         """Tell whether nothing above a leaf can take a new one."""
@@ -421,10 +329,6 @@ def _refill(container: Any, new: Any) -> None:
 def _set_rate(model: Any, training_config: str, state: Set[str], changed: Set[str]) -> None:
     if state & changed:
         keras.set_learning_rate(model, training_config)
-
-
-def _shape_of(leaf: Any) -> tuple[int, ...] | None:
-    return leaf.info.shape if isinstance(leaf, Cell) else None
 
 
 def _relative(hook: Callable[[Set[str]], None], prefix: str, changed: Set[str]) -> None:
