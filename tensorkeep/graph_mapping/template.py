@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Set
 import re
 from collections import defaultdict
+from collections.abc import Set
 from dataclasses import dataclass, field, replace
 
 from tensorkeep.errors import Mismatch, RuleError
@@ -36,7 +36,9 @@ class Outcome:
     warnings: list[str] = field(default_factory=list)
 
 
-def fill_template(source: Side, template: Side, *, infer: bool, where: str, taken: Set[str] = frozenset()) -> Outcome:
+def fill_template(
+    source: Side, template: Side, *, infer: bool, where: str, taken: Set[str] = frozenset()
+) -> Outcome:
     """Give the template's items their values. Those that have no source keep their own."""
     source.refresh()
     return _Mapper(source, template, where).outcome(infer, taken)

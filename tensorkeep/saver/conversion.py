@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import warnings
-from tensorkeep.errors import CheckpointWarning
 import functools
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from tensorkeep.errors import InvalidArgumentError, RuleError
+from tensorkeep.errors import CheckpointWarning, InvalidArgumentError, RuleError
 from tensorkeep.executor import Executor, Progress
 from tensorkeep.formats import Reader
 from tensorkeep.formats.finding import open_reader

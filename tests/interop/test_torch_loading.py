@@ -17,7 +17,11 @@ FILES = ["native", "a.safetensors", "a.pt"]
 def save(path, tree):
     if path.suffix != ".pt":
         return tk.save(path, tree)
-    plain = tree.state_dict() if isinstance(tree, nn.Module) else {k: v.state_dict() for k, v in tree.items()}
+    plain = (
+        tree.state_dict()
+        if isinstance(tree, nn.Module)
+        else {k: v.state_dict() for k, v in tree.items()}
+    )
     return torch.save(plain, path)
 
 

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-import numpy as np
-import copy
-import itertools
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from tensorkeep.dtypes import Array
 from tensorkeep.regions import Region
 from tensorkeep.runtime.frameworks import arrays, dtensor
 from tensorkeep.runtime.frameworks.cells import SPREAD, Cell, Memory
 from tensorkeep.tensors import TensorInfo
-from tensorkeep.text import quoted
 
 
 def is_module(node: object) -> bool:
@@ -43,7 +40,9 @@ def _plain_cell(tensor: Any) -> Cell:
     read: Callable[[], Array] | str = partial(arrays.from_torch, tensor)
     store: Callable[[Array], None] | str = partial(_store, tensor)
     memory = _memory(tensor)
-    is_subclass = type(tensor).__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__
+    is_subclass = (
+        type(tensor).__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__
+    )
     if tensor.is_meta:
         read = store = "it is on the meta device, and has no values. Call to_empty(device=...)"
     elif is_subclass or (info.size and not memory and tensor.device.type == "cpu"):
@@ -136,5 +135,3 @@ def _as_trainable(tensor: Any, made: Any) -> Any:
     if arrays.is_instance(tensor, "torch.nn", "Parameter"):
         return sys.modules["torch.nn"].Parameter(made, tensor.requires_grad)
     return made.requires_grad_(tensor.requires_grad)
-
-

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import cached_property
 import copy
 import inspect
 import itertools
@@ -11,6 +10,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from tensorkeep.runtime.frameworks import arrays, dtensor, torch
@@ -86,7 +86,9 @@ class ModuleState:
             if not is_resized and (name not in marked or now[name].isnan().any()):
                 raise ValueError(f"it did not set all of {name!r}")
 
-    def _hand_over(self, state: Mapping[str, Any], versions: Mapping[str, int], strict: bool) -> None:
+    def _hand_over(
+        self, state: Mapping[str, Any], versions: Mapping[str, int], strict: bool
+    ) -> None:
         whole: Any = OrderedDict(state)
         whole._metadata = copy.deepcopy(self._metadata)
         for name, facts in whole._metadata.items():
@@ -138,7 +140,12 @@ def _handed(tensor: Any) -> Cell:
     if torch.is_lazy(tensor):
         info = TensorInfo(str(tensor.dtype).removeprefix("torch."), (0,))
         return Cell(
-            info=info, read="", store="", make=arrays.to_torch, identity=id(tensor), framework="torch"
+            info=info,
+            read="",
+            store="",
+            make=arrays.to_torch,
+            identity=id(tensor),
+            framework="torch",
         )
     cell = torch.cell_of(tensor)
     assert cell is not None

@@ -115,5 +115,3 @@ def sharded_state(
                 yield number, name, replace(cell, make=found.make, shards=found.shards)
             elif like is None and cell.info.shape:
                 yield number, name, None
-
-

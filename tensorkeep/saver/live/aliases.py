@@ -40,7 +40,9 @@ def groups_of(view: TargetView, reader: Reader) -> dict[str, list[str]]:
 
 def _read(reader: Reader, key: str, cell: Cell) -> list[Array]:
     found = [reader.read(key, at) for at in cell.shards] or reader.borrow([key])
-    return [a if a.dtype == object else np.frombuffer(dtypes.stored_bytes(a), np.uint8) for a in found]
+    return [
+        a if a.dtype == object else np.frombuffer(dtypes.stored_bytes(a), np.uint8) for a in found
+    ]
 
 
 def _differing(reader: Reader, tie: list[str], cell: Cell) -> Iterator[Mismatch]:

@@ -54,10 +54,14 @@ class _Assigner:
         view, groups = self._view, self._groups
         restored = dict.fromkeys([*(key for tie in groups.values() for key in tie), *view.taken])
         loaders = list(self._loaders(restored.keys()))
-        last = max((self._place(path) for path in loaders if view.branches[path].is_custom), default=0)
+        last = max(
+            (self._place(path) for path in loaders if view.branches[path].is_custom), default=0
+        )
         fresh = [key for key, tie in groups.items() if not view.fresh.keys().isdisjoint(tie)]
         stored = [key for key, tie in groups.items() if not view.fresh.keys() >= set(tie)]
-        early = {k for k in stored if last and view.place_of(k) < last and not view.cells[k].residents}
+        early = {
+            k for k in stored if last and view.place_of(k) < last and not view.cells[k].residents
+        }
         changed = set(restored)
         hooks = [(view.place_of(prefix), partial(hook, changed)) for prefix, hook in view.hooks]
         steps = [(view.place_of(k), partial(self._store_held, k)) for k in stored if k in early]
@@ -103,7 +107,9 @@ class _Assigner:
         self, keys: list[str], put: Callable[[str, Any], object], ready: Callable[[], object]
     ) -> None:
         view, reader = self._view, self._found.reader
-        targets = [(key, each) for key in keys for each in _targets(view.cells[key], partial(put, key))]
+        targets = [
+            (key, each) for key in keys for each in _targets(view.cells[key], partial(put, key))
+        ]
         # Where nothing is transformed, the source fills the arrays itself, which saves a copy.
         plain = {
             k: [v.key]
@@ -209,8 +215,15 @@ def result(view: TargetView) -> Any:
         return view.root
     return _rebuilt(view, view.root, (), {}, changing=view.in_place, opened=False)
 
+
 def _rebuilt(
-    view: TargetView, node: Any, path: Path, made: dict[int, Any], *, changing: bool, opened: bool = True
+    view: TargetView,
+    node: Any,
+    path: Path,
+    made: dict[int, Any],
+    *,
+    changing: bool,
+    opened: bool = True,
 ) -> Any:
     branch = None if opened else view.branches.get(path)
     if branch is not None:
@@ -240,5 +253,3 @@ def _rebuilt(
     for name, child in zip(names, children, strict=True):
         node[name] = child
     return node
-
-

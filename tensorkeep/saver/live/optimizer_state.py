@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from tensorkeep.saver.live.source import shaped
 import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
@@ -11,6 +10,7 @@ from typing import Any
 from tensorkeep.errors import Mismatch
 from tensorkeep.formats.hdf5 import layouts
 from tensorkeep.runtime.frameworks import torch, torch_optimizers
+from tensorkeep.saver.live.source import shaped
 from tensorkeep.saver.live.target import TargetView
 from tensorkeep.saver.mapping import MapReport
 from tensorkeep.tree import Path, key_of
@@ -48,7 +48,9 @@ class TorchOrders:
             orders = [self._order(path, [next(remaining) for _ in own], own) for own in ours]
         elif all("param_names" in group for group in (*groups, *optimizer.param_groups)):
             pairs = zip(groups, optimizer.param_groups, strict=True)
-            orders = [_same_names(theirs["param_names"], own["param_names"]) for theirs, own in pairs]
+            orders = [
+                _same_names(theirs["param_names"], own["param_names"]) for theirs, own in pairs
+            ]
         else:
             if stored.get("state"):
                 self._check_unnamed(path, ours)
@@ -68,7 +70,9 @@ class TorchOrders:
         # torch.distributed has names for numbers, and named_parameters() gives "param_names".
         names = [n for group in groups for n in group.get("param_names", group.get("params", ()))]
         if len(names) == count and all(type(name) is str for name in names):
-            own = set(map(torch.identity, torch_optimizers.parameters_of(self._view.optimizers[path])))
+            own = set(
+                map(torch.identity, torch_optimizers.parameters_of(self._view.optimizers[path]))
+            )
             scopes = {key[: key.rfind("/") + 1] for key, into in self._takers.items() if into & own}
             for scope in sorted(scopes):
                 if all(scope + name in self._takers for name in names):
@@ -169,5 +173,3 @@ def keras_conflicts(view: TargetView, report: MapReport) -> Iterator[Mismatch]:
                 )
                 yield Mismatch("ambiguous", group, (group,), why)
                 break
-
-

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from tensorkeep.saver.live.optimizer_state import TorchOrders, keras_conflicts
-import itertools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -20,10 +17,9 @@ from tensorkeep.errors import (
     MissingVariablesError,
 )
 from tensorkeep.formats import Index
-from tensorkeep.formats.hdf5 import layouts
 from tensorkeep.graph_mapping.values import stored_in
-from tensorkeep.runtime.frameworks import torch
 from tensorkeep.saver.derived import DerivedReader
+from tensorkeep.saver.live.optimizer_state import TorchOrders, keras_conflicts
 from tensorkeep.saver.live.source import Source
 from tensorkeep.saver.live.target import Reading, TargetView
 from tensorkeep.saver.mapping import MapReport, plan_mapping

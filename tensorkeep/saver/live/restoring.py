@@ -2,38 +2,28 @@
 
 from __future__ import annotations
 
-import warnings
-from tensorkeep.errors import CheckpointWarning
-from tensorkeep.saver.live import assigning
-from tensorkeep.tree import key_of
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, suppress
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from tensorkeep import dtypes
-from tensorkeep.dtypes import Array
-from tensorkeep.errors import InterruptedRestoreError, InvalidArgumentError, Mismatch
-from tensorkeep.formats import Reader
+from tensorkeep.errors import (
+    CheckpointWarning,
+)
 from tensorkeep.formats.finding import open_reader
 from tensorkeep.formats.storage import PathLike, StorageOptions, storage_for
-from tensorkeep.graph_mapping.values import Stored
-from tensorkeep.regions import Region
-from tensorkeep.runtime.frameworks.cells import Cell
-from tensorkeep.saveable import Saveable
 from tensorkeep.saver.distributed.on_ranks import group_of, require_one_checkpoint
 from tensorkeep.saver.distributed.places import reading, version_of
+from tensorkeep.saver.live import assigning
 from tensorkeep.saver.live.plan import Fit, fit
 from tensorkeep.saver.live.source import Source
 from tensorkeep.saver.mapping import MapReport
-from tensorkeep.saver.restoring import RestorePlan, plan_restore, refusal, run_restore
 from tensorkeep.saver.rule_sources import Rules, rules_of
-from tensorkeep.saver.strategies import BULK
-from tensorkeep.tensors import GRAPH_KEY, TensorInfo
+from tensorkeep.tensors import GRAPH_KEY
 from tensorkeep.text import bullets, counted, printable, quoted
+from tensorkeep.tree import key_of
 
 _MAX_LINES = 20
 

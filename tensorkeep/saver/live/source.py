@@ -6,11 +6,10 @@ they are: they first grow what the checkpoint has for them.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 import bisect
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import suppress
 from functools import cached_property
 from itertools import takewhile
@@ -222,10 +221,14 @@ def shaped(
         for step, child in stored.items():
             name: Any = names.get(str(step), step) if type(stored) is _Unknown else step
             items[name] = shaped(ours.get(name, ABSENT), child, (*path, name), tensor, shrink)
-        items |= {name: x for name, x in ours.items() if not (name in items or shrink or is_plain(x))}
+        items |= {
+            name: x for name, x in ours.items() if not (name in items or shrink or is_plain(x))
+        }
         return type(ours)(items) if tree.is_container(ours) else items
     others = own if isinstance(own, list | tuple) else stored[:0]
-    children = [shaped(_child(others, i), x, (*path, i), tensor, shrink) for i, x in enumerate(stored)]
+    children = [
+        shaped(_child(others, i), x, (*path, i), tensor, shrink) for i, x in enumerate(stored)
+    ]
     children += [child for child in others[len(stored) :] if not (shrink or is_plain(child))]
     if hasattr(others, "_fields") and len(others) == len(children):
         return type(others)(*children)

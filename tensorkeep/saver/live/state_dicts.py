@@ -41,6 +41,7 @@ def module_branch(view: TargetView, module: ModuleState, path: Path) -> Branch:
                 module.unfitting[name] = None
     return branch
 
+
 def stateful_branch(view: TargetView, stateful: Any, path: Path) -> Branch:
     """Open an object that has `state_dict` and `load_state_dict`."""
     own, is_optimizer = stateful.state_dict(), torch.is_optimizer(stateful)
@@ -66,6 +67,7 @@ def stateful_branch(view: TargetView, stateful: Any, path: Path) -> Branch:
     is_custom = not torch_optimizers.is_stock(stateful)
     return Branch(children=state, load=load, back_up=back_up, is_custom=is_custom)
 
+
 def _object_state(view: TargetView, own: Any, stored: Any, path: Path) -> Any:
     """Return the state_dict in the form that is stored, which `load_state_dict` will get."""
     state = shaped(own, stored, path, view.stand_in, view.reading.other_keys)
@@ -76,6 +78,7 @@ def _object_state(view: TargetView, own: Any, stored: Any, path: Path) -> Any:
         if str(name).startswith("_"):
             view.optional[key_of((*path, name))] = "private state that is not stored"
     return state
+
 
 def _optimizer_state(view: TargetView, optimizer: Any, own: Any, stored: Any, path: Path) -> Any:
     key = key_of(path)
@@ -100,6 +103,7 @@ def _optimizer_state(view: TargetView, optimizer: Any, own: Any, stored: Any, pa
             group[name] = ours[name]
             view.optional[key_of((*path, "param_groups", at, name))] = "it is not stored"
     return {"state": {}} | state
+
 
 def resize(view: TargetView, key: str, cell: Cell, path: Path) -> None:
     """Expect the stored shape of a tensor that an object's own code loads."""
@@ -128,5 +132,3 @@ def _load_other_form(stateful: Any, own: Any, new: Any, where: str) -> None:
 
 def _shape_of(leaf: Any) -> tuple[int, ...] | None:
     return leaf.info.shape if isinstance(leaf, Cell) else None
-
-

@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-from tensorkeep.saver.live import state_dicts
-from dataclasses import dataclass, field, replace
-from tensorkeep.runtime.frameworks import torch_optimizers
-from tensorkeep.runtime.frameworks.torch_modules import ModuleState
-import copy
 import sys
 from collections.abc import Callable, Mapping, Set
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import takewhile
 from typing import Any
@@ -20,8 +16,10 @@ from tensorkeep.dtypes import Array
 from tensorkeep.errors import InvalidTypeError, Mismatch
 from tensorkeep.formats import Index
 from tensorkeep.formats.memory import MemoryReader
-from tensorkeep.runtime.frameworks import arrays, jax, keras, torch
+from tensorkeep.runtime.frameworks import arrays, jax, keras
 from tensorkeep.runtime.frameworks.cells import Branch, Cell, Layout
+from tensorkeep.runtime.frameworks.torch_modules import ModuleState
+from tensorkeep.saver.live import state_dicts
 from tensorkeep.saver.live.source import (
     ABSENT,
     Source,

@@ -5,13 +5,12 @@ Saving copies from that view. Restoring uses it as the template, and then puts v
 
 from __future__ import annotations
 
-from functools import cached_property
-from tensorkeep.runtime.frameworks.torch_modules import ModuleState
 import copy
 import json
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -26,6 +25,7 @@ from tensorkeep.graph_mapping.drafts import escape
 from tensorkeep.regions import Region
 from tensorkeep.runtime.frameworks import jax, keras, numpy, tensorflow, torch, torch_optimizers
 from tensorkeep.runtime.frameworks.cells import SPREAD, Branch, Cell, Layout
+from tensorkeep.runtime.frameworks.torch_modules import ModuleState
 from tensorkeep.saver.classic.objects import Module
 from tensorkeep.saver.live.objects import Objects, variable_cell
 from tensorkeep.tensors import GRAPH_KEY, TensorInfo
