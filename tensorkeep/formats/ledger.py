@@ -252,14 +252,21 @@ def warn_of_newer(storage: Storage, directory: str, run: Ledger) -> None:
             # A trainer notes a step before it makes the folder, and may have done both since.
             steps = beyond(read(storage, directory) or run, steps)
             newer = [n for n in steps if storage.names(step_folder(storage, directory, n))]
-    if newer:
-        warnings.warn(
-            f"{directory!r} has steps that are newer than its ledger, which were passed over: "
-            f"{quoted(reversed(newer))}. Open such a step by its own folder. To make them part of "
-            f"the run, delete {LEDGER}, which loses the run's metrics.",
-            CheckpointWarning,
-            stacklevel=3,
+    if not newer:
+        return
+    problem = "steps that are newer than its ledger"
+    advice = f"To make them part of the run, delete {LEDGER}, which loses the run's metrics"
+    if not is_run(storage, directory):
+        problem, advice = (
+            f"no {LEDGER} that lists its steps",
+            "If a CheckpointManager wrote them, a new one takes them up again",
         )
+    warnings.warn(
+        f"{directory!r} has {problem}, which were passed over: {quoted(reversed(newer))}. "
+        f"Open such a step by its own folder. {advice}.",
+        CheckpointWarning,
+        stacklevel=3,
+    )
 
 
 def newest(storage: Storage, directory: str) -> tuple[Format, str]:

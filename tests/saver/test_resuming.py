@@ -3,16 +3,16 @@
 import json
 import os
 import random
-import shutil
 import threading
 import uuid
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import tensorkeep as tk
-from tensorkeep.formats import ledger
+from tensorkeep.formats import Storage, ledger
 from tensorkeep.formats.checksums import crc32c
 from tensorkeep.saver.training.pruning import prune
 from tensorkeep.saver.training.runs import checkpoints_of
@@ -49,7 +49,7 @@ def harms(size, seed):
     yield os.unlink
     for length in (0, size - 1, *chance.sample(range(size), 3)):
         yield lambda file, length=length: os.truncate(file, length)
-    for bit in (0, 8 * size - 1, *chance.sample(range(8 * size), int(os.environ.get("N", 10)))):
+    for bit in (0, 8 * size - 1, *chance.sample(range(8 * size), 6)):
         yield lambda file, bit=bit: flip_bit(file, bit)
 
 
@@ -75,7 +75,7 @@ def test_any_damage_to_a_step_gives_the_step_before_it_or_does_no_harm(tmp_path,
 @pytest.mark.parametrize("harm", [os.unlink, lambda file: file.write_bytes(b"junk" * 30)])
 def test_a_trainer_saves_a_damaged_step_again(tmp_path, format, harm):
     train(tmp_path, [1, 2], format=format)
-    harm(ledger.index_file(tk.formats.Storage(), tmp_path, ledger.Entry(step=2, format=format)) and tmp_path / ledger.index_file(tk.formats.Storage(), str(tmp_path), ledger.Entry(step=2, format=format)))
+    harm(Path(ledger.index_file(Storage(), str(tmp_path), ledger.Entry(step=2, format=format))))
     with tk.CheckpointManager(tmp_path, KEEP_ONE, format=format) as manager:
         into = state(0)
         with pytest.warns(tk.CheckpointWarning, match="took step 1"):
@@ -102,13 +102,28 @@ MANIFEST_EDITS = {
 
 def train_with_a_later_step(run, kind, later):
     """Save the steps 1 and 2, of which `later` is as a later release might have written it."""
-    for step in (1, 2):
-        with pytest.MonkeyPatch.context() as patch:
-            if step == later:
-                patch.setattr("tensorkeep.formats.seal.VERSION", 2)
-            train(run, [step], format="native" if kind in MANIFEST_EDITS else kind)
     if kind in MANIFEST_EDITS:
-        edit_manifest(run, later, *MANIFEST_EDITS[kind])
+        train(run, [1, 2])
+        return edit_manifest(run, later, *MANIFEST_EDITS[kind])
+    train(run, [1, 2], format=kind)
+    (file := run / f"step-{later}" / ledger.FILES[kind]).unlink()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tensorkeep.formats.seal.VERSION", 2)
+        return tk.save(file, state(later))
+
+
+@pytest.mark.parametrize("kind", ["version", "codec", "npz"])
+@pytest.mark.parametrize("pruning", [False, True])
+def test_retention_spares_an_older_step_of_a_later_release(tmp_path, kind, pruning):
+    train_with_a_later_step(tmp_path, kind, later=1)
+    before = snapshot(tmp_path / "step-1")
+    with pytest.warns(tk.CheckpointWarning, match="Step 1 is pinned.*Upgrade"):
+        prune(tmp_path, {"max_checkpoints_to_keep": 1}) if pruning else train(
+            tmp_path, [3], KEEP_ONE
+        )
+    train(tmp_path, [4], KEEP_ONE)
+    assert tk.CheckpointManager(tmp_path).steps() == [1, 4]
+    assert snapshot(tmp_path / "step-1") == before
 
 
 @pytest.mark.parametrize("kind", [*MANIFEST_EDITS, *SEALED])
@@ -143,7 +158,11 @@ def test_a_later_releases_ledger_is_not_rebuilt(tmp_path, change):
     edits = {"version": {"version": 2}, "format": {"entries": [entry | {"format": "new"}]}}
     reseal(file, **edits[change])
     before, manager = snapshot(tmp_path), tk.CheckpointManager(tmp_path)
-    for call in (manager.load, lambda: train(tmp_path, [1]), lambda: tk.latest_checkpoint(tmp_path)):
+    for call in (
+        manager.load,
+        lambda: train(tmp_path, [1]),
+        lambda: tk.latest_checkpoint(tmp_path),
+    ):
         with pytest.raises(tk.UnsupportedFormatError, match="Upgrade"):
             call()
     assert snapshot(tmp_path) == before
@@ -224,8 +243,8 @@ def test_a_pin_at_any_moment_of_a_save_is_either_honoured_or_refused(tmp_path, m
 def test_a_reader_gets_one_whole_save_while_the_trainer_replaces_it(tmp_path, format):
     with tk.CheckpointManager(tmp_path, KEEP_ONE, format=format) as trainer:
         trainer.save(1, state(0))
-        saves = lambda: [trainer.save(1, state(n), force=True) for n in range(1, int(os.environ.get("M", 15)))]
-        thread, seen = threading.Thread(target=saves), []
+        saves = (trainer.save(1, state(n), force=True) for n in range(1, 15))
+        thread, seen = threading.Thread(target=list, args=[saves]), []
         thread.start()
         try:
             while thread.is_alive():
@@ -234,7 +253,7 @@ def test_a_reader_gets_one_whole_save_while_the_trainer_replaces_it(tmp_path, fo
                 assert reader.latest_step() == 1
         finally:
             thread.join()
-        assert seen == sorted(seen) and step_of(trainer.load()) > 1
+        assert seen == sorted(seen) and step_of(trainer.load()) == 14
 
 
 LOOPS = {

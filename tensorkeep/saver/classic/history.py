@@ -53,14 +53,19 @@ def latest_checkpoint(
 
     A state file that cannot be parsed, or whose checkpoint is gone, is an error. TensorFlow returns
     None then, which a training script takes for a fresh start. For that reason too, the directory
-    of a `CheckpointManager` gives its newest checkpoint.
+    of a `CheckpointManager` gives its newest checkpoint, or a warning if no ledger lists its steps.
     """
     storage, file = _state_file(checkpoint_dir, latest_filename, storage_options)
     if file is not None:
         return finding.latest(storage, file)[0][1]
     directory = storage_for(checkpoint_dir, storage_options)[1]
-    run = None if latest_filename else ledger.read(storage, directory)
-    return ledger.newest(storage, directory)[1] if run and run.entries else None
+    if latest_filename:
+        return None
+    run = ledger.read(storage, directory) or ledger.Ledger()
+    if run.entries:
+        return ledger.newest(storage, directory)[1]
+    ledger.warn_of_newer(storage, directory, run)
+    return None
 
 
 def state_file_for(target: Target, latest_filename: str | None = None) -> str:

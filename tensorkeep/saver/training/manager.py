@@ -265,7 +265,9 @@ class CheckpointManager:
         return [e.step for e in entries if not e.damaged] or [e.step for e in entries]
 
     def _entries(self) -> list[Entry]:
-        known = [judged(each, self._verdicts) for each in self._view.ledger().entries]
+        run = self._view.ledger()
+        ledger.warn_of_newer(self._storage, self.directory, run)
+        known = [judged(each, self._verdicts) for each in run.entries]
         return runs.surveyed(self._storage, self.directory, known)
 
     def latest_step(self) -> int | None:

@@ -49,6 +49,7 @@ def prune(
         entries = runs.surveyed(storage, path, [judged(e, resumer.verdicts) for e in run.entries])
         if "keep_checkpoint_every_n_hours" in changes:
             entries = [replace(each, periodic=False) for each in entries]
+        entries = runs.sparing_later(storage, path, replace(run, entries=tuple(entries)), retention)
         found = runs.describe(storage, path, replace(run, entries=tuple(entries)), retention)
         if not dry_run:
             writer.keep(entries, retention)

@@ -163,7 +163,13 @@ class RunWriter:
         path = ledger.path_of(self._storage, self._directory, entry)
         options = WriteOptions(overwrite=True, compression=compression)
         copy(reader, Target(self._storage, path, get_format(entry.format), options), Executor())
-        self.keep({**listed, entry.step: entry}.values(), retention)
+        run = replace(
+            run, entries=tuple(e for _, e in sorted((listed | {entry.step: entry}).items()))
+        )
+        own = {each.step for each in run.entries if (each.step, each.time) in verdicts}
+        self.keep(
+            runs.sparing_later(self._storage, self._directory, run, retention, own), retention
+        )
 
     def _refuse_stranger(self, step: int) -> None:
         folder = ledger.step_folder(self._storage, self._directory, step)
@@ -175,10 +181,10 @@ class RunWriter:
                 path=folder,
             )
 
-    def keep(self, entries: Iterable[Entry], retention: Retention) -> None:
-        """List those of `entries` that `retention` keeps, and then delete the others."""
+    def keep(self, entries: Sequence[Entry], retention: Retention) -> None:
+        """List those of `entries`, which are in order, that `retention` keeps, and delete the others."""
         self.ledger = replace(self._refresh(), policy=asdict(retention))
-        decided = retention.decide(sorted(entries, key=lambda e: e.step), self.ledger.began)
+        decided = retention.decide(entries, self.ledger.began)
         kept = [each for each, reasons in decided if reasons]
         surplus = [each for each, reasons in decided if not reasons]
         self._give_up(kept, surplus)

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 
 from tensorkeep.errors import (
+    CheckpointError,
     CheckpointExistsError,
     CheckpointNotFoundError,
     CheckpointWarning,
     InvalidArgumentError,
+    LaterReleaseError,
     StorageError,
 )
 from tensorkeep.formats import Storage, ledger
 from tensorkeep.formats.ledger import Entry, Ledger
 from tensorkeep.formats.native.folders import has_manifest
-from tensorkeep.formats.registry import get_format
+from tensorkeep.formats.registry import formats_at, get_format
 from tensorkeep.formats.state import STATE_FILE
 from tensorkeep.formats.storage import PathLike, StorageOptions, storage_for
 from tensorkeep.saver.retention import Retention
@@ -120,6 +122,29 @@ def surveyed(storage: Storage, directory: str, entries: Sequence[Entry]) -> list
     if storage.remote and not names:  # A web server may not list its files.
         return list(entries)
     return [e if f"step-{e.step}" in names else replace(e, damaged=True) for e in entries]
+
+
+def sparing_later(
+    storage: Storage, directory: str, run: Ledger, retention: Retention, own: Container[int] = ()
+) -> list[Entry]:
+    """Return the entries, having pinned any of the surplus that a later release wrote.
+
+    Of the surplus, the index of each step is read, unless it is among the caller's `own`.
+    """
+    later = set()
+    for entry, reasons in retention.decide(run.entries, run.began):
+        if reasons or entry.step in own:
+            continue
+        try:
+            for format, path in formats_at(storage, ledger.path_of(storage, directory, entry)):
+                format.open(storage, path).close()
+        except LaterReleaseError as error:
+            later.add(entry.step)
+            message = f"Step {entry.step} is pinned rather than deleted: {error}"
+            warnings.warn(message, CheckpointWarning, stacklevel=2)
+        except CheckpointError:
+            continue
+    return [replace(e, pinned=True) if e.step in later else e for e in run.entries]
 
 
 def describe(
