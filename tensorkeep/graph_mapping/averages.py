@@ -26,7 +26,7 @@ def averaged_copies(
     for item, label in labels.items():
         if purposes[item].of_optimizer:
             continue
-        if scope := AVERAGE_SCOPE.match(label):
+        if (scope := AVERAGE_SCOPE.match(label)) and purposes[item].role != "weight":
             copies[scope[0]][_WRAPPER.sub("", label[scope.end() :])] = item
         elif item.value is not None:
             model[label] = item

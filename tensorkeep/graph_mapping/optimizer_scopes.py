@@ -22,7 +22,19 @@ _TORCH_STATE = re.compile(
     r"|\d+[/.](?:step|sum|ax|eta|mu|mu_product|prev|step_size))\Z",
     re.DOTALL,
 )
-_OPTAX = re.compile(r"((?:.*?/)??)(count\Z|(?:mu|nu|hyperparams|inner_state)(?=/|\Z))", re.DOTALL)
+#: Each is the fields that together mark one of Optax's states.
+_OPTAX_STATES = (
+    {"count", "mu", "nu"},
+    {"count", "inner_state"},
+    {"count", "v_row", "v_col", "v"},
+    {"notfinite_count", "last_finite", "total_notfinite", "inner_state"},
+    {"mini_step", "gradient_step", "acc_grads", "inner_opt_state"},
+    {"sum_of_squares"},
+    {"e_g", "e_x"},
+    {"step_sizes", "prev_updates"},
+)
+_OPTAX_FIELDS = "|".join(sorted({"nu_max", "hyperparams"}.union(*_OPTAX_STATES) - {"count"}))
+_OPTAX = re.compile(rf"(?<![^/])(?:count\Z|(?:{_OPTAX_FIELDS})(?=/|\Z))")
 _NAME = re.compile(
     r"(?<![^/.])(?:\w+_)?(?:optim(?:izer)?s?(?:_?\d+|_\w+|[A-Z]\w*)?|opt(?:_\w+)?)(?=[/.])"
 )
@@ -70,19 +82,25 @@ def _torch(keys: Collection[str]) -> Iterator[tuple[str, str]]:
             yield key, start[:-1]
         elif match := _TORCH_STATE.match(key):
             yield key, match[1][:-1]
+            if (step := re.sub(r"\w+\Z", "step", key)) in keys:
+                yield step, match[1][:-1]
 
 
 def _optax(keys: Collection[str]) -> Iterator[tuple[str, str]]:
-    """Optax keeps its moments beside a count."""
-    matches = {key: match for key in keys if (match := _OPTAX.match(key))}
-    fields = defaultdict(set)
-    for match in matches.values():
-        fields[match[1]].add(match[2])
-    for key, match in matches.items():
-        scope, has = match[1], fields[match[1]]
-        in_chain = re.search(r"(\A|/)\d+/\Z", scope) and "mu" in has
-        if "count" in has and (in_chain or has >= {"mu", "nu"} or "inner_state" in has):
-            yield key, scope[:-1]
+    """Most of Optax's states keep their moments beside a count."""
+    scopes: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for key in keys:
+        for match in _OPTAX.finditer(key):
+            scopes[key[: match.start()]][match[0]].append(key)
+    for scope in sorted(scopes, key=len, reverse=True):  # The outermost has the last word.
+        fields = scopes[scope]
+        states = [each for each in _OPTAX_STATES if each <= fields.keys()]
+        if re.search(r"(\A|/)\d+/\Z", scope):  # In a chain, less evidence will do.
+            is_state = bool(states) or {"count", "mu"} <= fields.keys()
+        else:
+            is_state = any(len(each) > 1 for each in states)
+        if is_state:
+            yield from ((key, scope[:-1]) for found in fields.values() for key in found)
 
 
 def _keras_3(infos: Mapping[str, TensorInfo | None]) -> Iterator[tuple[str, str]]:

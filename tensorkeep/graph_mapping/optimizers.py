@@ -17,6 +17,8 @@ _TF1_SLOTS = {
     "AdamW": ("m", "v"),
     "Adadelta": ("accum", "accum_update"),
     "Adagrad": ("accumulator",),
+    "AdagradDA": ("gradient_accumulator", "gradient_squared_accumulator"),
+    "ProximalAdagrad": ("accumulator",),
     "Ftrl": ("accum", "linear"),
     "Momentum": ("momentum",),
     "RMSProp": ("rms", "momentum"),
@@ -110,7 +112,10 @@ def is_own_state(optimizer: DraftNode, edge: str) -> bool:
     """Tell whether an edge of an optimizer's node leads to its counters, settings or slots."""
     if "_iterations" in optimizer.children and edge.startswith("_"):
         return edge != "_trainable_variables"
-    return re.fullmatch(rf"{_KERAS_SCALARS}|beta[12]_power|epsilon", edge) is not None
+    is_ftrl = "learning_rate_power" in optimizer.children
+    others = r"|beta|learning_rate_power|l[12]_regularization_strength" * is_ftrl
+    own = rf"{_KERAS_SCALARS}|beta[12]_power|epsilon|loss_scale{others}"
+    return re.fullmatch(own, edge) is not None
 
 
 def parallel_slots(root: DraftNode) -> Iterator[tuple[DraftNode, DraftNode, str]]:

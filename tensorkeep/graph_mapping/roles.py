@@ -13,6 +13,8 @@ The object graph decides where there is one. Otherwise the usual names are all t
 from __future__ import annotations
 
 import re
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -29,11 +31,13 @@ _START = r"(?:\A|[/.])"
 _COUNTER = re.compile(
     rf"(?i){_START}_?(?:(?:(?:global|train|training|total|current|num)_?)?"
     r"(?:step|epoch|iter|iteration)s?|count|save_counter|num_batches_tracked|num_updates"
-    r"|n_averaged|step_count(?:er)?|beta[12]_power(?:_\d+)?)(?::0)?\Z"
+    r"|n_averaged|step_count(?:er)?|beta[12]_power(?:_\d+)?|m?u_product|momentum_cache)"
+    r"(?::0)?\Z"
 )
 _SETTING = re.compile(
     rf"{_START}(?:_?learning_rate|lr|weight_decay|\w*loss_scale|scaler/_?scale"
     r"|(?:base_lrs|_last_lr)/\d+)(?::0)?\Z"
+    r"|\A(?:callbacks|(?:lr_)?schedulers?)/(?!.*(?:weight|bias)\Z)"
 )
 #: State that a new model may as well begin afresh.
 _OPTIONAL = re.compile(
@@ -44,12 +48,20 @@ _OPTIONAL = re.compile(
 )
 _RATE = re.compile(rf"{_START}(?:_?learning_rate|lr)\Z")
 _RANDOM = re.compile(rf"(?i){_START}(?:rngs?|\w*rng_state)(?::0)?\Z|(?:\A|/)seed_generator/")
-_METRIC = re.compile(r"(?<![a-z])metric(?!.*(?:weight|bias|kernel)\Z)[^/.]*[/.]")
+_METRIC = re.compile(
+    r"(?<![a-z])metric(?!.*(?:weight|bias|kernel)\Z)[^/.]*[/.]"
+    r"|\A(?:best_)?(?:(?:train|val)_)?(?:loss|acc|accuracy)\Z"
+)
 _MOMENT = re.compile(rf"[/.](?:{TORCH_MOMENTS}|sum|ax|prev)\Z|(?:\A|/)(?:m|v|mu|nu|trace)/")
 _AVERAGE = r"(?:ema|swa)(?:_\w+)?|\w+_(?:ema|swa)|averaged?_(?:model|params)|shadow_params"
 #: Deeper in a model, a scope called ema is more likely a layer.
 AVERAGE_SCOPE = re.compile(rf"(?:[^/.]+[/.])??(?:{_AVERAGE})[/.]")
-_AVERAGE_OF_OPTIMIZER = re.compile(rf"[/.](?:{_AVERAGE}|{optimizers.AVERAGE})[/.]")
+_AVERAGE_OF_OPTIMIZER = re.compile(rf"[/.](?:{_AVERAGE}|{optimizers.AVERAGE})[/.]|_average\Z")
+#: Such a scope is no layer if it is an entry at the top of a tree, or speaks of a whole model.
+_SURE_AVERAGE = re.compile(
+    rf"\A(?:{_AVERAGE})/|(?:ema|swa)[_/.](?:model|module|_orig_mod|shadow)|model_(?:ema|swa)"
+    r"|params_ema|(?:ema|shadow|averaged?)_(?:model|params)"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,7 +99,26 @@ def classify(table: Table) -> dict[Item, Purpose]:
             found[item] = Purpose("counter" if _counts(item, path) else "setting")
         else:
             found[item] = Purpose(_role_in_model(item, path))
-    return found
+    return found | dict.fromkeys(_false_averages(found, labels), Purpose("weight"))
+
+
+def _false_averages(found: Mapping[Item, Purpose], labels: Mapping[Item, str]) -> list[Item]:
+    """Return the weights of layers that are called ema or swa, and are no copy of other weights."""
+    scopes: dict[str, dict[str, Item]] = defaultdict(dict)
+    for item in (
+        i for i, purpose in found.items() if purpose == Purpose("average") and not i.owner
+    ):
+        if scope := AVERAGE_SCOPE.match(labels[item]):
+            scopes[scope[0]][labels[item][scope.end() :]] = item
+    weights = {labels[item] for item, purpose in found.items() if purpose.role == "weight"}
+    false = []
+    for name, copy in scopes.items():
+        first = next(iter(copy))
+        if weights and not _SURE_AVERAGE.search(name + first):
+            starts = (each.removesuffix(first) for each in weights if each.endswith(first))
+            if not any(all(start + rest in weights for rest in copy) for start in starts):
+                false += copy.values()
+    return false
 
 
 def scopes_of(table: Table) -> dict[Item, str]:
@@ -144,7 +175,7 @@ def _role_in_model(item: Item, path: str) -> Role:
         return "buffer"
     if not (_is_real(item) or info.shape):
         return "counter" if _counts(item, path) else "buffer"
-    if scope := AVERAGE_SCOPE.match(path):
+    if (scope := AVERAGE_SCOPE.match(path)) and not path.startswith("online_model.", scope.end()):
         return "setting" if path[scope.end() :] in ("decay", "beta") else "average"
     return "weight"
 

@@ -188,7 +188,8 @@ def test_only_what_a_manager_wrote_is_deleted_or_replaced(tmp_path):
     (run / "step-2").symlink_to(tmp_path / "elsewhere")
     with pytest.raises(tk.CheckpointExistsError, match="step-9"):
         train(run, [3, 9], tk.StepBasedCheckpoints(1, 1))
-    assert tk.CheckpointManager(run).steps() == [3]
+    with pytest.warns(tk.CheckpointWarning, match="passed over: 9"):
+        assert tk.CheckpointManager(run).steps() == [3]
     assert [tk.load(run / name) for name in ("best", "step-0", "step-9")] == ["mine"] * 3
     assert os.listdir(run / "step-1") == ["notes.txt"]
     assert_same(tk.load(tmp_path / "elsewhere"), state(2))

@@ -253,7 +253,8 @@ def test_a_reader_gets_one_whole_save_while_the_trainer_replaces_it(tmp_path, fo
                 assert reader.latest_step() == 1
         finally:
             thread.join()
-        assert seen == sorted(seen) and step_of(trainer.load()) == 14
+        assert seen == sorted(seen)
+        assert step_of(trainer.load()) == 14
 
 
 LOOPS = {

@@ -182,7 +182,7 @@ class RunWriter:
             )
 
     def keep(self, entries: Sequence[Entry], retention: Retention) -> None:
-        """List those of `entries`, which are in order, that `retention` keeps, and delete the others."""
+        """List those of the ordered `entries` that `retention` keeps, then delete the others."""
         self.ledger = replace(self._refresh(), policy=asdict(retention))
         decided = retention.decide(entries, self.ledger.began)
         kept = [each for each, reasons in decided if reasons]
