@@ -33,7 +33,7 @@ from tensorkeep.tools.reporting import reporting
 @click.option("--exclude", multiple=True, metavar="PATTERN", help="Leave this out. Repeatable.")
 @click.option("--rules", metavar="FILE", help="Apply the rules of a TOML file.")
 @click.option("--rename", multiple=True, metavar="OLD=NEW", help="Rename by pattern. Repeatable.")
-@click.option("--dtype", help="Cast every floating-point tensor.")
+@click.option("--dtype", help="Cast every float, except counters and settings.")
 @click.option("--skip-damaged", is_flag=True, help="Leave out damaged tensors, and list them.")
 @click.option("--dry-run", is_flag=True, help="Print the plan, and write nothing.")
 @click.option(

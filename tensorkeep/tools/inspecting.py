@@ -113,7 +113,8 @@ def inspect(
         else:
             print_lines(listing.listing(report, listing.table(report, screen, stats=stats), screen))
         if report.damage:
-            raise damage_error(report.path, report.damage)
+            whole = set(report.tensors).difference(*(each.keys for each in report.damage))
+            raise damage_error(report.path, report.damage, is_salvageable=bool(whole))
 
 
 def _check_page_path(file: str) -> None:

@@ -77,8 +77,7 @@ def test_adam_counts_on_after_a_cast(tmp_path):
         state["step"].fill_(1001)
     tk.save(tmp_path / "a", optimizer.state_dict())
     cast = tk.load(converted(tmp_path / "a", tk.Cast("float16")))
-    is_array = lambda leaf: isinstance(leaf, np.ndarray)  # noqa: E731
-    optimizer.load_state_dict(jax.tree.map(lambda x: torch.tensor(x) if is_array(x) else x, cast))
+    optimizer.load_state_dict(cast | {"state": jax.tree.map(torch.tensor, cast["state"])})
     trained(model, optimizer)
     assert [(s["step"].item(), s["step"].dtype) for s in optimizer.state.values()] == [
         (1003, torch.float32)
@@ -155,17 +154,9 @@ def test_keras_optimizers(tmp_path, name):
     tf.train.Checkpoint(net=model, solver=model.optimizer).write(str(tmp_path / "objects"))
     model.save(tmp_path / "whole.h5")
     for file in ("objects", "whole.h5"):
-        left = check(tmp_path / file, 8)
-        assert (
-            len(
-                [
-                    k
-                    for k, each in left.items()
-                    if "metrics" not in each.path + k and each.info.itemsize
-                ]
-            )
-            == 2
-        ), list(left)
+        left = check(tmp_path / file, 8).values()
+        numbers = [each for each in left if each.info.itemsize and "metrics" not in each.path]
+        assert [each.role for each in numbers] == ["weights"] * 2
 
 
 @pytest.mark.parametrize("library", [keras, tf_keras])

@@ -115,8 +115,8 @@ def verify_all(
     Returns what was found of each by its path, and the paths that belong to no whole checkpoint.
     """
     storage, text = storage_for(path, storage_options)
-    is_folder = storage.kind(text) == "directory"
-    contents = contents_of(storage, text) if is_folder else Contents()
+    text = _folder_listed_by(storage, text)
+    contents = contents_of(storage, text) if storage.kind(text) == "directory" else Contents()
     results: dict[str, VerifyReport | CheckpointError] = dict(contents.failures)
     for each in contents.checkpoints or [text] * (not results):
         try:
@@ -135,6 +135,12 @@ def verify_all(
     return results, contents.others
 
 
+def _folder_listed_by(storage: Storage, path: str) -> str:
+    """Return the folder of a state file, and any other path as it is."""
+    is_state = os.path.basename(path) == STATE_FILE and storage.kind(path) == "file"
+    return (os.path.dirname(path) or os.curdir) if is_state else path
+
+
 def _unchecked(storage: Storage, given: str, reader: Reader) -> Iterator[str]:
     """Name what lies in the folder that was given, or beside the checkpoint, and was not read."""
     own = storage.canonical(reader.path)
@@ -142,8 +148,7 @@ def _unchecked(storage: Storage, given: str, reader: Reader) -> Iterator[str]:
         yield "Only its variables were checked, and not saved_model.pb or its assets."
     elif reader.format in ("tf-bundle", "tf-v1") and storage.kind(f"{reader.path}.meta"):
         yield f"Its graph, {reader.path}.meta, was not checked."
-    if os.path.basename(given) == STATE_FILE and storage.kind(given) == "file":
-        given = os.path.dirname(given) or os.curdir
+    given = _folder_listed_by(storage, given)
     if storage.kind(given) != "directory" or storage.canonical(given) == own:
         return
     contents = contents_of(storage, given)
@@ -203,7 +208,7 @@ def report_error(report: VerifyReport) -> CorruptCheckpointError:
 
 
 def damage_error(
-    path: str, found: tuple[Damage, ...], *, is_salvageable: bool = True
+    path: str, found: tuple[Damage, ...], *, is_salvageable: bool
 ) -> CorruptCheckpointError:
     salvage = " Failing that, `convert --skip-damaged` saves the tensors that can still be read."
 
