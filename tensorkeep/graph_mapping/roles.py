@@ -111,7 +111,7 @@ def _false_averages(found: Mapping[Item, Purpose], labels: Mapping[Item, str]) -
         if scope := AVERAGE_SCOPE.match(labels[item]):
             scopes[scope[0]][labels[item][scope.end() :]] = item
     weights = {labels[item] for item, purpose in found.items() if purpose.role == "weight"}
-    false = []
+    false = list[Item]()
     for name, copy in scopes.items():
         first = next(iter(copy))
         if weights and not _SURE_AVERAGE.search(name + first):
