@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -12,6 +13,9 @@ from tensorkeep.formats.native import folders
 from tensorkeep.formats.orbax import locate as orbax
 from tensorkeep.formats.state import STATE_FILE
 from tensorkeep.formats.storage import Storage
+
+#: A sharded V1 checkpoint's path has question marks for this number.
+_V1_SHARD = re.compile(r"-\d{5}(?=-of-\d{5}\Z)")
 
 
 @dataclass(slots=True)
@@ -73,7 +77,8 @@ def _visit(storage: Storage, folder: str, found: Contents) -> list[str]:
             parts.update(shards.read_index(storage, index).paths())
     for path in (paths[name] for name in files):
         stem, _, ending = path.rpartition(".")
-        if path not in parts and not (stem in parts and ending.startswith(("index", "data-"))):
+        is_of_bundle = stem in parts and ending.startswith(("index", "data-"))
+        if not is_of_bundle and parts.isdisjoint([path, _V1_SHARD.sub("-?????", path)]):
             found.others.append(path)
     return [path for name, path in paths.items() if name in inner]
 

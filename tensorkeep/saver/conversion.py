@@ -114,8 +114,8 @@ def convert(
         reader, (whole, mapping) = _derived(*edits, *inputs)
         if mapping is not None and mapping.open and not mapping.matches.keys() & reader.tensors:
             message = (
-                f"No tensor of the template {mapping.template!r} has a source in {opened.path!r}, so "
-                "the result has only the template's own values. See `tensorkeep map`."
+                f"No tensor of the template {mapping.template!r} has a source in {opened.path!r}, "
+                "so the result has only the template's own values. See `tensorkeep map`."
             )
             warnings.warn(message, CheckpointWarning, stacklevel=2)
         if scheduler is not None:

@@ -287,3 +287,22 @@ def test_a_subclasss_slots_are_paired_only_if_their_variables_are_listed(tmp_pat
     expected = train(old)(X)
     for model in (new, live):
         np.testing.assert_allclose(train(model)(X), expected, atol=1e-4)
+
+
+def test_a_later_object_finds_a_layer_restored_and_finalized(tmp_path):
+    class Watcher:
+        def __init__(self, layer):
+            self.layer = layer
+
+        def state_dict(self):
+            return {"n": 1}
+
+        def load_state_dict(self, state):
+            self.seen = np.asarray(self.layer(np.ones((1, 2), np.float32)))
+
+    old, new = (keras.layers.Normalization() for _ in range(2))
+    old.adapt(np.array([[0, 2], [8, 4]], np.float32))
+    new.build((None, 2))
+    tk.save(tmp_path, {"layer": old, "watcher": Watcher(old)})
+    tk.restore(tmp_path, {"layer": new, "watcher": (watcher := Watcher(new))})
+    np.testing.assert_array_equal(watcher.seen, [[-0.75, -2]])

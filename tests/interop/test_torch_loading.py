@@ -240,7 +240,8 @@ def test_optimizer_state_with_no_names_goes_by_position_and_says_so(tmp_path):
     save(tmp_path / "a.pt", old := stepped(job("ab")))
     with pytest.raises(tk.MismatchError, match="position"):
         tk.restore(tmp_path / "a.pt", job("ba", "bac"))
-    assert "only part of its model" in str(tk.restore(tmp_path / "a.pt", new := job("ab")))
+    report = tk.restore(tmp_path / "a.pt", new := job("ab"))
+    assert "only part of its model" in str(report)
     same(moments(new), moments(old))
 
 

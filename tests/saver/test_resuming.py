@@ -13,6 +13,7 @@ import pytest
 
 import tensorkeep as tk
 from tensorkeep.formats import Storage, ledger
+from tensorkeep.formats.bundle import entries
 from tensorkeep.formats.checksums import crc32c
 from tensorkeep.saver.training.pruning import prune
 from tensorkeep.saver.training.runs import checkpoints_of
@@ -282,3 +283,19 @@ signal.raise_signal(signal.SIGTERM)
     result = run_python("-c", script, cwd=tmp_path)
     assert (result.returncode, "StorageError" in result.stderr) == (1, True), result.stderr
     assert tk.load(tmp_path) == 1
+
+
+def test_a_bundle_with_a_dtype_of_a_later_release_is_not_passed_over(tmp_path, monkeypatch):
+    with tk.CheckpointManager(tmp_path, tk.StepBasedCheckpoints(1), format="tf-bundle") as manager:
+        manager.save(1, {"w": np.ones(2, np.float32)})
+        manager.save(2, {"w": np.ones(2, np.float64)})
+    monkeypatch.delitem(entries.DTYPES, 2)
+    with pytest.raises(tk.UnsupportedFormatError, match="Upgrade"):
+        tk.CheckpointManager(tmp_path).latest_step()
+
+
+def test_the_folder_for_pins_is_as_open_as_the_run(tmp_path):
+    train(tmp_path, [1])
+    tmp_path.chmod(0o775)
+    tk.CheckpointManager(tmp_path).pin(1)
+    assert (tmp_path / ".tensorkeep-pins").stat().st_mode & 0o777 == 0o775

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorkeep import dtypes, protos
-from tensorkeep.errors import UnsupportedFormatError
+from tensorkeep.errors import LaterReleaseError, UnsupportedFormatError
 from tensorkeep.formats.index import Index, Origin
 from tensorkeep.regions import Region, find_overlap
 from tensorkeep.tensors import TensorInfo
@@ -136,7 +136,7 @@ def _header(data: bytes, path: str) -> Any:
 
 def check_version(version: Any, of: str, path: str) -> None:
     if version.min_consumer > VERSION or VERSION in version.bad_consumers:
-        raise UnsupportedFormatError(
+        raise LaterReleaseError(
             f"{path}: it has {of} version {version.producer}, and this release reads "
             f"version {VERSION}. Upgrade tensorkeep.",
             path=path,
@@ -152,7 +152,7 @@ def _shape(entry: Any) -> tuple[int, ...]:
 def tensor_info(entry: Any, key: str, path: str) -> TensorInfo:
     name = DTYPES.get(entry.dtype)
     if name is None:
-        raise UnsupportedFormatError(
+        raise LaterReleaseError(
             f"{path}: {key!r} has TensorFlow dtype number {entry.dtype}, which this release does "
             "not know. Upgrade tensorkeep.",
             path=path,

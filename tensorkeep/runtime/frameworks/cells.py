@@ -65,7 +65,7 @@ class Branch:
     build: Callable[[Any], object] | None = None
     #: Puts other children into this very object.
     load: Callable[[Any], object] | None = None
-    #: Copies the object's present state, and gives what puts that back. By default it is `children`.
+    #: Copies the object's present state (by default `children`), and gives its undoing.
     back_up: Callable[[], Callable[[], object]] | None = None
     #: Whether `load` runs the user's code, which may look at what comes before it in the tree.
     is_custom: bool = False

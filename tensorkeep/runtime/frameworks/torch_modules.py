@@ -60,7 +60,7 @@ class ModuleState:
         children = dict(self._state)
         for name, tensor in self.tensors.items():
             with suppress(ValueError):  # It is refused under its own key.
-                children[name] = _handed(tensor) if is_custom else _in_place(tensor)
+                children[name] = _cell(tensor, is_custom)
         if not is_custom:
             return Branch(children=children)
         return Branch(children=children, load=self._load, back_up=self._back_up, is_custom=True)
@@ -131,13 +131,9 @@ def _is_custom(functions: Iterable[Any], plain: str) -> bool:
     return any(not str(getattr(each, "__module__", "")).startswith(plain) for each in functions)
 
 
-def _in_place(tensor: Any) -> Cell:
-    return replace(torch.cell_of(tensor), make="it is a parameter")  # type: ignore[type-var]
-
-
-def _handed(tensor: Any) -> Cell:
-    """The new value stays on the host, so that a device need not hold the model twice."""
-    if torch.is_lazy(tensor):
+def _cell(tensor: Any, is_handed: bool) -> Cell:
+    """A value that is handed to the module stays on the host, lest a device hold it twice."""
+    if is_handed and torch.is_lazy(tensor):
         info = TensorInfo(str(tensor.dtype).removeprefix("torch."), (0,))
         return Cell(
             info=info,
@@ -149,6 +145,8 @@ def _handed(tensor: Any) -> Cell:
         )
     cell = torch.cell_of(tensor)
     assert cell is not None
+    if not is_handed:
+        return replace(cell, make="it is a parameter")
     if isinstance(cell.store, str):
         return replace(cell, make=cell.store)
     return cell if cell.shards else replace(cell, make=arrays.to_torch)

@@ -78,7 +78,7 @@ def problems(
             kind = type(optimizer).__name__
             yield f"the stored optimizer has no {quoted(lacking)}, so it is no {kind}"
             return
-        names = theirs.get("param_names"), ours.get("param_names")
+        names = theirs.get("param_names", ()), ours.get("param_names", ())
         if all(names) and names[0] != names[1]:
             yield f"the stored state is for {quoted(names[0])}, not for {quoted(names[1])}"
         for number, parameter in zip(theirs.get("params", ()), ours["params"], strict=True):

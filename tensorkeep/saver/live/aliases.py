@@ -86,7 +86,7 @@ def _clusters(memories: Mapping[str, Memory]) -> Iterator[dict[str, Memory]]:
 def _overwritten(
     reader: Reader, cells: Mapping[str, Cell], cluster: Mapping[str, Memory]
 ) -> Iterator[Mismatch]:
-    """Rehearse the restore in scratch memory, and find the tensors that do not keep their values."""
+    """Rehearse the restore in scratch memory, and find the tensors that lose their values."""
     lows, highs = zip(*map(_extent, cluster.values()), strict=True)
     start = min(lows)
     scratch = np.empty(max(highs) - start, np.uint8)

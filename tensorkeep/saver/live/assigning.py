@@ -104,7 +104,7 @@ class _Assigner:
                 yield path
 
     def _read(
-        self, keys: list[str], put: Callable[[str, Any], object], ready: Callable[[], object]
+        self, keys: list[str], put: Callable[[str, Any], None], ready: Callable[[], object]
     ) -> None:
         view, reader = self._view, self._found.reader
         targets = [

@@ -80,7 +80,7 @@ class TorchOrders:
         return keys if len(keys) == count else ()
 
     def _tensors_of(self, key: str) -> set[Hashable]:
-        """Return where a stored weight goes, or else what has its key, as when an average is used."""
+        """Return where a stored weight goes, or else what has its key, such as its average."""
         cell = self._view.cells.get(key)
         return self._takers.get(key) or ({cell.identity} - {None} if cell else set())
 

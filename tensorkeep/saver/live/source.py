@@ -199,8 +199,8 @@ def shaped(
 ) -> Any:
     """Return a tree of `stored`'s form, with `own`'s kinds of containers and tensors.
 
-    Without `shrink`, the tensors that only `own` has stay in it, to be found missing. `tensor` gives
-    a stand-in for each that only `stored` has.
+    Without `shrink`, the tensors that only `own` has stay in it, to be found missing. `tensor`
+    gives a stand-in for each that only `stored` has.
     """
     if isinstance(stored, Ref):
         return tensor(stored, path) if own is ABSENT or is_plain(own) else own

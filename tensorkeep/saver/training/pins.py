@@ -39,6 +39,8 @@ class PinRequests:
         storage, serial = self._storage, int(self._found[-1][1]) + 1 if self._found else 0
         name = f"{serial:012d}-{os.urandom(4).hex()}-{'pin' if pinned else 'unpin'}-{step}"
         storage.sync(map(os.path.dirname, storage.make_directories(self._folder)))
+        # The trainer may be another user, who must be able to list and empty it.
+        storage.copy_permissions(os.path.dirname(self._folder), self._folder)
         storage.replace_file(file := storage.join(self._folder, name), b"")
         return file
 
