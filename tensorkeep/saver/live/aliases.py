@@ -101,8 +101,7 @@ def _overwritten(
 
     for key in cluster:
         np.copyto(*place_and_values(key))
-    for key in cluster:
-        if not np.array_equal(*place_and_values(key)):
-            others = quoted(each for each in cluster if each != key) or "itself"
-            why = f"{key!r} overlaps {others} in memory, and the stored values there differ"
-            yield Mismatch("ambiguous", key, tuple(cluster), why)
+    if lost := [key for key in cluster if not np.array_equal(*place_and_values(key))]:
+        others = quoted(key for key in cluster if key != lost[0]) or "itself"
+        why = f"{lost[0]!r} overlaps {others} in memory, and the stored values there differ"
+        yield Mismatch("ambiguous", lost[0], tuple(cluster), why)

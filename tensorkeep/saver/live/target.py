@@ -229,7 +229,7 @@ class TargetView(View):
         """Among objects too, a Keras model does without metrics and its optimizer's state."""
         found = self.objects.found
         extras = {"metric": [each for each in found if hasattr(each, "update_state")]}
-        if not self.source.optimizer_keys:
+        if found and not self.source.optimizer_keys:
             models = (each for each in found if hasattr(each, "compile"))
             extras["optimizer"] = [getattr(model, "optimizer", None) for model in models]
         for kind, holders in extras.items():
