@@ -321,5 +321,6 @@ class Storage:
                     fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
                     # Closing would not release it while a child that was just forked has it too.
                     stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
-                    held = True
+                    # The directory may have been deleted since it was opened, and made anew.
+                    held = os.path.samestat(os.fstat(descriptor), os.stat(self.absolute(directory)))
             yield held

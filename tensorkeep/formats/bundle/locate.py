@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from contextlib import suppress
 
 from tensorkeep.errors import CheckpointNotFoundError
 from tensorkeep.formats.diagnosis import missing
@@ -36,8 +37,11 @@ def exists(storage: Storage, prefix: str) -> bool:
         return False
     from tensorkeep.formats.bundle.table import has_magic
 
-    with storage.open(index_path(prefix)) as file:
-        return has_magic(file) or bool(data_files(storage, prefix))
+    # Another save may replace a remote index by a shorter one meanwhile.
+    with suppress(EOFError), storage.open(index_path(prefix)) as file:
+        if has_magic(file):
+            return True
+    return bool(data_files(storage, prefix))
 
 
 def format_name(storage: Storage, prefix: str) -> str:

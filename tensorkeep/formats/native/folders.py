@@ -52,30 +52,33 @@ def live_folder(storage: Storage, path: str) -> str | None:
 
 def check_target(storage: Storage, path: str, *, overwrite: bool) -> None:
     """Refuse a target that is neither vacant nor a checkpoint that may be replaced."""
-    if has_manifest(storage, path):
-        if not overwrite:
-            raise already_exists(path)
-        return
+    with storage.remembering():
+        taken = has_manifest(storage, path)
+        obstacle = None if taken else _obstacle(storage, path, overwrite=overwrite)
+    # Ask afresh: what looks like an obstacle may be a save that has committed meanwhile.
+    if obstacle and not (taken := has_manifest(storage, path)):
+        raise CheckpointExistsError(f"{path}: {obstacle}", path=path)
+    if taken and not overwrite:
+        raise already_exists(path)
+
+
+def _obstacle(storage: Storage, path: str, *, overwrite: bool) -> str | None:
+    """Say why a path that has no manifest cannot take a checkpoint, if it cannot."""
     names = storage.names(path)
     if storage.kind(path) in ("file", "other"):
         problem = "this is a file, and a native checkpoint is a directory"
     elif foreign := [name for name in names if not _is_ours(name)]:
-        if has_manifest(storage, path):  # Another save has committed meanwhile.
-            check_target(storage, path, overwrite=overwrite)
-            return
         problem = f"this directory is not a native checkpoint, and holds {quoted(foreign, 3)}"
     elif not overwrite and any(_was_committed(storage, path, name) for name in names):
-        raise CheckpointExistsError(
-            f"{path}: a checkpoint's data is there, though its {MANIFEST} is missing. Put that "
-            "back, choose another path, or discard the data with overwrite=True (--overwrite).",
-            path=path,
+        return (
+            f"a checkpoint's data is there, though its {MANIFEST} is missing. Put that back, "
+            "choose another path, or discard the data with overwrite=True (--overwrite)."
         )
     else:
-        return
-    raise CheckpointExistsError(
-        f"{path}: {problem}. Nothing was changed, since overwriting replaces only a checkpoint "
-        "of the same format. Choose a new path or an empty directory.",
-        path=path,
+        return None
+    return (
+        f"{problem}. Nothing was changed, since overwriting replaces only a checkpoint of the same "
+        "format. Choose a new path or an empty directory."
     )
 
 

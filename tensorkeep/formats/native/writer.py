@@ -44,8 +44,7 @@ def check(storage: Storage, path: str, options: WriteOptions) -> None:
             f"{path}: {options.compression!r} is not a compression. Use 'zstd' or None.", path=path
         )
     storage.check_writable(path)
-    with storage.remembering():
-        folders.check_target(storage, path, overwrite=options.overwrite)
+    folders.check_target(storage, path, overwrite=options.overwrite)
 
 
 class _DataWriter(Writer):

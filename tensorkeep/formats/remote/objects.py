@@ -13,7 +13,7 @@ import posixpath
 import re
 import threading
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -35,6 +35,11 @@ CONTACT_SECONDS = 10.0
 
 _TIME_FIELDS = ("mtime", "LastModified", "last_modified", "updated", "created")
 _TAG_FIELDS = ("ETag", "etag", "generation", "md5Hash", "blob_id", "ino", "CRC", *_TIME_FIELDS)
+#: A small file that several writers keep replacing can change during one read after another.
+_READ_TRIES = 10
+
+#: By process, since a forked child may inherit a lock that is held.
+_turns: dict[int, threading.RLock] = {}
 
 
 @dataclass(frozen=True, slots=True)
@@ -171,7 +176,7 @@ class Objects:
 
     def get(self, key: str, start: int, stop: int) -> tuple[bytes, Stat]:
         """Return what the file has of a range, and the state of the file that it came from."""
-        for _ in range(3):
+        for _ in range(_READ_TRIES):
             before = self.stat(key)
             if before is None or before.kind != "file":
                 raise FileNotFoundError(key)
@@ -202,9 +207,10 @@ class Objects:
         fs.makedirs(folder, exist_ok=True)
         try:
             write(staged)
-            if not replace and self.stat(key):
-                raise FileExistsError(key)
-            fs.mv(staged, key)
+            with nullcontext() if replace else _turn():
+                if not replace and self.stat(key):
+                    raise FileExistsError(key)
+                fs.mv(staged, key)
         except BaseException:
             with suppress(Exception):
                 fs.rm_file(staged)
@@ -224,12 +230,26 @@ class Objects:
 
 
 class MemoryObjects(Objects):
-    """fsspec's own upload shows a file here while it is still being filled."""
+    """fsspec shows a file here while it is being filled, and fails to list one that is deleted."""
 
-    _writing = threading.Lock()
+    def stat(self, key: str) -> Stat | None:
+        with _turn():
+            return super().stat(key)
+
+    def names(self, key: str) -> list[str] | None:
+        with _turn():
+            return super().names(key)
+
+    def get(self, key: str, start: int, stop: int) -> tuple[bytes, Stat]:
+        with _turn():
+            return super().get(key, start, stop)
+
+    def delete(self, key: str) -> None:
+        with _turn():
+            super().delete(key)
 
     def put(self, key: str, data: bytes, *, replace: bool) -> None:
-        with self._writing:
+        with _turn():
             if not replace and self.stat(key):
                 raise FileExistsError(key)
             self.fs.pipe_file(key, data)
@@ -239,6 +259,11 @@ class MemoryObjects(Objects):
 
     def prune(self, key: str) -> None:
         pass
+
+
+def _turn() -> threading.RLock:
+    """Return the lock by which threads take turns where a file system has no atomic request."""
+    return _turns.setdefault(os.getpid(), threading.RLock())
 
 
 def _seconds(value: object) -> float:
