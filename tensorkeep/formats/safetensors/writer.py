@@ -174,7 +174,8 @@ class SafetensorsWriter(FileWriter):
         for number, path in enumerate(paths):
             self._placed.append(path)
             self._stage.publish(number, path, replace=True)
-        self._publish_index(paths)
+        self._stage_index(paths)
+        self._publish("index", self.path)
 
     def _take_usual_names(self, old: Sequence[str]) -> list[str]:
         """Return the names that are no longer needed."""
@@ -185,11 +186,12 @@ class SafetensorsWriter(FileWriter):
             if not storage.link(placed, link):
                 return []
             storage.publish(link, path, replace=True)
-        self._publish_index(usual)
+        self._stage_index(usual)
+        self._stage.publish("index", self.path, replace=True)  # The index there is this save's.
         unneeded, self._placed = self._placed, usual
         return unneeded
 
-    def _publish_index(self, paths: Sequence[str]) -> None:
+    def _stage_index(self, paths: Sequence[str]) -> None:
         names = map(os.path.basename, paths)
         files = {key: name for keys, name in zip(self._groups, names, strict=True) for key in keys}
         metadata = {"total_size": self._nbytes(list(files)), shards.SAVE_ID: self._save}
@@ -197,7 +199,6 @@ class SafetensorsWriter(FileWriter):
         with self._stage.local.create(self._stage.file("index")) as file:
             file.write(text.encode())
         self._storage.copy_permissions(self._like, file.path)
-        self._publish("index", self.path)
 
     def _abort(self) -> None:
         with closing(self._stage), suppress(CheckpointError):
