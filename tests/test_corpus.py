@@ -6,6 +6,7 @@ import warnings
 import pytest
 
 import tensorkeep as tk
+from tests.formats.conformance import partly_written
 from tests.support import GRAPH, assert_same, assert_tensors, corpus_cases, digest
 from tests.support import case as sample
 
@@ -30,6 +31,7 @@ def test_gives_its_answers_before_and_after_conversion(case, tmp_path):
     assert_same(tk.load(tmp_path / "back.ckpt"), tk.load(case.path))
 
 
+@partly_written
 @pytest.mark.parametrize("case", OTHERS)
 def test_other_formats_give_their_answers_and_survive_conversion(case, tmp_path):
     expected = case.expected
@@ -55,6 +57,8 @@ def leaf_at(tree, key):
     return tree
 
 
+@partly_written
+@pytest.mark.filterwarnings("ignore:.*when unzipped")
 @pytest.mark.parametrize("name", ["x.safetensors", "x.npz", "x.h5"])
 @pytest.mark.parametrize("case", corpus_cases("made", "public"))
 def test_a_single_file_holds_it_all_or_refuses_by_name(case, name, tmp_path):

@@ -19,12 +19,16 @@ from tensorkeep.formats.finding import open_reader
 from tensorkeep.formats.registry import get_format
 from tests.support import assert_same, assert_tensors, flip_bit, random_tensor, snapshot
 
+#: The sample hdf5-gzip-big-endian has a dataset that was written only in part.
+partly_written = pytest.mark.filterwarnings("ignore:.*values of 'packed/sparse', so")
+
 
 def tensors_at(path):
     with tk.open(path) as checkpoint:
         return {key: checkpoint.read(key) for key in checkpoint.tensors}
 
 
+@partly_written
 @pytest.mark.usefixtures("small_blocks")
 class ReaderConformance:
     """Needs a fixture `sample`: a `Case` that may be damaged, with answers from a framework."""

@@ -110,18 +110,22 @@ def _damaged(data, chance):
     return f"{new.hex()} at {at}", data[:at] + new + data[at + len(new) :]
 
 
-def _outcome(path, good):
+def _load(path):
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("ignore")
         warnings.simplefilter("always", tk.CheckpointWarning)
-        try:
-            loaded = tk.load(path)
-        except tk.CheckpointError as error:
-            return "refused", str(error)
-        except Exception:
-            return "raised", traceback.format_exc()
-    if warned:
-        return "warned", str(warned[0].message)
+        return tk.load(path), {str(each.message) for each in warned}
+
+
+def _outcome(path, good, usual_warnings):
+    try:
+        loaded, warned = _load(path)
+    except tk.CheckpointError as error:
+        return "refused", str(error)
+    except Exception:
+        return "raised", traceback.format_exc()
+    if new := warned - usual_warnings:
+        return "warned", min(new)
     try:
         assert_same(loaded, good)
     except (AssertionError, ValueError):
@@ -137,7 +141,7 @@ def main(folder, count, seed, *names):
         resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
     for name in names:
         path, chance = SAMPLES[name](Path(folder, name)), random.Random(f"{name} {seed}")
-        good = tk.load(path)
+        good, usual_warnings = _load(path)
         found = Path(folder, name).rglob("*")
         files = sorted(file for file in found if file.is_file() and any(file.read_bytes()))
         for file in chance.choices(files, k=int(count)):
@@ -145,7 +149,7 @@ def main(folder, count, seed, *names):
             trial = {"sample": name, "file": file.name, "harm": harm}
             print(json.dumps(trial), flush=True)
             file.write_bytes(data)
-            outcome, text = _outcome(path, good)
+            outcome, text = _outcome(path, good, usual_warnings)
             file.write_bytes(original)
             print(json.dumps(trial | {"outcome": outcome, "text": text}), flush=True)
 

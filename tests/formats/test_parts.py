@@ -291,5 +291,5 @@ def test_an_uncommitted_orbax_step_is_passed_over_or_named(tmp_path):
 
 
 def test_one_process_of_an_orbax_save_is_refused():
-    with pytest.raises(tk.CheckpointError, match="ocdbt.process_0"):
+    with pytest.raises(tk.CheckpointError, match=r"ocdbt\.process_0"):
         tk.load(case("orbax-manager").folder / "run" / "5" / "default" / "ocdbt.process_0")

@@ -205,6 +205,8 @@ def test_a_saver_clears_up_after_a_killed_save_of_another_step(tmp_path, name):
             tk.verify(folder / f"{name}-1")
             kept += (f"{name}-1",)
         save(folder, 2)
+        with suppress(OSError):  # An empty folder may be the user's, or a live save's.
+            (folder / f"{name}-1").rmdir()
         assert [each for each in os.listdir(folder) if not each.startswith(kept)] == []
         for each in kept[1:]:
             assert_same(tk.load(folder / each), {"w": np.arange(3)})
@@ -275,13 +277,8 @@ def test_private_values_are_at_no_moment_open_to_others(tmp_path, ending, option
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's ACLs")
 def test_an_overwrite_keeps_an_acl_and_inherits_none(tmp_path):
-    entries = [
-        (1, 6, -1),
-        (2, 4, 1234),
-        (4, 0, -1),
-        (16, 4, -1),
-        (32, 0, -1),
-    ]  # User 1234 may read.
+    # User 1234 may read.
+    entries = [(1, 6, -1), (2, 4, 1234), (4, 0, -1), (16, 4, -1), (32, 0, -1)]
     acl = b"\2\0\0\0" + b"".join(struct.pack("<HHi", *entry) for entry in entries)
     path, name = tmp_path / "m.npz", "system.posix_acl_access"
     tk.save(path, state(1))

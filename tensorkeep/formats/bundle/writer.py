@@ -77,7 +77,8 @@ def _check_target(storage: Storage, prefix: str, *, overwrite: bool) -> None:
     for path in (prefix, locate.index_path(prefix)):
         if (kind := storage.kind(path)) or not os.path.basename(path):
             if locate.exists(storage, prefix):  # Another save has committed meanwhile.
-                return _check_target(storage, prefix, overwrite=overwrite)
+                _check_target(storage, prefix, overwrite=overwrite)
+                return
             taken = "is taken by something that is not a tensor bundle"
             cause = taken if kind else "ends with a slash"
             raise CheckpointExistsError(
