@@ -60,6 +60,16 @@ def test_keras_2_loads_a_whole_model_with_its_optimizer(tmp_path):
     assert_same(new.get_weights(), old.get_weights())
 
 
+@pytest.mark.parametrize("library", [tf_keras, keras])
+def test_both_read_the_names_and_the_configuration_in_a_legacy_file(tmp_path, library):
+    old, new = model_of(library), model_of(library)
+    old.save(tmp_path / "old.h5")
+    tk.convert(tmp_path / "old.h5", tmp_path / "out.h5")
+    new.load_weights(str(tmp_path / "out.h5"), by_name=True)
+    for model in (new, library.models.load_model(tmp_path / "out.h5", compile=False)):
+        assert_same(model.get_weights(), old.get_weights())
+
+
 @pytest.mark.parametrize("name", ["old.keras", "old.weights.json"])
 def test_an_archive_or_shards_of_keras_3_become_its_weights_file(tmp_path, name):
     old, new = model_of(keras), model_of(keras)

@@ -68,12 +68,14 @@ def test_a_whole_module_gives_every_tensor_and_no_warning(tmp_path, zipped):
 
 
 @both_layouts
-def test_a_tensor_that_hangs_on_another_is_named(tmp_path, zipped):
+def test_a_tensor_that_hangs_on_another_is_kept_or_named(tmp_path, zipped):
     weight = torch.nn.Parameter(TENSORS["a"])
     weight.scale = torch.ones(3)
     torch.save({"w": weight}, tmp_path / "m.pt", _use_new_zipfile_serialization=zipped)
+    assert_same(tk.load(tmp_path / "m.pt"), {"w": ARRAYS["a"], "w.scale": np.ones(3, "f4")})
+    torch.save([weight], tmp_path / "m.pt", _use_new_zipfile_serialization=zipped)
     with pytest.warns(tk.CheckpointWarning, match=r"left out: 'float32 \[3\]'\."):
-        assert_same(tk.load(tmp_path / "m.pt"), {"w": ARRAYS["a"]})
+        assert_same(tk.load(tmp_path / "m.pt"), [ARRAYS["a"]])
 
 
 @both_layouts
