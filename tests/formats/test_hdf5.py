@@ -108,6 +108,18 @@ class TestWhatIsStored:
         assert not np.array_equal(by_h5py(path)["w"], W)
         assert_named(path, "chunks of 'w'.*do not fit")
 
+    def test_a_shuffle_of_another_width_is_named(self, path):
+        chunked(path, shuffle=True, fletcher32=True)
+        path.write_bytes(path.read_bytes().replace(b"shuffle\0\4", b"shuffle\0\5"))
+        assert not np.array_equal(by_h5py(path)["w"], W)
+        assert_named(path, "chunks of 'w'.*do not fit")
+
+    @pytest.mark.parametrize("dtype", ["?", ">f2", "c16", "S5", h5py.string_dtype()], ids=str)
+    def test_a_shuffle_of_any_type_gives_no_warning(self, path, dtype):
+        with h5py.File(path, "w") as file:
+            file.create_dataset("w", data=np.array([b"1", b"2"]).astype(dtype), shuffle=True)
+        assert tk.load(path)["w"].tolist() == by_h5py(path)["w"].tolist()
+
     @pytest.mark.parametrize("userblock_size", [0, 512, 2048])
     @pytest.mark.parametrize("libver", ["earliest", "latest"])
     def test_bytes_after_the_end_are_named_and_a_user_block_is_not(

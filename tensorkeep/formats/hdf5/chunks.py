@@ -33,7 +33,7 @@ class ChunkAudit:
     def add(self, dataset: Dataset, node: Any, filters: Sequence[int]) -> None:
         grid = [range(0, n, side) for n, side in zip(dataset.shape, dataset.chunks, strict=True)]
         wanted, found = math.prod(map(len, grid)), self._walk(dataset, node, filters)
-        dataset.bad_index |= found > wanted
+        dataset.bad_index |= found > wanted or (_SHUFFLE in filters and _is_misshuffled(node))
         if found >= wanted > 0:
             found = sum(self._can_find(node, start) for start in itertools.product(*grid))
         dataset.absent_chunks = max(wanted - found, 0)
@@ -79,12 +79,20 @@ class ChunkAudit:
         return False
 
 
+def _is_misshuffled(node: Any) -> bool:
+    """Tell whether the shuffle is for elements of another size. Fletcher-32 does not cover that."""
+    _, sizes, _ = node.id.get_create_plist().get_filter_by_id(_SHUFFLE)
+    return not node.dtype.hasobject and sizes != (node.id.get_type().get_size(),)
+
+
 def _is_sound(filters: Sequence[int], skipped: int, size: int, plain_bytes: int | None) -> bool:
     """Tell whether a chunk can have `size` bytes, without the filters whose bits are `skipped`."""
+    if plain_bytes is None:  # The library itself skips filters for strings of variable length.
+        return True
     applied = [each for bit, each in enumerate(filters) if not skipped >> bit & 1]
     # A writer skips a filter that fails, as a compressor can. These two cannot.
     if any(each in filters and each not in applied for each in (_FLETCHER32, _SHUFFLE)):
         return False
-    if plain_bytes is None or set(applied) - {_FLETCHER32, _SHUFFLE}:
+    if set(applied) - {_FLETCHER32, _SHUFFLE}:
         return True
     return size == plain_bytes + _FLETCHER32_BYTES * applied.count(_FLETCHER32)
