@@ -21,7 +21,7 @@ DATA_FILE = "strings.ckpt.data-00000-of-00001"
         (b"<?xml version='1.0'?><Error>", "XML page"),
         (b"", "empty"),
         (bytes(5000), "zeros"),
-        (gzip.compress(b"x"), "Unpack"),
+        (gzip.compress(b"x", mtime=0), "Unpack"),
         (b"\n\x1a\n\x05input\x12\x0bPlaceholder*\x00", "frozen TensorFlow graph"),
         (b"Entry not found", "native, tf-bundle.*safetensors.*orbax"),
     ],
