@@ -13,6 +13,7 @@ import tensorkeep as tk
 from tensorkeep import dtypes
 from tensorkeep.saver.analysis.excerpts import excerpt
 from tensorkeep.saver.analysis.outline import folded, outline
+from tests.formats.conformance import partly_written
 from tests.support import AT, GRAPH, case, corpus_cases, flip_bit, random_tensor
 
 ONE = np.ones(2, np.float32)
@@ -62,6 +63,7 @@ def test_statistics_agree_with_numpy_for_every_dtype(tmp_path, name):
     json.dumps(report.to_json(), allow_nan=False)
 
 
+@partly_written
 @pytest.mark.parametrize("sample", corpus_cases("made", "public"))
 def test_statistics_of_the_corpus(sample):
     report = tk.inspect(sample.path, histograms=True, exclude="re:[1-9][0-9]{2}")

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import tensorkeep as tk
+from tests.formats.conformance import partly_written
 from tests.support import AT, GRAPH, case, flip_bit
 from tests.tools.commands import cli, on_terminal
 
@@ -25,7 +26,7 @@ def as_json(*arguments, **options):
 
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.filterwarnings("default:.*the average has NaN")
-@pytest.mark.filterwarnings("ignore:.*read as the fill value")
+@partly_written
 def test_every_command_on_every_format(name, tmp_path):
     sample = case(name)
     path, tensors = sample.path, sample.expected["tensors"]
