@@ -24,7 +24,7 @@ class Contents:
     checkpoints: list[str] = field(default_factory=list)
     #: By path, what is wrong with a ledger, a state file or a folder.
     failures: dict[str, CheckpointError] = field(default_factory=dict)
-    #: The saves that have not finished, and the files that belong to no checkpoint.
+    #: Unfinished saves, files of no checkpoint, and what a state file lists though it is gone.
     others: list[str] = field(default_factory=list)
 
 
@@ -64,6 +64,8 @@ def _visit(storage: Storage, folder: str, found: Contents) -> list[str]:
         known.add(STATE_FILE)
         try:
             found.checkpoints.append(finding.find(storage, state_file)[1])
+            listed = finding.resolved_state(storage, state_file).all_model_checkpoint_paths
+            found.others += (path for path in listed if not finding.exactly_at(storage, path))
         except CheckpointError as error:
             found.failures[state_file] = error
     paths = {name: storage.join(folder, name) for name in names if name not in known}

@@ -36,7 +36,7 @@ _COUNTER = re.compile(
 )
 _SETTING = re.compile(
     rf"{_START}(?:_?learning_rate|lr|weight_decay|\w*loss_scale|scaler/_?scale"
-    r"|(?:base_lrs|_last_lr)/\d+)(?::0)?\Z"
+    r"|(?:dynamic|loss)_scale/\w+|(?:base_lrs|_last_lr)/\d+)(?::0)?\Z"
     r"|\A(?:callbacks|(?:lr_)?schedulers?)/(?!.*(?:weight|bias)\Z)"
 )
 #: State that a new model may as well begin afresh.

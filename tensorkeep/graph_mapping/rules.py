@@ -235,6 +235,7 @@ class Cast(Rule):
             _note_exact(table)
             floats = [i for i in table.items if i.value and dtypes.is_floating(i.value.info.dtype)]
             items = [item for item in floats if item not in table.exact]
+            table.uncast |= dict.fromkeys(table.exact.intersection(floats), self.dtype)
             if floats and not items:
                 return
         else:

@@ -103,6 +103,8 @@ class Table:
         self.fills: dict[str, Recipe] = {}
         #: The counters and settings that rules have met, which a new name does not disguise.
         self.exact: set[Item] = set()
+        #: For those of them that a cast of every float has passed over, the dtype of that cast.
+        self.uncast: dict[Item, str] = {}
         self._spellings: dict[str, list[Item]] | None = None
 
     def _claim(self, graph: ObjectGraph) -> DraftNode:

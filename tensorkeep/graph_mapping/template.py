@@ -15,7 +15,7 @@ from tensorkeep.graph_mapping.inference.weights import Doubt
 from tensorkeep.graph_mapping.names import object_path
 from tensorkeep.graph_mapping.roles import is_optional
 from tensorkeep.graph_mapping.table import Item, Recipe
-from tensorkeep.graph_mapping.values import Stored, Value
+from tensorkeep.graph_mapping.values import Stored, Value, cast
 from tensorkeep.text import counted, nearest_hint, quoted
 
 _UNLINKED = "nothing shows which state of which variable it is"
@@ -74,6 +74,7 @@ class _Mapper:
         self._paths = exact.by_path(source.table, template.table)
         self._names = exact.by_name(source.table, template.table)
         self._equal = {item: self._equals(item, True, True) for item in template.table.items}
+        self._cast_where_needed()
         self._follow_rules()
         self._ruled = set(self._recipes)
         self._fill_weights()
@@ -85,6 +86,18 @@ class _Mapper:
         named = self._names.get(item, []) if by_name else []
         # A name that several carry is no evidence, but it does not speak against a path.
         return paths if paths and len(named) > 1 else list(dict.fromkeys(paths + named))
+
+    def _cast_where_needed(self) -> None:
+        """Cast a counter or setting after all, if its place has the dtype that a cast gave."""
+        uncast = self._source.table.uncast
+        for item, found in self._equal.items() if uncast else ():
+            for each in found:
+                dtype = item.value and item.value.info.dtype
+                if dtype and each.value and uncast.get(each) == dtype != each.value.info.dtype:
+                    each.value = cast(each.value, dtype, repr(each.key))
+                    self._warnings.append(
+                        f"{each.key!r}, a counter or setting, was cast to {dtype}."
+                    )
 
     def _follow_rules(self) -> None:
         for target, recipe in self._source.table.fills.items():

@@ -238,7 +238,8 @@ def signal_at_reads(monkeypatch, number, times):
 
 class TestWorker:
     @pytest.fixture
-    def good(self, tmp_path):
+    def good(self, tmp_path, monkeypatch):
+        monkeypatch.setattr(process, "_IDLE_SECONDS", 600)
         return chunked(tmp_path / "good.h5", compression="gzip")
 
     def test_the_library_is_not_loaded_in_the_readers_process(self, good):
@@ -292,6 +293,13 @@ class TestWorker:
         signal_workers(signal.SIGKILL)
         assert_same(checkpoint.read("w"), W)
 
+    def test_an_idle_worker_ends_by_itself(self, good, monkeypatch):
+        monkeypatch.setattr(process, "_IDLE_SECONDS", 0)
+        checkpoint = tk.open(good)
+        assert [worker.process.wait() for worker in process._running] == [0]
+        for _ in range(3):
+            assert_same(checkpoint.read("w"), W)
+
     def test_an_interrupted_read_leaves_no_reply_for_the_next(self, good, monkeypatch):
         def interrupt(*_):
             raise KeyboardInterrupt
@@ -325,6 +333,7 @@ import os, sys, threading, tensorkeep as tk
 from tensorkeep.formats.hdf5 import process
 from tensorkeep.formats.sources import PinnedFile
 
+process._IDLE_SECONDS = 600
 checkpoint, real = tk.open(sys.argv[1]), PinnedFile.read_into
 workers, reading, forked = set(process._running), threading.Event(), threading.Event()
 

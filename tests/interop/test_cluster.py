@@ -19,6 +19,7 @@ from tensorkeep.formats import Storage
 from tensorkeep.formats.native.writer import _GrowingArray
 from tensorkeep.runtime import links
 from tests import servers
+from tests.formats.conformance import partly_written
 from tests.interop import loopback
 from tests.support import (
     DATA,
@@ -314,6 +315,7 @@ def test_a_conversion_is_spread_over_the_workers(cluster, tmp_path):
         tk.convert(tmp_path / "a", tmp_path / "e", scheduler=cluster.config.task_address("ps", 0))
 
 
+@partly_written
 def test_workers_read_every_format(cluster, tmp_path):
     for each in (case(file.parent.name) for file in sorted(DATA.glob("*/expected.json"))):
         if "tensors" in each.expected:

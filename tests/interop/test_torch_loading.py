@@ -278,3 +278,63 @@ def test_a_tensor_that_wraps_others_is_refused_by_its_key(tmp_path):
     masked = torch.masked.masked_tensor(torch.ones(2), torch.tensor([True, False]))
     with pytest.raises(tk.InvalidTypeError, match="'x': this MaskedTensor"):
         tk.save(tmp_path / "a", {"x": masked})
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_wrapped_optimizers_state_follows_names_too(tmp_path, inside):
+    class Warmup:
+        def __init__(self, optimizer):
+            self.optimizer = optimizer
+
+        def state_dict(self):
+            state = self.optimizer.state_dict()
+            return {"inner": state, "steps": 3} if inside else state
+
+        def load_state_dict(self, state):
+            self.optimizer.load_state_dict(state["inner"] if inside else state)
+
+    def wrapped(state):
+        return state | {"optimizer": Warmup(state["optimizer"])}
+
+    tk.save(tmp_path, wrapped(old := stepped(job("ab"))))
+    tk.restore(tmp_path, wrapped(new := job("ba")))
+    same(moments(new), moments(old))
+    with pytest.raises(tk.MismatchError, match="trained"):
+        tk.restore(tmp_path, wrapped(job("a") | {"optimizer": job("ab")["optimizer"]}))
+
+
+def test_a_tensor_that_a_hook_renames_away_is_still_restored(tmp_path):
+    tk.save(tmp_path, old := linear())
+    new = linear()
+    new.register_load_state_dict_pre_hook(lambda _, state, *rest: state.update(b=state.pop("bias")))
+    tk.restore(tmp_path, new)
+    same(new, old)
+
+
+def test_what_a_module_leaves_out_on_purpose_is_reported(tmp_path):
+    class Headless(Old):
+        def load_state_dict(self, state):
+            super().load_state_dict({"weight": state["weight"]}, strict=False)
+
+    tk.save(tmp_path, old := Old())
+    bias = (new := Headless()).bias.clone()
+    with pytest.warns(tk.CheckpointWarning, match="'bias' as it was"):
+        report = tk.restore(tmp_path, new)
+    assert (report.restored, list(report.kept)) == (("weight",), ["bias"])
+    same(new, {"weight": old.weight.detach(), "bias": bias.detach()})
+
+
+def test_a_module_that_saves_what_it_does_not_load_is_refused(tmp_path):
+    class Inner(nn.Sequential):
+        def state_dict(self):
+            return self[0].state_dict()
+
+    class Both(Inner):
+        def load_state_dict(self, state):
+            self[0].load_state_dict(state)
+
+    tk.save(tmp_path, old := Inner(linear()))
+    with pytest.raises(tk.InvalidArgumentError, match="does not load"):
+        tk.restore(tmp_path, Inner(linear()))
+    tk.restore(tmp_path, new := Both(linear()))
+    same(new, old)

@@ -127,3 +127,11 @@ def test_refusals_write_nothing(tmp_path):
     with pytest.raises(tk.CheckpointNotFoundError, match="training run"):
         tk.average(a, tmp_path / "mean", last=1)
     assert snapshot(tmp_path) == before
+
+
+def test_a_weight_with_a_counters_name_is_averaged(tmp_path):
+    for value in (1, 3):
+        number = np.float32(value)
+        tk.save(tmp_path / str(value), {"model": {"step": number}, "step": number})
+    tk.average([tmp_path / "1", tmp_path / "3"], tmp_path / "mean")
+    assert tk.load(tmp_path / "mean") == {"model": {"step": 2}, "step": 3}

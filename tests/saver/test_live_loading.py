@@ -128,3 +128,11 @@ def test_a_blank_that_cannot_take_what_is_stored_warns_unless_partial(tmp_path, 
         tk.restore(tmp_path / name, {"ema": blank, "w": zeros(2)})
     report = tk.restore(tmp_path / name, {"ema": blank, "w": zeros(2)}, partial=True)
     assert report.unused == ("ema/w",)
+
+
+def test_a_cast_reaches_a_counter_whose_place_has_that_dtype(tmp_path):
+    tk.save(tmp_path, {"w": ones(2), "count": np.array(4, "f4"), "step": np.array(2049, "f4")})
+    into = {"w": np.zeros(2, "f2"), "count": np.zeros((), "f2"), "step": zeros()}
+    report = tk.restore(tmp_path, into, rules=[tk.Cast("float16")])
+    assert (into["count"], into["step"]) == (4, 2049)
+    assert report.warnings == ("'count', a counter or setting, was cast to float16.",)

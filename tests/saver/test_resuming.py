@@ -67,8 +67,8 @@ def test_any_damage_to_a_step_gives_the_step_before_it_or_does_no_harm(tmp_path,
                 step = step_of(tk.CheckpointManager(tmp_path).load())
                 latest = tk.CheckpointManager(tmp_path).latest_step()
             assert (step == 1) == any("took step 1" in str(each.message) for each in shown)
-            assert latest == step or file.name == "zarr.json", (file, number)
-            assert number > 1 or latest == 1
+            assert latest == step, (file, number)
+            assert number > 1 or latest == 1 or file.name == "zarr.json"
             file.write_bytes(whole)
 
 
@@ -299,3 +299,12 @@ def test_the_folder_for_pins_is_as_open_as_the_run(tmp_path):
     tmp_path.chmod(0o775)
     tk.CheckpointManager(tmp_path).pin(1)
     assert (tmp_path / ".tensorkeep-pins").stat().st_mode & 0o777 == 0o775
+
+
+def test_a_damaged_step_is_saved_again_after_the_format_has_changed(tmp_path):
+    train(tmp_path, [1, 2], format="npz")
+    (tmp_path / "step-2" / ledger.FILES["npz"]).write_bytes(b"PK")
+    with tk.CheckpointManager(tmp_path, tk.StepBasedCheckpoints(1), compression="zstd") as manager:
+        assert manager.latest_step() == 1
+        manager.save(2, state(7))
+    assert step_of(tk.load(tmp_path)) == 7

@@ -131,3 +131,11 @@ def test_no_call_touches_the_warning_filters_even_for_a_moment(tmp_path):
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(watched, paths)) == counts
     assert (warnings.filters, seen) == (filters, {id(warnings.filters)})
+
+
+def test_all_names_a_checkpoint_that_a_state_file_lists_but_is_gone(tmp_path):
+    saver = tk.Saver([tk.Variable(1.0, name="w")])
+    first, _ = (saver.save(None, tmp_path / "m.ckpt", global_step=step) for step in (1, 2))
+    for file in tmp_path.glob("m.ckpt-1.*"):
+        file.unlink()
+    assert verify_all(tmp_path) == ({"m.ckpt-2": True}, [first])

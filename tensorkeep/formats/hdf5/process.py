@@ -1,7 +1,7 @@
 """Start the HDF5 worker, send it requests, and turn its death into an error.
 
-One worker serves the whole process, one request at a time. It starts on first use, and ends at exit
-or when its pipe closes. It opens no file: it asks for bytes, which are read here from the `Source`.
+One worker serves the whole process, one request at a time. It starts on first use, and ends when it
+is idle or its pipe closes. It opens no file: it asks for bytes, which are read from the `Source`.
 """
 
 from __future__ import annotations
@@ -44,6 +44,8 @@ _ROOT = os.path.abspath(os.path.join(__file__, *[os.pardir] * 4))
 #: Modules that add filters to the HDF5 library when they are imported.
 _PLUGINS = ("hdf5plugin",)
 _PIPE_BYTES = 1 << 20
+#: The worker then ends, lest a program that waits for all of its children wait for ever.
+_IDLE_SECONDS = 3
 
 if sys.platform == "win32":
     _HUNG, _CRASHED = 1, range(0xC0000000, 1 << 32)
@@ -107,7 +109,7 @@ _running: set[_Worker] = set()
 
 def ask(source: Source, request: Message, deliver: Deliver) -> None:
     """Have the worker answer `request` about `source`. `deliver` may be given a result twice."""
-    request = {**request, "path": source.path, "size": source.size}
+    request = {**request, "path": source.path, "size": source.size, "idle": _IDLE_SECONDS}
     with _lock:
         while True:
             worker = _take_worker(source.path)

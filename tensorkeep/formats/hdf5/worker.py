@@ -1,7 +1,8 @@
 """Parse and decode HDF5 in a child process, since damage can crash or hang the HDF5 library.
 
-A request has the file's "path" and "size". With "boxes", each [key, start, shape, decoded bytes],
-it asks for their values, and without for a survey. The worker sends these messages in return:
+A request has the file's "path" and "size", and the "idle" seconds to wait for another. With
+"boxes", each [key, start, shape, decoded bytes], it asks for their values, and otherwise for a
+survey. The worker sends these messages in return:
 
     {"read": [offset, size]}    the parent answers with just those bytes
     {"box": number} + values    or the survey
@@ -13,6 +14,7 @@ from __future__ import annotations
 import importlib
 import os
 import re
+import select
 from contextlib import suppress
 from typing import IO, Any
 
@@ -100,7 +102,7 @@ class _Request:
 
 
 def main(plugins: list[str]) -> None:
-    """Answer requests until the pipe closes."""
+    """Answer requests until the pipe closes or falls silent."""
     for name in plugins:
         importlib.import_module(name)
     budgets.forbid_core_files()
@@ -111,5 +113,7 @@ def main(plugins: list[str]) -> None:
         with suppress(BrokenPipeError):
             frames.write(replies, frames.READY)
             while True:
-                request = _Request(frames.receive(requests)[0], requests, replies)
-                frames.send(replies, request.answer())
+                request = frames.receive(requests)[0]
+                frames.send(replies, _Request(request, requests, replies).answer())
+                if os.name == "posix" and not select.select([requests], [], [], request["idle"])[0]:
+                    return

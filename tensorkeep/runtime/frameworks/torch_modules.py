@@ -13,9 +13,13 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
+from tensorkeep import dtypes
 from tensorkeep.runtime.frameworks import arrays, dtensor, torch
 from tensorkeep.runtime.frameworks.cells import Branch, Cell
 from tensorkeep.tensors import TensorInfo
+from tensorkeep.text import quoted
 
 #: The load code of these does no more than a copy into the module's tensors would.
 _PLAIN_METHODS, _PLAIN_HOOKS = "torch.nn.modules.", "torch.distributed."
@@ -26,7 +30,7 @@ class ModuleState:
 
     def __init__(self, module: Any) -> None:
         self._module = module
-        self._state = module.state_dict(keep_vars=True)
+        self._state = _call(module.state_dict, keep_vars=True)
         self._metadata = getattr(self._state, "_metadata", {})
         own = set(map(id, itertools.chain(module.parameters(), module.buffers())))
         #: The parameters and buffers. What else the module saves, only it can load.
@@ -35,6 +39,9 @@ class ModuleState:
         self.stored_versions: dict[str, int] = {}
         #: What the module's own code has to make fit: each tensor's stored shape, or None.
         self.unfitting: dict[str, tuple[int, ...] | None] = {}
+        #: The tensors that the module's own code was given, and chose to leave as they were.
+        self.passed_over: list[str] = []
+        self._before: dict[str, Any] = {}
 
     def parameters(self) -> Iterable[Any]:
         return list(self._module.parameters())
@@ -79,36 +86,46 @@ class ModuleState:
         # Code that passes over what does not fit raises nothing, but leaves these marks.
         marked = [name for name in self.unfitting if _mark(self.tensors[name])]
         is_converted = None in self.unfitting.values() or not state.keys() <= self._state.keys()
-        self._hand_over(state, self.stored_versions, strict=is_converted)
-        now = self._module.state_dict() if self.unfitting else {}
+        result = self._hand_over(state, self.stored_versions, strict=is_converted)
+        now = self._module.state_dict()
         for name, shape in self.unfitting.items():
             is_resized = now[name].shape == shape and now[name].dtype == state[name].dtype
             if not is_resized and (name not in marked or now[name].isnan().any()):
                 raise ValueError(f"it did not set all of {name!r}")
+        unset = [
+            name
+            for name, before in self._before.items()
+            if name in state
+            and _is_same(now.get(name), before)
+            and not _is_same(state[name], before)
+        ]
+        # A module may rename its tensors as it saves or loads, and then not know their names.
+        unknown = set[str]()
+        if not _is_custom([self._module.load_state_dict], _PLAIN_METHODS):
+            unknown = {*result.missing_keys, *result.unexpected_keys}.intersection(unset)
+        if lost := unknown - self.tensors.keys():
+            raise ValueError(f"it saves {quoted(sorted(lost))}, but does not load that")
+        self._overwrite({name: state[name] for name in unknown})
+        self.passed_over = [name for name in unset if name not in unknown]
 
     def _hand_over(
         self, state: Mapping[str, Any], versions: Mapping[str, int], strict: bool
-    ) -> None:
+    ) -> Any:
         whole: Any = OrderedDict(state)
         whole._metadata = copy.deepcopy(self._metadata)
         for name, facts in whole._metadata.items():
             if _scope(name) in versions:
                 facts["version"] = versions[_scope(name)]
-        load = self._module.load_state_dict
-        taken = inspect.signature(load).parameters.values()
-        has_option = any(each.name == "strict" or each.kind is each.VAR_KEYWORD for each in taken)
-        result = load(whole, strict=strict) if has_option else load(whole)
-        # A module may rename its tensors as it saves, and not know those names as it loads.
-        self._overwrite({n: state.get(n) for n in getattr(result, "unexpected_keys", ())})
+        return _call(self._module.load_state_dict, whole, strict=strict)
 
     def _overwrite(self, values: Mapping[str, Any]) -> None:
         for name, value in values.items():
             tensor = self.tensors.get(name)
-            if tensor is not None and value is not None and tensor.shape == value.shape:
+            if tensor is not None and tensor.shape == value.shape:
                 torch.overwrite(tensor, value)
 
     def _back_up(self) -> Callable[[], None]:
-        before = {
+        self._before = before = {
             name: _copy(each, name in self.tensors)
             for name, each in self._state.items()
             if not torch.is_lazy(each)
@@ -125,6 +142,22 @@ class ModuleState:
 
 def _scope(name: str) -> str:
     return f"{name}." if name else ""
+
+
+def _call(method: Any, *arguments: Any, **option: Any) -> Any:
+    """Call a method with its usual option, unless an override has left that out."""
+    taken = inspect.signature(method).parameters.values()
+    has_option = any(each.name in option or each.kind is each.VAR_KEYWORD for each in taken)
+    return method(*arguments, **option) if has_option else method(*arguments)
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    """Tell whether both are tensors, and have the same bits in this process."""
+    with suppress(ValueError, RuntimeError, AttributeError):
+        pair = (dtensor.local(x) if dtensor.is_dtensor(x) else x for x in (first, second))
+        a, b = map(arrays.from_torch, pair)
+        return a.shape == b.shape and np.array_equal(dtypes.stored_bytes(a), dtypes.stored_bytes(b))
+    return False
 
 
 def _is_custom(functions: Iterable[Any], plain: str) -> bool:

@@ -50,6 +50,16 @@ def groups_of(stored: Any) -> list[dict[Any, Any]] | None:
     return groups
 
 
+def held_by(stateful: Any, state: Any) -> dict[tuple[Any, ...], Any]:
+    """Return the optimizer that an object is or wraps, by the path of its state in `state`."""
+    if torch.is_optimizer(stateful):
+        return {(): stateful}
+    held = list(filter(torch.is_optimizer, getattr(stateful, "__dict__", {}).values()))
+    inner = {(name,): each for name, each in state.items()} if isinstance(state, dict) else {}
+    places = [path for path, each in {(): state, **inner}.items() if groups_of(each)]
+    return {places[0]: held[0]} if len(places) == len(held) == 1 else {}
+
+
 def reordered(stored: Any, orders: Sequence[Sequence[int]] | None) -> Any:
     """Return a state_dict with each group's parameters in a new order. torch pairs by position."""
     if not orders:

@@ -223,8 +223,13 @@ def _counters(reader: Reader) -> Iterator[tuple[str, int]]:
 
 def _averaged_keys(reader: Reader) -> dict[str, None]:
     """Counters are left alone. So are a lookup table's values, whose order follows its keys."""
-    purposes = roles.classify(table_of(reader))
-    counters = {item.key for item, purpose in purposes.items() if purpose.role == "counter"}
+    counters = {
+        item.key
+        for item, purpose in roles.classify(table_of(reader)).items()
+        # Inside a model, a float that is called "step" may well be trained.
+        if purpose.role == "counter"
+        and (purpose.of_optimizer or not re.search("[/.]", object_path(item.key)))
+    }
     return {
         key: None
         for key, info in reader.tensors.items()

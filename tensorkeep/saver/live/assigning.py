@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,7 +13,12 @@ import numpy as np
 
 from tensorkeep import tree
 from tensorkeep.dtypes import Array
-from tensorkeep.errors import CheckpointError, InterruptedRestoreError, InvalidArgumentError
+from tensorkeep.errors import (
+    CheckpointError,
+    CheckpointWarning,
+    InterruptedRestoreError,
+    InvalidArgumentError,
+)
 from tensorkeep.graph_mapping.values import Stored
 from tensorkeep.regions import Region
 from tensorkeep.runtime.frameworks.cells import Cell
@@ -91,7 +97,14 @@ class _Assigner:
         for at, hook in hooks:
             if at >= last:
                 hook()
-        return list(restored)
+        left = {key_of((*at, name)) for at, of in view.modules.items() for name in of.passed_over}
+        if left:
+            view.optional |= dict.fromkeys(left, "its module's own load code passed over it")
+            message = (
+                f"{view.where!r}: a module's own load code left {quoted(sorted(left))} as it was."
+            )
+            warnings.warn(message, CheckpointWarning, stacklevel=5)
+        return [key for key in restored if key not in left]
 
     def _place(self, path: Path) -> int:
         return self._view.place_of(key_of(path))

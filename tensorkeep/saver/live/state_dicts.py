@@ -42,9 +42,9 @@ def module_branch(view: TargetView, module: ModuleState, path: Path) -> Branch:
     return branch
 
 
-def stateful_branch(view: TargetView, stateful: Any, path: Path) -> Branch:
+def stateful_branch(view: TargetView, stateful: Any, own: Any, path: Path) -> Branch:
     """Open an object that has `state_dict` and `load_state_dict`."""
-    own, is_optimizer = stateful.state_dict(), torch.is_optimizer(stateful)
+    is_optimizer = torch.is_optimizer(stateful)
     stored, key, kind = view.source.subtree(path), key_of(path), type(stateful).__name__
     if stored is ABSENT and (own or is_optimizer):
         view.mismatch("missing", key, f"{key!r}: the checkpoint has no state for this {kind}")
@@ -59,10 +59,15 @@ def stateful_branch(view: TargetView, stateful: Any, path: Path) -> Branch:
         return partial(stateful.load_state_dict, own if is_optimizer else copy.deepcopy(own))
 
     def load(new: Any) -> None:
+        for at, orders in view.reading.orders.items():
+            if at == path:
+                new = torch_optimizers.reordered(new, orders)
+            elif at and at[:-1] == path and at not in view.branches:
+                new = {**new, at[-1]: torch_optimizers.reordered(new[at[-1]], orders)}
         if view.reading.other_shapes and not is_optimizer:
             _load_other_form(stateful, own, new, view.where)
         else:
-            stateful.load_state_dict(torch_optimizers.reordered(new, view.reading.orders.get(path)))
+            stateful.load_state_dict(new)
 
     is_custom = not torch_optimizers.is_stock(stateful)
     return Branch(children=state, load=load, back_up=back_up, is_custom=is_custom)

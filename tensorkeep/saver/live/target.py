@@ -175,8 +175,8 @@ class TargetView(View):
     def module_branch(self, module: ModuleState, path: Path) -> Branch:
         return state_dicts.module_branch(self, module, path)
 
-    def stateful_branch(self, stateful: Any, path: Path) -> Branch:
-        return state_dicts.stateful_branch(self, stateful, path)
+    def stateful_branch(self, stateful: Any, state: Any, path: Path) -> Branch:
+        return state_dicts.stateful_branch(self, stateful, state, path)
 
     def stand_in(self, ref: Ref, path: Path) -> Cell:
         if (info := self.source.tensors.get(key_of(path))) is None:

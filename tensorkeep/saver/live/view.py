@@ -128,9 +128,10 @@ class View:
             self.modules[path] = ModuleState(node)
             branch: Branch | None = self.module_branch(self.modules[path], path)
         elif all(callable(getattr(node, m, None)) for m in ("state_dict", "load_state_dict")):
-            if torch.is_optimizer(node):
-                self.optimizers[path] = node
-            branch = self.stateful_branch(node, path)
+            state = node.state_dict()
+            held = torch_optimizers.held_by(node, state)
+            self.optimizers |= {(*path, *at): optimizer for at, optimizer in held.items()}
+            branch = self.stateful_branch(node, state, path)
         else:
             branch = jax.branch_of(node)
         if branch is None:
@@ -145,8 +146,8 @@ class View:
     def module_branch(self, module: ModuleState, path: Path) -> Branch:
         return module.branch()
 
-    def stateful_branch(self, stateful: Any, path: Path) -> Branch:
-        return Branch(children=stateful.state_dict())
+    def stateful_branch(self, stateful: Any, state: Any, path: Path) -> Branch:
+        return Branch(children=state)
 
     def add_objects(self, holder: object, path: Path) -> None:
         self.objects.add(path, holder)

@@ -22,7 +22,7 @@ from tensorkeep.formats import ledger
 from tensorkeep.formats.finding import open_reader
 from tensorkeep.formats.ledger import Entry, Ledger
 from tensorkeep.formats.storage import PathLike, StorageOptions, storage_for
-from tensorkeep.saver.analysis.verification import verify
+from tensorkeep.saver.analysis.verification import report_error, verify
 from tensorkeep.saver.distributed.places import address_of
 from tensorkeep.saver.training.runs import entry_at
 from tensorkeep.text import bullets, printable
@@ -60,7 +60,10 @@ class Resumer:
         return address_of(self._storage, path, self._written)
 
     def verify(self, path: str) -> None:
-        verify(path, storage_options=self._options)
+        """Raise for damage that a load would meet. That never reads the files for zarr."""
+        report = verify(path, raises=False, storage_options=self._options)
+        if any(os.path.basename(each.file) != "zarr.json" for each in report.damage):
+            raise report_error(report)
 
     def check_release(self) -> None:
         """Raise if a later release wrote the newest step that opens. Only indexes are read."""

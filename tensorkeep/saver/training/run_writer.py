@@ -156,6 +156,7 @@ class RunWriter:
         if (old := listed.get(entry.step)) is not None:
             metrics = entry.metrics if old.damaged else {**old.metrics, **entry.metrics}
             pinned = entry.pinned or old.pinned
+            compression = compression if old.format == entry.format else None
             entry = replace(entry, format=old.format, metrics=metrics, pinned=pinned)
         elif not any(each.step == entry.step for each in self.ledger.unwanted):
             self._refuse_stranger(entry.step)
