@@ -135,7 +135,8 @@ def test_no_call_touches_the_warning_filters_even_for_a_moment(tmp_path):
 
 def test_all_names_a_checkpoint_that_a_state_file_lists_but_is_gone(tmp_path):
     saver = tk.Saver([tk.Variable(1.0, name="w")])
-    first, _ = (saver.save(None, tmp_path / "m.ckpt", global_step=step) for step in (1, 2))
+    for step in (1, 2):
+        saver.save(None, tmp_path / "m.ckpt", global_step=step)
     for file in tmp_path.glob("m.ckpt-1.*"):
         file.unlink()
-    assert verify_all(tmp_path) == ({"m.ckpt-2": True}, [first])
+    assert verify_all(tmp_path) == ({"m.ckpt-2": True}, ["m.ckpt-1"])
