@@ -133,12 +133,15 @@ class TestWhatIsStored:
         with pytest.warns(tk.CheckpointWarning, match="4 bytes after the end"):
             assert_same(tk.load(path), {"plain": W, "w": W})
 
-    def test_a_user_block_may_be_added_later(self, path):
-        with h5py.File(path, "w") as file:
+    @pytest.mark.parametrize(("declared", "added"), [(0, 512), (0, 2048), (512, 512)])
+    @pytest.mark.parametrize("libver", ["earliest", "latest"])
+    def test_bytes_put_in_front_later_are_named(self, path, libver, declared, added):
+        with h5py.File(path, "w", libver=libver, userblock_size=declared) as file:
             file["plain"] = W
             file.create_dataset("w", data=W, compression="gzip")
-        path.write_bytes(b"#" * 512 + path.read_bytes())
-        assert_same(tk.load(path), by_h5py(path))
+        path.write_bytes(b"#" * added + path.read_bytes())
+        with pytest.warns(tk.CheckpointWarning, match=f"{added:,} bytes before its HDF5 data"):
+            assert_same(tk.load(path), {"plain": W, "w": W})
 
     def test_a_file_that_is_cut_short_is_called_so(self, path):
         path.write_bytes(chunked(path).read_bytes()[:-1])

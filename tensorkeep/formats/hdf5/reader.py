@@ -193,6 +193,7 @@ def _open(source: Source, format: str | None, trailing: str) -> tuple[Reader, _R
     reader.notices = [
         *reader.notices,
         *_unlisted_keys(source.path, survey["group_links"], datasets),
+        *unread_bytes(source.path, 0, survey["start"], "before its HDF5 data"),
         *unread_bytes(source.path, survey["end"], source.size, trailing),
     ]
     if sealed is None:

@@ -39,7 +39,7 @@ class Survey:
             for name in (seal.TEXT, seal.CHECKSUM)
             if name in file.attrs
         }
-        self._end = _end_of_file(source, file.userblock_size)
+        self._start, self._end = _extent(source, file.userblock_size)
         self._audit = ChunkAudit(progress)
         self._problems: dict[str, str] = {}
         self._keys_at: dict[object, list[str]] = defaultdict(list)
@@ -80,6 +80,7 @@ class Survey:
             "ties": ties,
             "group_links": self._group_links,
             "seal": self._seal,
+            "start": self._start,
             "end": self._end,
         }
 
@@ -188,16 +189,18 @@ class Survey:
         return found
 
 
-def _end_of_file(source: Source, start: int) -> int:
-    """Return where the HDF5 data ends, according to the superblock at `start`."""
+def _extent(source: Source, start: int) -> tuple[int, int]:
+    """Return where the HDF5 file begins and ends, according to the superblock at `start`.
+
+    A user block that the file declares is part of it. Bytes put in front later are not, and they
+    leave the addresses as they were.
+    """
     head = bytearray(min(128, source.size - start))
     source.read_into(start, memoryview(head))
     version = head[8]
     width, at = (head[13], 24 + 4 * version) if version < 2 else (head[9], 12)
     base, _, end = (int.from_bytes(head[at + n * width :][:width], "little") for n in range(3))
-    return (
-        start + end - base
-    )  # A user block that was added later leaves the addresses as they were.
+    return start - base, start + end - base
 
 
 def _address(node: Any) -> object:
