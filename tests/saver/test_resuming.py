@@ -72,6 +72,32 @@ def test_any_damage_to_a_step_gives_the_step_before_it_or_does_no_harm(tmp_path,
             file.write_bytes(whole)
 
 
+STAND_INS = {
+    "folder": os.mkdir,
+    "pipe": getattr(os, "mkfifo", None),
+    "broken link": lambda file: os.symlink("gone", file),
+}
+
+
+@posix_only
+@pytest.mark.parametrize("format", ledger.FILES)
+@pytest.mark.parametrize("stand_in", STAND_INS)
+@pytest.mark.parametrize("size", [3, 300_000])
+def test_what_is_no_file_in_a_files_place_gives_the_step_before(tmp_path, format, stand_in, size):
+    run = tmp_path / "run"
+    with tk.CheckpointManager(run, KEEP_ALL, format=format) as manager:
+        for step in (1, 2):
+            manager.save(step, state(step) | {"vars/1": np.full(size, step)})
+    for file in sorted(p for p in (run / "step-2").rglob("*") if p.is_file()):
+        if file.name != "zarr.json":
+            file.rename(tmp_path / "whole")
+            STAND_INS[stand_in](file)
+            with pytest.warns(tk.CheckpointWarning, match="took step 1"):
+                assert step_of(tk.CheckpointManager(run).load()) == 1
+            file.rename(tmp_path / uuid.uuid4().hex)
+            (tmp_path / "whole").rename(file)
+
+
 @pytest.mark.parametrize("format", ledger.FILES)
 @pytest.mark.parametrize("harm", [os.unlink, lambda file: file.write_bytes(b"junk" * 30)])
 def test_a_trainer_saves_a_damaged_step_again(tmp_path, format, harm):

@@ -174,9 +174,9 @@ class BundleReader(Reader):
 
     def _short(self, key: str, piece: Piece) -> CorruptCheckpointError:
         path = self._data_path(piece)
-        size = self._storage.size(path)
-        if size is None:
+        if self._storage.kind(path) != "file":
             return diagnosis.missing(self._storage, path, "this data file is missing", key)
+        size = self._storage.size(path)
         return self._damage(
             path, f"it has {size} bytes, so it is cut short or from another save", key
         )
