@@ -264,3 +264,7 @@ def jax_in_one_process(folder, rank, size):
 
 if __name__ == "__main__":
     globals()[sys.argv[1]](Path(sys.argv[2]), *map(int, sys.argv[3:]))
+    if "torch" in sys.modules:
+        # A gloo thread frees the last collective's tensors later, under the GIL. If Python has
+        # begun to shut down by then, torch aborts. Every check has passed, so skip the shutdown.
+        os._exit(0)
