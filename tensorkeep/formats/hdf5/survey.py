@@ -189,18 +189,18 @@ class Survey:
         return found
 
 
-def _extent(source: Source, start: int) -> tuple[int, int]:
-    """Return where the HDF5 file begins and ends, according to the superblock at `start`.
+def _extent(source: Source, superblock: int) -> tuple[int, int]:
+    """Return where the HDF5 file begins and ends, given the offset of its superblock.
 
     A user block that the file declares is part of it. Bytes put in front later are not, and they
     leave the addresses as they were.
     """
-    head = bytearray(min(128, source.size - start))
-    source.read_into(start, memoryview(head))
+    head = bytearray(min(128, source.size - superblock))
+    source.read_into(superblock, memoryview(head))
     version = head[8]
     width, at = (head[13], 24 + 4 * version) if version < 2 else (head[9], 12)
     base, _, end = (int.from_bytes(head[at + n * width :][:width], "little") for n in range(3))
-    return start - base, start + end - base
+    return superblock - base, superblock - base + end
 
 
 def _address(node: Any) -> object:
