@@ -42,6 +42,7 @@ __all__ = [
     "LocalCluster",
     "MapReport",
     "Match",
+    "MergeWeights",
     "Mismatch",
     "MismatchError",
     "MissingKeyError",
@@ -54,6 +55,7 @@ __all__ = [
     "ObjectGraph",
     "OpenCheckpoint",
     "PartitionedVariable",
+    "Question",
     "Region",
     "Rename",
     "Reorder",
@@ -70,6 +72,7 @@ __all__ = [
     "Session",
     "SessionConfig",
     "Split",
+    "Stack",
     "StepBasedCheckpoints",
     "StepBasedSummaries",
     "StorageError",
@@ -80,6 +83,7 @@ __all__ = [
     "TimeBasedCheckpoints",
     "TimeBasedSummaries",
     "Transpose",
+    "Unstack",
     "UnsupportedFormatError",
     "UseEma",
     "Variable",
@@ -109,9 +113,10 @@ __all__ = [
 _HOMES = {
     "formats.state": "CheckpointState",
     "graph_mapping": "KeyMapping ObjectGraph",
+    "graph_mapping.questions": "Question",
     "graph_mapping.rules": (
-        "Cast Concatenate Drop Fill Rename Reorder Reroot Reshape "
-        "Rule Select Split StripOptimizer Transpose UseEma"
+        "Cast Concatenate Drop Fill MergeWeights Rename Reorder Reroot Reshape "
+        "Rule Select Split Stack StripOptimizer Transpose Unstack UseEma"
     ),
     "regions": "Region",
     "runtime": "Device PartitionedVariable Session SessionConfig Variable",
@@ -173,11 +178,13 @@ if TYPE_CHECKING:
     )
     from tensorkeep.formats.state import CheckpointState
     from tensorkeep.graph_mapping import KeyMapping, ObjectGraph
+    from tensorkeep.graph_mapping.questions import Question
     from tensorkeep.graph_mapping.rules import (
         Cast,
         Concatenate,
         Drop,
         Fill,
+        MergeWeights,
         Rename,
         Reorder,
         Reroot,
@@ -185,8 +192,10 @@ if TYPE_CHECKING:
         Rule,
         Select,
         Split,
+        Stack,
         StripOptimizer,
         Transpose,
+        Unstack,
         UseEma,
     )
     from tensorkeep.regions import Region

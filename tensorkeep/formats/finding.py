@@ -37,7 +37,7 @@ def open_reader(path: PathLike, options: StorageOptions = None) -> Reader:
         if is_data and (better := diagnosis.stand_in(storage, error.path or "", error.keys)):
             raise better from error
         raise
-    reader.threads = storage.threads
+    reader.threads, reader.storage = storage.threads, storage
     for notice in reader.notices:
         warnings.warn(notice, CheckpointWarning, stacklevel=3)
     return reader

@@ -21,6 +21,7 @@ from tensorkeep.errors import (
 from tensorkeep.executor import INLINE, Executor, Task, by_tensor
 from tensorkeep.formats.index import Index
 from tensorkeep.formats.pages import new_array
+from tensorkeep.formats.storage import Storage
 from tensorkeep.lazy import np
 from tensorkeep.regions import Region
 from tensorkeep.tensors import TensorInfo
@@ -49,6 +50,8 @@ class Reader(ABC):
     checksummed = True
     #: How many threads suit its storage, if that is remote.
     threads = 0
+    #: Where it was opened, if it has files.
+    storage: Storage | None = None
     #: Sentences on what its files hold or lack beyond its tensors. Opening warns of each.
     notices: Sequence[str] = ()
 

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import Any
 
 from tensorkeep import dtypes
-from tensorkeep.graph_mapping import optimizer_values, values
-from tensorkeep.graph_mapping.table import Getter, Item, Recipe, Table
+from tensorkeep.graph_mapping import optimizer_values, values, weight_values
+from tensorkeep.graph_mapping.table import Getter, Item, Names, Recipe
 from tensorkeep.graph_mapping.values import Computed, Stored, Value
 from tensorkeep.regions import Region
 from tensorkeep.tensors import TensorInfo
@@ -23,7 +23,17 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "reshape": values.reshaped,
     "concatenate": lambda *found, axis=0: values.concatenated(found, axis),
     "reorder": lambda value, order, axis=0: values.reordered(value, axis, order),
-    "add": lambda *found: values.added(found),
+    "stack": lambda *found, axis=0: values.stacked(found, axis),
+    "add": lambda *found: values.combined("add", found),
+    "subtract": lambda *found: values.combined("subtract", found),
+    "multiply": lambda *found: values.combined("multiply", found),
+    "weight_norm": weight_values.weight_norm,
+    "magnitude": weight_values.magnitude,
+    "spectral_norm": weight_values.spectral_norm,
+    "rotary_halves": weight_values.rotary_halves,
+    "rotary_pairs": weight_values.rotary_pairs,
+    "qkv_in_blocks": weight_values.qkv_in_blocks,
+    "qkv_by_head": weight_values.qkv_by_head,
     "adam_step": optimizer_values.adam_step,
     "beta_power": optimizer_values.beta_power,
     "velocity": optimizer_values.velocity,
@@ -32,7 +42,7 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
 _LITERAL_ARGUMENTS = ("full", "template")
 
 
-def parse(text: str, table: Table, place: str) -> Recipe:
+def parse(text: str, source: Names, place: str) -> Recipe:
     """Raises ValueError, now or when the recipe is followed."""
     try:
         tree = ast.parse(text.strip(), mode="eval").body
@@ -40,7 +50,7 @@ def parse(text: str, table: Table, place: str) -> Recipe:
         raise ValueError(f"{text!r} is no expression. Put each key in quotes: \"'a/b'\"") from error
     if isinstance(tree, ast.Name) and tree.id == KEEP:
         return Recipe((), place)
-    items = {key: table.named(key) for key in _keys(tree)}
+    items = {key: source.named(key) for key in _keys(tree)}
     if isinstance(tree, ast.Constant) and items:
         return Recipe((*items.values(),), place)
 
@@ -104,10 +114,16 @@ class _Evaluation:
 
     def _boxed(self, value: Value, index: ast.expr) -> Value:
         shape, parts = value.info.shape, index.elts if isinstance(index, ast.Tuple) else [index]
+        for axis, part in enumerate(parts):
+            if isinstance(part, ast.Constant) and type(part.value) is int:
+                rest = ast.Tuple([*parts[:axis], *parts[axis + 1 :]])
+                value = values.indexed(value, axis, part.value)
+                is_whole = all(ast.unparse(each) == ":" for each in rest.elts)
+                return value if is_whole else self._boxed(value, rest)
         bounds = [(0, side) for side in shape]
         for axis, part in enumerate(parts):
             if not isinstance(part, ast.Slice) or part.step is not None:
-                raise ValueError("an index is a range for each axis, such as [0:3, :]")
+                raise ValueError("an index is a range or a number for each axis, as in [0:3, :]")
             low, high = (ast.literal_eval(x) if x else None for x in (part.lower, part.upper))
             bounds[axis] = (low or 0, shape[axis] if high is None else high)
         starts, sides = tuple(a for a, _ in bounds), tuple(b - a for a, b in bounds)

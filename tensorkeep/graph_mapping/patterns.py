@@ -41,6 +41,10 @@ class Pattern:
     def matches(self, text: str) -> bool:
         return self._match(text) is not None
 
+    def captures(self, text: str) -> tuple[str, ...]:
+        """Return what each star, or each group of a regular expression, matches in `text`."""
+        return match.groups("") if (match := self._match(text)) else ()
+
     def selects(self, key: str, path: str, name: str | None) -> bool:
         """Tell whether this means a tensor, by its object path, its name or the whole of its key.
 

@@ -98,6 +98,22 @@ def regroup(table: Table, sources: Sequence[str], targets: Sequence[str], change
     leaders = [
         t for t, i in tensors.items() if first.matches(t) and (not i.node or i.node in linked)
     ]
+    groups = []
+    for label in leaders:
+        wanted = [label, *(first.replace(label, each.text) for each in rest)]
+        if missing := [each for each in wanted if each not in tensors]:
+            raise ValueError(f"{label!r} is there, but its partner {missing[0]!r} is not")
+        paths = [first.replace(label, target) for target in targets]
+        groups.append(([tensors[each] for each in wanted], paths))
+    replace_groups(table, groups, change)
+    return bool(leaders)
+
+
+def replace_groups(
+    table: Table, groups: Iterable[tuple[Sequence[Item], Sequence[str]]], change: Change
+) -> None:
+    """Replace each group of tensors, and their slots, with what `change` makes at its paths."""
+    linked = drafts.edge_paths(table.root) if table.root else {}
     used, made = list[Item](), list[tuple[list[str], DraftNode]]()
     items = _by_node(table)
     slots_of: dict[DraftNode | None, dict[tuple[DraftNode, str], Item]] = defaultdict(dict)
@@ -105,16 +121,11 @@ def regroup(table: Table, sources: Sequence[str], targets: Sequence[str], change
         for (variable, name), slot in holder.slots.items():
             if slot in items:
                 slots_of[variable][holder, name] = items[slot]
-    for label in leaders:
-        wanted = [label, *(first.replace(label, each.text) for each in rest)]
-        if missing := [each for each in wanted if each not in tensors]:
-            raise ValueError(f"{label!r} is there, but its partner {missing[0]!r} is not")
-        group = [tensors[each] for each in wanted]
-        paths = [first.replace(label, target) for target in targets]
+    for group, paths in groups:
         nodes = [DraftNode(attributes={VARIABLE: p}) if group[0].node else None for p in paths]
         _add(table, group, paths, nodes, change)
         made += [(drafts.split_path(p), n) for p, n in zip(paths, nodes, strict=True) if n]
-        used += group + _regroup_slots(table, [slots_of[i.node] for i in group], nodes, change)
+        used += [*group, *_regroup_slots(table, [slots_of[i.node] for i in group], nodes, change)]
     if stranded := sorted(slot.key for slot in set(slots_following(table, used)) - set(used)):
         raise ValueError(
             f"the slot {stranded[0]!r} cannot follow its variable: strip the optimizer first"
@@ -125,7 +136,6 @@ def regroup(table: Table, sources: Sequence[str], targets: Sequence[str], change
     for edges, node in made:
         table.attach(edges, node)
     table.remove(used)
-    return bool(leaders)
 
 
 def _add(

@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tensorkeep import dtypes
-from tensorkeep.graph_mapping import drafts, optimizers, regrouping
+from tensorkeep.graph_mapping import customs, drafts, optimizers, regrouping
 from tensorkeep.graph_mapping.drafts import VARIABLE, DraftNode
 from tensorkeep.graph_mapping.names import object_path
 from tensorkeep.graph_mapping.optimizer_scopes import TORCH_MOMENTS, optimizer_scopes
@@ -44,8 +44,9 @@ _OPTIONAL = re.compile(
     rf"{_START}(?:save_counter|num_batches_tracked|OBJECT_CONFIG_JSON"
     r"|seed_generator_state|_state_var|StateVar|rng_state|rngs/.*(?:count|key)(?:/value)?"
     r"|_?seed_generator(?:_\d+)?/(?:state|vars/0)|_?(?:compile_)?metrics/.*|_loss_tracker/.*"
-    r"|position_ids)\Z"
+    rf"|{customs.BUFFERS})\Z"
 )
+_MASK = re.compile(rf"{_START}{customs.SQUARE_BUFFERS}\Z")
 _RATE = re.compile(rf"{_START}(?:_?learning_rate|lr)\Z")
 _RANDOM = re.compile(rf"(?i){_START}(?:rngs?|\w*rng_state)(?::0)?\Z|(?:\A|/)seed_generator/")
 _METRIC = re.compile(
@@ -130,8 +131,11 @@ def scopes_of(table: Table) -> dict[Item, str]:
 
 def is_optional(item: Item) -> bool:
     """Tell whether a model that is given no value for this may as well keep its own."""
-    texts = (object_path(item.key), item.name)
-    return any(map(_OPTIONAL.search, texts)) or (_is_single(item) and any(map(_RATE.search, texts)))
+    texts = (object_path(item.key), item.name) if item.name else (object_path(item.key),)
+    shape = item.value.info.shape if item.value else ()
+    is_square = len(shape) > 1 and shape[-1] == shape[-2] and set(shape[:-2]) <= {1}
+    patterns = [_OPTIONAL, *[_RATE] * _is_single(item), *[_MASK] * is_square]
+    return any(pattern.search(text) for pattern in patterns for text in texts)
 
 
 def _is_single(item: Item) -> bool:

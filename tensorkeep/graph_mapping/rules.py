@@ -7,16 +7,17 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, fields
 
 from tensorkeep import dtypes
 from tensorkeep.errors import CheckpointError, RuleError
-from tensorkeep.graph_mapping import drafts, expressions, optimizers, regrouping, roles, values
+from tensorkeep.graph_mapping import drafts, factors, optimizers, regrouping, roles, values
 from tensorkeep.graph_mapping.averages import averaged_copies
 from tensorkeep.graph_mapping.drafts import DraftNode
 from tensorkeep.graph_mapping.patterns import Pattern
-from tensorkeep.graph_mapping.table import Item, Table
+from tensorkeep.graph_mapping.table import Filling, Item, Table, Values
 from tensorkeep.graph_mapping.values import Value
 from tensorkeep.text import nearest_hint
 
@@ -277,16 +278,85 @@ class Concatenate(Rule):
 
 
 @dataclass(frozen=True)
+class Stack(Rule):
+    """Stack tensors along a new `axis` into the key `to`. The last star of `match` numbers them."""
+
+    match: str
+    to: str
+    axis: int = 0
+
+    def _apply(self, table: Table) -> None:
+        pattern, labels = Pattern(self.match), table.labels()
+        stacks: dict[str, dict[int, Item]] = defaultdict(dict)
+        for item, label in labels.items():
+            if item.value is not None and pattern.matches(label):
+                number = "".join(pattern.captures(label)[-1:])
+                found = stacks[pattern.replace(label, self.to)]
+                if not number.isdecimal() or found.setdefault(int(number), item) is not item:
+                    raise ValueError(f"its last star gives {label!r} no number of its own")
+        if not stacks:
+            raise _no_match(table, self.match)
+        for key, found in stacks.items():
+            if max(found) - min(found) >= len(found):
+                raise ValueError(f"the numbers of the tensors for {key!r} have a gap")
+        groups = [([found[n] for n in sorted(found)], [key]) for key, found in stacks.items()]
+        regrouping.replace_groups(table, groups, lambda found: [values.stacked(found, self.axis)])
+
+
+@dataclass(frozen=True)
+class Unstack(Rule):
+    """Make a key of each slice along `axis`. `to` has one more star than `match`: its number."""
+
+    match: str
+    to: str
+    axis: int = 0
+
+    def _apply(self, table: Table) -> None:
+        def slices(found: Sequence[Value]) -> Sequence[Value]:
+            count = found[0].info.shape[values.checked_axis(self.axis, found[0].info)]
+            return [values.indexed(found[0], self.axis, n) for n in range(count)]
+
+        before, star, after = self.to.rpartition("*")
+        if not star:
+            raise ValueError(f"{self.to!r} needs a star where each slice's number goes")
+        pattern, groups = Pattern(self.match), []
+        for item, label in table.labels().items():
+            if item.value is not None and pattern.matches(label):
+                numbers = range(len(slices([item.value])))
+                keys = [pattern.replace(label, f"{before}{n}{after}") for n in numbers]
+                groups.append(([item], keys))
+        if not groups:
+            raise _no_match(table, self.match)
+        regrouping.replace_groups(table, groups, slices)
+
+
+@dataclass(frozen=True)
+class MergeWeights(Rule):
+    """Compute each plain weight that torch's weight norm, spectral norm or pruning stands for."""
+
+    def _apply(self, table: Table) -> None:
+        layers: dict[tuple[str, ...], dict[str, Item]] = defaultdict(dict)
+        for item in table.items:
+            if item.value is not None and (found := factors.factor_of(item.key.split("."))):
+                layers[found[0]][found[1]] = item
+        recipes = {path: r for path, each in layers.items() if (r := factors.product(each))}
+        if not recipes:
+            raise ValueError("there are no computed weights that it recognises")
+        for path, recipe in recipes.items():
+            first = recipe.items[0]
+            first.key, first.value = ".".join((*path, "weight")), recipe.value(Values())
+        table.remove(item for recipe in recipes.values() for item in recipe.items[1:])
+
+
+@dataclass(frozen=True)
 class Fill(Rule):
-    """Give the template's key `target` the `value`, an expression over the source's keys."""
+    """Give the template's keys that match `target` the `value`, an expression over the source's."""
 
     target: str
     value: str
 
     def _apply(self, table: Table) -> None:
-        if self.target in table.fills:
-            raise ValueError(f"an earlier rule already fills {self.target!r}")
-        table.fills[self.target] = expressions.parse(self.value, table, self.place or "a rule")
+        table.fills.append(Filling(self.target, self.value, self.place or "a rule", table.names))
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import itertools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from tensorkeep.graph_mapping import drafts, optimizers
@@ -69,6 +69,27 @@ class Getter(Protocol):
     def template(self, key: str) -> Value: ...
 
 
+class Values:
+    """Gives the source's values as they are, and the template's as they were when it was made."""
+
+    of_slots = False
+
+    def __init__(self, template: Table | None = None) -> None:
+        self._names = template.names if template else Names({}, {})
+        self._own = {item: item.value for item in self._names.by_key.values()}
+
+    def __call__(self, item: Item) -> Value:
+        if item.value is None:
+            raise ValueError(f"{item.key!r} is not a tensor")
+        return item.value
+
+    def template(self, key: str) -> Value:
+        value = self._own[self._names.named(key)]
+        if not isinstance(value, Stored):
+            raise ValueError(f"{key!r} is not a tensor")
+        return replace(value, side="template")
+
+
 @dataclass(frozen=True, slots=True)
 class Recipe:
     """How a template's tensor is made from `items`, so that its slots can be made in the same way.
@@ -82,6 +103,33 @@ class Recipe:
 
     def value(self, get: Getter) -> Value:
         return get(self.items[0]) if self.build is None else self.build(get)
+
+
+@dataclass(frozen=True, slots=True)
+class Names:
+    """A table's items by their keys, object paths and names."""
+
+    spellings: Mapping[str, list[Item]]
+    by_key: Mapping[str, Item]
+
+    def named(self, text: str) -> Item:
+        """Return the one item that has this key, object path or name."""
+        found = [self.by_key[text]] if text in self.by_key else self.spellings.get(text, [])
+        if len(found) > 1:
+            raise ValueError(f"{text!r} could be any of {quoted(item.key for item in found)}")
+        if not found:
+            raise ValueError(f"there is no {text!r}{nearest_hint(text, self.spellings)}")
+        return found[0]
+
+
+@dataclass(frozen=True, slots=True)
+class Filling:
+    """A `fill` rule, with the source's names as they were when its turn came."""
+
+    target: str
+    value: str
+    place: str
+    source: Names
 
 
 class Table:
@@ -100,12 +148,12 @@ class Table:
         #: Whether the graph is no longer the stored one.
         self.rewired = False
         #: What `fill` rules have said of a template's keys.
-        self.fills: dict[str, Recipe] = {}
+        self.fills: list[Filling] = []
         #: The counters and settings that rules have met, which a new name does not disguise.
         self.exact: set[Item] = set()
         #: For those of them that a cast of every float has passed over, the dtype of that cast.
         self.uncast: dict[Item, str] = {}
-        self._spellings: dict[str, list[Item]] | None = None
+        self._names: Names | None = None
 
     def _claim(self, graph: ObjectGraph) -> DraftNode:
         """Give each tensor its node. Some attributes are stored under extensions of their key."""
@@ -144,20 +192,16 @@ class Table:
             for item in self.items
         }
 
-    def named(self, text: str) -> Item:
-        """Return the one item that has this key, object path or name."""
-        if self._spellings is None:
-            self._spellings = defaultdict(list)
+    @property
+    def names(self) -> Names:
+        """The items by every text that a rule may know them by, as they are now."""
+        if self._names is None:
+            spellings = defaultdict(list)
             for item, label in self.labels().items():
-                for spelling in {item.key, label, item.name} - {""} | {item.key}:
-                    self._spellings[spelling].append(item)
-        found = self._spellings.get(text, [])
-        found = [item for item in found if item.key == text] or found
-        if len(found) > 1:
-            raise ValueError(f"{text!r} could be any of {quoted(item.key for item in found)}")
-        if not found:
-            raise ValueError(f"there is no {text!r}{nearest_hint(text, self._spellings)}")
-        return found[0]
+                for spelling in dict.fromkeys((item.key, label, item.name or item.key)):
+                    spellings[spelling].append(item)
+            self._names = Names(dict(spellings), {item.key: item for item in self.items})
+        return self._names
 
     def matching(self, pattern: Pattern) -> list[Item]:
         labels = self.labels()
@@ -187,7 +231,7 @@ class Table:
 
     def check_keys(self) -> None:
         """Call this after any change."""
-        self._spellings = None
+        self._names = None
         holders = defaultdict(list)
         for item in self.items:
             holders[item.key].append(item)

@@ -8,14 +8,17 @@ from collections.abc import Set
 from dataclasses import dataclass, field, replace
 
 from tensorkeep.errors import Mismatch, RuleError
-from tensorkeep.graph_mapping.inference import exact, training, transfer, weights
+from tensorkeep.graph_mapping import fills
+from tensorkeep.graph_mapping.expressions import KEEP
+from tensorkeep.graph_mapping.inference import cautions, exact, layers, training, weights
+from tensorkeep.graph_mapping.inference.answers import Doubt
 from tensorkeep.graph_mapping.inference.sides import Side, counters
 from tensorkeep.graph_mapping.inference.training_state import STEP
-from tensorkeep.graph_mapping.inference.weights import Doubt
 from tensorkeep.graph_mapping.names import object_path
+from tensorkeep.graph_mapping.questions import Question, questions
 from tensorkeep.graph_mapping.roles import is_optional
-from tensorkeep.graph_mapping.table import Item, Recipe
-from tensorkeep.graph_mapping.values import Stored, Value, cast
+from tensorkeep.graph_mapping.table import Item, Recipe, Values
+from tensorkeep.graph_mapping.values import Stored, cast
 from tensorkeep.text import counted, nearest_hint, quoted
 
 _UNLINKED = "nothing shows which state of which variable it is"
@@ -33,6 +36,7 @@ class Outcome:
     open: dict[str, Mismatch] = field(default_factory=dict)
     #: For open keys, the values of `fill` rules that would each settle it.
     candidates: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    questions: list[Question] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
 
@@ -41,32 +45,13 @@ def fill_template(
 ) -> Outcome:
     """Give the template's items their values. Those that have no source keep their own."""
     source.refresh()
-    return _Mapper(source, template, where).outcome(infer, taken)
-
-
-class _Values:
-    of_slots = False
-
-    def __init__(self, template: Side) -> None:
-        self._table = template.table
-        self._own = {item: item.value for item in template.table.items}
-
-    def __call__(self, item: Item) -> Value:
-        if item.value is None:
-            raise ValueError(f"{item.key!r} is not a tensor")
-        return item.value
-
-    def template(self, key: str) -> Value:
-        value = self._own[self._table.named(key)]
-        if not isinstance(value, Stored):
-            raise ValueError(f"{key!r} is not a tensor")
-        return replace(value, side="template")
+    return _Mapper(source, template, where, infer).outcome(taken)
 
 
 class _Mapper:
-    def __init__(self, source: Side, template: Side, where: str) -> None:
-        self._source, self._template, self._where = source, template, where
-        self._get = _Values(template)
+    def __init__(self, source: Side, template: Side, where: str, infer: bool) -> None:
+        self._source, self._template, self._where, self._infer = source, template, where, infer
+        self._get = Values(template.table)
         self._recipes: dict[Item, Recipe] = {}
         self._doubts: dict[Item, Doubt] = {}
         self._warnings: list[str] = []
@@ -100,20 +85,24 @@ class _Mapper:
                     )
 
     def _follow_rules(self) -> None:
-        for target, recipe in self._source.table.fills.items():
+        """The first rule for a key counts. A later one for that key alone is a mistake."""
+        for filling in self._source.table.fills:
             try:
-                item = self._template.table.named(target)
-                if item in self._recipes:
-                    raise ValueError(f"an earlier rule already fills {target!r}")
-                if (recipe.items or recipe.build) and (problem := self._misfit(item, recipe)):
-                    raise ValueError(problem.message)
+                found = fills.recipes(filling, self._template.table.names)
+                if self._recipes.keys() >= found.keys():
+                    raise ValueError(f"an earlier rule already fills {filling.target!r}")
+                for item, recipe in found.items():
+                    if item in self._recipes:
+                        continue
+                    if (recipe.items or recipe.build) and (problem := self._misfit(item, recipe)):
+                        raise ValueError(problem.message)
+                    self._recipes[item] = replace(recipe, reason=f"rule: {recipe.reason}")
             except ValueError as error:
                 raise RuleError(
-                    f"{self._where}: {recipe.reason}: {error}. Nothing was written. Correct or "
+                    f"{self._where}: {filling.place}: {error}. Nothing was written. Correct or "
                     "remove this rule.",
                     path=self._where,
                 ) from error
-            self._recipes[item] = replace(recipe, reason=f"rule: {recipe.reason}")
 
     def _take_equal(self, candidates: dict[Item, list[Item]]) -> None:
         """Where a path and a name both give an answer they must agree."""
@@ -148,7 +137,7 @@ class _Mapper:
         is_same = self._is_same_model(items)
         if is_same and not (source.renamed or self._ruled or template.optimizers):
             self._take_equal({item: self._equal[item] for item in items})
-            self._weights = weights.Weights()
+            self._weights = weights.Weights({})
             return
         numbering = exact.Numbering(*(_texts(side) for side in (source, template)))
 
@@ -163,34 +152,90 @@ class _Mapper:
             )
 
         self._take_equal({item: sure(item) for item in items})
-        self._weights = found = weights.infer(source, template, self._recipes)
-        paired = {item for pair in found.pairs for item in pair.targets[0].items}
+        self._weights = found = self._inferred(items)
         # If equal keys hold some kernels the other way round, the square ones are in question too.
         is_turned = any(self._is_turned(item, found) for item in items)
         for item in items:
+            answer = found.answers.get(item)
             if item in self._ruled or item in self._doubts:
                 continue
-            if is_turned and item in paired and (item in found.recipes or item in found.doubts):
+            if item in found.overruled and not self._infer and item in self._recipes:
+                continue
+            if answer and (item in found.overruled or (is_turned and item in found.paired)):
                 self._recipes.pop(item, None)
             pinned = self._recipes.get(item)
-            if pinned is None and item in found.recipes:
-                self._recipes[item] = found.recipes[item]
-            elif item in found.doubts and (pinned is None or item not in paired):
+            if pinned is None and isinstance(answer, Recipe):
+                self._recipes[item] = answer
+            elif isinstance(answer, Doubt) and (pinned is None or item not in found.paired):
                 self._recipes.pop(item, None)
-                self._doubts[item] = found.doubts[item]
-            elif pinned is not None and pinned.items[0] in source.renamed:
-                self._reconcile(item, pinned, found.recipes.get(item))
+                self._doubts[item] = answer
+            elif pinned and isinstance(answer, Recipe) and pinned.items[0] in source.renamed:
+                self._reconcile(item, pinned, answer)
+        self._follow_topics()
         self._fill_leftovers(items, numbering)
-        for tie in template.ties:
-            if filled := next((item for item in tie if item in self._recipes), None):
-                tied = replace(self._recipes[filled], reason=f"tied to {filled.key!r}")
+        for tie in found.ties:
+            first = next((i for i in tie if i in self._recipes), None)
+            if first is not None:
+                tied = replace(self._recipes[first], reason=f"tied to {first.key!r}")
                 self._recipes.update((item, tied) for item in tie if item not in self._recipes)
+            elif doubt := next(filter(None, map(self._doubts.get, tie)), None):
+                self._doubts.update((item, doubt) for item in tie if item not in self._doubts)
+
+    def _inferred(self, items: list[Item]) -> weights.Weights:
+        """Infer from the source as the rules left it, and then what is open from it as stored.
+
+        So rules give what they would in a command of their own, and lose no evidence.
+        """
+        source, template = self._source, self._template.description()
+        found = weights.infer(source.description(), template, self._recipes)
+
+        def is_settled(item: Item, answers: weights.Weights) -> bool:
+            answer = answers.answers.get(item)
+            return isinstance(answer, Recipe) and source.present.issuperset(answer.items)
+
+        settled = {
+            i: r
+            for i in items
+            if is_settled(i, found) and isinstance(r := found.answers[i], Recipe)
+        }
+        if source.is_edited and any(i not in settled and i not in self._recipes for i in items):
+            again = weights.infer(
+                source.description(as_stored=True), template, settled | self._recipes
+            )
+            more = {
+                item: again.answers[item]
+                for item in items
+                if item not in settled and item not in found.overruled and is_settled(item, again)
+            }
+            found = replace(found, answers={**found.answers, **more})
+        lost = {
+            i: None
+            for i, a in found.answers.items()
+            if isinstance(a, Recipe) and not is_settled(i, found)
+        }
+        return replace(found, answers={**found.answers, **lost})
+
+    def _follow_topics(self) -> None:
+        """A rule that picks one candidate of a doubt picks the same for the others of its topic."""
+        picks: dict[object, dict[int, Item]] = defaultdict(dict)
+        for item in self._ruled:
+            if isinstance(doubt := self._weights.answers.get(item), Doubt) and doubt.topic:
+                texts = [self._offered(item, each) for each in doubt.candidates]
+                if (text := self._offered(item, self._recipes[item])) in texts:
+                    picks[doubt.topic][texts.index(text)] = item
+        for item, doubt in list(self._doubts.items()):
+            for number, ruled in picks[doubt.topic].items() if len(picks[doubt.topic]) == 1 else ():
+                reason = f"as the rule for {ruled.key!r} has it"
+                self._recipes[item] = replace(doubt.candidates[number], reason=reason)
+                del self._doubts[item]
 
     def _is_turned(self, item: Item, found: weights.Weights) -> bool:
-        pinned, derived = self._recipes.get(item), found.recipes.get(item)
-        if pinned is None or derived is None or derived.build is None or item in self._ruled:
+        pinned, derived = self._recipes.get(item), found.answers.get(item)
+        if pinned is None or not isinstance(derived, Recipe) or derived.build is None:
             return False
-        is_own = pinned.items[0] not in self._source.renamed and item in found.with_bias
+        if item in self._ruled or pinned.items[0] in self._source.renamed:
+            return False
+        is_own = item in found.with_bias
         return is_own and bool(self._misfit(item, pinned)) and not self._misfit(item, derived)
 
     def _is_same_model(self, items: list[Item]) -> bool:
@@ -204,13 +249,13 @@ class _Mapper:
         theirs = list(filter(self._source.is_weight, self._source.table.items))
         return described(self._source, theirs) == described(self._template, items)
 
-    def _reconcile(self, item: Item, pinned: Recipe, derived: Recipe | None) -> None:
+    def _reconcile(self, item: Item, pinned: Recipe, derived: Recipe) -> None:
         """A rule gave a tensor the template's key, and did not say how it is to lie."""
-        if derived is None or derived.items != pinned.items or derived.build is None:
+        if derived.items != pinned.items or derived.build is None:
             return
         if self._misfit(item, pinned):
             self._recipes[item] = replace(derived, reason="renamed by a rule")
-        elif not transfer.is_rearranged(pinned.items[0]) and not isinstance(
+        elif not layers.is_rearranged(pinned.items[0]) and not isinstance(
             derived.value(self._get), Stored
         ):
             del self._recipes[item]
@@ -346,11 +391,19 @@ class _Mapper:
         is_leaf = recipe.build is None and recipe.items[0].value is None
         return repr(recipe.items[0].key) if is_leaf else str(recipe.value(self._get))
 
+    def _offered(self, item: Item, recipe: Recipe) -> str | None:
+        """Return the value of the `fill` rule for a candidate, or None if it does not fit."""
+        if not recipe.items and recipe.build is None:
+            return KEEP
+        try:
+            value = recipe.value(self._get)
+        except ValueError:
+            return None if self._misfit(item, recipe) else self._text(recipe)
+        return str(value) if item.value and item.value.info.shape == value.info.shape else None
+
     def _is_exact(self, item: Item, recipe: Recipe) -> bool:
-        is_copy = (
-            recipe.build is None
-            or not recipe.items
-            or self._text(recipe) == self._text(Recipe(recipe.items[:1], ""))
+        is_copy = bool(recipe.items) and (
+            recipe.build is None or self._text(recipe) == self._text(Recipe(recipe.items[:1], ""))
         )
         follows = (item.owner in self._ruled) or recipe.reason.startswith(("tied", "rule"))
         return (
@@ -359,10 +412,11 @@ class _Mapper:
             or (is_copy and set(recipe.items) <= set(self._equal[item]))
         )
 
-    def outcome(self, infer: bool, taken: Set[str]) -> Outcome:
+    def outcome(self, taken: Set[str]) -> Outcome:
+        infer, evidence = self._infer, (self._source.evidence, self._template.evidence)
         pairs = self._weights.pairs if infer else []
-        warnings = [*weights.warnings(pairs, self._source, self._template), *self._warnings]
-        result, filled = Outcome(warnings=warnings), {}
+        warnings = [*cautions.warnings(pairs, *evidence), *self._warnings]
+        result, filled, reasons = Outcome(warnings=warnings), {}, dict[str, str]()
         used = {each for recipe in self._recipes.values() for each in recipe.items}
         unused = [_name(item) for item in self._source.table.items if item not in used]
         for item in self._template.table.items:
@@ -372,7 +426,10 @@ class _Mapper:
             if recipe is not None and not recipe.items and recipe.build is None:
                 result.kept[item.key] = recipe.reason
             elif recipe is not None and (problem := self._misfit(item, recipe)):
-                result.open[item.key] = problem
+                if problem.kind == "shape" and infer and is_optional(item):
+                    result.kept[item.key] = "bookkeeping of another shape"
+                else:
+                    result.open[item.key], reasons[item.key] = problem, problem.kind
             elif recipe is not None and (infer or self._is_exact(item, recipe)):
                 keys = tuple(each.key for each in recipe.items)
                 result.matches[item.key] = keys, self._text(recipe), recipe.reason
@@ -386,6 +443,12 @@ class _Mapper:
                     else Doubt("it takes inference", (recipe,))
                 )
                 self._leave_open(item, doubt, unused, result)
+                reasons[item.key] = re.sub("[0-9]+", "", doubt.why) if doubt else ""
+        names = self._source.table.names, self._template.table.names
+        settled = {key: () for key, each in result.open.items() if each.kind in ("shape", "dtype")}
+        result.questions = (
+            questions(reasons, result.candidates | settled, *names) if reasons else []
+        )
         for item in self._template.table.items:
             if (recipe := filled.get(item)) is None:
                 item.value = item.value and self._get.template(item.key)
@@ -414,6 +477,8 @@ class _Mapper:
             if self._source.present.issuperset(each.items)
         ]
         keys = tuple(dict.fromkeys(each.key for recipe in choices for each in recipe.items))
+        if offers := tuple(dict.fromkeys(filter(None, (self._offered(item, r) for r in choices)))):
+            result.candidates[item.key] = offers
         if doubt is None or not keys:
             hint = (
                 f": {doubt.why}" if doubt else nearest_hint(_name(item), unused, len(result.open))
@@ -423,9 +488,6 @@ class _Mapper:
             return
         message = f"{_label(item)} could come from {quoted(keys)}, but {doubt.why}"
         result.open[item.key] = Mismatch("ambiguous", _name(item), keys, message)
-        result.candidates[item.key] = tuple(
-            self._text(r) for r in choices if not self._misfit(item, r)
-        )
 
 
 def _texts(side: Side) -> list[str]:

@@ -28,6 +28,8 @@ class Stored:
     info: TensorInfo
     key: str
     side: Side = "source"
+    #: As the input of a slice of a stack: the only part of it to read.
+    region: Region | None = None
 
     def __str__(self) -> str:
         return repr(self.key) if self.side == "source" else "the template"
@@ -81,14 +83,22 @@ def full(info: TensorInfo, number: float) -> Value:
     return Computed(info, (), lambda: np.full(info.shape, number, info.numpy_dtype), description)
 
 
-def added(terms: Sequence[Value]) -> Value:
+def combined(operation: Literal["add", "subtract", "multiply"], terms: Sequence[Value]) -> Value:
     info = terms[0].info
     if len(terms) != 2 or terms[1].info != info or info.itemsize is None:
-        raise ValueError("only two numeric tensors of one shape and dtype can be added")
-    return Computed(info, tuple(terms), lambda a, b: np.asarray(a + b, a.dtype), "add({})")
+        raise ValueError(f"{operation} takes two numeric tensors of one shape and dtype")
+
+    def function(a: Array, b: Array) -> Array:
+        return np.asarray(getattr(np, operation)(a, b), a.dtype)
+
+    return Computed(info, tuple(terms), function, f"{operation}({{}})")
 
 
-def _axis(axis: int, info: TensorInfo) -> int:
+def added(terms: Sequence[Value]) -> Value:
+    return combined("add", terms)
+
+
+def checked_axis(axis: int, info: TensorInfo) -> int:
     if not -len(info.shape) <= axis < len(info.shape):
         raise ValueError(f"its shape {info.shape} has no axis {axis}")
     return axis % len(info.shape)
@@ -100,7 +110,8 @@ def _resized(info: TensorInfo, axis: int, length: int) -> TensorInfo:
 
 def transposed(value: Value, axes: Sequence[int] | None) -> Value:
     shape = value.info.shape
-    order = [_axis(a, value.info) for a in (reversed(range(len(shape))) if axes is None else axes)]
+    axes = range(len(shape))[::-1] if axes is None else axes
+    order = [checked_axis(axis, value.info) for axis in axes]
     if sorted(order) != list(range(len(shape))):
         raise ValueError(f"{order} is not an order of the axes of its shape {shape}")
     info = replace(value.info, shape=tuple(shape[axis] for axis in order))
@@ -117,7 +128,7 @@ def reshaped(value: Value, shape: Sequence[int]) -> Value:
 
 
 def split(value: Value, axis: int, count: int, sizes: Sequence[int] | None) -> list[Value]:
-    axis = _axis(axis, value.info)
+    axis = checked_axis(axis, value.info)
     total = value.info.shape[axis]
     lengths = [total // count] * count if sizes is None else list(sizes)
     if len(lengths) != count or sum(lengths) != total or min(lengths) < 0:
@@ -127,10 +138,13 @@ def split(value: Value, axis: int, count: int, sizes: Sequence[int] | None) -> l
     return [cut(value, axis, start, stop) for start, stop in bounds]
 
 
-def cut(value: Value, axis: int, start: int, stop: int) -> Value:
-    axis = _axis(axis, value.info)
+def _slab(value: Value, axis: int, start: int, stop: int) -> Region:
     starts = tuple(start * (each == axis) for each in range(len(value.info.shape)))
-    return boxed(value, Region(starts, _resized(value.info, axis, stop - start).shape))
+    return Region(starts, _resized(value.info, axis, stop - start).shape)
+
+
+def cut(value: Value, axis: int, start: int, stop: int) -> Value:
+    return boxed(value, _slab(value, checked_axis(axis, value.info), start, stop))
 
 
 def boxed(value: Value, region: Region) -> Value:
@@ -140,7 +154,7 @@ def boxed(value: Value, region: Region) -> Value:
 
 
 def concatenated(values: Sequence[Value], axis: int) -> Value:
-    axis = _axis(axis, values[0].info)
+    axis = checked_axis(axis, values[0].info)
     ranks = {len(each.info.shape) for each in values}
     if len(ranks) > 1 or len({_resized(each.info, axis, 0) for each in values}) > 1:
         found = ", ".join(f"{each.info.dtype} {each.info.shape}" for each in values)
@@ -148,6 +162,29 @@ def concatenated(values: Sequence[Value], axis: int) -> Value:
     info = _resized(values[0].info, axis, sum(each.info.shape[axis] for each in values))
     description = f"concatenate({{}}, axis={axis})"
     return Computed(info, tuple(values), lambda *x: np.concatenate(x, axis), description)
+
+
+def stacked(values: Sequence[Value], axis: int) -> Value:
+    if len({each.info for each in values}) > 1:
+        found = ", ".join(dict.fromkeys(f"{each.info.dtype} {each.info.shape}" for each in values))
+        raise ValueError(f"{found} cannot be stacked")
+    info = values[0].info
+    axis = checked_axis(axis, replace(info, shape=(*info.shape, 1)))
+    info = replace(info, shape=(*info.shape[:axis], len(values), *info.shape[axis:]))
+    return Computed(info, tuple(values), lambda *x: np.stack(x, axis), f"stack({{}}, axis={axis})")
+
+
+def indexed(value: Value, axis: int, index: int) -> Value:
+    """Return one slice of a stack, without the axis."""
+    axis, shape = checked_axis(axis, value.info), value.info.shape
+    if not 0 <= index < shape[axis]:
+        raise ValueError(f"{index} is outside axis {axis} of its shape {shape}")
+    info = replace(value.info, shape=shape[:axis] + shape[axis + 1 :])
+    description = f"{{}}[{':, ' * axis}{index}]"
+    if isinstance(value, Stored) and value.region is None:
+        part = replace(value, region=_slab(value, axis, index, index + 1))
+        return Computed(info, (part,), lambda x: x.reshape(info.shape), description)
+    return Computed(info, (value,), lambda x: np.asarray(x.take(index, axis)), description)
 
 
 def reordered(value: Value, axis: int, order: Sequence[int]) -> Value:

@@ -38,7 +38,7 @@ class DerivedReader(Reader):
         super().__init__(readers["source"].format, readers["source"].path, index)
         self.values = values
         self._readers = readers
-        self.threads = readers["source"].threads
+        self.threads, self.storage = readers["source"].threads, readers["source"].storage
 
     def is_sequential(self, key: str) -> bool:
         value = self.values[key]
@@ -54,7 +54,12 @@ class DerivedReader(Reader):
         return self._input_bytes(self.values[key]) if nbytes is None else nbytes
 
     def _input_bytes(self, value: Value) -> int:
-        return sum(self._readers[each.side].nbytes(each.key) for each in stored_in(value))
+        return sum(
+            each.region.size * (each.info.itemsize or 0)
+            if each.region and each.info.itemsize
+            else self._readers[each.side].nbytes(each.key)
+            for each in stored_in(value)
+        )
 
     def check_size(self, key: str, region: Region) -> None:
         for each in stored_in(self.values[key]):
@@ -64,12 +69,19 @@ class DerivedReader(Reader):
         wanted: dict[Side, dict[str, None]] = defaultdict(dict)
         for key in keys:
             for each in stored_in(self.values[key]):
-                wanted[each.side][each.key] = None
+                if each.region is None:
+                    wanted[each.side][each.key] = None
         arrays = {
             side: dict(zip(found, self._readers[side].borrow(list(found)), strict=True))
             for side, found in wanted.items()
         }
-        return [evaluate(self.values[key], lambda s: arrays[s.side][s.key]) for key in keys]
+
+        def read(stored: Stored) -> Array:
+            if stored.region is None:
+                return arrays[stored.side][stored.key]
+            return self._readers[stored.side].read(stored.key, stored.region)
+
+        return [evaluate(self.values[key], read) for key in keys]
 
     def stream(self, key: str, regions: Sequence[Region]) -> Iterator[Array]:
         value = self.values[key]

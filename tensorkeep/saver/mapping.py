@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import json
+import os
 from collections.abc import Iterator, Mapping, Set
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from functools import cache
+from itertools import product
+from typing import TYPE_CHECKING, Any
 
-from tensorkeep.errors import Mismatch, MismatchError, MissingVariablesError
+from tensorkeep.errors import CheckpointError, Mismatch, MismatchError, MissingVariablesError
 from tensorkeep.formats import Reader
 from tensorkeep.formats.finding import open_reader
 from tensorkeep.formats.hdf5.layouts import TRAINED, texts, trained
 from tensorkeep.formats.storage import PathLike, StorageOptions
+from tensorkeep.graph_mapping import customs
 from tensorkeep.graph_mapping.expressions import KEEP
 from tensorkeep.graph_mapping.inference.evidence import Evidence
 from tensorkeep.graph_mapping.inference.sides import Side
+from tensorkeep.graph_mapping.questions import Question
 from tensorkeep.graph_mapping.rule_file import fill_rule
 from tensorkeep.graph_mapping.rules import apply_rules
 from tensorkeep.graph_mapping.template import fill_template
@@ -27,8 +33,10 @@ from tensorkeep.text import bullets, counted, printable, quoted
 if TYPE_CHECKING:
     from tensorkeep.saver.rule_sources import Rules
 
-#: A refusal spells out the rules for this many keys. `map --out` writes them all.
-_MAX_RULES_SHOWN = 4
+#: A refusal spells out this many questions, and rules for each. `map --out` writes them all.
+_MAX_QUESTIONS_SHOWN = 12
+_MAX_RULES_SHOWN = 6
+_MAX_SETTINGS_BYTES = 16 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +64,8 @@ class MapReport:
     #: The source's keys from which nothing is taken.
     unused: tuple[str, ...]
     warnings: tuple[str, ...]
+    #: The open keys, a pattern at a time, with the rules that would settle each pattern.
+    questions: tuple[Question, ...] = ()
 
     def __str__(self) -> str:
         return "\n".join(map(printable, self._lines()))
@@ -65,10 +75,9 @@ class MapReport:
             yield f"{key}  <-  {match.transform}  ({match.reason})"
         for key, why in self.kept.items():
             yield f"{key}  keeps the template's value  ({why})"
-        for key, why in self.open.items():
-            yield f"OPEN: {why}."
-            for value in self.candidates.get(key, ()):
-                yield _inline(key, value)
+        for question in self.questions:
+            yield f"OPEN: {_asked(question, self.open)}."
+            yield from (_inline(*rule) for rule in question.rules)
         yield from (f"Unused: {key}" for key in self.unused)
         yield from (f"Warning: {text}" for text in self.warnings)
         yield (
@@ -80,14 +89,14 @@ class MapReport:
         """Return rules that give this result, and in comments those that settle open keys."""
         lines = [printable(f"# From {self.source} to the keys of {self.template}.")]
         lines += (f"# {text}" for text in map(printable, self.warnings))
-        for key, why in self.open.items():
+        for question in self.questions:
             lines += [
                 "",
-                printable(f"# OPEN: {why}."),
+                printable(f"# OPEN: {_asked(question, self.open)}."),
                 "# Complete one of these, and take away its # signs.",
             ]
-            for value in self.candidates.get(key) or [KEEP]:
-                lines += ["#", *(f"# {line}" for line in fill_rule(key, value))]
+            for rule in question.rules or [(question.pattern, KEEP)]:
+                lines += ["#", *(f"# {line}" for line in fill_rule(*rule))]
         for key, match in self.matches.items():
             lines += ["", printable(f"# {match.reason}"), *fill_rule(key, match.transform)]
         for key, why in self.kept.items():
@@ -109,12 +118,14 @@ class Mapped:
         refused = {key: each for key, each in self.mismatches.items() if each.kind not in tolerated}
         if not refused:
             return
-        report, lines, shown = self.report, [], 0
-        for key, mismatch in refused.items():
-            lines.append(mismatch.message)
-            shown += key in report.candidates
-            for value in report.candidates.get(key, ()) if shown <= _MAX_RULES_SHOWN else ():
-                lines.append(_inline(key, value))
+        report, lines = self.report, []
+        asked = [question for question in report.questions if question.keys[0] in refused]
+        for number, question in enumerate(asked[: 4 * _MAX_QUESTIONS_SHOWN]):
+            lines.append(_asked(question, report.open))
+            rules = question.rules[:_MAX_RULES_SHOWN] if number < _MAX_QUESTIONS_SHOWN else ()
+            lines += (_inline(*rule) for rule in rules)
+        if others := sum(len(question.keys) for question in asked[4 * _MAX_QUESTIONS_SHOWN :]):
+            lines.append(f"and {others:,} more, which `tensorkeep map` lists")
         missing = any(each.kind == "missing" for each in refused.values())
         spare = f"\nUnused in the source: {quoted(report.unused, 20)}." if report.unused else ""
         raise (MissingVariablesError if missing else MismatchError)(
@@ -128,11 +139,33 @@ class Mapped:
         )
 
 
+def _asked(question: Question, reasons: Mapping[str, str]) -> str:
+    first = reasons[question.keys[0]]
+    if len(question.keys) == 1:
+        return first
+    return f"{question.pattern} ({len(question.keys):,} keys). For example, {first}"
+
+
 def _inline(key: str, value: str) -> str:
     return f"    rule = [{{ {', '.join(fill_rule(key, value)[1:])} }}]"
 
 
-def _side(reader: Reader) -> Side:
+def _settings(reader: Reader) -> dict[str, Mapping[str, Any]]:
+    """Read the JSON files of settings in a checkpoint's folder. One that is not JSON says nothing."""
+    found: dict[str, Mapping[str, Any]] = {}
+    if (storage := reader.storage) is None:
+        return found
+    inside = [reader.path] * (storage.kind(reader.path) == "directory")
+    for folder, name in product([*inside, os.path.dirname(reader.path)], customs.SETTINGS_FILES):
+        path = storage.join(folder, name)
+        with suppress(OSError, ValueError, RecursionError, CheckpointError):
+            entries = json.loads(storage.read(path, _MAX_SETTINGS_BYTES))
+            if isinstance(entries, dict):
+                found[path] = entries
+    return found
+
+
+def _side(reader: Reader, *, reads: bool) -> Side:
     origin = reader.index.origin
     config = origin.config or "".join(texts(origin.attributes, "", "model_config"))
     evidence = Evidence(
@@ -143,6 +176,8 @@ def _side(reader: Reader) -> Side:
         config,
         list(origin.attributes),
         {g: trained(origin.attributes, g) for g, of in origin.attributes.items() if TRAINED in of},
+        cache(lambda: _settings(reader)),
+        reader.read if reads else None,
     )
     return Side(table_of(reader), evidence)
 
@@ -160,7 +195,7 @@ def plan_mapping(
 
     `taken` has the keys, after the rules, that the caller carries over by other means.
     """
-    ours, theirs = _side(source), _side(template)
+    ours, theirs = _side(source, reads=infer), _side(template, reads=infer)
     stored = {item: item.key for item in ours.table.items if item.value is None}
     apply_rules(ours.table, rules_of(rules), source.path)
     leaves = {item.key: stored[item] for item in ours.table.items if item in stored}
@@ -183,6 +218,7 @@ def plan_mapping(
         kept=outcome.kept,
         unused=tuple(k for k in (*source.tensors, *source.index.other_leaves()) if k not in used),
         warnings=tuple(outcome.warnings),
+        questions=tuple(outcome.questions),
     )
     mapped = Mapped(reader, report, outcome.open)
     if not partial:

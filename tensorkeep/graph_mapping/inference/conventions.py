@@ -1,59 +1,64 @@
-"""Read layers in the neutral form, going by their framework's convention and their own shapes.
-
-A layer can have several readings: a 1x1 convolution may stand for a dense layer, or one kernel for
-three. The first that the other side has a use for is taken.
-"""
+"""Read layers in the neutral form, going by their framework's convention and their own shapes."""
 
 from __future__ import annotations
 
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import chain
+from functools import cached_property, lru_cache
 
-from tensorkeep.graph_mapping.inference import recurrent
-from tensorkeep.graph_mapping.inference.layers import Layer, shape_of
-from tensorkeep.graph_mapping.inference.parts import Part, Unit, permute, reshape
+from tensorkeep.graph_mapping.inference import fusions, layers, recurrent
+from tensorkeep.graph_mapping.inference.evidence import Evidence
+from tensorkeep.graph_mapping.inference.fusions import QKV
+from tensorkeep.graph_mapping.inference.layers import STACKED, Layer, shape_of
+from tensorkeep.graph_mapping.inference.parts import Part, Unit, linear, permute, reshape
 from tensorkeep.graph_mapping.inference.words import Token
 from tensorkeep.graph_mapping.table import Item
+from tensorkeep.lazy import np
 from tensorkeep.regions import Shape
 
+#: One way to read a layer: as one unit, or as several.
 Reading = list[Unit]
-Readings = Iterator[Reading]
 
-QKV = ("query", "key", "value")
-_FUSED = re.compile(r"(to_|w)?qkv(_proj)?|c_attn|in_proj", re.IGNORECASE)
 _CHANNELS_LAST = ("tensorflow", "keras", "jax")
 _NORM_ROLES = {"kernel": "gamma", "bias": "beta"}
+_OUTPUT_NAMES = frozenset({"out", "output", "o", "wo"})
+#: Trained scales are all but always positive. Shifts begin at 0, and go either way.
+_LEAST_SHARE_OF_SHIFTS_NOT_POSITIVE = 0.1
 
 
 class Conventions:
     """How one checkpoint lays out its kernels."""
 
-    def __init__(self, layers: Sequence[Layer], framework: str | None) -> None:
-        self._framework = framework
+    def __init__(self, found: Sequence[Layer], evidence: Evidence) -> None:
+        self._layers, self._evidence, self._framework = found, evidence, evidence.framework
         self._votes: dict[tuple[object, ...], set[bool]] = defaultdict(set)
-        self._shapes = {shape_of(item) for layer in layers for item in layer.tensors.values()}
+        self._shapes = {shape_of(item) for layer in found for item in layer.tensors.values()}
+        self._keys = {item.key for layer in found for item in layer.tensors.values()}
         self._attention: dict[tuple[str, ...], Layer] = {}
-        for layer in layers:
-            if (shown := _shown_by_bias(layer)) is not None:
+        downs = {layer.path[:-1]: layer for layer in found if layer.purpose == "down"}
+        for layer in found:
+            shown = _shown_by_bias(layer)
+            shown = _shown_by_halves(layer, downs.get(layer.path[:-1])) if shown is None else shown
+            if shown is not None:
                 self._votes[layer.spelling,].add(shown)
                 self._votes[layer.spelling, _own_words(layer)].add(shown)
-            if (
-                _projection(layer) == "query"
-                or "in_proj_weight" in layer.tensors
-                or _is_fused(layer)
-            ):
-                inner = "in_proj_weight" not in layer.tensors
+            inner = "in_proj_weight" not in layer.tensors
+            if not inner or _projection(layer) == "query" or "query" in _members(layer):
                 scope = layer.path[: len(layer.path) - inner]
                 self._attention[scope] = layer
                 if scope[-1:] in (("self",), ("attention",)):
                     self._attention.setdefault(scope[:-1], layer)
+        #: The output projection of each attention, by that attention's query.
+        self._outputs = {query: layer for layer in found if (query := self._query_beside(layer))}
+        self._queries = {layer: query for query, layer in self._outputs.items()}
 
     def _usual(self, layer: Layer) -> bool | None:
         """Tell whether the framework puts outputs first, or None if nothing says."""
+        if layer.spelling == STACKED:
+            return None
         if self._framework == "torch" or (self._framework is None and layer.spelling == ".weight"):
             return True if layer.spelling in ("weight", ".weight") else None
         if self._framework in _CHANNELS_LAST:
@@ -77,22 +82,45 @@ class Conventions:
         is_square = len(set(shape_of(layer.tensors["kernel"]))) == 1
         return None if is_square and layer.spelling in ("w", "matrix", "") else self._usual(layer)
 
-    def _tag(self, layer: Layer) -> str:
+    def _query_beside(self, layer: Layer) -> Layer | None:
         """An attention's output is the layer of such a name beside its query."""
-        if tag := _projection(layer):
-            return tag
+        if "kernel" not in layer.tensors or layer.purpose == "down":
+            return None
         for depth in (1, 2):
+            scope = layer.path[:-depth]
+            if (query := self._attention.get(scope)) is None or query is layer:
+                continue
             own = {word for part in layer.path[-depth:] for word in re.split("[_-]", part.lower())}
-            scope, names = layer.path[:-depth], {"out", "output", "o", "wo"}
-            names |= {"proj", "projection", "dense"} if depth == 1 and scope else set()
-            query = self._attention.get(scope)
-            if query and own & names and _width(query) in _ends(layer):
-                return "attention output"
-        return ""
+            names = {"proj", "projection", "dense"} if depth == 1 and scope else set()
+            is_other = _projection(layer) or _members(layer)[:1] in (("query",), ("key",))
+            if own & (names | _OUTPUT_NAMES) and not is_other and _undoes(layer, query):
+                return query
+        return None
+
+    def _tag(self, layer: Layer) -> str:
+        return _projection(layer) or "attention output" * (layer in self._queries)
+
+    def _width_beside(self, layer: Layer) -> Shape:
+        """Return the shape of the output kernel of the attention that a layer is part of."""
+        output = self._outputs.get(self._attention.get(layer.path[:-1], layer))
+        return shape_of(output.tensors["kernel"]) if output else ()
+
+    @cached_property
+    def _lone_weights(self) -> tuple[str, ...]:
+        """Return what a batch norm's only weight may be, which Keras 3 does not record."""
+        found = [x.tensors["affine"] for x in self._layers if "affine" in x.tensors][:32]
+        if self._evidence.read is None:
+            return ("beta", "gamma")
+        numbers = np.concatenate([self._evidence.read(layers.first_key(i)) for i in found], None)
+        if np.mean(numbers <= 0) >= _LEAST_SHARE_OF_SHIFTS_NOT_POSITIVE:
+            return ("beta",)
+        return ("gamma",) if np.all(numbers == 1) else ("beta", "gamma")
 
     def readings(self, layer: Layer) -> Iterator[Reading]:
+        """Give the ways to read a layer, the usual one first, and last each tensor apart."""
         yield from filter(None, self._readings(layer))
-        yield [self._alone(layer, role, item) for role, item in layer.tensors.items()]
+        units = [self._alone(layer, role, item) for role, item in layer.tensors.items()]
+        yield [replace(u, traits=u.traits | {"apart"}) for u in units] if len(units) > 1 else units
 
     def _readings(self, layer: Layer) -> Iterator[Reading]:
         roles = set(layer.tensors)
@@ -105,27 +133,31 @@ class Conventions:
             if unit := cell(layer):
                 yield [unit]
         if roles & {"in_proj_weight", "q_proj_weight"}:
-            yield _torch_attention(layer)
+            yield fusions.torch_attention(layer)
         elif roles - {"bias"} == {"depthwise_kernel", "pointwise_kernel"}:
             pointwise = _conv(layer, "pointwise_kernel", False)
             depthwise = _depthwise(layer, "depthwise_kernel", with_bias=False)
-            for number, unit in enumerate((*depthwise, *pointwise)):
-                unit.suffix = (Token("", (number,)),)
-                unit.relabel()
-            yield depthwise + pointwise if depthwise and pointwise else []
+            units = enumerate(depthwise + pointwise if depthwise and pointwise else [])
+            yield [replace(unit, suffix=(Token("", (number,)),)) for number, unit in units]
         elif roles - {"bias"} == {"depthwise_kernel"}:
             yield _depthwise(layer, "depthwise_kernel")
-        elif roles - {"bias"} == {"kernel"} and len(shape_of(layer.tensors["kernel"])) > 1:
+        elif {r for r in roles if not r.endswith("bias")} == {"kernel"} and len(
+            shape_of(layer.tensors["kernel"])
+        ) > 1:
             yield from self._kernel_readings(layer)
+        elif roles == {"table", "kernel"} and layer.spelling == "kernel":
+            table, head = (
+                self._alone(layer, role, layer.tensors[role]) for role in ("table", "kernel")
+            )
+            yield [table, replace(head, purpose="head")]
         elif len(roles) == 1 and len(shape_of(item := next(iter(layer.tensors.values())))) > 1:
             yield [self._alone(layer, min(roles), item)]
-            if roles == {""} and (
-                len(shape_of(item)) > 2 or shape_of(item)[::-1] not in self._shapes
-            ):
+            is_mirrored = len(shape_of(item)) == 2 and shape_of(item)[::-1] in self._shapes
+            if roles == {""} and not is_mirrored and not layer.purpose.endswith("table"):
                 for reading in self._kernel_readings(replace(layer, tensors={"kernel": item})):
                     yield [replace(unit, layer=layer) for unit in reading]
         if len(roles) > 1:
-            yield from _norms(layer)
+            yield from _norms(layer, self._lone_weights if "affine" in roles else ("",))
 
     def _kernel_readings(self, layer: Layer) -> Iterator[Reading]:
         shape, tag = shape_of(layer.tensors["kernel"]), self._tag(layer)
@@ -146,13 +178,21 @@ class Conventions:
                 yield [self._alone(layer, "table", layer.tensors["kernel"])]
             for guess in [first] if first is not None else [False, True]:
                 dense = _dense(layer, tag, guess, known=first is not None)
+                is_customary = fusions.is_customary(_members(layer))
+                yield from self._fused(layer, dense[0]) if dense and is_customary else ()
                 yield dense
-                if dense and _is_fused(layer):
-                    yield _thirds(layer, layer.tensors["kernel"], layer.tensors.get("bias"), guess)
+                yield from self._fused(layer, dense[0]) if dense and not is_customary else ()
             if is_tf and not named and (cell := recurrent.tf1_cell(layer, 4)):
                 yield [cell]
             return
-        if (len(shape) == 3 and tag and not first and shape[0] > 1) or (bias and len(bias) == 2):
+        if not first and fusions.is_customary(_members(layer)):
+            yield fusions.along_an_axis(layer, _members(layer))
+        output = self._width_beside(layer)
+        if len(shape) == len(output) == 3 and tag in QKV and shape[0] != output[2] == shape[1]:
+            yield _heads(layer, tag, heads_first=True)
+        if len(shape) == 3 and tag and not first and (shape[0] > 1 or len(output) == 3):
+            yield _heads(layer, tag) if shape[0] > 1 or output[1] < output[2] else []
+        elif bias and len(bias) == 2:
             yield _heads(layer, tag)
         if self._framework == "keras" and layer.spelling == "w":
             return  # Keras 1 does not record its order of axes, nor whether Theano flipped them.
@@ -170,25 +210,40 @@ class Conventions:
         if not first:
             yield _depthwise(layer, "kernel")
 
+    def _fused(self, layer: Layer, whole: Unit) -> Iterator[Reading]:
+        """The queries are as wide as the input of the attention's output, or else as the model."""
+        kernel, bias, names = layer.tensors["kernel"], layer.tensors.get("bias"), _members(layer)
+        output = self._width_beside(layer)
+        queries = [math.prod(output) // max(whole.inputs, 1)] if output else [whole.inputs]
+        traits = whole.traits & {"unoriented"}
+        traits |= {"interleaved"} if f"{kernel.key}_bias" in self._keys else set()
+        found = fusions.side_by_side(layer, names, kernel, bias, whole.channels_first, queries)
+        for reading in found if names else ():
+            yield [replace(unit, traits=unit.traits | traits) for unit in reading]
+
     def _alone(self, layer: Layer, role: str, item: Item) -> Unit:
         """Read one tensor with no regard to the others."""
         shape = shape_of(item)
         if role == "kernel" and len(shape) > 1 and len(layer.tensors) > 1:
             for reading in self._kernel_readings(replace(layer, tensors={role: item})):
-                if reading:
+                if len(reading) == 1:
                     return replace(reading[0], layer=layer)
-        if len(shape) == 2 and role in ("table", ""):
-            is_table = role == "table" or "embedding" in layer.words
-            part = Part.of(item, permute("transpose", 1, 0))  # As torch's, which may be either.
+        is_table = role == "table" or "embedding" in layer.words or layer.purpose.endswith("table")
+        squeezed = _squeezed(shape)
+        is_batched = is_table and len(shape) == 3 and shape[1:] == squeezed
+        if (len(shape) == 2 and role in ("table", "")) or is_batched:
+            # As torch's, which may be a table or a dense layer.
+            part = Part.of(item, *reshape(shape, shape[-2:]), permute("transpose", 1, 0))
             traits = frozenset({"table"} if is_table else {"unoriented"})
             traits |= {"mirrored"} if shape[::-1] in self._shapes else set()
-            return Unit(layer, "matrix", shape, {"kernel": part}, traits=traits)
-        squeezed = _squeezed(shape)
+            return Unit(layer, "matrix", shape[-2:], {"kernel": part}, traits=traits)
         if len(squeezed) == 1:
-            tag = {"kernel": "gamma", "bias": "beta", "affine": ""}.get(role, role)
+            tag = {**_NORM_ROLES, "affine": "", "table": ""}.get(role, role)
             part = Part.of(item, *reshape(shape, squeezed))
             return Unit(layer, "vector", squeezed, {"value": part}, tag)
-        return Unit(layer, "other", shape, {"value": Part.of(item)}, detail=(role,))
+        return Unit(
+            layer, "other", shape, {"value": Part.of(item)}, detail=(role in _NORM_ROLES and role,)
+        )
 
 
 def _own_words(layer: Layer) -> str:
@@ -196,7 +251,7 @@ def _own_words(layer: Layer) -> str:
 
 
 def _shown_by_bias(layer: Layer) -> bool | None:
-    if set(layer.tensors) != {"kernel", "bias"}:
+    if layer.tensors.keys() != {"kernel", "bias"}:
         return None
     kernel, bias = shape_of(layer.tensors["kernel"]), shape_of(layer.tensors["bias"])
     if len(kernel) != 2 or kernel[0] == kernel[1] or bias not in (kernel[:1], kernel[1:]):
@@ -204,42 +259,54 @@ def _shown_by_bias(layer: Layer) -> bool | None:
     return bias == kernel[:1]
 
 
+def _shown_by_halves(layer: Layer, down: Layer | None) -> bool | None:
+    """A fused gate and up projection has twice as many outputs as the down projection's inputs."""
+    if down is None or set(_members(layer)) != {"gate", "up"} or "kernel" not in down.tensors:
+        return None
+    fused, (*_, rows, columns) = shape_of(layer.tensors["kernel"]), shape_of(down.tensors["kernel"])
+    return {(2 * columns, rows): True, (columns, 2 * rows): False}.get(fused)  # type: ignore[arg-type]
+
+
 def _projection(layer: Layer) -> str:
     """Return "query", "key" or "value" for a layer whose own name says just that."""
+    return _projection_named("".join(layer.path[-1:]))
+
+
+@lru_cache(maxsize=1 << 12)
+def _projection_named(name: str) -> str:
     own = re.sub(
-        r"(?i)\A(to|attn|attention)_|_?(dense|proj(ection)?|lin(ear)?|layer)\Z",
+        r"(?i)\A(to|attn|attention|linear)_|_?(dense|proj(ection|ector)?|lin(ear)?|layer)\Z",
         "",
-        "".join(layer.path[-1:]).strip("_"),
+        name.strip("_"),
     )
     return next((n for n in QKV if own.lower() in (n, n[0], "w" + n[0], "w_" + n[0])), "")
 
 
-def _is_fused(layer: Layer) -> bool:
-    return "kernel" in layer.tensors and bool(_FUSED.fullmatch("".join(layer.path[-1:])))
+def _members(layer: Layer) -> tuple[str, ...]:
+    return fusions.members("".join(layer.path[-1:])) if "kernel" in layer.tensors else ()
 
 
-def _ends(layer: Layer) -> tuple[int, ...]:
-    shape = shape_of(layer.tensors["kernel"]) if "kernel" in layer.tensors else ()
-    square = len(shape) > 2 or len(set(shape)) == 1
-    return shape[:1] + shape[-1:] if square else ()
-
-
-def _width(query: Layer) -> int:
-    shape = max(map(shape_of, query.tensors.values()), key=len)
-    return shape[0] if len(shape) == 3 and shape[0] > 1 else min(shape[-2:])
+def _undoes(output: Layer, query: Layer) -> bool:
+    """Tell whether a kernel could take an attention's heads back to the width of its input."""
+    ours, theirs = (
+        shape_of(output.tensors["kernel"]),
+        max(map(shape_of, query.tensors.values()), key=len),
+    )
+    if len(ours) < 2 or len(theirs) < 2:
+        return False
+    if math.prod(ours) == math.prod(theirs):
+        return bool({ours[0], ours[-1]} & set(theirs))
+    if len(ours) > 2 or len(set(ours)) == 1:
+        return bool(
+            {ours[0], ours[-1]}
+            & {theirs[0] if theirs[0] > 1 < len(theirs) - 1 else min(theirs[-2:])}
+        )
+    # Fused queries need not be as wide as the model, but a feed-forward layer's name would say so.
+    return "attention" in output.words and "mlp" not in output.words and bool({*ours} & {*theirs})
 
 
 def _squeezed(shape: Shape) -> Shape:
     return tuple(side for side in shape if side != 1) or (1,)
-
-
-def _affine(layer: Layer, kernel: Part, shape: Shape, bias: Part | None, tag: str) -> Unit:
-    """With no bias it may be an embedding, so it is known by the shape that torch would store."""
-    if bias is None:
-        return Unit(
-            layer, "matrix", shape[::-1], {"kernel": kernel}, tag, traits=frozenset({"dense"})
-        )
-    return Unit(layer, "dense", shape, {"kernel": kernel, "bias": bias}, tag)
 
 
 def _bias(layer: Layer, width: int) -> Part | None:
@@ -258,7 +325,7 @@ def _dense(layer: Layer, tag: str, outputs_first: bool, *, known: bool) -> Readi
         bias = _bias(layer, shape[1])
     except ValueError:
         return []
-    unit = _affine(
+    unit = linear(
         layer, Part.of(item, *[permute("transpose", 1, 0)] * outputs_first), shape, bias, tag
     )
     unit.channels_first = outputs_first
@@ -269,55 +336,23 @@ def _dense(layer: Layer, tag: str, outputs_first: bool, *, known: bool) -> Readi
     return [unit]
 
 
-def _heads(layer: Layer, tag: str) -> Reading:
-    """Keras and Flax keep the heads as an axis: (in, heads, size), (heads, size, out)."""
-    item = layer.tensors["kernel"]
+def _heads(layer: Layer, tag: str, *, heads_first: bool = False) -> Reading:
+    """Keras and Flax keep the heads as an axis: (in, heads, size), (heads, size, out).
+
+    With `heads_first` it is (heads, in, size), as an einsum may have it.
+    """
+    item, turn = layer.tensors["kernel"], [permute("transpose", 1, 0, 2)] * heads_first
     stored = shape_of(item)
+    stored = (stored[1], stored[0], stored[2]) if heads_first else stored
     inputs = math.prod(stored[: 2 if tag == "attention output" else 1])
     shape = (inputs, math.prod(stored) // max(inputs, 1))
     try:
-        unit = _affine(
-            layer, Part.of(item, *reshape(stored, shape)), shape, _bias(layer, shape[1]), tag
-        )
+        bias = _bias(layer, shape[1])
     except ValueError:
         return []
+    unit = linear(layer, Part.of(item, *turn, *reshape(stored, shape)), shape, bias, tag)
     unit.traits |= {"heads"}
     return [unit]
-
-
-def _thirds(layer: Layer, kernel: Item, bias: Item | None, outputs_first: bool) -> Reading:
-    inputs, total = shape_of(kernel)[:: -1 if outputs_first else 1]
-    width, turn = total // 3, [permute("transpose", 1, 0)] * outputs_first
-    units = []
-    for number, tag in enumerate(QKV if total % 3 == 0 else ()):
-        span = (number * width, (number + 1) * width)
-        part = Part.of(kernel, *turn, cut=(int(not outputs_first), *span))
-        unit = _affine(
-            layer, part, (inputs, width), Part.of(bias, cut=(0, *span)) if bias else None, tag
-        )
-        units.append(replace(unit, suffix=(Token(tag),), channels_first=outputs_first))
-    return units
-
-
-def _torch_attention(layer: Layer) -> Reading:
-    found = dict(layer.tensors)
-    bias = found.pop("in_proj_bias", None)
-    if any(len(shape_of(item)) != 2 for item in found.values()):
-        return []
-    if set(found) == {"in_proj_weight"}:
-        return _thirds(layer, found["in_proj_weight"], bias, True)
-    if set(found) != {f"{letter}_proj_weight" for letter in "qkv"}:
-        return []
-    units = []
-    for number, tag in enumerate(QKV):
-        item = found[f"{tag[0]}_proj_weight"]
-        width, inputs = shape_of(item)
-        share = Part.of(bias, cut=(0, number * width, (number + 1) * width)) if bias else None
-        unit = _affine(
-            layer, Part.of(item, permute("transpose", 1, 0)), (inputs, width), share, tag
-        )
-        units.append(replace(unit, suffix=(Token(tag),), channels_first=True))
-    return units
 
 
 def _convolution(layer: Layer, kernel: Part, shape: Shape, with_bias: bool = True) -> Unit:
@@ -358,7 +393,7 @@ def _as_dense(convolution: Unit, tag: str) -> Reading:
     if convolution.traits & {"transposed"}:
         return []
     part = Part((replace(view, steps=view.steps + reshape(shape, shape[-2:])),))
-    unit = _affine(convolution.layer, part, shape[-2:], convolution.parts.get("bias"), tag)
+    unit = linear(convolution.layer, part, shape[-2:], convolution.parts.get("bias"), tag)
     return [replace(unit, channels_first=convolution.channels_first)]
 
 
@@ -372,9 +407,10 @@ def _depthwise(layer: Layer, role: str, *, with_bias: bool = True) -> Reading:
     return [unit] if unit.detail[0] in (0, shape[-1]) else []
 
 
-def _norms(layer: Layer) -> Iterator[Reading]:
+def _norms(layer: Layer, lone_weights: Sequence[str]) -> Iterator[Reading]:
     shapes = {shape_of(item) for item in layer.tensors.values()}
-    for affine in ("gamma", "beta") if "affine" in layer.tensors else ("",):
+    traits = frozenset(["scale or shift"] * (len(lone_weights) > 1))
+    for affine in lone_weights:
         names = _NORM_ROLES | {"affine": affine}
         found = {names.get(role, role): item for role, item in layer.tensors.items()}
         known = set(found) <= {"gamma", "beta", "mean", "variance"}
@@ -382,29 +418,4 @@ def _norms(layer: Layer) -> Iterator[Reading]:
             (stored,) = shapes
             shape = _squeezed(stored)
             parts = {role: Part.of(item, *reshape(stored, shape)) for role, item in found.items()}
-            yield [Unit(layer, "norm", shape, parts, detail=(*sorted(parts),))]
-
-
-def choose(ours: Sequence[Readings], theirs: Sequence[Readings]) -> tuple[list[Unit], list[Unit]]:
-    """Take for each layer of the two sides its first reading that the other side can match."""
-
-    def fits(reading: Reading, known: set[object]) -> bool:
-        return all(unit.signature in known for unit in reading)
-
-    def signatures(readings: Iterable[Reading]) -> set[object]:
-        return {unit.signature for reading in readings for unit in reading}
-
-    first, second = list(map(next, ours)), list(map(next, theirs))
-    known = signatures(first)
-    options = [
-        [r] if fits(r, known) else [r, *rest] for r, rest in zip(second, theirs, strict=True)
-    ]
-    # A tensor with no role may also stand for part of a layer that nothing else fits.
-    usual, any_way = signatures(second), signatures(chain(*options))
-    chosen = []
-    for reading, rest in zip(first, ours, strict=True):
-        known = any_way if "" in reading[0].layer.tensors else usual
-        chosen.append(next((r for r in chain([reading], rest) if fits(r, known)), reading))
-    known = signatures(chosen)
-    picked = (next((r for r in each if fits(r, known)), each[0]) for each in options)
-    return list(chain(*chosen)), list(chain(*picked))
+            yield [Unit(layer, "norm", shape, parts, detail=(*sorted(parts),), traits=traits)]

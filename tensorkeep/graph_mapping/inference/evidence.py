@@ -5,10 +5,12 @@ from __future__ import annotations
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
+
+from tensorkeep.dtypes import Array
 
 KERAS_3_KEY = re.compile(r"(?:(.*)/)?vars/([0-9]{1,9})", re.DOTALL)
 
@@ -25,6 +27,11 @@ class Evidence:
     groups: Sequence[str] = ()
     #: For the group of a Keras 3 optimizer, the keys of the variables that it trains, in order.
     trained: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    #: Returns the files of settings beside the checkpoint, parsed, by path. Called only if needed.
+    settings: Callable[[], Mapping[str, Mapping[str, Any]]] = dict
+    #: Returns a stored tensor, for the two questions that only values answer: whether tables are
+    #: copies of one, and whether a norm's only vector is a scale or a shift.
+    read: Callable[[str], Array] | None = None
 
     @cached_property
     def configured(self) -> dict[str, tuple[int, str]]:

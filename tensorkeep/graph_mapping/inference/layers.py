@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from tensorkeep.graph_mapping import drafts
+from tensorkeep.graph_mapping import customs, drafts, factors, values
 from tensorkeep.graph_mapping.drafts import DraftNode
 from tensorkeep.graph_mapping.inference import words
 from tensorkeep.graph_mapping.inference.evidence import KERAS_3_KEY, Evidence
@@ -15,25 +16,7 @@ from tensorkeep.graph_mapping.inference.words import Label
 from tensorkeep.graph_mapping.table import Item, Table
 from tensorkeep.regions import Shape
 
-_ROLES = {
-    spelling: group.split()[0]
-    for group in (
-        "kernel weight weights w matrix filter filters",
-        "bias biases b",
-        "gamma scale g",
-        "beta offset shift",
-        "mean moving_mean running_mean pop_mean",
-        "variance moving_variance running_var var running_variance pop_var moving_var",
-        "table embeddings embedding",
-        "recurrent_kernel",
-        "depthwise_kernel depthwise_weights depthwise_filter",
-        "pointwise_kernel pointwise_weights pointwise_filter",
-        "in_proj_weight",
-        "in_proj_bias",
-        *(f"{letter}_proj_weight" for letter in "qkv"),
-    )
-    for spelling in group.split()
-}
+_ROLES = words.by_spelling(customs.TENSORS)
 _SPELLINGS = "|".join(sorted(_ROLES, key=len, reverse=True))
 #: A role with the layer's name before or after it: conv1_w, W_conv1, b1.
 _AFFIXED = re.compile(rf"(?i)(?:(.+?)_)??({_SPELLINGS})(?:(_.+|[0-9]+))?")
@@ -41,6 +24,8 @@ _TORCH_RECURRENT = re.compile(r"((?:weight|bias)_(?:ih|hh|hr))(?:_(l[0-9]+(?:_re
 _UNNAMED = re.compile(r"(?:Variable|arr|param)(?:_([0-9]{1,9}))?")
 #: The sub-layers that are one recurrent cell: Flax's gates, and those of TensorFlow 1's GRU.
 _GATES = re.compile(r"[ih][ifgorzn]|gates|candidate")
+_LETTERS: dict[tuple[str, ...], str] = {("q",): "query", ("k",): "key", ("v",): "value"}
+STACKED = "stacked"
 _COLLECTIONS = ("params", "batch_stats")
 
 
@@ -60,12 +45,30 @@ class Layer:
     words: frozenset[str] = field(default_factory=frozenset)
     #: The last part of its "path" and of its "name", where a person chose that.
     chosen: dict[str, tuple[object, ...]] = field(default_factory=dict)
+    #: What it is for, where its name follows a custom: "gate", "shortcut", "position table".
+    purpose: str = ""
 
 
 def shape_of(item: Item) -> Shape:
     """The stored shape, which rules do not change."""
     assert item.stored is not None
     return item.stored.shape
+
+
+def first_key(item: Item) -> str:
+    """Return the key under which the tensor is stored, whatever rules have called it since."""
+    found = values.stored_in(item.value) if item.value else []
+    return found[0].key if found else item.key
+
+
+def is_rearranged(item: Item) -> bool:
+    """Tell whether a rule has moved the tensor's elements."""
+    return item.value is not None and not values.is_local(item.value)
+
+
+def is_role(leaf: str) -> bool:
+    """Tell whether the last part of a key only says what a tensor is for, as `bias` does."""
+    return re.sub(r":[0-9]+\Z", "", leaf).lstrip("_").lower() in _ROLES
 
 
 @dataclass(frozen=True)
@@ -97,7 +100,7 @@ def _split(parts: Sequence[str]) -> tuple[tuple[str, ...], str, str]:
 
 
 def _plain(text: str, evidence: Evidence) -> list[str]:
-    parts = words.components(text)
+    parts = [part for part in words.components(text) if part != customs.WRAPPED]
     if evidence.framework != "torch":
         parts = [p for p in parts[:-1] if p not in (*_COLLECTIONS, "model_weights")] + parts[-1:]
     if evidence.framework == "keras":  # A layer's group, and then its name again.
@@ -107,9 +110,16 @@ def _plain(text: str, evidence: Evidence) -> list[str]:
 
 def _places(items: Sequence[Item], table: Table, evidence: Evidence) -> Iterator[_Place]:
     labels, counts = table.labels(), Counter(item.name for item in items)
+    parts = {item: _plain(item.key, evidence) for item in items if item.node is None}
+    factored = {item: found for item in parts if (found := factors.factor_of(parts[item]))}
+    # A lone weight_v is more likely an attention's values.
+    computed = {scope for scope, factor in factored.values() if factor in ("g", "original")}
     for item in items:
+        if item in factored and factored[item][0] in computed:
+            yield _Place(item, *factored[item], "weight")
+            continue
         if item.node is None:
-            yield _Place(item, *_split(_plain(item.key, evidence)))
+            yield _Place(item, *_split(parts[item]))
             continue
         by_path = _split(drafts.split_path(labels[item]))
         by_name = _split(words.components(item.name))
@@ -128,6 +138,8 @@ def _grouped(places: Sequence[_Place]) -> dict[tuple[str, ...], dict[str, _Place
         scope, role = place.scope, place.role
         if role and (*scope, "layer_1") in scopes:
             scope = (*scope, "layer")  # The first of the series w, w_1.
+        elif role == "bias" and scope[-1:] in _LETTERS and (*scope[:-1], "qkv") in scopes:
+            scope, role = (*scope[:-1], "qkv"), f"{_LETTERS[scope[-1:]]} bias"  # q_bias beside qkv
         elif role and scope and _GATES.fullmatch(scope[-1]):
             cell = (("gates", "candidate"), ("ii", "hi"), ("ir", "hr"))
             if any(all((*scope[:-1], gate) in scopes for gate in gates) for gates in cell):
@@ -256,10 +268,16 @@ def _named_layers(items: Sequence[Item], table: Table, evidence: Evidence) -> It
 def _stored_ranks(evidence: Evidence) -> dict[str, Label]:
     """Keras 2 lists a nested model's frozen layers last, so the order within one proves nothing."""
     first: dict[str, int] = {}
+    if not evidence.layer_names and len(evidence.order) > 8 and _is_sorted(evidence.order):
+        return {}  # Its keys were sorted on the way, as safetensors sorts them.
     return {
         key: words.ranked(first.setdefault(evidence.layer_names.get(key, key), rank))
         for rank, key in enumerate(evidence.order)
     }
+
+
+def _is_sorted(keys: Sequence[str]) -> bool:
+    return all(a <= b for a, b in itertools.pairwise(keys))
 
 
 def _keras_3_roles(kind: str, shapes: Sequence[Shape]) -> Sequence[str] | None:
@@ -275,8 +293,12 @@ def _keras_3_roles(kind: str, shapes: Sequence[Shape]) -> Sequence[str] | None:
             )
         return None
     if ranks == (2,):
-        return ("table",) if "embedding" in kind else ("kernel",) if "dense" in kind else None
-    if ranks[:2] == (2, 2) and len(ranks) < 4 and shapes[0][1] == shapes[1][1]:
+        is_dense = re.search(customs.DENSE, kind)
+        return ("table",) if "embedding" in kind else ("kernel",) if is_dense else None
+    if ranks == (2, 2) and "embedding" in kind and shapes[0] == shapes[1][::-1]:
+        return ("table", "kernel")  # The table, and a head of its own that reads the words back.
+    is_cell = ranks[:2] == (2, 2) or ("lstm" in kind and len(set(ranks[:2])) == 1 < len(ranks))
+    if is_cell and len(ranks) < 4 and shapes[0][-1] == shapes[1][-1]:
         return ("kernel", "recurrent_kernel", "bias")
     if ranks[:2] in ((3, 3), (4, 4)) and len(ranks) < 4 and set(shapes[1][:-2]) == {1}:
         return ("depthwise_kernel", "pointwise_kernel", "bias")
@@ -300,15 +322,12 @@ def _keras_3_layers(items: Mapping[Item, re.Match[str]], evidence: Evidence) -> 
         labels |= {"stored": stored, "counter": _counter(name)}
         labels["run"] = stored or (labels["path"] if path[-2:-1] == ("layers",) else ())
         variables = [item for _, item in sorted(numbered, key=lambda pair: pair[0])]
-        roles = _keras_3_roles(kind, list(map(shape_of, variables)))
-        if roles is not None:
+        cell = "".join(path[-2:-1]) if path[-1:] == ("cell",) else ""
+        roles = _keras_3_roles(cell + kind, list(map(shape_of, variables)))
+        if roles is not None or (len(variables) == 1 and path):
+            tensors = dict(zip(roles or [""], variables, strict=False))
             yield Layer(
-                dict(zip(roles, variables, strict=False)),
-                labels,
-                path,
-                "kernel",
-                kind,
-                chosen=_chosen(path, name),
+                tensors, labels, path, "kernel" * bool(roles), kind, chosen=_chosen(path, name)
             )
             continue
         for number, item in enumerate(variables):
@@ -332,13 +351,26 @@ def layers_of(items: Sequence[Item], table: Table, evidence: Evidence) -> list[L
     return layers
 
 
-def rename(layer: Layer, channel: str, text: str) -> None:
-    """Know a layer by the key ("path") or the "name" that a rule gave one of its tensors."""
+def renamed(layer: Layer, channel: str, text: str) -> Layer:
+    """Return the layer as known by the key ("path") or "name" that a rule gave a tensor of it."""
     match = KERAS_3_KEY.fullmatch(text)
     scope = words.components(match[1] or "") if match else _split(words.components(text))[0]
     is_graph = any(item.node for item in layer.tensors.values())
     kept = ("stored", "path", "name") if is_graph else ("stored",)
-    layer.labels = {k: v for k, v in layer.labels.items() if k in kept}
-    layer.labels[channel] = words.label_of(scope)
-    layer.chosen = _chosen(scope, ())
-    layer.words = words.telling_words(layer.labels.get(k, ()) for k in ("path", "name"))
+    labels = {k: v for k, v in layer.labels.items() if k in kept}
+    labels = {k: v for k, v in (labels | {channel: words.label_of(scope)}).items() if v}
+    return replace(
+        layer,
+        labels=labels,
+        path=tuple(scope) if channel == "path" else layer.path,
+        chosen=_chosen(scope, ()),
+        words=words.telling_words(labels.get(k, ()) for k in ("path", "name")),
+    )
+
+
+def sliced(stack: Layer, path: tuple[str, ...], tensors: dict[str, Item]) -> Layer:
+    """Return one layer of a stack. A matrix with no role there is a kernel, lying either way."""
+    layer = replace(stack, tensors=tensors, path=path, labels={"path": words.label_of(path)})
+    if "" in tensors and len(shape_of(tensors[""])) == 2:
+        return replace(layer, tensors={"kernel": tensors[""]}, spelling=STACKED)
+    return layer

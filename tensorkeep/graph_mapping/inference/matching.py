@@ -1,190 +1,157 @@
-"""Pair the units of two sides, or say between which of them the evidence does not decide."""
+"""Pair the units of two sides, or say between which of them the evidence does not decide.
+
+The strongest evidence that splits any group is used first, and then all of it is tried again.
+"""
 
 from __future__ import annotations
 
-import itertools
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
-from tensorkeep.graph_mapping.inference.groups import (
-    Group,
-    by_names,
-    channels_of,
-    merged,
-    ordered,
-    progress,
-    refined,
-    split,
-    with_words,
-)
+from tensorkeep.graph_mapping.inference import by_name, by_neighbours, by_order
+from tensorkeep.graph_mapping.inference.groups import Group, Splitter, merged
 from tensorkeep.graph_mapping.inference.parts import Unit
 
-
-def _by_container(groups: list[Group]) -> list[Group]:
-    """Containers correspond if they hold the same groups, and a pair is among those."""
-    contents: dict[tuple[int, tuple[str, ...]], Counter[int]] = defaultdict(Counter)
-    for number, group in enumerate(groups):
-        for side, units in enumerate((group.sources, group.targets)):
-            for path in (unit.layer.path for unit in units):
-                for depth in range(1, len(path)):
-                    contents[side, path[:depth]][number] += 1
-    anchored = {
-        place: frozenset(found.items())
-        for place, found in contents.items()
-        if any(groups[number].is_pair for number in found)
-    }
-    ours, theirs = ({v for (s, _), v in anchored.items() if s == side} for side in (0, 1))
-    numbers = {found: number for number, found in enumerate(ours & theirs)}
-
-    def mark(side: int, unit: Unit) -> Hashable:
-        places = ((side, unit.layer.path[:depth]) for depth in range(len(unit.layer.path)))
-        return frozenset(numbers[anchored[p]] for p in places if anchored.get(p) in numbers) or None
-
-    result = []
-    for group in groups:
-        parts = None
-        if not group.doubt and not group.is_pair:
-            marks = {u: mark(0, u) for u in group.sources} | {u: mark(1, u) for u in group.targets}
-            parts = progress(*split(group, marks, "the layers beside it"))
-        result += refined(parts) if parts else [group]
-    return result
+#: The reasons for a pair that no doubt about the two models can shake.
+_PROOFS = frozenset({"rule", "key", "name"})
 
 
-def total_order(units: Sequence[Unit]) -> list[Unit] | None:
-    for channel in channels_of(units):
-        if len(runs := ordered(units, channel)) == len(units):
-            return [unit for (unit,) in runs]
-    return None
-
-
-def _by_position_alone(group: Group) -> bool:
-    return any("stored order" in reason for reason in group.reasons)
-
-
-def _check_stored_order(groups: list[Group]) -> list[Group]:
-    """A stored order counts only where layers that were paired without it keep their places too."""
-    families = defaultdict(list)
-    for group in groups:
-        if group.is_pair and not any(unit.tag for unit in group.units):
-            unit = group.targets[0]
-            families[unit.kind, unit.shape[:-2] if unit.kind == "conv" else ()].append(group)
-    doubted = set[int]()
-    for family in families.values():
-        sides = [{g.sources[0]: g for g in family}, {g.targets[0]: g for g in family}]
-        orders = [total_order(list(side)) for side in sides]
-        before: dict[int, set[tuple[int, int]]] = defaultdict(set)
-        numbers = {id(group): (n + 1) ** 2 for n, group in enumerate(family)}
-        for side, order in zip(sides, orders, strict=True):
-            count = total = 0
-            for group in (side[unit] for unit in order or ()):
-                if _by_position_alone(group):
-                    before[id(group)].add((count, total))
-                else:
-                    count, total = count + 1, total + numbers[id(group)]
-        doubted.update(key for key, found in before.items() if len(found) > 1)
-    spoiled = {g.targets[0].signature for g in groups if id(g) in doubted}
-
-    def is_spoiled(group: Group) -> bool:
-        return group.is_pair and _by_position_alone(group) and group.targets[0].signature in spoiled
-
-    return (
-        _withdrawn(groups, is_spoiled, "the two files store their layers in different orders")
-        if spoiled
-        else groups
-    )
-
-
-def _withdrawn(
-    groups: list[Group], is_doubtful: Callable[[Group], bool], doubt: str
+def match(
+    sources: Sequence[Unit],
+    targets: Sequence[Unit],
+    given: Sequence[Group],
+    hosts: Mapping[Unit, Unit],
 ) -> list[Group]:
-    kept, doubtful = list[Group](), defaultdict[object, list[Group]](list)
-    for group in groups:
-        (doubtful[group.targets[0].signature] if is_doubtful(group) else kept).append(group)
-    return kept + [merged(each, doubt) for each in doubtful.values()]
-
-
-def _check_architecture(groups: list[Group]) -> list[Group]:
-    """Shapes and order are evidence only because the two models are taken to be the same."""
-    pairs = [group for group in groups if group.is_pair]
-    strangers = sum(len(group.targets) for group in groups if not group.sources)
-    differ = any(not group.is_balanced for group in groups)
-    alike = {id(g) for g in pairs if _named_alike(g) or {"rule", "key", "name"} & set(g.reasons)}
-    has_layers = any(
-        len(g.targets[0].items) > 1 or g.targets[0].traits & {"table", "dense"} for g in pairs
-    )
-
-    def is_doubtful(group: Group) -> bool:
-        if not group.is_pair or id(group) in alike:
-            return False
-        source, target = group.units
-        if "" in source.layer.tensors and "" in target.layer.tensors and not has_layers:
-            return True
-        renamed = source.words and target.words and 2 * len(alike) >= len(pairs)
-        return 2 * strangers > len(pairs) + strangers or bool(differ and renamed)
-
-    return _withdrawn(groups, is_doubtful, "only its shape fits, and the two models differ")
-
-
-def _named_alike(pair: Group) -> bool:
-    ours, theirs = (
-        {unit.labels[name][-1][:2] for name in ("path", "name") if name in unit.labels}
-        for unit in pair.units
-    )
-    return bool(ours & theirs)
-
-
-def match(sources: Sequence[Unit], targets: Sequence[Unit], given: Sequence[Group]) -> list[Group]:
     """Return groups that hold every unit once, with the pairs `given` among them."""
+    everything = merged([Group(tuple(sources), tuple(targets)), *given], "")
+    background = by_name.background_of(*everything.sides)
+    own = (
+        by_name.by_parts,
+        by_name.by_purpose,
+        by_name.by_whole_name,
+        partial(by_name.by_words, background=background),
+    )
+    groups = [*_checked(given), *_refined(_by_form(sources, targets), own)]
+    if any(group.is_open for group in groups):
+        groups = _with_context(groups, everything, hosts, own)
+    return _audited(groups, background)
+
+
+def _by_form(sources: Sequence[Unit], targets: Sequence[Unit]) -> list[Group]:
     sides: dict[object, tuple[list[Unit], list[Unit]]] = defaultdict(lambda: ([], []))
     for side, units in enumerate((sources, targets)):
         for unit in units:
-            sides[unit.signature][side].append(unit)
+            sides[unit.form][side].append(unit)
+    return [Group(tuple(ours), tuple(theirs)) for ours, theirs in sides.values()]
+
+
+def _checked(given: Sequence[Group]) -> Iterator[Group]:
+    """An equal path is no proof if the two variables' names point elsewhere."""
     alike = defaultdict(list)
     for pair in given:
         alike[pair.reasons, pair.targets[0].signature].append(pair)
-    checked = (
-        pairs if reasons == ("rule",) else with_words(pairs, merged(pairs, ""))
-        for (reasons, _), pairs in alike.items()
+    for (reasons, _), pairs in alike.items():
+        yield from by_name.without_crossed(pairs, merged(pairs, "")) if "key" in reasons else pairs
+
+
+def _refined(groups: Iterable[Group], splitters: Sequence[Splitter]) -> list[Group]:
+    done, pending = [], list(groups)
+    while pending:
+        group = pending.pop()
+        parts = next(filter(None, (s(group) for s in splitters)), None) if group.is_open else None
+        if parts is None:
+            done.append(group)
+        else:
+            pending += parts
+    return done
+
+
+def _with_context(
+    groups: list[Group], everything: Group, hosts: Mapping[Unit, Unit], own: Sequence[Splitter]
+) -> list[Group]:
+    scopes, ranks = by_neighbours.Scopes(*everything.sides), by_order.Ranks(*everything.sides)
+    while any(group.is_open for group in groups):
+        order, held = by_order.ByOrder(groups, ranks), by_neighbours.host_groups(groups, hosts)
+        waiting = {g for g in groups if g.is_open and _waits_for_hosts(g, held)}
+
+        def in_order(group: Group, *, norms: bool) -> list[Group] | None:
+            """Norms come last, since the layers around them mostly show where they go."""
+            is_due = group not in waiting and norms == ("norm" in str(group.units[0].form[0]))  # noqa: B023
+            parts = order(group) if is_due else None  # noqa: B023
+            return parts and by_name.without_crossed(parts, group)
+
+        steps: tuple[Callable[[], Splitter], ...] = (
+            partial(by_neighbours.by_scope, groups, scopes),
+            partial(by_neighbours.ByAnalogy, groups, scopes, ranks),
+            partial(by_neighbours.by_host, held),
+            lambda: partial(in_order, norms=False),
+            lambda: partial(in_order, norms=True),
+            lambda: partial(by_name.by_parts, is_last_resort=True),
+            lambda: order.between_anchors,  # noqa: B023
+        )
+        for splitter in (step() for step in steps):
+            found = {g: parts for g in groups if g.is_open and (parts := splitter(g))}
+            if found:
+                parts = [part for each in found.values() for part in each]
+                groups = [g for g in groups if g not in found] + _refined(parts, own)
+                break
+        else:
+            doubts = order.doubts | dict.fromkeys(waiting, "the layer before it is not settled")
+            return [replace(g, doubt=doubts[g]) if g in doubts else g for g in groups]
+    return groups
+
+
+def _waits_for_hosts(norms: Group, held: Mapping[Unit, Group]) -> bool:
+    found = {held.get(unit) for unit in norms.units}
+    return len(found) == 1 and None not in found
+
+
+def _audited(groups: list[Group], background: set[str]) -> list[Group]:
+    """Withdraw the pairs that rest on the two models being the same, where they are not."""
+    pairs = [group for group in groups if group.is_pair]
+    strangers = [u for g in groups if not g.is_balanced for u in max(g.sides, key=len)]
+    unknown = sum(len(group.targets) for group in groups if not group.sources)
+    has_layers = any(
+        len(g.targets[0].items) > 1 or g.targets[0].traits & {"table", "dense"} for g in pairs
+    ) or any(_PROOFS.intersection(g.reasons) for g in pairs)
+    near = {place for unit in strangers for place in _neighbourhood(unit)}
+
+    def doubt(pair: Group) -> str:
+        source, target = pair.units
+        if _PROOFS.intersection(pair.reasons[:1]) - {"name"}:
+            return ""
+        if by_name.differ_in_purpose(source, target):
+            return f"one is named as a {source.purpose} and the other as a {target.purpose}"
+        if _PROOFS.intersection(pair.reasons) or _are_named_alike(source, target):
+            return ""
+        are_bare = "" in source.layer.tensors and "" in target.layer.tensors
+        if (are_bare and not has_layers) or unknown > len(pairs):
+            return "only its shape fits, and the two models differ"
+        ours, theirs = source.words - background, target.words - background
+        is_renamed = ours and theirs and not (source.purpose and target.purpose)
+        is_placed = {"the layers beside it", "its convolution", "its usual place", "numbering"}
+        if is_renamed and not is_placed.intersection(pair.reasons):
+            if any(near.intersection(_neighbourhood(unit)) for unit in pair.units):
+                return "only its shape fits, and a layer beside it has no counterpart"
+        return ""
+
+    return [replace(g, doubt=why) if g.is_pair and (why := doubt(g)) else g for g in groups]
+
+
+def _neighbourhood(unit: Unit) -> list[object]:
+    """Return what a layer shares with those that could take its place: a scope and an input."""
+    is_linear = unit.form[0] == "linear" and not unit.is_table
+    in_block = any(token.numbers for token in unit.labels.get("path", ())[:-1])
+    if not is_linear:
+        return []
+    return [(unit.layer.path[:-1] if in_block else (), unit.inputs)]
+
+
+def _are_named_alike(source: Unit, target: Unit) -> bool:
+    ours, theirs = (
+        {unit.labels[name][-1][:2] for name in ("path", "name") if name in unit.labels}
+        for unit in (source, target)
     )
-    groups = [*itertools.chain(*checked)]
-    unsplit = [Group(tuple(ours), tuple(theirs)) for ours, theirs in sides.values()]
-    norms = [group for group in unsplit if group.units[0].kind == "norm"]
-    others = refined(group for group in unsplit if group.units[0].kind != "norm")
-    groups = _check_stored_order(groups + others)
-    groups += refined(part for group in norms for part in _by_host(group, groups))
-    if any(g.sources and g.targets and not g.is_pair for g in groups):
-        groups = _by_container(groups)
-    return _check_architecture(_check_stored_order(groups))
-
-
-def _hosts(norms: Sequence[Unit], layers: Sequence[Unit]) -> dict[Unit, Unit] | None:
-    """Where there is a norm for each layer of its width, the n-th belongs to the n-th."""
-    for channel in channels_of([*norms, *layers]) if len(norms) == len(layers) else ():
-        runs = ordered(norms, channel), ordered(layers, channel)
-        if len(runs[0]) == len(runs[1]) == len(norms):
-            return {norm: layer for (norm,), (layer,) in zip(*runs, strict=True)}
-    return None
-
-
-def _by_host(norms: Group, groups: Sequence[Group]) -> list[Group]:
-    """A norm goes where its convolution goes, which a shortcut can put elsewhere in the order."""
-    if len(norms.sources) < 2 or not norms.is_balanced or by_names(norms):
-        return [norms]
-    width = norms.units[0].shape
-    places = {
-        u: group
-        for group in groups
-        for u in group.units
-        if u.kind == "conv" and u.shape[-1:] == width
-    }
-    sources = {unit for group in places.values() for unit in group.sources}
-    ours = _hosts(norms.sources, [unit for unit in places if unit in sources])
-    theirs = _hosts(norms.targets, [unit for unit in places if unit not in sources])
-    if ours is None or theirs is None:
-        return [norms]
-    hosts = {norm: places[layer] for norm, layer in (ours | theirs).items()}
-    found, rest = split(norms, {norm: id(host) for norm, host in hosts.items()}, "its convolution")
-    parts = found + [rest] * bool(rest.units)
-    doubt = "the convolution before it is not settled"
-    return [p if hosts[p.units[0]].is_pair else replace(p, doubt=doubt) for p in parts]
+    return bool(ours & theirs)

@@ -92,7 +92,8 @@ class Part:
             return joined[0]
         return values.added(joined) if self.summed else values.concatenated(joined, -1)
 
-    def write(self, value: Value, get: Getter) -> Iterator[tuple[Item, Cut | None, Value]]:
+    def write(self, value: Value, get: Getter) -> Iterator[Value]:
+        """Give what each view that has an item holds of the neutral `value`."""
         shares = [value, *[values.full(value.info, 0)] * (len(self.views) - 1)]
         if len(self.views) > 1 and not self.summed:
             shares = values.split(value, -1, len(self.views), [view.width for view in self.views])
@@ -100,7 +101,7 @@ class Part:
             if view.item is not None:
                 for step in reversed(view.steps):
                     share = step.apply(share, get, undo=True)
-                yield view.item, view.cut, share
+                yield share
 
 
 def _read(view: View, value: Value, get: Getter) -> Value:
@@ -126,7 +127,7 @@ def without_shared_steps(source: Part, target: Part) -> tuple[Part, Part]:
 
 @dataclass(eq=False)
 class Unit:
-    """What is matched: a layer, or one of several that a layer fuses. Equal signatures fit."""
+    """What is matched: a layer, or one of several that a layer fuses. Equal forms fit."""
 
     layer: Layer
     kind: str
@@ -142,13 +143,45 @@ class Unit:
     channels_first: bool = False
     #: Facts that only matter between frameworks: "unoriented", "table", "transposed" and the like.
     traits: frozenset[str] = frozenset()
+    #: What it is for by its tag, its place in a fused layer or its layer's name.
+    purpose: str = ""
     labels: Mapping[str, Label] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.relabel()
-
-    def relabel(self) -> None:
         self.labels = {name: label + self.suffix for name, label in self.layer.labels.items()}
+        self.purpose = self.purpose or (self.kind != "vector" and self.tag) or self.layer.purpose
+
+    @property
+    def form(self) -> tuple[object, ...]:
+        """Return what two units must share even if one lacks a bias, a scale or a shift."""
+        if self.kind in ("dense", "matrix"):
+            return "linear", self.shape if self.kind == "dense" else self.shape[::-1]
+        if self.kind in ("norm", "vector"):
+            return "batch norm" if "mean" in self.parts else "norm", self.shape
+        return (self.kind, self.shape) if self.kind == "conv" else self.signature
+
+    @property
+    def inputs(self) -> int:
+        """Return how many features a dense layer or a convolution takes."""
+        return self.shape[-1 if self.kind == "matrix" or "transposed" in self.traits else -2]
+
+    @property
+    def outputs(self) -> int:
+        return self.shape[-2 if self.kind == "matrix" or "transposed" in self.traits else -1]
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether it is one of several layers that lie side by side in one kernel."""
+        return bool(self.suffix and self.suffix[0].word)
+
+    @property
+    def says_norm(self) -> bool:
+        labels = (self.labels.get(channel, ()) for channel in ("path", "name"))
+        return any(token.word == "norm" for label in labels for token in label[-2:])
+
+    @property
+    def is_table(self) -> bool:
+        return "table" in self.traits or self.purpose.endswith("table")
 
     @property
     def signature(self) -> tuple[object, ...]:
@@ -161,3 +194,20 @@ class Unit:
     @property
     def words(self) -> frozenset[str]:
         return self.layer.words
+
+    @property
+    def key(self) -> str:
+        """Return the key of its main tensor, for messages."""
+        return self.items[0].key
+
+
+def linear(layer: Layer, kernel: Part, shape: Shape, bias: Part | None, tag: str) -> Unit:
+    """Return a dense layer of shape (in, out).
+
+    With no bias it may be an embedding, so it is known by the shape that torch would store.
+    """
+    if bias is None:
+        return Unit(
+            layer, "matrix", shape[::-1], {"kernel": kernel}, tag, traits=frozenset({"dense"})
+        )
+    return Unit(layer, "dense", shape, {"kernel": kernel, "bias": bias}, tag)

@@ -7,6 +7,7 @@ resets after its matrix product has two biases; one that resets before is anothe
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tensorkeep.graph_mapping.inference.layers import Layer, shape_of
 from tensorkeep.graph_mapping.inference.parts import Part, Step, Unit, View, permute, reshape
@@ -36,9 +37,11 @@ def keras_cell(layer: Layer) -> Unit | None:
     if set(found) - {"bias"} != {"kernel", "recurrent_kernel"}:
         return None
     kernel, recurrent = shape_of(found["kernel"]), shape_of(found["recurrent_kernel"])
+    parts = {role: Part.of(item) for role, item in found.items()}
+    if len(kernel) > 2 and _gates(kernel[-2:], recurrent[-2:]) == 4:
+        return replace(_unit(layer, 4, (0, 0), parts), kind="convolutional lstm", shape=kernel)
     if (gates := _gates(kernel, recurrent)) is None:
         return None
-    parts = {role: Part.of(item) for role, item in found.items()}
     if "bias" in found and (stored := shape_of(found["bias"])) != kernel[1:]:
         if gates != 3 or stored != (2, kernel[1]):
             return None

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from tensorkeep import dtypes
 from tensorkeep.graph_mapping import regrouping
 from tensorkeep.graph_mapping.graph import VARIABLE_SUFFIX
 from tensorkeep.graph_mapping.inference import layers, training_state
-from tensorkeep.graph_mapping.inference.conventions import Conventions, Readings
 from tensorkeep.graph_mapping.inference.evidence import Evidence
 from tensorkeep.graph_mapping.roles import is_optional
 from tensorkeep.graph_mapping.table import Item, Recipe, Table
@@ -33,6 +33,17 @@ def counters(
                 yield count, theirs[each][1]
 
 
+@dataclass(frozen=True, slots=True)
+class Description:
+    """All that the inference of weights knows of one checkpoint."""
+
+    layers: Sequence[layers.Layer]
+    evidence: Evidence
+    ties: Sequence[Sequence[Item]]
+    #: The key or object path of each tensor that may be part of a layer.
+    labels: Mapping[Item, str]
+
+
 class Side:
     """Made before any rule applies: a rule changes names and values, but not what a layer is."""
 
@@ -44,10 +55,13 @@ class Side:
         self.state = {item for optimizer in self.optimizers for item in optimizer.items}
         by_key = {item.key: item for item in table.items}
         self.ties = [[by_key[key] for key in tie if key in by_key] for tie in evidence.ties]
-        self.layers = self._described(table.items)
+        self._weights = set(filter(self._is_weight, table.items))
+        self._stored = self._now = self._described(table.items)
         self._before = self._spellings()
         self.renamed: set[Item] = set()
         self.present = set(table.items)
+        #: Whether rules have renamed or dropped any weight.
+        self.is_edited = False
 
     def _spellings(self) -> dict[Item, dict[str, str]]:
         return {i: {"path": label, "name": i.name} for i, label in self.table.labels().items()}
@@ -59,26 +73,52 @@ class Side:
         return layers.layers_of(weights, self.table, self.evidence)
 
     def is_weight(self, item: Item) -> bool:
+        return item in self._weights
+
+    def _is_weight(self, item: Item) -> bool:
         if item.value is None or item.owner or item in self.state or is_optional(item):
             return False
         return dtypes.is_floating(item.value.info.dtype) and bool(item.value.info.shape)
 
     def refresh(self) -> None:
-        """Take account of the rules. Layers that they dropped stay, to keep the others' places."""
+        """Take account of the rules."""
         now = self._spellings()
         self.present = set(now)
         self.renamed = {item for item in now if now[item] != self._before.get(item)}
         fresh, kept = [item for item in now if item not in self._before], []
-        for layer in self.layers:
-            if layer.tensors.get("") in self.renamed:
-                fresh.append(layer.tensors[""])
+        self._weights.update(filter(self._is_weight, fresh))
+        made = self._described(fresh) if fresh else []
+        bare = []
+        for layer in self._stored:
+            tensors = {role: item for role, item in layer.tensors.items() if item in now}
+            if tensors.get("") in self.renamed:
+                bare.append(tensors[""])
                 continue
-            kept.append(layer)
-            for item in [i for i in layer.tensors.values() if i in self.renamed][:1]:
+            for item in [i for i in tensors.values() if i in self.renamed][:1]:
                 for channel, text in now[item].items():
                     if text != self._before[item][channel]:
-                        layers.rename(layer, channel, text)
-        self.layers = kept + (self._described(fresh) if fresh else [])
+                        layer = layers.renamed(layer, channel, text)
+            kept += [layer] * bool(tensors)
+        kept += self._described(bare) if bare else []
+        self.is_edited = kept != self._stored
+        self._stored, self._now = self._stored + made, kept + made
+
+    def description(self, *, as_stored: bool = False) -> Description:
+        """Describe the weights as the rules left them, or with their stored names and places."""
+        labels = {
+            item: label
+            for item, label in self.table.labels().items()
+            if item in self._weights or self._could_be_a_factor(item)
+        }
+        return Description(
+            self._stored if as_stored else self._now, self.evidence, self.ties, labels
+        )
+
+    def _could_be_a_factor(self, item: Item) -> bool:
+        """A single float or a table of integers can be part of a layer too, as a scale can."""
+        info = item.value and item.value.info
+        is_number = info and info.itemsize and (info.shape or dtypes.is_floating(info.dtype))
+        return bool(is_number) and not (item.owner or item in self.state or is_optional(item))
 
     def counts_by_mean(self) -> dict[Item, tuple[str, Item]]:
         """Return, for each norm's mean, what the norm counts and its counter."""
@@ -91,7 +131,3 @@ class Side:
                 if sibling and item not in self.state:
                     found[sibling] = unit, item
         return found
-
-    def readings(self) -> list[Readings]:
-        conventions = Conventions(self.layers, self.evidence.framework)
-        return list(map(conventions.readings, self.layers))

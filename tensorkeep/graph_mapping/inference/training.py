@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from tensorkeep.graph_mapping import optimizer_values, optimizers, values
-from tensorkeep.graph_mapping.inference import layers, matching, words
+from tensorkeep.graph_mapping.inference import by_order, layers, words
 from tensorkeep.graph_mapping.inference.parts import Unit
 from tensorkeep.graph_mapping.inference.sides import Side
 from tensorkeep.graph_mapping.inference.training_state import STEP, Optimizer
@@ -87,7 +88,7 @@ def _ranks(units: Sequence[Unit], partners: Mapping[Unit, Unit]) -> dict[Unit, i
     if not set(units) <= set(partners):
         return None
     ranks = _by_labels({unit: partners[unit].labels.get("stored", ()) for unit in units})
-    order = matching.total_order([partners[unit] for unit in units]) or []
+    order = by_order.total_order([partners[unit] for unit in units]) or []
     if not (ranks := ranks or {partners[unit]: rank for rank, unit in enumerate(order)}):
         return None
     classes = defaultdict(list)
@@ -125,13 +126,15 @@ class _Slots:
 
     slots: Mapping[Item, Item]
     get: Getter
+    #: The keys of the template's variable and of the slot that is being filled.
+    keys: tuple[str, str]
     of_slots: bool = True
 
     def __call__(self, item: Item) -> Value:
         return self.get(self.slots[item])
 
     def template(self, key: str) -> Value:
-        return self.get.template(key)
+        return self.get.template(self.keys[1] if key == self.keys[0] else key)
 
 
 class Training:
@@ -154,7 +157,10 @@ class Training:
         meanings = target.meanings()
         for slot, (variable, meaning) in meanings.items():
             recipe = self._recipes.get(variable)
-            if recipe is None or not recipe.items:
+            if recipe is not None and not recipe.items:  # A new variable's slots are new too.
+                yield slot, Recipe((), f"a slot of {variable.key!r}, which is new")
+                continue
+            if recipe is None:
                 yield slot, f"it is a slot of {variable.key!r}, which takes nothing from the source"
                 continue
             found = {item: self._slot_of(item, meaning, slot) for item in recipe.items}
@@ -163,7 +169,8 @@ class Training:
                 giver = next(iter(chosen.values()))[1]
                 givers |= {giver: None} if meaning != optimizers.AVERAGE else {}
                 slots = {item: each[0] for item, each in chosen.items()}
-                yield slot, self._follow(recipe, slots, meaning, giver, target)
+                getter = partial(_Slots, slots, keys=(variable.key, slot.key))
+                yield slot, self._follow(recipe, getter, slots, meaning, giver, target)
             elif (
                 meaning == "rmsprop momentum"
                 and STEP not in target.scalars
@@ -190,6 +197,7 @@ class Training:
     def _follow(
         self,
         recipe: Recipe,
+        getter: Callable[[Getter], Getter],
         slots: dict[Item, Item],
         meaning: str,
         giver: Optimizer,
@@ -198,7 +206,7 @@ class Training:
         items, reason = tuple(slots.values()), f"{meaning}, following its variable"
         to_keras, from_keras = (STEP in each.scalars for each in (target, giver))
         if meaning != "sgd momentum" or to_keras == from_keras:
-            build = None if recipe.build is None else lambda get: recipe.value(_Slots(slots, get))
+            build = None if recipe.build is None else lambda get: recipe.value(getter(get))
             return Recipe(items, reason, build)
         rate = (target if to_keras else giver).scalars.get("learning_rate")
         if rate is None:
@@ -208,7 +216,7 @@ class Training:
         self._warn(f"Momentum was converted with the learning rate {rate.key!r}: keep that rate.")
 
         def convert(get: Getter) -> Value:
-            slot = recipe.value(_Slots(slots, get))
+            slot = recipe.value(getter(get))
             if to_keras:
                 return optimizer_values.velocity(slot, get.template(rate.key))
             return optimizer_values.accumulator(slot, get(rate))

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import partial
 
 from tensorkeep.graph_mapping import values
-from tensorkeep.graph_mapping.inference.layers import shape_of
+from tensorkeep.graph_mapping.inference import answers
+from tensorkeep.graph_mapping.inference.layers import is_rearranged, shape_of
 from tensorkeep.graph_mapping.inference.parts import Cut, Part, Unit, without_shared_steps
 from tensorkeep.graph_mapping.inference.spatial import Flattening
 from tensorkeep.graph_mapping.table import Getter, Item, Recipe
@@ -14,84 +16,87 @@ from tensorkeep.graph_mapping.values import Value
 
 #: Changes a part's neutral value on its way.
 Change = Callable[[Value], Value]
-
-
-@dataclass(frozen=True, slots=True)
-class Share:
-    """What one pair gives to a tensor: all of it, or the cuts of it that `build` returns."""
-
-    items: tuple[Item, ...]
-    build: Callable[[Getter], list[tuple[Cut | None, Value]]] | None = None
+#: A tensor of the template, and the cut of it that one view of a part takes up.
+Piece = tuple[Item, Cut | None]
 
 
 def obstacle(source: Unit, target: Unit, name: str) -> str:
     """Return why the files do not say how the part `name` carries over, if they do not."""
     traits, one_sided = source.traits | target.traits, source.traits ^ target.traits
-    if source.kind == "vector" and len({source.tag, target.tag} - {""}) > 1:
+    if source.kind == target.kind == "vector" and len({source.tag, target.tag} - {""}) > 1:
         return f"one is a {source.tag} and the other a {target.tag}"
     if "unknown reset" in one_sided:
         return "a GRU with no bias does not show whether it has reset_after"
+    if (
+        "scale or shift" in one_sided
+        and source.detail != target.detail
+        and name in ("gamma", "beta")
+    ):
+        return "nothing shows whether the norm's only weight is its scale or its shift"
+    if "interleaved" in one_sided:
+        return "the fused layers may take turns row by row"
     if name != "kernel":
         return ""
-    if {"table", "dense"} <= traits:
+    if {"table", "dense"} <= traits and "tied" not in traits:
         return "one is an embedding and the other a dense layer"
     if "unoriented" in traits and not _is_table(source, target):
         is_alike = "unoriented" not in one_sided and source.layer.spelling == target.layer.spelling
         has_no_role = "" in source.layer.tensors | target.layer.tensors
-        # The shape of a matrix with no role tells, unless its side also has that shape reversed.
-        if not is_alike and (not has_no_role or "mirrored" in traits):
+        is_square = any(len(set(shape_of(u.parts[name].items[0]))) == 1 for u in (source, target))
+        # Its shape tells, unless its side also has that shape reversed, for another purpose.
+        is_shown = (has_no_role and "mirrored" not in traits) or (
+            source.purpose == target.purpose != "" and not is_square
+        )
+        if not (is_alike or is_shown):
             return "nothing shows which of the kernel's axes is its input"
     if "transposed" in traits and "flax" in one_sided:
         return "Flax flips a transposed convolution's window, unless transpose_kernel was set"
-    if (
-        "heads" in traits - one_sided
-        and len({shape_of(u.parts[name].items[0]) for u in (source, target)}) > 1
-    ):
-        return "the two have different numbers of heads"
+    if "heads" in traits - one_sided:
+        ours, theirs = (sorted(shape_of(u.parts[name].items[0])) for u in (source, target))
+        return "the two have different numbers of heads" * (ours != theirs)
     return ""
 
 
 def _is_table(source: Unit, target: Unit) -> bool:
     traits = source.traits | target.traits
     named = "dense or table" in traits and "embedding" in source.words | target.words
-    return "table" in traits or (named and "dense" not in traits)
+    return (source.is_table or target.is_table or named) and "dense" not in traits
 
 
-def is_rearranged(item: Item) -> bool:
-    return item.value is not None and not values.is_local(item.value)
-
-
-def shares(
+def pieces(
     source: Unit, target: Unit, name: str, change: Change | None = None
-) -> Iterator[tuple[Item, Share]]:
+) -> dict[Piece, Recipe]:
+    """Return how each view of the target's part is made. A plain copy is of the whole tensor."""
     ours, theirs = source.parts[name], target.parts[name]
-    folds = name == "bias" and "folded biases" in target.traits - source.traits
+    places = [(view.item, view.cut) for view in theirs.views if view.item is not None]
     if len(ours.items) == len(theirs.items) == 1 and change is None:
         (item,), (wanted,) = ours.items, theirs.items
         # What a rule has rearranged is taken to lie as the template's does, if it has that shape.
         fits = item.value is not None and item.value.info.shape == shape_of(wanted)
         if fits and (is_rearranged(item) or (name == "kernel" and _is_table(source, target))):
-            yield wanted, Share((item,))
-            return
+            return {places[0]: Recipe((item,), "")}
     if ours.has_form_of(theirs) and change is None:
-        yield from ((b, Share((a,))) for a, b in zip(ours.items, theirs.items, strict=True))
-        return
+        return {place: Recipe((item,), "") for place, item in zip(places, ours.items, strict=True)}
     if change is None:
         ours, theirs = without_shared_steps(ours, theirs)
+    folds = name == "bias" and "folded biases" in target.traits - source.traits
     extra = source.parts["recurrent_bias"] if folds else None
 
     def neutral(get: Getter) -> Value:
         value = ours.read(get) if extra is None else _folded(ours, extra, get)
         return value if change is None else change(value)
 
-    def share(wanted: Item) -> Share:
-        items = (*ours.items, *(extra.items if extra else ()))
-        return Share(
-            items,
-            lambda get: [(c, v) for i, c, v in theirs.write(neutral(get), get) if i is wanted],
-        )
+    return written(theirs, Recipe((*ours.items, *(extra.items if extra else ())), "", neutral))
 
-    yield from ((wanted, share(wanted)) for wanted in dict.fromkeys(theirs.items))
+
+def written(part: Part, neutral: Recipe) -> dict[Piece, Recipe]:
+    """Return how each view of `part` is made from a recipe for its neutral value."""
+
+    def build(number: int, get: Getter) -> Value:
+        return list(part.write(neutral.value(get), get))[number]
+
+    places = [(view.item, view.cut) for view in part.views if view.item is not None]
+    return {place: replace(neutral, build=partial(build, n)) for n, place in enumerate(places)}
 
 
 def _folded(bias: Part, recurrent: Part, get: Getter) -> Value:
@@ -102,32 +107,33 @@ def _folded(bias: Part, recurrent: Part, get: Getter) -> Value:
     )
 
 
-def joined(found: Sequence[Share], reason: str) -> Recipe:
-    """Join the shares of one tensor."""
-    items = tuple(dict.fromkeys(item for share in found for item in share.items))
-    builds = [share.build for share in found if share.build is not None]
-    if not builds and len(items) == 1:
-        return Recipe(items, reason)
+def joined(cuts: Sequence[Cut | None], found: Sequence[Recipe]) -> Recipe:
+    """Join the recipes for the cuts of one tensor, which are in order."""
+    if cuts[0] is None:
+        return found[0]
 
-    def build(get: Getter) -> Value:
-        if len(builds) < len(found):
-            raise ValueError("its parts are stored in different ways")
-        pieces = sorted((piece for each in builds for piece in each(get)), key=lambda p: p[0] or ())
-        cut = pieces[0][0]
-        return pieces[0][1] if cut is None else values.concatenated([v for _, v in pieces], cut[0])
+    def cut_out(recipe: Recipe, cut: Cut | None) -> Recipe:
+        if recipe.build is not None or cut is None:
+            return recipe
+        return replace(recipe, build=lambda get: values.cut(recipe.value(get), *cut))
 
-    return Recipe(items, reason, build)
+    join = partial(values.concatenated, axis=cuts[0][0])
+    whole = answers.joined(join, list(map(cut_out, found, cuts)))
+    is_copy = len(whole.items) == 1 and all(each.build is None for each in found)
+    return replace(whole, build=None) if is_copy else whole
 
 
 def alternatives(
     source: Unit, target: Unit, name: str, flattened: Mapping[Unit, Flattening]
-) -> list[Change | None]:
-    """Return the ways in which a part that is in doubt might carry over."""
+) -> Iterator[Change | None]:
+    """Give the ways in which a part that is in doubt might carry over."""
     flattening = flattened.get(target)
     if flattening is None or name not in flattening.axes:
+        yield None
         square = name == "kernel" and len(target.shape) == 2 and len(set(target.shape)) == 1
-        unoriented = square and "unoriented" in source.traits | target.traits
-        return [None, lambda value: values.transposed(value, None)] if unoriented else [None]
+        if square and "unoriented" in source.traits | target.traits:
+            yield lambda value: values.transposed(value, None)
+        return
     axis, channels = flattening.axes[name], flattening.channels
 
     def moved(value: Value) -> Value:
@@ -138,4 +144,4 @@ def alternatives(
         split = values.reshaped(value, [*shape[:axis], *sides, *shape[axis + 1 :]])
         return values.reshaped(values.transposed(split, order), shape)
 
-    return [moved, None] if channels else [None]
+    yield from [moved, None] if channels else [None]

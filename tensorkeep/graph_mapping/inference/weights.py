@@ -1,40 +1,51 @@
-"""Decide the recipe of each of the template's weights that no rule or sure key has filled."""
+"""Infer the recipe of each of the template's weights: a pure function of the two descriptions."""
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
-from tensorkeep.graph_mapping.inference import conventions, matching, spatial, transfer
+from tensorkeep.graph_mapping import customs
+from tensorkeep.graph_mapping.inference import (
+    answers,
+    by_neighbours,
+    candidates,
+    heads,
+    matching,
+    optional_parts,
+    places,
+    readings,
+    resizing,
+    spatial,
+    ties,
+    transfer,
+)
+from tensorkeep.graph_mapping.inference.answers import KEPT, Answer, Doubt
 from tensorkeep.graph_mapping.inference.groups import Group
-from tensorkeep.graph_mapping.inference.parts import Unit
-from tensorkeep.graph_mapping.inference.sides import Side
-from tensorkeep.graph_mapping.inference.transfer import Share
+from tensorkeep.graph_mapping.inference.optional_parts import OptionalParts
+from tensorkeep.graph_mapping.inference.parts import Cut, Unit
+from tensorkeep.graph_mapping.inference.sides import Description
+from tensorkeep.graph_mapping.inference.stand_ins import StandIns
+from tensorkeep.graph_mapping.inference.transfer import Piece
 from tensorkeep.graph_mapping.table import Item, Recipe
-from tensorkeep.text import counted
-
-_MAX_CANDIDATES = 4
 
 
-@dataclass(frozen=True, slots=True)
-class Doubt:
-    """Why a tensor is left open, and recipes that would each settle it."""
-
-    why: str
-    candidates: tuple[Recipe, ...] = ()
-    #: Whether it is only that one side has more layers of its shape than the other.
-    is_uneven: bool = False
-
-
-@dataclass
+@dataclass(frozen=True)
 class Weights:
-    recipes: dict[Item, Recipe] = field(default_factory=dict)
-    doubts: dict[Item, Doubt] = field(default_factory=dict)
-    sources: list[Unit] = field(default_factory=list)
-    targets: list[Unit] = field(default_factory=list)
-    pairs: list[Group] = field(default_factory=list)
+    """What inference found, by the template's stored tensors."""
+
+    answers: Mapping[Item, Answer]
+    #: The tensors for which a copy of an equal key would be wrong, or may be.
+    overruled: frozenset[Item] = frozenset()
+    #: The tensors of layers that were paired.
+    paired: frozenset[Item] = frozenset()
+    #: The template's tensors that are one variable, by the file's word or by their values.
+    ties: Sequence[Sequence[Item]] = ()
+    sources: Sequence[Unit] = ()
+    targets: Sequence[Unit] = ()
+    pairs: Sequence[Group] = ()
 
     @cached_property
     def with_bias(self) -> set[Item]:
@@ -46,161 +57,225 @@ class Weights:
         return {a: b for pair in self.pairs for a, b in (pair.units, pair.units[::-1])}
 
 
-def infer(source: Side, template: Side, pinned: Mapping[Item, Recipe]) -> Weights:
-    """The tensors in `pinned` tie their layers together, and take them out of the question."""
-    result = Weights()
-    result.sources, result.targets = conventions.choose(source.readings(), template.readings())
-    given, settled = _given(result, pinned)
-    sources, targets = (
-        [u for u in side if u not in settled] for side in (result.sources, result.targets)
+def infer(source: Description, template: Description, known: Mapping[Item, Recipe]) -> Weights:
+    """Answer for each of the template's weights.
+
+    `known` has the recipes that are certain on other grounds, such as a rule or an equal key. They
+    tie their layers together, and the other layers are matched in their light.
+    """
+    stand_ins = StandIns(source.layers, template.layers)
+    sides = readings.units_of(
+        (places.placed(stand_ins.sources), source.evidence),
+        (places.placed(stand_ins.targets), template.evidence),
     )
-    dropped = {unit for unit in sources if not source.present.intersection(unit.items)}
-    sources = _without_surplus(sources, targets, dropped, whole=True)
-    sources = _without_surplus(sources, targets, _aliases(source, sources))
-    targets = _without_surplus(targets, sources, _aliases(template, targets))
-    groups = matching.match(sources, targets, given)
-    result.pairs = [group for group in groups if group.is_pair]
+    given, named, settled = _given(*sides, known, stand_ins)
+    ours, theirs = ([unit for unit in side if unit not in settled] for side in sides)
+    tied = [*template.ties, *ties.copies(theirs, ours, template.evidence)]
+    theirs = ties.without_aliases(theirs, ours, tied)
+    copies = [*source.ties, *ties.copies(ours, theirs, source.evidence)]
+    ours = ties.without_aliases(ours, theirs, copies)
+    hosts = by_neighbours.hosts_of(sides[0]) | by_neighbours.hosts_of(sides[1])
+    groups = matching.match(ours, theirs, given, hosts)
+    pairs = [group for group in groups if group.is_pair]
+
+    optional = OptionalParts(groups, hosts)
     only_pools = source.evidence.only_pools or template.evidence.only_pools
-    flattened = spatial.flattenings(result.pairs, only_pools=only_pools)
-    shares: dict[Item, list[Share]] = defaultdict(list)
-    reasons: dict[Item, dict[str, None]] = defaultdict(dict)
-    unfilled = {item for unit in result.targets for item in unit.items if unit in settled}
-    unfilled -= {item for pair in result.pairs for item in pair.targets[0].items}
-    for group in groups:
-        for target in group.targets:
-            for name, part in target.parts.items():
-                doubt = _doubt(group, target, name, flattened) if group.sources else None
-                if doubt is not None:
-                    result.doubts.update(dict.fromkeys(part.items, doubt))
-                elif group.is_pair and name in group.sources[0].parts:
-                    for item, share in transfer.shares(group.sources[0], target, name):
-                        shares[item].append(share)
-                        reasons[item].update(
-                            dict.fromkeys(group.reasons or ["the only one that fits"])
-                        )
-                else:
-                    unfilled.update(part.items)
-    for item, found in shares.items():
-        recipe = transfer.joined(found, ", ".join(reasons[item]))
-        if (
-            item not in result.doubts
-            and item not in unfilled
-            and source.present.issuperset(recipe.items)
-        ):
-            result.recipes[item] = recipe
-    return result
+    flattened = spatial.flattenings(pairs, only_pools=only_pools)
+    found = _assembled(groups, sides[1], optional, flattened)
+    overruled, folded = optional.folded(found)
+    found |= overruled
+    overruled |= heads.rearranged(found, sides, (source.evidence, template.evidence))
+    lone = [
+        [u for g in groups if not g.is_pair and not g.sides[1 - n] for u in g.sides[n]]
+        for n in (0, 1)
+    ]
+    inner = {unit.inputs for unit in sides[1] if unit.form[0] == "linear"}
+    overruled |= resizing.resized([*lone[0], *named.values()], [*lone[1], *named], named, inner)
+    found |= overruled
+    found |= _heads_of_tables(lone[1], pairs, source)
+    found |= (moved := dict(optional.moved_biases(sides[1], found)))
+
+    spare = _spare(
+        source,
+        groups,
+        known,
+        [
+            *folded,
+            *(i for r in moved.values() for i in r.items),
+            *(i for tie in copies for i in tie),
+        ],
+        stand_ins,
+    )
+    doubted = [(g.sources[0], g.targets[0]) for g in pairs if g.reasons != ("rule",)]
+    for target, why in optional_parts.leftovers(doubted, source.labels, spare):
+        for item in target.items:
+            if isinstance(answer := found.get(item), Recipe):
+                found[item] = overruled[item] = Doubt(why, (answer,), topic=target)
+
+    def stored(items: Iterator[Item]) -> frozenset[Item]:
+        return frozenset(each for item in items for each in stand_ins.stored(item))
+
+    paired = stored(item for pair in pairs for item in pair.targets[0].items)
+    return Weights(stand_ins.resolved(found), stored(iter(overruled)), paired, tied, *sides, pairs)
 
 
-def _given(units: Weights, pinned: Mapping[Item, Recipe]) -> tuple[list[Group], set[Unit]]:
-    holders = defaultdict(list)
-    for unit in units.sources:
-        for item in unit.items:
+def _given(
+    sources: Sequence[Unit],
+    targets: Sequence[Unit],
+    known: Mapping[Item, Recipe],
+    stand_ins: StandIns,
+) -> tuple[list[Group], dict[Unit, Unit], set[Unit]]:
+    """Return the pairs that `known` makes, those whose shapes differ, and all that it settles."""
+    holders: dict[Item, list[Unit]] = defaultdict(list)
+    for unit in sources if known else ():
+        for item in (each for item in unit.items for each in stand_ins.stored(item)):
             holders[item].append(unit)
-    pairs, settled = [], set[Unit]()
-    for target in units.targets:
-        recipes = [pinned[item] for item in target.items if item in pinned]
+    pairs, misfits, settled = [], {}, set[Unit]()
+    for target in targets if known else ():
+        items = [each for item in target.items for each in stand_ins.stored(item)]
+        recipes = [known[item] for item in items if item in known]
         touched = list({u: None for r in recipes for item in r.items for u in holders[item]})
+        alike = [u for u in touched if u.form == target.form or _both_have_kernels(u, target)]
         if len(touched) > 1:
-            touched_alike = [
-                u for u in touched if (u.tag, u.signature) == (target.tag, target.signature)
-            ]
-        else:
-            touched_alike = [
-                u
-                for u in touched
-                if u.signature == target.signature or _both_have_kernels(u, target)
-            ]
-        if len(touched_alike) == 1:
-            reason = "key" if all(r.reason.startswith("equal") for r in recipes) else "rule"
-            pairs.append(Group((touched_alike[0],), (target,), (reason,)))
-        if any(recipe.items for recipe in recipes) or len(recipes) == len(target.items):
-            settled.update((target, *touched))
-    return pairs, settled
+            alike = [u for u in alike if (u.form, u.purpose) == (target.form, target.purpose)]
+        if len(alike) == 1:
+            is_key = all(recipe.reason.startswith("equal") for recipe in recipes)
+            pairs.append(Group((alike[0],), (target,), ("key" if is_key else "rule",)))
+        elif len(touched) == 1:
+            misfits[target] = touched[0]
+        if any(recipe.items for recipe in recipes) or len(recipes) == len(items):
+            settled.update((target, *(touched if not alike else alike if len(alike) == 1 else ())))
+    return pairs, misfits, settled
 
 
 def _both_have_kernels(one: Unit, other: Unit) -> bool:
-    """One may have a bias that the other lacks."""
+    """Tell whether two kernels have the same sides, in whatever order."""
     sizes = [sorted(unit.shape) for unit in (one, other)]
     return sizes[0] == sizes[1] and "kernel" in one.parts and "kernel" in other.parts
 
 
-def _aliases(side: Side, units: Sequence[Unit]) -> set[Unit]:
-    later = {item for tie in side.ties for item in tie[1:]}
-    return {unit for unit in units if later.issuperset(unit.items)}
+def _assembled(
+    groups: Sequence[Group],
+    targets: Sequence[Unit],
+    optional: OptionalParts,
+    flattened: Mapping[Unit, spatial.Flattening],
+) -> dict[Item, Answer]:
+    """Answer for each tensor from the answers for its pieces, which several units may hold."""
+    cuts: dict[Item, dict[Cut | None, Answer]] = defaultdict(dict)
+    for view in (v for unit in targets for part in unit.parts.values() for v in part.views):
+        if view.item is not None:
+            cuts[view.item][view.cut] = None
+    for group in (each for each in groups if each.sources and each.targets):
+        if group.is_pair:
+            pieces = _of_pair(group, optional, flattened)
+        else:
+            pieces = _of_open_group(group, flattened)
+        for (item, cut), answer in pieces:
+            cuts[item][cut] = answer
+    result = {}
+    for item, found in cuts.items():
+        order = sorted(found, key=lambda cut: cut or ())
+        join = partial(transfer.joined, order)
+        result[item] = (
+            found[None] if None in found else answers.combined([*map(found.get, order)], join)
+        )
+    return result
 
 
-def _without_surplus(
-    units: list[Unit], others: Sequence[Unit], optional: set[Unit], *, whole: bool = False
-) -> list[Unit]:
-    """Keep the `optional` units only where the other side has as many of their signature."""
-    have, wanted = (Counter(unit.signature for unit in side) for side in (units, others))
-
-    def stays(unit: Unit) -> bool:
-        surplus = have[unit.signature] - wanted[unit.signature]
-        return unit not in optional or (surplus == 0 if whole else surplus <= 0)
-
-    return list(filter(stays, units))
-
-
-def _doubt(
-    group: Group, target: Unit, name: str, flattened: Mapping[Unit, spatial.Flattening]
-) -> Doubt | None:
-    if not group.is_pair:
-        count = len(group.sources)
-        why = group.doubt or f"nothing tells {count} layers of its shape apart"
-        if not group.doubt and not group.is_balanced:
-            why = f"the source has {count} of its shape for the template's {len(group.targets)}"
-            why += (
-                " (a select rule or --include chooses among copies)"
-                if count > len(group.targets)
-                else ""
-            )
-    elif name not in group.sources[0].parts:
-        return None
-    elif name in getattr(flattened.get(target), "axes", ()):
-        why = "it is next to a flattened feature map, whose channels may come first or last"
-    elif not (why := transfer.obstacle(group.sources[0], target, name)):
-        return None
-    candidates = tuple(_candidates(group.sources[:_MAX_CANDIDATES], target, name, flattened))
-    return Doubt(why, candidates, is_uneven=not group.doubt and not group.is_balanced)
+def _of_pair(
+    pair: Group, optional: OptionalParts, flattened: Mapping[Unit, spatial.Flattening]
+) -> Iterator[tuple[Piece, Answer]]:
+    source, target = pair.units
+    flattening = flattened.get(target)
+    source, target = map(optional_parts.with_parts_of, (source, target), (target, source))
+    reason = ", ".join(pair.reasons) or "the only one that fits"
+    for name, part in target.parts.items():
+        why = transfer.obstacle(source, target, name)
+        if name not in source.parts:
+            neutral = optional.missing(*pair.units, name)
+            if isinstance(neutral, Recipe) and why and source.kind == "norm":
+                neutral = Doubt(why, (neutral,))
+            for place in transfer.written(part, KEPT):
+                write = partial(lambda at, x, each: transfer.written(x, each)[at], place, part)
+                yield place, answers.mapped(neutral, write)
+            continue
+        if flattening and name in flattening.axes:
+            why = "it is next to a flattened feature map, whose channels may come first or last"
+        if why:
+            yield from _doubts(Doubt(why), [source], target, name, flattened)
+        else:
+            for place, recipe in transfer.pieces(source, target, name).items():
+                yield place, replace(recipe, reason=reason)
 
 
-def _candidates(
-    sources: Sequence[Unit], target: Unit, name: str, flattened: Mapping[Unit, spatial.Flattening]
-) -> Iterator[Recipe]:
-    for source in (unit for unit in sources if name in unit.parts):
-        for change in transfer.alternatives(source, target, name, flattened):
-            _, share = next(transfer.shares(source, target, name, change))
-            yield transfer.joined([share], "")
+def _of_open_group(
+    group: Group, flattened: Mapping[Unit, spatial.Flattening]
+) -> Iterator[tuple[Piece, Answer]]:
+    count = len(group.sources)
+    why = group.doubt or f"nothing tells {count} layers of its shape apart"
+    if is_uneven := not group.doubt and not group.is_balanced:
+        why = f"the source has {count} of its shape for the template's {len(group.targets)}"
+        why += " (a select rule or --include chooses among copies)" * (count > len(group.targets))
+    could_be_new = count < len(group.targets) or count == 1
+    for target, sources in candidates.likeliest(group).items():
+        for name in target.parts:
+            for place, doubt in _doubts(
+                Doubt(why, (), is_uneven), sources, target, name, flattened
+            ):
+                found = (*doubt.candidates, *[KEPT] * could_be_new)
+                yield (
+                    place,
+                    replace(doubt, candidates=found[:: -1 if count == 1 and group.doubt else 1]),
+                )
 
 
-def warnings(pairs: Sequence[Group], source: Side, template: Side) -> Iterator[str]:
-    """Give what must agree between the two models although no tensor holds it."""
-    kinds = {pair.targets[0].kind for pair in pairs}
-    traits = {trait for pair in pairs for trait in pair.sources[0].traits ^ pair.targets[0].traits}
-    spellings = [
-        {u.layer.spelling for p in pairs for u in (p.sources, p.targets)[n]} for n in (0, 1)
+def _doubts(
+    doubt: Doubt,
+    sources: Sequence[Unit],
+    target: Unit,
+    name: str,
+    flattened: Mapping[Unit, spatial.Flattening],
+) -> Iterator[tuple[Piece, Doubt]]:
+    options = [
+        transfer.pieces(source, target, name, change)
+        for source in sources
+        if name in source.parts
+        for change in transfer.alternatives(source, target, name, flattened)
     ]
-    crossing = any(len({unit.channels_first for unit in pair.units}) > 1 for pair in pairs)
-    frameworks = {side.evidence.framework for side in (source, template)}
-    foreign = crossing or (
-        spellings[0] != spellings[1] and not frameworks <= {"keras", "tensorflow"}
-    )
-    if by_order := [p for p in pairs if any("order" in r or "number" in r for r in p.reasons)]:
-        yield (
-            f"{counted(len(by_order), 'layer')} of like shapes were paired by their order. Check "
-            "that both models list them alike, above all where branches run side by side."
-        )
-    if spellings[0] == spellings[1] == {".weight"}:
-        return
-    if "norm" in kinds and foreign:
-        yield "Make each norm's epsilon equal: the default is 1e-3 in Keras, and 1e-5 in torch."
-    if "conv" in kinds and crossing:
-        yield (
-            "Make padding and strides equal: with a stride, TensorFlow's 'same' pads unevenly, "
-            "and torch's padding does not."
-        )
-    if kinds & {"lstm", "gru"} and foreign:
-        yield "Make the gates' activation equal: it was hard_sigmoid by default before Keras 2.3."
-    if "forget bias" in traits:
-        yield "The TensorFlow 1 LSTM cell was taken to have its default forget_bias of 1."
+    for view in target.parts[name].views:
+        if view.item is not None:
+            place = view.item, view.cut
+            yield place, replace(doubt, candidates=tuple(o[place] for o in options if place in o))
+
+
+def _heads_of_tables(
+    lone: Sequence[Unit], pairs: Sequence[Group], source: Description
+) -> Iterator[tuple[Item, Answer]]:
+    """A head with no source may be the table of tokens, which a file of tied weights stores once."""
+    tables = {p.sources[0].form: p.sources[0] for p in pairs if p.sources[0].is_table}
+    for head in (unit for unit in lone if unit.purpose == "head" and unit.form in tables):
+        # transformers ties them unless its file says otherwise.
+        settings = source.evidence.settings().values()
+        is_tied = any(each.get(customs.TIED, "model_type" in each) is True for each in settings)
+        for (item, _), recipe in transfer.pieces(tables[head.form], head, "kernel").items():
+            recipe = replace(recipe, reason="tied to the table, as the source's settings say")
+            why = "only if the source's head is tied to that table"
+            yield item, recipe if is_tied else Doubt(why, (recipe, KEPT))
+
+
+def _spare(
+    source: Description,
+    groups: Sequence[Group],
+    known: Mapping[Item, Recipe],
+    accounted: Sequence[Item],
+    stand_ins: StandIns,
+) -> set[Item]:
+    """Return the source's tensors that nothing takes, and that no open question is about."""
+    used = {*accounted, *(item for recipe in known.values() for item in recipe.items)}
+    for group in (each for each in groups if each.targets):
+        for unit in group.sources:
+            ours = optional_parts.with_parts_of(unit, group.targets[0]).parts
+            wanted = optional_parts.with_parts_of(group.targets[0], unit).parts
+            parts = (part for name, part in ours.items() if name in wanted or not group.is_pair)
+            used.update(item for part in parts for item in part.items)
+    return source.labels.keys() - {each for item in used for each in stand_ins.stored(item)}

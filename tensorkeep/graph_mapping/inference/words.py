@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple, TypeVar
+
+from tensorkeep.graph_mapping import customs
 
 _T = TypeVar("_T")
 
@@ -21,34 +24,18 @@ class Token(NamedTuple):
 Label = tuple[Token, ...]
 
 
-def _table(text: str) -> dict[str, str]:
-    groups = (group.split() for group in text.split(","))
-    return {word: group[0] for group in groups for word in group}
+def by_spelling(groups: str) -> dict[str, str]:
+    """Map each word of comma-separated groups to the first word of its group."""
+    return {word: group[0] for group in map(str.split, groups.split(",")) for word in group}
 
 
-_SYNONYMS = _table(
-    "query q wq, key k wk, value v wv, output out o wo outputs, attention attn att mha, "
-    "embedding embeddings embed emb embedder, position pos positional positions, token tok tokens, "
-    "backward bw bwd reverse, forward fw fwd, encoder enc encoders, decoder dec decoders, "
-    "projection proj, layer layers, block blocks, conv convs convolution, input inputs"
-)
-#: The kind of a layer or a container, which says nothing of which one it is.
-_GENERIC = re.compile(
-    r"|dense|linear|lin|fc|fully|connected|einsum|general|conv|layer|block|norm|normalization|ln|bn"
-    r"|batch|batchnorm|layernorm|model|module|net|network|sequential|functional|params|state|dict"
-    r"|with|weights|operations|cell|rnn|lstm|gru|basic|multi|self|vars|variable|tower|orig|mod|l"
-)
-#: Words whose meaning depends on what the other layers are called.
-VAGUE = frozenset({"hidden", "projection", "head", "mid", "middle", "inner", "features", "body"})
-#: The names that frameworks give to layers that were not named.
-_AUTOMATIC = re.compile(
-    r"(dense|einsum_dense|fully_connected|linear|(depthwise_|separable_)?conv(olution)?(\dd)?"
-    r"(_?transpose)?|(batch|layer|group|rms|instance)_?norm(alization)?|embed(ding)?|p_re_lu"
-    r"|(basic_|simple_|optimized)?(lstm|gru|rnn)(_?cell)?|bidirectional|time_distributed"
-    r"|multi_?head_?(dot_?product_?)?attention|sequential|functional|variable|normalization"
-    r"|layer_with_weights|_operations|_layers)([_-]\d+)?",
-    re.IGNORECASE,
-)
+_SYNONYMS = by_spelling(customs.SYNONYMS)
+_COMPOUNDS = [(re.compile(rf"(?<![a-z])({k})(?![a-z])"), v) for k, v in customs.COMPOUNDS.items()]
+_GENERIC = frozenset({"", *customs.GENERIC.split()})
+_FILLERS = frozenset({"", *customs.FILLERS.split()})
+_AUTOMATIC = re.compile(customs.AUTOMATIC, re.IGNORECASE)
+VAGUE = frozenset(customs.VAGUE.split())
+QUALIFIERS = frozenset(customs.QUALIFIERS.split())
 
 
 @lru_cache(maxsize=1 << 14)
@@ -63,9 +50,13 @@ def components(text: str) -> list[str]:
 @lru_cache(maxsize=1 << 14)
 def _tokens(component: str) -> Label:
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", component).lower()
-    spaced = re.sub(r"(?<=[a-z])[123]d(?![a-z])", "", spaced)
+    spaced = re.sub(r"(?<=[a-z])(?<!block)(?<!stage)(?<!res)(?<!bn)[123]d(?![a-z])", "", spaced)
+    for compound, meaning in _COMPOUNDS:
+        spaced = compound.sub(meaning, spaced)
+    # Letters count blocks as numbers do: block3a, block3b.
+    spaced = re.sub(r"(?<=[0-9])[a-g](?![a-z0-9])", lambda m: f"_{ord(m[0]) - ord('a')}", spaced)
     tokens: list[Token] = []
-    for word, digits in re.findall(r"([^\W\d_]+)|([0-9]{1,18})", spaced):
+    for word, digits in re.findall(r"([^\W\d_]+|[0-9]+x[0-9]+)|([0-9]{1,18})", spaced):
         if word or not tokens:
             tokens.append(Token(_SYNONYMS.get(word, word)))
         if digits:
@@ -91,13 +82,27 @@ def ranked(*positions: int) -> Label:
 
 
 def telling_words(labels: Iterable[Label]) -> frozenset[str]:
-    words = {token.word for label in labels for token in label}
-    return frozenset(word for word in words if not _GENERIC.fullmatch(word))
+    return frozenset(token.word for label in labels for token in label) - _GENERIC
+
+
+def phrase(label: Label) -> str:
+    """Write a label as the table of customs does."""
+    atoms = (str(atom) for token in label for atom in (token.word, *token.numbers))
+    return " ".join(atom for atom in atoms if atom not in _FILLERS)
+
+
+def shared_length(labels: Sequence[Label]) -> int:
+    """Return the length of the prefix that all of `labels` share."""
+    first, last = min(labels), max(labels)
+    pairs = enumerate(zip(first, last, strict=False))
+    return next((depth for depth, (a, b) in pairs if a != b), len(first))
 
 
 def _by_number(tokens: Sequence[Token]) -> dict[tuple[int, ...], int | None]:
     """Rank the numbers that go with one word. Having none is a rank only in a series."""
     numbers = sorted({token.numbers for token in tokens})
+    if any(a and a == b[: len(a)] for a, b in itertools.pairwise(numbers)):
+        return dict.fromkeys(numbers)  # Nothing says whether block_1 comes before block_1_2.
     if numbers[0] or len(numbers) == 1 or all(token.in_series for token in tokens):
         return {each: rank for rank, each in enumerate(numbers)}
     return {each: rank - 1 if rank else None for rank, each in enumerate(numbers)}
@@ -105,22 +110,46 @@ def _by_number(tokens: Sequence[Token]) -> dict[tuple[int, ...], int | None]:
 
 def in_order(things: Sequence[_T], label: Callable[[_T], Label]) -> list[list[_T]]:
     """Cut `things` into consecutive groups, as finely as the numbers in their labels allow."""
-    result, pending = [], [(list(things), 0)]
+    return _runs(list(things), label, 0)
+
+
+def _runs(things: list[_T], label: Callable[[_T], Label], start: int) -> list[list[_T]]:
+    result, pending = [], [(things, start)]
     while pending:
         group, depth = pending.pop()
         labels = [label(each) for each in group]
+        depth = max(depth, shared_length(labels)) if len(group) > 1 else depth
         if len(group) < 2 or any(len(each) <= depth for each in labels):
             result.append(group)
             continue
         tokens = [each[depth] for each in labels]
-        ranks = _by_number(tokens)
-        if len({token.word for token in tokens}) > 1 or None in ranks.values():
+        if len({token.word for token in tokens}) > 1 or None in _by_number(tokens).values():
             result.append(group)
             continue
         parts = defaultdict(list)
         for each, token in zip(group, tokens, strict=True):
             parts[token.numbers].append(each)
         pending += ((parts[numbers], depth + 1) for numbers in sorted(parts, reverse=True))
+    return result
+
+
+def sequences(things: Sequence[_T], label: Callable[[_T], Label]) -> list[list[list[_T]]]:
+    """Sort `things` into sequences that numbers put in order, each cut as `in_order` cuts it.
+
+    Things whose labels part at a word, such as `conv_1` and `dense_1`, are in different sequences.
+    """
+    result, pending = [], [(list(things), 0)]
+    while pending:
+        group, depth = pending.pop()
+        if len(runs := _runs(group, label, depth)) > 1:
+            result.append(runs)
+        elif len(group) > 1:
+            depth = max(depth, shared_length([label(each) for each in group]))
+            parts = defaultdict(list)
+            for each in group:
+                for token in label(each)[depth : depth + 1]:
+                    parts[token.word, bool(token.numbers) or token.in_series].append(each)
+            pending += ((part, depth + (len(parts) == 1)) for part in parts.values())
     return result
 
 

@@ -64,6 +64,7 @@ class Reopener:
         with storage.remembering():
             for format, where in exactly_at(storage, path):
                 reader = format.open(storage, where)
+                reader.storage = storage
                 if version_of(reader, storage) == self.version:
                     return reader
                 reader.close()

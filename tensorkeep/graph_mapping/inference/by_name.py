@@ -1,0 +1,138 @@
+"""Split a group by what its own units show: their parts, their purposes and their names.
+
+A name is proof if nothing in it is left unexplained. One shared word is a guess, which counts only
+where other evidence agrees.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence, Set
+from dataclasses import replace
+
+from tensorkeep.graph_mapping.inference import by_order, words
+from tensorkeep.graph_mapping.inference.groups import Group, Marks, merged, progress, split, without
+from tensorkeep.graph_mapping.inference.parts import Unit
+
+_CONFLICT = "names and order disagree"
+#: Purposes that a name only hints at, since `head` or `output` need not be the last layer.
+_LOOSE = ("", "head", "table")
+
+
+def by_parts(group: Group, *, is_last_resort: bool = False) -> list[Group] | None:
+    """Keep layers with a bias apart from those without, if the two models agree on how many."""
+    found, rest = split(group, {unit: unit.signature for unit in group.units}, "")
+    return progress(found, rest) if is_last_resort or not rest.sources or not rest.targets else None
+
+
+def by_purpose(group: Group) -> list[Group] | None:
+    def marks() -> Iterator[Marks]:
+        yield {unit: unit.purpose for unit in group.units if unit.purpose not in _LOOSE}
+        yield {unit: unit.tag for unit in group.units if unit.tag}
+        yield {unit: True for unit in group.units if unit.is_table}
+
+    return next(filter(None, (progress(*split(group, each, "role")) for each in marks())), None)
+
+
+def differ_in_purpose(source: Unit, target: Unit) -> bool:
+    purposes = {source.purpose, target.purpose} - {""}
+    if "tied" in source.traits | target.traits:
+        return False
+    return len(purposes) > 1 and not ("table" in purposes and source.is_table and target.is_table)
+
+
+def by_whole_name(group: Group) -> list[Group] | None:
+    """Names that people chose outweigh any order, numbers and all, if both sides have them all."""
+    if not group.is_balanced:
+        return None
+    for channels in itertools.product(("path", "name"), repeat=2):
+        sides = list(zip(group.sides, channels, strict=True))
+        if not all(channel in unit.layer.chosen for side, channel in sides for unit in side):
+            continue
+        own = {unit: unit.layer.chosen[channel] for side, channel in sides for unit in side}
+        found, rest = split(group, own, "name")
+        if len(found) > 1 and not rest.units:
+            return without_crossed(found, group)
+    return None
+
+
+def by_words(group: Group, background: Set[str]) -> list[Group] | None:
+    """Split by the words that both sides have. `background` words say nothing of any one layer."""
+    said = _words_of(group, background)
+    ours, theirs = (Counter(word for unit in side for word in said[unit]) for side in group.sides)
+    shared = {w for w in ours.keys() & theirs.keys() if ours[w] + theirs[w] < len(group.units)}
+    if not shared:
+        return None
+    common = [
+        {word for word, count in counts.items() if count == len(side) > 1}
+        for counts, side in zip((ours, theirs), group.sides, strict=True)
+    ]
+    balanced = {word for word in shared if ours[word] == theirs[word]}
+    for vocabulary in (shared, shared - words.VAGUE, balanced - words.VAGUE):
+        marks = {unit: said[unit] & vocabulary for unit in group.units if said[unit] & vocabulary}
+        found, rest = split(group, marks, "name")
+        if rest.targets and any(marks[each.targets[0]] <= words.VAGUE for each in found):
+            continue
+        odd = {part: _unexplained(part, said, common) for part in (*found, rest)}
+        is_complete = len(found) > 1 and not (rest.sources and rest.targets)
+        # Names may permute the layers that they name, but a lone name may also be a false friend.
+        is_all_named = not rest.targets or not odd[rest] or not group.is_balanced
+        agrees = None if is_all_named and not any(odd.values()) else by_order.agrees(group, rest)
+        found = [
+            part
+            for part in found
+            if not odd[part] & words.QUALIFIERS
+            and (not odd[part] or is_complete or agrees or len(marks[part.targets[0]]) > 1)
+        ]
+        if parts := progress(found, without(group, found)):
+            is_contradicted = not is_all_named and agrees is False
+            return [replace(group, doubt=_CONFLICT)] if is_contradicted else parts
+    return None
+
+
+def _words_of(group: Group, background: Set[str]) -> dict[Unit, frozenset[str]]:
+    """Where custom gives every norm its place, the words that did so have had their say."""
+    is_placed = all(u.form[0] == "norm" and by_order.is_placed(u) for u in group.units)
+    return {
+        unit: (words.telling_words([unit.labels["custom"]]) if is_placed else unit.words).union(
+            ["embedding"] * unit.is_table
+        )
+        - background
+        for unit in group.units
+    }
+
+
+def _unexplained(
+    part: Group, said: Mapping[Unit, frozenset[str]], common: Sequence[Set[str]]
+) -> frozenset[str]:
+    """Return the words that set `part` apart on one side, and that it lacks on the other."""
+    if not (part.sources and part.targets):
+        return frozenset()
+    ours, theirs = ([said[unit] for unit in side] for side in part.sides)
+    left = frozenset.intersection(*ours) - common[0] - frozenset().union(*theirs)
+    return left | (frozenset.intersection(*theirs) - common[1] - frozenset().union(*ours))
+
+
+def background_of(sources: Sequence[Unit], targets: Sequence[Unit]) -> set[str]:
+    """Return the words, such as a model's name, that most of one side has and the other lacks."""
+    ours, theirs = (Counter(w for unit in side for w in unit.words) for side in (sources, targets))
+    return {
+        word
+        for counts, other, side in ((ours, theirs, sources), (theirs, ours, targets))
+        for word, count in counts.items()
+        if 2 * count > len(side) > 2 and word not in other and word not in words.QUALIFIERS
+    }
+
+
+def without_crossed(parts: list[Group], whole: Group) -> list[Group]:
+    """Undo a match if both layers' names point to other layers."""
+    ours, theirs = (set[str]().union(*(u.words for u in side)) for side in whole.sides)
+    shared, result, crossed = ours & theirs, list[Group](), list[Group]()
+    for part in parts:
+        is_crossed = False
+        if part.is_pair and not all(map(by_order.is_placed, part.units)):
+            left, right = (unit.words & shared for unit in part.units)
+            is_crossed = bool(left - right and right - left)
+        (crossed if is_crossed else result).append(part)
+    return result + [merged(crossed, _CONFLICT)] * bool(crossed)

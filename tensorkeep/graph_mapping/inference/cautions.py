@@ -1,0 +1,45 @@
+"""Say what the user should check: the pairs that rest on the least, and what no tensor holds."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from tensorkeep.graph_mapping.inference.evidence import Evidence
+from tensorkeep.graph_mapping.inference.groups import Group
+from tensorkeep.graph_mapping.names import object_path
+from tensorkeep.text import natural_order
+
+_MAX_PAIRS_NAMED = 4
+
+
+def warnings(pairs: Sequence[Group], source: Evidence, template: Evidence) -> Iterator[str]:
+    thin = [[object_path(unit.key) for unit in pair.units] for pair in pairs if pair.is_thin]
+    if thin:
+        thin.sort(key=lambda keys: natural_order(keys[1]))
+        named = ", ".join(f"{ours!r} to {theirs!r}" for ours, theirs in thin[:_MAX_PAIRS_NAMED])
+        more = f" and {len(thin) - _MAX_PAIRS_NAMED:,} more" * (len(thin) > _MAX_PAIRS_NAMED)
+        yield (
+            f"Little but their order pairs {named}{more}. Check that both models list these "
+            "layers alike."
+        )
+    kinds = {pair.targets[0].kind for pair in pairs}
+    traits = {trait for pair in pairs for trait in pair.sources[0].traits ^ pair.targets[0].traits}
+    spellings = [{pair.units[side].layer.spelling for pair in pairs} for side in (0, 1)]
+    crossing = any(len({unit.channels_first for unit in pair.units}) > 1 for pair in pairs)
+    frameworks = {source.framework, template.framework}
+    foreign = crossing or (
+        spellings[0] != spellings[1] and not frameworks <= {"keras", "tensorflow"}
+    )
+    if spellings[0] == spellings[1] == {".weight"} or frameworks == {"torch"}:
+        return
+    if "norm" in kinds and foreign:
+        yield "Make each norm's epsilon equal: the default is 1e-3 in Keras, and 1e-5 in torch."
+    if "conv" in kinds and crossing:
+        yield (
+            "Make padding and strides equal: with a stride, TensorFlow's 'same' pads unevenly, "
+            "and torch's padding does not."
+        )
+    if kinds & {"lstm", "gru"} and foreign:
+        yield "Make the gates' activation equal: it was hard_sigmoid by default before Keras 2.3."
+    if "forget bias" in traits:
+        yield "The TensorFlow 1 LSTM cell was taken to have its default forget_bias of 1."

@@ -1,0 +1,158 @@
+"""Account for the parts that only one layer of a pair has: a bias, a scale, or anything else."""
+
+from __future__ import annotations
+
+import bisect
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence, Set
+from dataclasses import replace
+
+from tensorkeep.graph_mapping import customs, values
+from tensorkeep.graph_mapping.inference import answers, layers
+from tensorkeep.graph_mapping.inference.answers import KEPT, Answer, Doubt
+from tensorkeep.graph_mapping.inference.groups import Group
+from tensorkeep.graph_mapping.inference.parts import Unit
+from tensorkeep.graph_mapping.table import Item, Recipe
+from tensorkeep.regions import Shape
+from tensorkeep.text import quoted
+
+#: The value with which each part does nothing.
+_NEUTRAL = {"bias": 0, "beta": 0, "gamma": 1}
+
+
+class OptionalParts:
+    """`hosts` has for each norm, on either side, the layer whose output it takes."""
+
+    def __init__(self, groups: Sequence[Group], hosts: Mapping[Unit, Unit]) -> None:
+        pairs = [group.units for group in groups if group.is_pair]
+        self._groups = groups
+        self._partners = {a: b for pair in pairs for a, b in (pair, pair[::-1])}
+        self._norms = {host: norm for norm, host in hosts.items() if "mean" in norm.parts}
+        self._hosts = {norm: host for host, norm in self._norms.items()}
+        self._present = {self._family(s, name) for s, _ in pairs for name in s.parts}
+        self._spare: dict[Shape, list[Unit]] = defaultdict(list)
+        for unit in (u for group in groups if not group.is_pair for u in group.sources):
+            self._spare[unit.shape] += [unit] * (unit.kind == "vector")
+
+    def _family(self, source: Unit, name: str) -> tuple[object, ...]:
+        """Layers of one family have a part, or lack it, for the same reason."""
+        return source.form[0], name, source.purpose == "key", self._is_before_norm(source)
+
+    def _is_before_norm(self, source: Unit) -> bool:
+        return source in self._norms or self._partners[source] in self._norms
+
+    def missing(self, source: Unit, target: Unit, name: str) -> Answer:
+        """Answer for a part that the source lacks, in neutral form.
+
+        Leaving it out is a custom only for a batch norm's scale, a bias before a batch norm and an
+        attention's key bias. Any other may have been lost, so its neutral value is only offered.
+        """
+        if name not in _NEUTRAL or len(target.parts[name].items) > 1:
+            return None
+        part = target.parts[name]
+        shape = target.shape if target.kind == "norm" else (target.outputs,)
+        info = replace(part.items[0].stored, shape=shape)  # type: ignore[type-var]
+        why = f"the source's layer has no {name}"
+        recipe = Recipe(
+            (), why, lambda get: values.full(info, 0 if get.of_slots else _NEUTRAL[name])
+        )
+        if name == "bias":
+            is_usual = target.purpose == "key" or self._is_before_norm(source)
+        else:
+            is_usual = "mean" in source.parts or (name == "gamma" and source.says_norm)
+        is_usual &= self._family(source, name) not in self._present and not self._spare[shape]
+        return recipe if is_usual else Doubt(why, (recipe, KEPT))
+
+    def moved_biases(
+        self, targets: Sequence[Unit], found: Mapping[Item, Answer]
+    ) -> Iterator[tuple[Item, Recipe]]:
+        """Give a head the one bias of its width that the source keeps outside any layer."""
+        heads = [u for u in targets if u.kind == "dense" and len(u.parts["bias"].items) == 1]
+        widths = Counter(unit.outputs for unit in heads)
+        for unit in (each for each in heads if widths[each.outputs] == 1):
+            (item,), spare = unit.parts["bias"].items, self._spare[unit.outputs,]
+            if len(spare) == 1 and spare[0].tag == "beta" and not isinstance(found[item], Recipe):
+                yield item, Recipe((*spare[0].items,), "the only bias left on either side")
+
+    def folded(self, found: Mapping[Item, Answer]) -> tuple[dict[Item, Answer], set[Item]]:
+        """Take each bias that has no place off the running mean of the norm that follows it.
+
+        Returns the new answers for the means, and the biases that they account for.
+        """
+        result: dict[Item, Answer] = {}
+        biases, unsure = set[Item](), dict[int, str]()
+        for group in (g for g in self._groups if any("bias" not in u.parts for u in g.targets)):
+            for unit in (u for u in group.sources if "bias" in u.parts and u.kind in _AFFINE):
+                norm = self._norm_after(unit) if group.is_pair else None
+                if norm is None:
+                    unsure[unit.outputs] = unit.key
+                    continue
+                (mean,), bias = norm.parts["mean"].items, unit.parts["bias"]
+                if len(layers.shape_of(mean)) == 1 and mean in found:
+                    less = Recipe((*bias.items,), "less the bias before it", bias.read)
+                    result[mean] = answers.combined([found[mean], less], _subtracted)
+                    biases.update(bias.items)
+        for group in self._groups if unsure else ():
+            for norm in (u for u in group.targets if "mean" in u.parts and u.shape[0] in unsure):
+                (mean,), host = norm.parts["mean"].items, self._host_of(norm)
+                answer = result.get(mean) or found.get(mean)
+                if isinstance(answer, Recipe) and host not in self._partners:
+                    why = f"the bias beside {unsure[norm.shape[0]]!r} may have to be taken off it"
+                    result[mean] = Doubt(why, (answer,))
+        return result, biases
+
+    def _host_of(self, norm: Unit) -> Unit | None:
+        return self._hosts.get(norm) or self._hosts.get(self._partners.get(norm, norm))
+
+    def _norm_after(self, source: Unit) -> Unit | None:
+        """Return the template's norm that follows the layer, if neither side says otherwise."""
+        ours, theirs = self._norms.get(source), self._norms.get(self._partners[source])
+        found = {self._partners.get(ours) if ours else theirs, theirs or self._partners.get(ours)}  # type: ignore[arg-type]
+        return found.pop() if len(found) == 1 else None
+
+
+_AFFINE = ("conv", "dense")
+
+
+def _subtracted(terms: Sequence[Recipe]) -> Recipe:
+    return answers.joined(lambda found: values.combined("subtract", found), terms)
+
+
+def leftovers(
+    pairs: Sequence[tuple[Unit, Unit]], labels: Mapping[Item, str], spare: Set[Item]
+) -> Iterator[tuple[Unit, str]]:
+    """Give each paired target whose source's layer holds a `spare` tensor, and why that matters."""
+    texts = sorted((labels[item], number) for number, item in enumerate(spare) if item in labels)
+    by_layer = defaultdict(list)
+    for source, target in pairs if texts else ():
+        by_layer[source.layer].append((source, target))
+    for layer, found in by_layer.items():
+        source = found[0][0]
+        left = [labels[item] for item in layer.tensors.values() if item in spare]
+        main = labels.get(source.items[0], source.key).replace(f"{customs.WRAPPED}.", "")
+        scope, leaf = re.split(r"(?<=[/.])(?=[^/.]*\Z)", f"/{main}")
+        if scope != "/" and source.kind != "vector" and not source.is_table:
+            start = bisect.bisect(texts, (scope[1:], -1))
+            stop = bisect.bisect(texts, (f"{scope[1:]}\U0010ffff", -1))
+            inside = (text for text, _ in texts[start : min(stop, start + 64)])
+            left += [text for text in inside if _is_of_layer(text[len(scope) - 1 :], leaf)]
+        for _, target in found if left else ():
+            why = f"its layer also holds {quoted(dict.fromkeys(left), 3)}, which has no place here"
+            yield target, f"{why}. Exclude that if it changes nothing"
+
+
+def _is_of_layer(name: str, leaf: str) -> bool:
+    """Tell whether a tensor in the scope of a layer's main tensor, `leaf`, is part of that layer."""
+    first, *rest = re.split("[/.]", name)
+    if rest:
+        return bool(re.search(customs.ADAPTERS, first))
+    return layers.is_role(leaf) or layers.is_role(name) or leaf.isdigit()
+
+
+def with_parts_of(unit: Unit, other: Unit) -> Unit:
+    """Name a lone vector's part as the norm that it is paired with does."""
+    if unit.kind != "vector" or other.kind == "vector":
+        return unit
+    name = unit.tag or "gamma" * unit.says_norm
+    return replace(unit, parts={name: unit.parts["value"]})

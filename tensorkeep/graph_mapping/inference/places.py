@@ -1,0 +1,161 @@
+"""Say what each layer is for and where it stands in a forward pass, going by the field's customs."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+
+from tensorkeep.graph_mapping import customs
+from tensorkeep.graph_mapping.inference import words
+from tensorkeep.graph_mapping.inference.layers import Layer, shape_of
+from tensorkeep.graph_mapping.inference.words import Label, Token
+from tensorkeep.regions import Shape
+
+_CHANNELS = ("path", "name")
+
+
+def placed(layers: Sequence[Layer]) -> list[Layer]:
+    """Return the layers with their purposes, and with a label for their "custom" order."""
+    feed_forward = dict(_feed_forward(layers))
+    orders = [_custom_order(layers, channel) for channel in _CHANNELS]
+    order = max(orders, key=lambda found: found[0])[1]
+    return [
+        replace(
+            layer,
+            purpose=feed_forward.get(layer) or _purpose(layer),
+            labels=layer.labels | ({"custom": order[layer]} if layer in order else {}),
+        )
+        for layer in layers
+    ]
+
+
+def _main_shape(layer: Layer) -> Shape:
+    """Return the shape of the layer's largest tensor, without leading sides of 1."""
+    shape = max(map(shape_of, layer.tensors.values()), key=len)
+    while len(shape) > 1 and shape[0] == 1 and "kernel" not in layer.tensors:
+        shape = shape[1:]
+    return shape
+
+
+@lru_cache(maxsize=1 << 12)
+def _by_ending(phrase: str, rank: int, is_lone: bool, is_batch_norm: bool) -> str:
+    in_block = bool(re.search("[0-9]", phrase))
+    rows = {
+        **(customs.TABLES if rank == 2 and is_lone else {}),
+        **(customs.HEADS if rank == 2 and not in_block else {}),
+        **(customs.BRANCHES if in_block and (rank > 2 or is_batch_norm) else {}),
+        **(customs.NORMS if rank == 1 else {}),
+    }
+    found = (name for name, row in rows.items() if re.search(rf"(\A| )({row})\Z", phrase))
+    purpose = next(found, "")
+    is_table = rank == 2 and is_lone and re.search(r"embedding( [0-9]+)?\Z", phrase)
+    return purpose or ("table" if is_table else "")
+
+
+def _purpose(layer: Layer) -> str:
+    if len(layer.path) > 1 and re.fullmatch(customs.PROJECTION_SHORTCUT, layer.path[-1]):
+        return "shortcut" if re.search("[0-9]", layer.path[-2]) else ""
+    facts = len(_main_shape(layer)), len(layer.tensors) == 1, "mean" in layer.tensors
+    phrases = (words.phrase(layer.labels[c]) for c in _CHANNELS if c in layer.labels)
+    found = {_by_ending(re.sub("[0-9]{2,}", "9", phrase), *facts) for phrase in phrases} - {""}
+    found = found - {"table"} or found
+    return found.pop() if len(found) == 1 else ""
+
+
+def _feed_forward(layers: Sequence[Layer]) -> Iterator[tuple[Layer, str]]:
+    """Find the gate, up and down projections among the matrices of each scope."""
+    scopes: dict[object, dict[str, Layer]] = defaultdict(dict)
+    for layer in (each for each in layers if len(_main_shape(each)) == 2 and each.path):
+        scope, own = words.label_of(layer.path[:-1]), words.label_of(layer.path[-1:])
+        if any(token.numbers or token.word in ("mlp", "expert") for token in scope + own[:-1]):
+            # In a flat name, such as block_3_gate, the block is part of the layer's own name.
+            cut = max((n + 1 for n, token in enumerate(own[:-1]) if token.numbers), default=0)
+            cut *= not scope
+            name = words.phrase(
+                tuple(t._replace(word=t.word * (t.word != "mlp")) for t in own[cut:])
+            )
+            scopes[scope + own[:cut]][name] = layer
+    for found in scopes.values():
+        for names in _habits(tuple(found)):
+            *widening, narrowing = (_main_shape(found[name]) for name in names)
+            if len(set(widening)) == 1 and (len(names) == 2 or narrowing[::-1] == widening[0]):
+                purposes = ("gate", "up", "down")[-len(names) :]
+                yield from zip((found[name] for name in names), purposes, strict=True)
+                break
+
+
+@lru_cache(maxsize=1 << 10)
+def _habits(names: tuple[str, ...]) -> list[list[str]]:
+    """Return the names that each habit would take. One with no gate must explain every name."""
+    others = [name for name in names if "attention" not in name]
+    result = []
+    for row in customs.FEED_FORWARD:
+        found = [[n for n in names if re.fullmatch(each, n)] for each in row if each is not None]
+        if all(len(each) == 1 for each in found) and (len(found) == 3 or len(others) == 2):
+            result.append([name for (name,) in found])
+    return result
+
+
+def _custom_order(layers: Sequence[Layer], channel: str) -> tuple[int, dict[Layer, Label]]:
+    """Put a number before each word at which names part, if custom says where that word stands.
+
+    Returns how many numbers were put in, and the labels.
+    """
+    labels = {layer: layer.labels[channel] for layer in layers if channel in layer.labels}
+    result, count = dict.fromkeys(labels, Label()), 0
+    pending = [(list(labels), 0)]
+    while pending:
+        group, depth = pending.pop()
+        branches: dict[str, list[Layer]] = defaultdict(list)
+        for layer in (each for each in group if len(labels[each]) > depth):
+            branches[labels[layer][depth].word].append(layer)
+        stacks = {w for w, found in branches.items() if _is_stack(found, labels, depth)}
+        for word, found in branches.items():
+            children = defaultdict(list)
+            for layer in found:
+                rest, place, is_whole = labels[layer][depth:], None, False
+                phrase = re.sub("[0-9]{2,}", "9", words.phrase(rest)) if len(branches) > 1 else ""
+                # Keras calls its first norm `layer_normalization`, wherever it stands.
+                is_named = (
+                    phrase != "norm" or channel in layer.chosen or layer.spelling == ".weight"
+                )
+                if phrase and is_named:
+                    is_norm = len(_main_shape(layer)) == 1
+                    place, is_whole = _place(phrase, is_norm, word in stacks, bool(stacks))
+                count += place is not None
+                result[layer] += () if place is None else (Token("", (place,)),)
+                if not is_whole:
+                    result[layer] += rest[:1]
+                    children[rest[0].numbers].append(layer)
+            pending += ((each, depth + 1) for each in children.values())
+    return count, result if count else {}
+
+
+def _is_stack(layers: Sequence[Layer], labels: Mapping[Layer, Label], depth: int) -> bool:
+    """Tell whether these layers lie in numbered blocks, as those under `layers` or `layer1` do."""
+    return len(layers) > 1 and any(
+        token.numbers for layer in layers for token in labels[layer][depth:-1]
+    )
+
+
+@lru_cache(maxsize=1 << 12)
+def _place(phrase: str, is_norm: bool, is_stack: bool, has_stack: bool) -> tuple[int | None, bool]:
+    """Return where custom puts a layer, and whether that accounts for the whole phrase."""
+    if is_norm and "norm" in phrase.split():
+        bare = " ".join(word for word in phrase.split() if word != "norm")
+        if not bare:
+            return customs.BARE_NORM_PLACES[has_stack], True
+        for row, place in customs.NORM_PLACES.items():
+            if re.fullmatch(row, bare):
+                return place, True
+        if not is_stack and not re.search("[0-9]", phrase) and not has_stack:
+            return None, False
+    if has_stack and not is_stack and re.fullmatch(customs.STEM, phrase):
+        return min(customs.PLACES.values()), False
+    for row, place in customs.PLACES.items():
+        if re.match(rf"({row})\b", phrase):
+            return place, False
+    return customs.STACK if is_stack else None, False

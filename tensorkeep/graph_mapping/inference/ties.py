@@ -1,0 +1,68 @@
+"""Leave out the further names of a tied weight, where the other side has no use for them."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from tensorkeep.graph_mapping.inference import layers
+from tensorkeep.graph_mapping.inference.evidence import Evidence
+from tensorkeep.graph_mapping.inference.parts import Unit
+from tensorkeep.graph_mapping.table import Item
+from tensorkeep.lazy import np
+
+_MAX_COPIES = 8
+
+
+def copies(units: Sequence[Unit], others: Sequence[Unit], evidence: Evidence) -> list[list[Item]]:
+    """Find tables that are stored several times over, where the other side has fewer of them.
+
+    Keras 2 stores a shared variable under each layer that uses it, and marks none as a copy.
+    """
+    tables = defaultdict(list)
+    for unit in (each for each in units if each.is_table and len(each.items) == 1):
+        tables[unit.form].append(unit.items[0])
+    wanted = Counter(unit.form for unit in others if unit.is_table)
+    found = []
+    for form, items in tables.items():
+        is_stored = evidence.read and not any(map(layers.is_rearranged, items))
+        if evidence.read and is_stored and wanted[form] and 1 < len(items) <= _MAX_COPIES:
+            if len(items) > wanted[form]:
+                first, *rest = (evidence.read(layers.first_key(item)) for item in items)
+                is_blank = first.size and first.min() == first.max()
+                if not is_blank and all(np.array_equal(first, each) for each in rest):
+                    found.append(items)
+    return found
+
+
+def without_aliases(
+    units: Sequence[Unit], others: Sequence[Unit], ties: Iterable[Sequence[Item]]
+) -> list[Unit]:
+    """Keep as many names of each tied weight as the other side has layers left for."""
+    by_item = {unit.items[0]: unit for unit in units if len(unit.parts) == 1 and not unit.suffix}
+    surplus = Counter(unit.form for unit in units)
+    surplus.subtract(unit.form for unit in others)
+    purposes = {(unit.form, unit.purpose) for unit in others}
+    aliases = {item for tie in ties for item in tie[1:]}
+    changed: dict[Unit, Unit | None] = {}
+    for unit in units:  # A whole layer that is shared, bias and all.
+        if len(unit.parts) > 1 and aliases.issuperset(unit.items) and surplus[unit.form] > 0:
+            changed[unit] = None
+            surplus[unit.form] -= 1
+    for tie in ties:
+        tied = [by_item[item] for item in tie if item in by_item]
+        if len(tied) > 1 and (count := min(surplus[tied[0].form], len(tied) - 1)) > 0:
+            kept = list(itertools.islice(_by_use(tied, purposes), len(tied) - count))
+            changed |= {unit: None for unit in tied if unit not in kept}
+            surplus[tied[0].form] -= count
+            if len(kept) == 1:
+                changed[kept[0]] = replace(kept[0], traits=kept[0].traits | {"tied"})
+    return [each for unit in units if (each := changed.get(unit, unit))]
+
+
+def _by_use(tied: Sequence[Unit], wanted: set[tuple[object, str]]) -> Iterator[Unit]:
+    """Give first one name for each purpose that the other side has, and then the others."""
+    firsts = {unit.purpose: unit for unit in reversed(tied) if (unit.form, unit.purpose) in wanted}
+    yield from sorted(tied, key=lambda unit: unit not in firsts.values())

@@ -1,0 +1,76 @@
+"""Sum up the keys that a mapping leaves open, a pattern at a time, with rules that settle each."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tensorkeep.graph_mapping import fills
+from tensorkeep.graph_mapping.expressions import KEEP
+from tensorkeep.graph_mapping.table import Names
+
+#: Checking a rule passes over every key, so only this many patterns get one that is checked.
+_MAX_PATTERNS = 50
+#: A number that counts blocks: `.3.`, `_3/`, or the `3` of `layer3.0`. Not that of `fc1.weight`.
+_COUNT = re.compile(r"(?<![a-zA-Z0-9])[0-9]+(?=.*[/.])|[0-9]+(?=[/.][0-9]+[/.])")
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    """Open keys that differ only in their blocks' numbers, and are open for one reason."""
+
+    #: The keys as a pattern, or the key if there is one.
+    pattern: str
+    keys: tuple[str, ...]
+    #: The targets and values of `Fill` rules that would each settle them, the likeliest first.
+    rules: tuple[tuple[str, str], ...]
+
+
+def questions(
+    reasons: Mapping[str, str],
+    candidates: Mapping[str, Sequence[str]],
+    source: Names,
+    template: Names,
+) -> list[Question]:
+    """`reasons` has, for each open key, what must be equal for keys to be asked about together."""
+    groups: dict[object, list[str]] = defaultdict(list)
+    for key, reason in reasons.items():
+        groups[_COUNT.sub("*", key).replace("_*", ""), reason].append(key)
+    result = []
+    for number, keys in enumerate(groups.values()):
+        choices = [candidates.get(key, (KEEP,)) for key in keys]
+        pattern, rules = _starred(keys) or keys[0], []
+        for values in itertools.zip_longest(*choices, fillvalue=""):
+            value = _starred(values) if len(keys) > 1 and number < _MAX_PATTERNS else None
+            wanted = dict(zip(keys, values, strict=True))
+            if value and _gives(pattern, value, wanted, source, template):
+                rules.append((pattern, value))
+            elif values[0]:
+                rules.append((keys[0], values[0]))
+        result.append(Question(pattern, tuple(keys), tuple(rules)))
+    return result
+
+
+def _starred(texts: Sequence[str]) -> str | None:
+    """Return the texts with a star for each number in which they differ, if that is all."""
+    # Keras leaves the number off the first of a series: dense, dense_1.
+    for numbers in (r"([0-9]+)", r"(_[0-9]+(?=/)|(?<![0-9])(?=/))|([0-9]+)"):
+        rows = [[piece or "" for piece in re.split(numbers, text)] for text in texts]
+        if len(set(map(len, rows))) == 1:
+            columns = [set(column) for column in zip(*rows, strict=True)]
+            if all(len(c) == 1 or all(re.fullmatch("_?[0-9]*", x) for x in c) for c in columns):
+                return "".join("*" if len(column) > 1 else min(column) for column in columns)
+    return None
+
+
+def _gives(
+    target: str, value: str, wanted: Mapping[str, str], source: Names, template: Names
+) -> bool:
+    try:
+        found = fills.expanded(target, value, source, template)
+    except ValueError:
+        return False
+    return {item.key: text for item, text in found.items()} == wanted
