@@ -1,7 +1,7 @@
 """Score the mapper on a built zoo: python benchmarks/zoo/score.py FOLDER [-v] [PART OF A NAME]...
 
 It needs no framework. A torch model is tried both as .pt and as safetensors, so a pair makes up to
-four conversions. Each is also finished with the rules that its refusal offers, chosen by the answer.
+four conversions. Each is then finished with rules that its refusal offers, chosen by the answer.
 """
 
 import itertools

@@ -161,7 +161,7 @@ NORM_PLACES = {
 BARE_NORM_PLACES = (17, 60)
 #: Other layers and scopes, by how their phrase begins.
 PLACES = {
-    r"(conv )?stem|(token |position |patch )?embedding|patch|first": 5,
+    r"(conv )?stem|(token |position |patch )?embedding(?! output)|first": 5,
     r"attention": 15,
     r"encoder": 22,
     r"decoder": 28,

@@ -20,9 +20,9 @@ _COUNT = re.compile(r"(?<![a-zA-Z0-9])[0-9]+(?=.*[/.])|[0-9]+(?=[/.][0-9]+[/.])"
 
 @dataclass(frozen=True, slots=True)
 class Question:
-    """Open keys that differ only in their blocks' numbers, and are open for one reason."""
+    """The open keys of layers that differ only in their blocks' numbers, and share a reason."""
 
-    #: The keys as a pattern, or the key if there is one.
+    #: The main keys of those layers as a pattern, or the key if there is one.
     pattern: str
     keys: tuple[str, ...]
     #: The targets and values of `Fill` rules that would each settle them, the likeliest first.
@@ -31,14 +31,22 @@ class Question:
 
 def questions(
     reasons: Mapping[str, str],
+    followers: Mapping[str, str],
     candidates: Mapping[str, Sequence[str]],
     source: Names,
     template: Names,
 ) -> list[Question]:
-    """`reasons` has, for each open key, what must be equal for keys to be asked about together."""
+    """Group the open keys, which are asked about together only if their `reasons` are equal.
+
+    `followers` maps a bias or the like to its layer's main key, whose rule settles it too.
+    """
     groups: dict[object, list[str]] = defaultdict(list)
+    following = defaultdict(list)
     for key, reason in reasons.items():
-        groups[_COUNT.sub("*", key).replace("_*", ""), reason].append(key)
+        if key in followers:
+            following[followers[key]].append(key)
+        else:
+            groups[_COUNT.sub("*", key).replace("_*", ""), reason].append(key)
     result = []
     for number, keys in enumerate(groups.values()):
         choices = [candidates.get(key, (KEEP,)) for key in keys]
@@ -50,7 +58,8 @@ def questions(
                 rules.append((pattern, value))
             elif values[0]:
                 rules.append((keys[0], values[0]))
-        result.append(Question(pattern, tuple(keys), tuple(rules)))
+        every = (each for key in keys for each in (key, *following[key]))
+        result.append(Question(pattern, tuple(every), tuple(rules)))
     return result
 
 

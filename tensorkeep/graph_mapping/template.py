@@ -152,6 +152,7 @@ class _Mapper:
             )
 
         self._take_equal({item: sure(item) for item in items})
+        pins = set(self._recipes)
         self._weights = found = self._inferred(items)
         # If equal keys hold some kernels the other way round, the square ones are in question too.
         is_turned = any(self._is_turned(item, found) for item in items)
@@ -174,6 +175,9 @@ class _Mapper:
         self._follow_topics()
         self._fill_leftovers(items, numbering)
         for tie in found.ties:
+            for item in (each for each in tie if each in self._recipes and not self._infer):
+                if not self._is_exact(item, self._recipes[item]) and pins.intersection(tie):
+                    del self._recipes[item]
             first = next((i for i in tie if i in self._recipes), None)
             if first is not None:
                 tied = replace(self._recipes[first], reason=f"tied to {first.key!r}")
@@ -223,6 +227,11 @@ class _Mapper:
                 texts = [self._offered(item, each) for each in doubt.candidates]
                 if (text := self._offered(item, self._recipes[item])) in texts:
                     picks[doubt.topic][texts.index(text)] = item
+        for main, *others in self._weights.layers:
+            if main in self._ruled and self._offered(main, self._recipes[main]) == KEEP:
+                for item in (each for each in others if each not in self._recipes):
+                    self._recipes[item] = Recipe((), f"as the rule for {main.key!r} has it")
+                    self._doubts.pop(item, None)
         for item, doubt in list(self._doubts.items()):
             for number, ruled in picks[doubt.topic].items() if len(picks[doubt.topic]) == 1 else ():
                 reason = f"as the rule for {ruled.key!r} has it"
@@ -445,9 +454,15 @@ class _Mapper:
                 self._leave_open(item, doubt, unused, result)
                 reasons[item.key] = re.sub("[0-9]+", "", doubt.why) if doubt else ""
         names = self._source.table.names, self._template.table.names
+        followers = {
+            item.key: main.key
+            for main, *others in self._weights.layers
+            for item in others
+            if item is not main and reasons.get(item.key, 0) == reasons.get(main.key)
+        }
         settled = {key: () for key, each in result.open.items() if each.kind in ("shape", "dtype")}
         result.questions = (
-            questions(reasons, result.candidates | settled, *names) if reasons else []
+            questions(reasons, followers, result.candidates | settled, *names) if reasons else []
         )
         for item in self._template.table.items:
             if (recipe := filled.get(item)) is None:

@@ -121,7 +121,7 @@ def _in_blocks(value: Value, heads: int, groups: int, axis: int) -> Callable[[],
 
 
 def qkv_in_blocks(value: Value, heads: int, groups: int | None = None, axis: int = 0) -> Value:
-    """From each group's queries, key and value in turn, to all the queries, keys and then values."""
+    """From each group's queries, key and value in turn, to all the queries, keys and values."""
     groups = heads if groups is None else groups
     order = _in_blocks(value, heads, groups, axis)
     return _rows("qkv_in_blocks", value, axis, order, heads=heads, groups=groups)

@@ -143,6 +143,8 @@ def _asked(question: Question, reasons: Mapping[str, str]) -> str:
     first = reasons[question.keys[0]]
     if len(question.keys) == 1:
         return first
+    if "*" not in question.pattern:
+        return f"{first}. The same goes for {quoted(question.keys[1:], 3)}"
     return f"{question.pattern} ({len(question.keys):,} keys). For example, {first}"
 
 
@@ -151,7 +153,7 @@ def _inline(key: str, value: str) -> str:
 
 
 def _settings(reader: Reader) -> dict[str, Mapping[str, Any]]:
-    """Read the JSON files of settings in a checkpoint's folder. One that is not JSON says nothing."""
+    """Read the files of settings in a checkpoint's folder. One that is not JSON says nothing."""
     found: dict[str, Mapping[str, Any]] = {}
     if (storage := reader.storage) is None:
         return found

@@ -85,7 +85,7 @@ def test_a_shared_name_at_another_place_is_a_false_friend(framework):
     layers = squares("proj", "hidden")
     source = written(layers, "keras2", "own")
     layers[0].name, layers[1].name = "stem", "proj"
-    assert bool(outcome(source, written(layers, framework, "own")).open) == (framework != "torch")
+    assert not outcome(source, written(layers, framework, "own")).matches
 
 
 def test_numbers_against_the_stored_order_leave_it_open():

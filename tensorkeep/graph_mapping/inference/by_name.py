@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 
-from tensorkeep.graph_mapping.inference import by_order, words
+from tensorkeep.graph_mapping.inference import orders, words
 from tensorkeep.graph_mapping.inference.groups import Group, Marks, merged, progress, split, without
 from tensorkeep.graph_mapping.inference.parts import Unit
 
@@ -78,7 +78,7 @@ def by_words(group: Group, background: Set[str]) -> list[Group] | None:
         is_complete = len(found) > 1 and not (rest.sources and rest.targets)
         # Names may permute the layers that they name, but a lone name may also be a false friend.
         is_all_named = not rest.targets or not odd[rest] or not group.is_balanced
-        agrees = None if is_all_named and not any(odd.values()) else by_order.agrees(group, rest)
+        agrees = None if is_all_named and not any(odd.values()) else orders.agrees(group, rest)
         found = [
             part
             for part in found
@@ -93,7 +93,7 @@ def by_words(group: Group, background: Set[str]) -> list[Group] | None:
 
 def _words_of(group: Group, background: Set[str]) -> dict[Unit, frozenset[str]]:
     """Where custom gives every norm its place, the words that did so have had their say."""
-    is_placed = all(u.form[0] == "norm" and by_order.is_placed(u) for u in group.units)
+    is_placed = all(u.form[0] == "norm" and u.layer.is_placed for u in group.units)
     return {
         unit: (words.telling_words([unit.labels["custom"]]) if is_placed else unit.words).union(
             ["embedding"] * unit.is_table
@@ -111,7 +111,8 @@ def _unexplained(
         return frozenset()
     ours, theirs = ([said[unit] for unit in side] for side in part.sides)
     left = frozenset.intersection(*ours) - common[0] - frozenset().union(*theirs)
-    return left | (frozenset.intersection(*theirs) - common[1] - frozenset().union(*ours))
+    right = frozenset.intersection(*theirs) - common[1] - frozenset().union(*ours)
+    return (left | right) - words.VAGUE
 
 
 def background_of(sources: Sequence[Unit], targets: Sequence[Unit]) -> set[str]:
@@ -131,7 +132,7 @@ def without_crossed(parts: list[Group], whole: Group) -> list[Group]:
     shared, result, crossed = ours & theirs, list[Group](), list[Group]()
     for part in parts:
         is_crossed = False
-        if part.is_pair and not all(map(by_order.is_placed, part.units)):
+        if part.is_pair and not all(unit.layer.is_placed for unit in part.units):
             left, right = (unit.words & shared for unit in part.units)
             is_crossed = bool(left - right and right - left)
         (crossed if is_crossed else result).append(part)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
-from tensorkeep.graph_mapping.inference import by_order, words
+from tensorkeep.graph_mapping.inference import orders, words
 from tensorkeep.graph_mapping.inference.groups import Group, Splitter, progress, split
 from tensorkeep.graph_mapping.inference.parts import Unit
 from tensorkeep.graph_mapping.inference.words import Label
@@ -14,6 +14,7 @@ from tensorkeep.graph_mapping.inference.words import Label
 _NAMES = ("path", "name")
 #: More settled siblings than this add time and no certainty.
 _MAX_SIBLINGS = 4
+_LEAST_EXAMPLES = 2
 
 
 class Scopes:
@@ -43,14 +44,19 @@ class Scopes:
     def of(self, unit: Unit) -> Iterator[int]:
         return itertools.chain(*self.around[unit].values())
 
+    def settled(self, groups: Sequence[Group]) -> dict[int, list[int]]:
+        """Return for each scope the numbers of the pairs among `groups` that have a unit in it."""
+        found: dict[int, list[int]] = defaultdict(list)
+        for number, pair in enumerate(groups):
+            for unit in pair.units if pair.is_pair else ():
+                for scope in self.of(unit):
+                    found[scope].append(number)
+        return found
+
 
 def by_scope(groups: Sequence[Group], scopes: Scopes) -> Splitter:
     """Two scopes correspond if they hold the same settled pairs, and as many of a group's units."""
-    settled: dict[int, list[int]] = defaultdict(list)
-    for number, pair in enumerate(groups):
-        for unit in pair.units if pair.is_pair else ():
-            for scope in scopes.of(unit):
-                settled[scope].append(number)
+    settled = scopes.settled(groups)
     ids: dict[tuple[int, ...], int] = {}
     contents = {scope: ids.setdefault(tuple(found), len(ids)) for scope, found in settled.items()}
 
@@ -78,7 +84,7 @@ class ByAnalogy:
     two partners' names differ, or by how far apart they stand.
     """
 
-    def __init__(self, groups: Sequence[Group], scopes: Scopes, ranks: by_order.Ranks) -> None:
+    def __init__(self, groups: Sequence[Group], scopes: Scopes, ranks: orders.Ranks) -> None:
         self._scopes, self._ranks = scopes, ranks
         pairs = [group.units for group in groups if group.is_pair]
         self._partners = {a: b for pair in pairs for a, b in (pair, pair[::-1])}
@@ -90,7 +96,6 @@ class ByAnalogy:
                 self._blocks[kind].setdefault(scope, {})[name] = unit
                 self._names[kind].add(name)
         self._relations: dict[Hashable, list[tuple[str, Hashable]]] = {}
-        self._at: dict[tuple[int, str], dict[tuple[int, int], list[Unit]]] = {}
 
     def _places(self, unit: Unit) -> Iterator[tuple[Hashable, int, Label]]:
         """Give the kind of each scope around the unit, innermost first, and its name in that."""
@@ -112,13 +117,13 @@ class ByAnalogy:
         }
         return progress(*split(group, marks, "the same layer in other blocks"))
 
-    def _proposed(self, unit: Unit, side: int) -> Iterator[Unit]:
+    def _proposed(self, unit: Unit, side: int) -> Iterator[Unit | None]:
         """Give the units of `side` that the innermost block with an example points to."""
         for kind, scope, name in self._places(unit):
             if name in self._names.get(kind, ()) and (siblings := self._blocks[kind].get(scope)):
                 for other, sibling in itertools.islice(siblings.items(), _MAX_SIBLINGS):
                     for channel, relation in self._learned(kind, name, other, side):
-                        yield from self._follow(self._partners[sibling], channel, relation, side)
+                        yield self._follow(self._partners[sibling], channel, relation, side)
                 return
 
     def _learned(
@@ -135,86 +140,60 @@ class ByAnalogy:
         return self._relations[kind, name, other]
 
     def _related(self, unit: Unit, anchor: Unit, side: int) -> Iterator[tuple[str, Hashable]]:
-        for channel in by_order.channels_of([unit, anchor]):
+        for channel in orders.channels_of([unit, anchor]):
             labels = unit.labels[channel], anchor.labels[channel]
             start = words.shared_length(labels)
             if channel in _NAMES and any(token.numbers for token in labels[0][:start]):
                 yield channel, (labels[0][start:], labels[1][start:])
-                continue
-            ranks = self._ranks.of(side, channel)
-            if unit in ranks and anchor in ranks and ranks[unit][0] == ranks[anchor][0]:
-                yield channel, ranks[unit][1] - ranks[anchor][1]
+            elif (distance := self._ranks.distance(side, channel, anchor, unit)) is not None:
+                yield channel, distance
 
-    def _follow(self, anchor: Unit, channel: str, relation: Hashable, side: int) -> list[Unit]:
-        if isinstance(relation, tuple):
-            wanted, own = relation
-            label = anchor.labels.get(channel, ())
-            start = len(label) - len(own)
-            found = self._scopes.by_label.get((side, channel, label[:start] + wanted))
-            return [found] if found and label[start:] == own else []
-        ranks = self._ranks.of(side, channel)
-        if (side, channel) not in self._at:
-            self._at[side, channel] = defaultdict(list)
-            for unit, place in ranks.items():
-                self._at[side, channel][place].append(unit)
-        if anchor not in ranks or not isinstance(relation, int):
-            return []
-        there = self._at[side, channel][ranks[anchor][0], ranks[anchor][1] + relation]
-        return there if len(there) == 1 else []
+    def _follow(self, anchor: Unit, channel: str, relation: Hashable, side: int) -> Unit | None:
+        if isinstance(relation, int):
+            return self._ranks.after(side, channel, anchor, relation)
+        assert isinstance(relation, tuple)
+        label, (wanted, own) = anchor.labels.get(channel, ()), relation
+        start = len(label) - len(own)
+        found = self._scopes.by_label.get((side, channel, label[:start] + wanted))
+        return found if label[start:] == own else None
 
 
-def hosts_of(units: Sequence[Unit]) -> dict[Unit, Unit]:
-    """Return for each norm the layer whose output it takes, where each such layer has one norm."""
-    widths: dict[int, tuple[list[Unit], list[Unit]]] = defaultdict(lambda: ([], []))
-    for unit in units:
-        if unit.kind == "norm" and len(unit.shape) == 1:
-            widths[unit.shape[0]][0].append(unit)
-        elif unit.kind == "conv" or (unit.form[0] == "linear" and not unit.is_table):
-            widths[unit.outputs][1].append(unit)
-    result = {}
-    for norms, layers in widths.values():
-        convolutions = [unit for unit in layers if unit.kind == "conv"]
-        has_means = all("mean" in norm.parts for norm in norms)
-        for hosts in (convolutions, layers) if has_means else (convolutions,):
-            if found := _in_each_scope(norms, hosts) or _nth_to_nth(norms, hosts):
-                result.update(found)
-                break
-    return result
+def by_succession(groups: Sequence[Group], ranks: orders.Ranks) -> Splitter:
+    """Layers numbered 1, 2, 3 within a block were created one after the other, if all others were.
 
-
-def _in_each_scope(norms: Sequence[Unit], layers: Sequence[Unit]) -> dict[Unit, Unit]:
-    scopes: dict[tuple[str, ...], tuple[list[Unit], list[Unit]]] = defaultdict(lambda: ([], []))
-    for side, units in enumerate((norms, layers)):
-        for unit in units:
-            scopes[unit.layer.path[:-1]][side].append(unit)
-    found = [_nth_to_nth(*each) for each in scopes.values()]
-    return {norm: host for each in found for norm, host in each.items()} if all(found) else {}
-
-
-def _nth_to_nth(norms: Sequence[Unit], layers: Sequence[Unit]) -> dict[Unit, Unit]:
-    if len(norms) != len(layers):
-        return {}
-    for channel in by_order.channels_of([*norms, *layers]):
-        runs = by_order.ordered(norms, channel), by_order.ordered(layers, channel)
-        if len(runs[0]) == len(runs[1]) == len(norms):
-            found = {norm: layer for (norm,), (layer,) in zip(*runs, strict=True)}
-            is_before = any(n.labels[channel] < x.labels[channel] for n, x in found.items())
-            return {} if channel == "stored" and is_before else found
-    return {}
-
-
-def host_groups(groups: Sequence[Group], hosts: Mapping[Unit, Unit]) -> dict[Unit, Group]:
-    """Return for each norm with a host the group that its host is in."""
-    holders = {unit: group for group in groups for unit in group.units}
-    return {norm: holders[host] for norm, host in hosts.items() if host in holders}
-
-
-def by_host(held: Mapping[Unit, Group]) -> Splitter:
-    """A norm goes where its convolution goes, which a shortcut can put elsewhere in the order."""
+    That settles the branches of a block whose other side only counts its layers as they are made.
+    """
+    pairs = [group.units for group in groups if group.is_pair]
+    partners = {a: b for pair in pairs for a, b in (pair, pair[::-1])}
+    proposed: dict[Unit, Unit | None] = {}
+    for side in (0, 1):
+        steps = list(_successors([unit for group in groups for unit in group.sides[side]]))
+        distances = [
+            ranks.distance(1 - side, "counter", partners[first], partners[second])
+            for first, second in steps
+            if first in partners and second in partners
+        ]
+        if len(distances) >= _LEAST_EXAMPLES and set(distances) == {1}:
+            for step in steps:
+                for known, other, distance in ((*step, 1), (*step[::-1], -1)):
+                    if known in partners and other not in partners:
+                        proposed[other] = ranks.after(
+                            1 - side, "counter", partners[known], distance
+                        )
 
     def splitter(group: Group) -> list[Group] | None:
-        if not all(unit in held for unit in group.units):
-            return None
-        return progress(*split(group, held, "its convolution"))
+        marks = {unit: proposed.get(unit, unit) for unit in group.units}
+        return progress(*split(group, marks, "the layer that it follows or precedes"))
 
     return splitter
+
+
+def _successors(units: Sequence[Unit]) -> Iterator[tuple[Unit, Unit]]:
+    """Give the layers in blocks whose paths differ only in that the last number is one more."""
+    series: dict[Hashable, dict[int, Unit]] = defaultdict(dict)
+    for unit in (each for each in units if each.kind == "conv"):
+        label = unit.labels.get("path", ())
+        *outer, at = [n for n, token in enumerate(label) if token.numbers] or [0]
+        if outer and len(label[at].numbers) == 1:
+            series[label[:at], label[at].word, label[at + 1 :]][label[at].numbers[0]] = unit
+    return ((found[n], found[n + 1]) for found in series.values() for n in found if n + 1 in found)

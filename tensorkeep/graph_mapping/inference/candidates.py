@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tensorkeep.graph_mapping.inference import by_name, by_order
+from tensorkeep.graph_mapping.inference import by_name, orders
 from tensorkeep.graph_mapping.inference.groups import Group
 from tensorkeep.graph_mapping.inference.parts import Unit
 from tensorkeep.text import natural_order
@@ -41,7 +41,7 @@ def likeliest(group: Group) -> dict[Unit, list[Unit]]:
 
 
 def _in_order(units: Sequence[Unit]) -> list[Unit]:
-    return by_order.total_order(units) or sorted(units, key=lambda unit: natural_order(unit.key))
+    return orders.total_order(units) or sorted(units, key=lambda unit: natural_order(unit.key))
 
 
 def _numbers(unit: Unit) -> tuple[int, ...]:

@@ -18,10 +18,8 @@ def warnings(pairs: Sequence[Group], source: Evidence, template: Evidence) -> It
         thin.sort(key=lambda keys: natural_order(keys[1]))
         named = ", ".join(f"{ours!r} to {theirs!r}" for ours, theirs in thin[:_MAX_PAIRS_NAMED])
         more = f" and {len(thin) - _MAX_PAIRS_NAMED:,} more" * (len(thin) > _MAX_PAIRS_NAMED)
-        yield (
-            f"Little but their order pairs {named}{more}. Check that both models list these "
-            "layers alike."
-        )
+        grounds = "order" if any(pair.is_thin and pair.reasons for pair in pairs) else "shape"
+        yield f"Little but their {grounds} pairs {named}{more}. Check that these are the same."
     kinds = {pair.targets[0].kind for pair in pairs}
     traits = {trait for pair in pairs for trait in pair.sources[0].traits ^ pair.targets[0].traits}
     spellings = [{pair.units[side].layer.spelling for pair in pairs} for side in (0, 1)]

@@ -66,8 +66,8 @@ def side_by_side(
         spans = itertools.pairwise(itertools.accumulate(widths, initial=0))
         for name, (start, stop) in zip(names, spans, strict=True):
             part = Part.of(kernel, *turn, cut=(int(not outputs_first), start, stop))
-            own = layer.tensors.get(f"{name} bias")
-            share = Part.of(bias, cut=(0, start, stop)) if bias else own and Part.of(own)
+            own = bias or layer.tensors.get(f"{name} bias")
+            share = Part.of(own, cut=(0, start, stop) if bias else None) if own else None
             unit = linear(layer, part, (inputs, stop - start), share, name * (name in QKV))
             units.append(_member(unit, name, outputs_first))
         yield units

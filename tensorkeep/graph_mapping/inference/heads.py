@@ -73,7 +73,7 @@ def rearranged(
         elif answer and size and all(each.is_sure for each in involved):
             yield item, replace(at(size, answer), reason=f"{answer.reason}, {note}")
         elif answer:
-            sizes.sort(key=lambda each: each != size)  # noqa: B023
+            sizes.sort(key=lambda each: each != size)
             hint = "Nothing shows how the other's lie" if size else note
             why = f"{involved[0].why}. {hint}"
             candidates = (*(at(each, answer) for each in sizes), answer)

@@ -47,6 +47,8 @@ class Layer:
     chosen: dict[str, tuple[object, ...]] = field(default_factory=dict)
     #: What it is for, where its name follows a custom: "gate", "shortcut", "position table".
     purpose: str = ""
+    #: Whether custom accounts for all of its name within its block, as for `post_attention_norm`.
+    is_placed: bool = False
 
 
 def shape_of(item: Item) -> Shape:

@@ -8,21 +8,24 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
-from tensorkeep.graph_mapping.inference import by_name, by_neighbours, by_order
+from tensorkeep.graph_mapping.inference import by_name, by_neighbours, hosts
+from tensorkeep.graph_mapping.inference.audit import Audit
+from tensorkeep.graph_mapping.inference.by_neighbours import Scopes
+from tensorkeep.graph_mapping.inference.by_order import ByOrder
 from tensorkeep.graph_mapping.inference.groups import Group, Splitter, merged
+from tensorkeep.graph_mapping.inference.orders import Ranks
 from tensorkeep.graph_mapping.inference.parts import Unit
 
-#: The reasons for a pair that no doubt about the two models can shake.
-_PROOFS = frozenset({"rule", "key", "name"})
+Splitters = Sequence[Splitter]
 
 
 def match(
     sources: Sequence[Unit],
     targets: Sequence[Unit],
     given: Sequence[Group],
-    hosts: Mapping[Unit, Unit],
+    hosted: Mapping[Unit, Unit],
 ) -> list[Group]:
     """Return groups that hold every unit once, with the pairs `given` among them."""
     everything = merged([Group(tuple(sources), tuple(targets)), *given], "")
@@ -34,9 +37,10 @@ def match(
         partial(by_name.by_words, background=background),
     )
     groups = [*_checked(given), *_refined(_by_form(sources, targets), own)]
+    scopes = cache(partial(Scopes, *everything.sides))
     if any(group.is_open for group in groups):
-        groups = _with_context(groups, everything, hosts, own)
-    return _audited(groups, background)
+        groups = _with_context(groups, scopes(), Ranks(*everything.sides), hosted, own)
+    return Audit(groups, scopes, background).groups()
 
 
 def _by_form(sources: Sequence[Unit], targets: Sequence[Unit]) -> list[Group]:
@@ -56,7 +60,7 @@ def _checked(given: Sequence[Group]) -> Iterator[Group]:
         yield from by_name.without_crossed(pairs, merged(pairs, "")) if "key" in reasons else pairs
 
 
-def _refined(groups: Iterable[Group], splitters: Sequence[Splitter]) -> list[Group]:
+def _refined(groups: Iterable[Group], splitters: Splitters) -> list[Group]:
     done, pending = [], list(groups)
     while pending:
         group = pending.pop()
@@ -69,25 +73,19 @@ def _refined(groups: Iterable[Group], splitters: Sequence[Splitter]) -> list[Gro
 
 
 def _with_context(
-    groups: list[Group], everything: Group, hosts: Mapping[Unit, Unit], own: Sequence[Splitter]
+    groups: list[Group], scopes: Scopes, ranks: Ranks, hosted: Mapping[Unit, Unit], own: Splitters
 ) -> list[Group]:
-    scopes, ranks = by_neighbours.Scopes(*everything.sides), by_order.Ranks(*everything.sides)
     while any(group.is_open for group in groups):
-        order, held = by_order.ByOrder(groups, ranks), by_neighbours.host_groups(groups, hosts)
-        waiting = {g for g in groups if g.is_open and _waits_for_hosts(g, held)}
-
-        def in_order(group: Group, *, norms: bool) -> list[Group] | None:
-            """Norms come last, since the layers around them mostly show where they go."""
-            is_due = group not in waiting and norms == ("norm" in str(group.units[0].form[0]))  # noqa: B023
-            parts = order(group) if is_due else None  # noqa: B023
-            return parts and by_name.without_crossed(parts, group)
-
+        order, held = ByOrder(groups, ranks), hosts.host_groups(groups, hosted)
+        waiting = {g for g in groups if g.is_open and hosts.waits_for_hosts(g, held)}
         steps: tuple[Callable[[], Splitter], ...] = (
             partial(by_neighbours.by_scope, groups, scopes),
             partial(by_neighbours.ByAnalogy, groups, scopes, ranks),
-            partial(by_neighbours.by_host, held),
-            lambda: partial(in_order, norms=False),
-            lambda: partial(in_order, norms=True),
+            partial(hosts.by_host, held),
+            # Norms come last, since the layers around them mostly show where they go.
+            partial(_in_order, order, waiting, norms=False),
+            partial(_in_order, order, waiting, norms=True),
+            partial(by_neighbours.by_succession, groups, ranks),
             lambda: partial(by_name.by_parts, is_last_resort=True),
             lambda: order.between_anchors,  # noqa: B023
         )
@@ -103,55 +101,10 @@ def _with_context(
     return groups
 
 
-def _waits_for_hosts(norms: Group, held: Mapping[Unit, Group]) -> bool:
-    found = {held.get(unit) for unit in norms.units}
-    return len(found) == 1 and None not in found
+def _in_order(order: ByOrder, waiting: set[Group], *, norms: bool) -> Splitter:
+    def splitter(group: Group) -> list[Group] | None:
+        is_due = group not in waiting and norms == group.units[0].is_norm
+        parts = order(group) if is_due else None
+        return parts and by_name.without_crossed(parts, group)
 
-
-def _audited(groups: list[Group], background: set[str]) -> list[Group]:
-    """Withdraw the pairs that rest on the two models being the same, where they are not."""
-    pairs = [group for group in groups if group.is_pair]
-    strangers = [u for g in groups if not g.is_balanced for u in max(g.sides, key=len)]
-    unknown = sum(len(group.targets) for group in groups if not group.sources)
-    has_layers = any(
-        len(g.targets[0].items) > 1 or g.targets[0].traits & {"table", "dense"} for g in pairs
-    ) or any(_PROOFS.intersection(g.reasons) for g in pairs)
-    near = {place for unit in strangers for place in _neighbourhood(unit)}
-
-    def doubt(pair: Group) -> str:
-        source, target = pair.units
-        if _PROOFS.intersection(pair.reasons[:1]) - {"name"}:
-            return ""
-        if by_name.differ_in_purpose(source, target):
-            return f"one is named as a {source.purpose} and the other as a {target.purpose}"
-        if _PROOFS.intersection(pair.reasons) or _are_named_alike(source, target):
-            return ""
-        are_bare = "" in source.layer.tensors and "" in target.layer.tensors
-        if (are_bare and not has_layers) or unknown > len(pairs):
-            return "only its shape fits, and the two models differ"
-        ours, theirs = source.words - background, target.words - background
-        is_renamed = ours and theirs and not (source.purpose and target.purpose)
-        is_placed = {"the layers beside it", "its convolution", "its usual place", "numbering"}
-        if is_renamed and not is_placed.intersection(pair.reasons):
-            if any(near.intersection(_neighbourhood(unit)) for unit in pair.units):
-                return "only its shape fits, and a layer beside it has no counterpart"
-        return ""
-
-    return [replace(g, doubt=why) if g.is_pair and (why := doubt(g)) else g for g in groups]
-
-
-def _neighbourhood(unit: Unit) -> list[object]:
-    """Return what a layer shares with those that could take its place: a scope and an input."""
-    is_linear = unit.form[0] == "linear" and not unit.is_table
-    in_block = any(token.numbers for token in unit.labels.get("path", ())[:-1])
-    if not is_linear:
-        return []
-    return [(unit.layer.path[:-1] if in_block else (), unit.inputs)]
-
-
-def _are_named_alike(source: Unit, target: Unit) -> bool:
-    ours, theirs = (
-        {unit.labels[name][-1][:2] for name in ("path", "name") if name in unit.labels}
-        for unit in (source, target)
-    )
-    return bool(ours & theirs)
+    return splitter

@@ -19,6 +19,8 @@ from tensorkeep.text import quoted
 
 #: The value with which each part does nothing.
 _NEUTRAL = {"bias": 0, "beta": 0, "gamma": 1}
+_AFFINE = ("conv", "dense")
+_MAX_LOOKED_AT = 64
 
 
 class OptionalParts:
@@ -52,7 +54,8 @@ class OptionalParts:
             return None
         part = target.parts[name]
         shape = target.shape if target.kind == "norm" else (target.outputs,)
-        info = replace(part.items[0].stored, shape=shape)  # type: ignore[type-var]
+        assert part.items[0].stored is not None
+        info = replace(part.items[0].stored, shape=shape)
         why = f"the source's layer has no {name}"
         recipe = Recipe(
             (), why, lambda get: values.full(info, 0 if get.of_slots else _NEUTRAL[name])
@@ -75,13 +78,10 @@ class OptionalParts:
             if len(spare) == 1 and spare[0].tag == "beta" and not isinstance(found[item], Recipe):
                 yield item, Recipe((*spare[0].items,), "the only bias left on either side")
 
-    def folded(self, found: Mapping[Item, Answer]) -> tuple[dict[Item, Answer], set[Item]]:
-        """Take each bias that has no place off the running mean of the norm that follows it.
-
-        Returns the new answers for the means, and the biases that they account for.
-        """
+    def folded(self, found: Mapping[Item, Answer]) -> dict[Item, Answer]:
+        """Take each bias that has no place off the running mean of the norm that follows it."""
         result: dict[Item, Answer] = {}
-        biases, unsure = set[Item](), dict[int, str]()
+        unsure: dict[int, str] = {}
         for group in (g for g in self._groups if any("bias" not in u.parts for u in g.targets)):
             for unit in (u for u in group.sources if "bias" in u.parts and u.kind in _AFFINE):
                 norm = self._norm_after(unit) if group.is_pair else None
@@ -92,7 +92,6 @@ class OptionalParts:
                 if len(layers.shape_of(mean)) == 1 and mean in found:
                     less = Recipe((*bias.items,), "less the bias before it", bias.read)
                     result[mean] = answers.combined([found[mean], less], _subtracted)
-                    biases.update(bias.items)
         for group in self._groups if unsure else ():
             for norm in (u for u in group.targets if "mean" in u.parts and u.shape[0] in unsure):
                 (mean,), host = norm.parts["mean"].items, self._host_of(norm)
@@ -100,7 +99,7 @@ class OptionalParts:
                 if isinstance(answer, Recipe) and host not in self._partners:
                     why = f"the bias beside {unsure[norm.shape[0]]!r} may have to be taken off it"
                     result[mean] = Doubt(why, (answer,))
-        return result, biases
+        return result
 
     def _host_of(self, norm: Unit) -> Unit | None:
         return self._hosts.get(norm) or self._hosts.get(self._partners.get(norm, norm))
@@ -108,11 +107,9 @@ class OptionalParts:
     def _norm_after(self, source: Unit) -> Unit | None:
         """Return the template's norm that follows the layer, if neither side says otherwise."""
         ours, theirs = self._norms.get(source), self._norms.get(self._partners[source])
-        found = {self._partners.get(ours) if ours else theirs, theirs or self._partners.get(ours)}  # type: ignore[arg-type]
-        return found.pop() if len(found) == 1 else None
-
-
-_AFFINE = ("conv", "dense")
+        if ours is None:
+            return theirs if theirs in self._partners else None
+        return self._partners.get(ours) if theirs in (None, self._partners.get(ours)) else None
 
 
 def _subtracted(terms: Sequence[Recipe]) -> Recipe:
@@ -120,30 +117,34 @@ def _subtracted(terms: Sequence[Recipe]) -> Recipe:
 
 
 def leftovers(
-    pairs: Sequence[tuple[Unit, Unit]], labels: Mapping[Item, str], spare: Set[Item]
-) -> Iterator[tuple[Unit, str]]:
-    """Give each paired target whose source's layer holds a `spare` tensor, and why that matters."""
-    texts = sorted((labels[item], number) for number, item in enumerate(spare) if item in labels)
-    by_layer = defaultdict(list)
-    for source, target in pairs if texts else ():
-        by_layer[source.layer].append((source, target))
-    for layer, found in by_layer.items():
-        source = found[0][0]
-        left = [labels[item] for item in layer.tensors.values() if item in spare]
+    pairs: Sequence[Group],
+    found: Mapping[Item, Answer],
+    labels: Mapping[Item, str],
+    spare: Set[Item],
+) -> Iterator[tuple[Item, Doubt]]:
+    """Put in doubt each layer whose source holds a `spare` tensor, which may change its output."""
+    texts = sorted(labels[item] for item in spare)
+    for pair in (each for each in pairs if texts and each.reasons != ("rule",)):
+        source, target = pair.units
+        left = [labels[item] for item in source.items if item in spare]
         main = labels.get(source.items[0], source.key).replace(f"{customs.WRAPPED}.", "")
-        scope, leaf = re.split(r"(?<=[/.])(?=[^/.]*\Z)", f"/{main}")
-        if scope != "/" and source.kind != "vector" and not source.is_table:
-            start = bisect.bisect(texts, (scope[1:], -1))
-            stop = bisect.bisect(texts, (f"{scope[1:]}\U0010ffff", -1))
-            inside = (text for text, _ in texts[start : min(stop, start + 64)])
-            left += [text for text in inside if _is_of_layer(text[len(scope) - 1 :], leaf)]
-        for _, target in found if left else ():
-            why = f"its layer also holds {quoted(dict.fromkeys(left), 3)}, which has no place here"
-            yield target, f"{why}. Exclude that if it changes nothing"
+        leaf = re.split("[/.]", main)[-1]
+        scope = main.removesuffix(leaf)
+        if scope and source.kind != "vector" and not source.is_table:
+            start = bisect.bisect_left(texts, scope)
+            inside = (x for x in texts[start : start + _MAX_LOOKED_AT] if x.startswith(scope))
+            left += [text for text in inside if _is_of_layer(text.removeprefix(scope), leaf)]
+        for item in target.items if left else ():
+            if isinstance(answer := found.get(item), Recipe):
+                why = f"its layer also holds {quoted(dict.fromkeys(left), 3)}, which has no place"
+                yield (
+                    item,
+                    Doubt(f"{why}. Exclude that if it changes nothing", (answer,), topic=target),
+                )
 
 
 def _is_of_layer(name: str, leaf: str) -> bool:
-    """Tell whether a tensor in the scope of a layer's main tensor, `leaf`, is part of that layer."""
+    """Tell whether a tensor in the scope of a layer's main tensor, `leaf`, is part of it."""
     first, *rest = re.split("[/.]", name)
     if rest:
         return bool(re.search(customs.ADAPTERS, first))

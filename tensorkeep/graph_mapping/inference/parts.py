@@ -156,7 +156,7 @@ class Unit:
         """Return what two units must share even if one lacks a bias, a scale or a shift."""
         if self.kind in ("dense", "matrix"):
             return "linear", self.shape if self.kind == "dense" else self.shape[::-1]
-        if self.kind in ("norm", "vector"):
+        if self.is_norm:
             return "batch norm" if "mean" in self.parts else "norm", self.shape
         return (self.kind, self.shape) if self.kind == "conv" else self.signature
 
@@ -168,6 +168,11 @@ class Unit:
     @property
     def outputs(self) -> int:
         return self.shape[-2 if self.kind == "matrix" or "transposed" in self.traits else -1]
+
+    @property
+    def is_norm(self) -> bool:
+        """Whether it is a norm, or a lone vector such as a norm with only a scale has."""
+        return self.kind in ("norm", "vector")
 
     @property
     def is_fused(self) -> bool:

@@ -1,4 +1,4 @@
-"""Say what each layer is for and where it stands in a forward pass, going by the field's customs."""
+"""Say what each layer is for and where it stands in a forward pass, by the field's customs."""
 
 from __future__ import annotations
 
@@ -21,12 +21,13 @@ def placed(layers: Sequence[Layer]) -> list[Layer]:
     """Return the layers with their purposes, and with a label for their "custom" order."""
     feed_forward = dict(_feed_forward(layers))
     orders = [_custom_order(layers, channel) for channel in _CHANNELS]
-    order = max(orders, key=lambda found: found[0])[1]
+    _, order, whole = max(orders, key=lambda found: found[0])
     return [
         replace(
             layer,
             purpose=feed_forward.get(layer) or _purpose(layer),
             labels=layer.labels | ({"custom": order[layer]} if layer in order else {}),
+            is_placed=layer in whole,
         )
         for layer in layers
     ]
@@ -60,7 +61,7 @@ def _purpose(layer: Layer) -> str:
         return "shortcut" if re.search("[0-9]", layer.path[-2]) else ""
     facts = len(_main_shape(layer)), len(layer.tensors) == 1, "mean" in layer.tensors
     phrases = (words.phrase(layer.labels[c]) for c in _CHANNELS if c in layer.labels)
-    found = {_by_ending(re.sub("[0-9]{2,}", "9", phrase), *facts) for phrase in phrases} - {""}
+    found = {_by_ending(_short(phrase), *facts) for phrase in phrases} - {""}
     found = found - {"table"} or found
     return found.pop() if len(found) == 1 else ""
 
@@ -99,13 +100,15 @@ def _habits(names: tuple[str, ...]) -> list[list[str]]:
     return result
 
 
-def _custom_order(layers: Sequence[Layer], channel: str) -> tuple[int, dict[Layer, Label]]:
+def _custom_order(
+    layers: Sequence[Layer], channel: str
+) -> tuple[int, dict[Layer, Label], set[Layer]]:
     """Put a number before each word at which names part, if custom says where that word stands.
 
-    Returns how many numbers were put in, and the labels.
+    Returns how many numbers were put in, the labels, and the layers whose whole names are placed.
     """
     labels = {layer: layer.labels[channel] for layer in layers if channel in layer.labels}
-    result, count = dict.fromkeys(labels, Label()), 0
+    result, count, whole = dict.fromkeys(labels, Label()), 0, set[Layer]()
     pending = [(list(labels), 0)]
     while pending:
         group, depth = pending.pop()
@@ -117,21 +120,29 @@ def _custom_order(layers: Sequence[Layer], channel: str) -> tuple[int, dict[Laye
             children = defaultdict(list)
             for layer in found:
                 rest, place, is_whole = labels[layer][depth:], None, False
-                phrase = re.sub("[0-9]{2,}", "9", words.phrase(rest)) if len(branches) > 1 else ""
+                phrase = _short(words.phrase(rest)) if len(branches) > 1 else ""
+                is_norm = "norm" in phrase and len(_main_shape(layer)) == 1
                 # Keras calls its first norm `layer_normalization`, wherever it stands.
                 is_named = (
                     phrase != "norm" or channel in layer.chosen or layer.spelling == ".weight"
                 )
-                if phrase and is_named:
-                    is_norm = len(_main_shape(layer)) == 1
+                # In a model of a few layers and no blocks, people call them anything.
+                if phrase and is_named and (stacks or depth or is_norm):
                     place, is_whole = _place(phrase, is_norm, word in stacks, bool(stacks))
                 count += place is not None
                 result[layer] += () if place is None else (Token("", (place,)),)
-                if not is_whole:
+                if is_whole:
+                    whole.add(layer)
+                else:
                     result[layer] += rest[:1]
                     children[rest[0].numbers].append(layer)
             pending += ((each, depth + 1) for each in children.values())
-    return count, result if count else {}
+    return count, result if count else {}, whole
+
+
+def _short(phrase: str) -> str:
+    """Make all long numbers one, so that the answers for a few phrases serve every block."""
+    return re.sub("[0-9]{2,}", "9", phrase)
 
 
 def _is_stack(layers: Sequence[Layer], labels: Mapping[Layer, Label], depth: int) -> bool:

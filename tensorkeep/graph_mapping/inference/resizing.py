@@ -11,6 +11,7 @@ from functools import partial
 
 from tensorkeep.graph_mapping import values
 from tensorkeep.graph_mapping.inference.answers import KEPT, Doubt
+from tensorkeep.graph_mapping.inference.groups import Group
 from tensorkeep.graph_mapping.inference.layers import shape_of
 from tensorkeep.graph_mapping.inference.parts import Part, Unit
 from tensorkeep.graph_mapping.table import Getter, Item, Recipe
@@ -21,12 +22,15 @@ _MAX_ALIKE = 4
 
 
 def resized(
-    sources: Sequence[Unit], targets: Sequence[Unit], named: Mapping[Unit, Unit], inner: set[int]
+    groups: Sequence[Group], named: Mapping[Unit, Unit], template: Sequence[Unit]
 ) -> Iterator[tuple[Item, Doubt]]:
     """Find the unpaired tables and heads that differ from a source only in their number of rows.
 
-    `named` has the sources that equal keys or rules gave, and `inner` the widths that layers take.
+    `named` has the targets to which an equal key or a rule gave a source of another shape.
     """
+    sources = [*(u for g in groups if not g.targets for u in g.sources), *named.values()]
+    targets = [*(u for g in groups if not g.sources for u in g.targets), *named]
+    inner = {unit.inputs for unit in template if unit.form[0] == "linear"}
     kinds: dict[object, tuple[list[Unit], list[Unit]]] = defaultdict(lambda: ([], []))
     for side, units in enumerate((sources, targets)):
         for unit in (each for each in units if each.form[0] == "linear" and not each.suffix):

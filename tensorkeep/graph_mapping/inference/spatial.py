@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from tensorkeep.graph_mapping.inference import by_order
+from tensorkeep.graph_mapping.inference import orders
 from tensorkeep.graph_mapping.inference.groups import Group
 from tensorkeep.graph_mapping.inference.parts import Unit
 
@@ -55,7 +55,7 @@ def _link(pair: Group) -> _Link | None:
 def _in_order(links: Sequence[_Link]) -> list[_Link] | None:
     for side in (0, 1):
         by_unit = {link.pair.units[side]: link for link in links}
-        if order := by_order.total_order(list(by_unit)):
+        if order := orders.total_order(list(by_unit)):
             return [by_unit[unit] for unit in order]
     return None
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -103,6 +103,9 @@ class StandIns:
         made = self._made.get(item)
         return [each for inner in made.items for each in self.stored(inner)] if made else [item]
 
+    def all_stored(self, items: Iterable[Item]) -> frozenset[Item]:
+        return frozenset(each for item in items for each in self.stored(item))
+
     def resolved(self, found: Mapping[Item, Answer]) -> dict[Item, Answer]:
         """Rewrite the answers so that they are for, and are made from, stored tensors."""
         result = dict(found)
@@ -116,14 +119,12 @@ class StandIns:
         return {item: answers.mapped(answer, self._rewritten) for item, answer in result.items()}
 
     def _factored(self, parts: Mapping[str, Item], answer: Answer) -> Iterator[tuple[Item, Answer]]:
-        """Factors are copied from their like. Weight norm's can also be made from a plain weight."""
-        is_copy = isinstance(answer, Recipe) and answer.build is None and answer.items
-        theirs = self._factors.get(answer.items[0], {}) if is_copy else {}  # type: ignore[union-attr]
-        if {r: shape_of(i) for r, i in theirs.items()} == {
-            r: shape_of(i) for r, i in parts.items()
-        }:
-            for role, item in parts.items():
-                yield item, replace(answer, items=(theirs[role],))  # type: ignore[type-var, call-arg]
+        """Copy factors from their like. Those of weight norm also follow from a plain weight."""
+        copied = answer.items if isinstance(answer, Recipe) and answer.build is None else ()
+        theirs = self._factors.get(copied[0], {}) if copied else {}
+        shapes = [{role: shape_of(item) for role, item in each.items()} for each in (parts, theirs)]
+        if isinstance(answer, Recipe) and shapes[0] == shapes[1]:
+            yield from ((item, replace(answer, items=(theirs[r],))) for r, item in parts.items())
         elif set(parts) == {"g", "v"}:
             yield parts["v"], answer
             yield parts["g"], answers.mapped(answer, partial(_magnitude, parts["g"]))

@@ -1,14 +1,17 @@
-"""Leave out the further names of a tied weight, where the other side has no use for them."""
+"""Deal with a weight that is tied: stored under several names on one side, or under one."""
 
 from __future__ import annotations
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from tensorkeep.graph_mapping.inference import layers
+from tensorkeep.graph_mapping import customs
+from tensorkeep.graph_mapping.inference import layers, transfer
+from tensorkeep.graph_mapping.inference.answers import KEPT, Answer, Doubt
 from tensorkeep.graph_mapping.inference.evidence import Evidence
+from tensorkeep.graph_mapping.inference.groups import Group
 from tensorkeep.graph_mapping.inference.parts import Unit
 from tensorkeep.graph_mapping.table import Item
 from tensorkeep.lazy import np
@@ -27,13 +30,13 @@ def copies(units: Sequence[Unit], others: Sequence[Unit], evidence: Evidence) ->
     wanted = Counter(unit.form for unit in others if unit.is_table)
     found = []
     for form, items in tables.items():
-        is_stored = evidence.read and not any(map(layers.is_rearranged, items))
-        if evidence.read and is_stored and wanted[form] and 1 < len(items) <= _MAX_COPIES:
-            if len(items) > wanted[form]:
-                first, *rest = (evidence.read(layers.first_key(item)) for item in items)
-                is_blank = first.size and first.min() == first.max()
-                if not is_blank and all(np.array_equal(first, each) for each in rest):
-                    found.append(items)
+        is_surplus = 0 < wanted[form] < len(items) <= _MAX_COPIES
+        if evidence.read and is_surplus and not any(map(layers.is_rearranged, items)):
+            arrays = map(evidence.read, map(layers.first_key, items))
+            first = next(arrays)
+            is_blank = first.size and first.min() == first.max()
+            if not is_blank and all(np.array_equal(first, each) for each in arrays):
+                found.append(items)
     return found
 
 
@@ -62,7 +65,22 @@ def without_aliases(
     return [each for unit in units if (each := changed.get(unit, unit))]
 
 
-def _by_use(tied: Sequence[Unit], wanted: set[tuple[object, str]]) -> Iterator[Unit]:
+def _by_use(tied: Sequence[Unit], wanted: Container[tuple[object, str]]) -> Iterator[Unit]:
     """Give first one name for each purpose that the other side has, and then the others."""
     firsts = {unit.purpose: unit for unit in reversed(tied) if (unit.form, unit.purpose) in wanted}
     yield from sorted(tied, key=lambda unit: unit not in firsts.values())
+
+
+def heads_of_tables(groups: Sequence[Group], source: Evidence) -> Iterator[tuple[Item, Answer]]:
+    """Answer for a head with no source from the table of tokens, which tied weights share."""
+    tables = {
+        g.sources[0].form: g.sources[0] for g in groups if g.is_pair and g.sources[0].is_table
+    }
+    lone = (unit for group in groups if not group.sources for unit in group.targets)
+    for head in (unit for unit in lone if unit.purpose == "head" and unit.form in tables):
+        # transformers ties them unless its file says otherwise.
+        said = [each.get(customs.TIED, "model_type" in each) for each in source.settings().values()]
+        for (item, _), recipe in transfer.pieces(tables[head.form], head, "kernel").items():
+            tied = replace(recipe, reason="tied to the table, as the source's settings say")
+            why = "only if the source's head is tied to that table"
+            yield item, tied if True in said else Doubt(why, (recipe, KEPT))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from tensorkeep.graph_mapping import optimizer_values, optimizers, values
-from tensorkeep.graph_mapping.inference import by_order, layers, words
+from tensorkeep.graph_mapping.inference import layers, orders, words
 from tensorkeep.graph_mapping.inference.parts import Unit
 from tensorkeep.graph_mapping.inference.sides import Side
 from tensorkeep.graph_mapping.inference.training_state import STEP, Optimizer
@@ -88,7 +88,7 @@ def _ranks(units: Sequence[Unit], partners: Mapping[Unit, Unit]) -> dict[Unit, i
     if not set(units) <= set(partners):
         return None
     ranks = _by_labels({unit: partners[unit].labels.get("stored", ()) for unit in units})
-    order = by_order.total_order([partners[unit] for unit in units]) or []
+    order = orders.total_order([partners[unit] for unit in units]) or []
     if not (ranks := ranks or {partners[unit]: rank for rank, unit in enumerate(order)}):
         return None
     classes = defaultdict(list)

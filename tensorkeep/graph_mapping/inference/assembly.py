@@ -1,0 +1,119 @@
+"""Turn the groups that matching left into an answer for each of the template's tensors."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+from tensorkeep.graph_mapping.inference import (
+    answers,
+    candidates,
+    optional_parts,
+    spatial,
+    transfer,
+)
+from tensorkeep.graph_mapping.inference.answers import KEPT, Answer, Doubt
+from tensorkeep.graph_mapping.inference.groups import Group
+from tensorkeep.graph_mapping.inference.optional_parts import OptionalParts
+from tensorkeep.graph_mapping.inference.parts import Cut, Part, Unit
+from tensorkeep.graph_mapping.inference.transfer import Piece
+from tensorkeep.graph_mapping.table import Item, Recipe
+
+
+def assembled(
+    groups: Sequence[Group],
+    targets: Sequence[Unit],
+    optional: OptionalParts,
+    flattened: Mapping[Unit, spatial.Flattening],
+) -> dict[Item, Answer]:
+    """Answer for each tensor from the answers for its pieces, which several units may hold."""
+    cuts: dict[Item, dict[Cut | None, Answer]] = defaultdict(dict)
+    for view in (v for unit in targets for part in unit.parts.values() for v in part.views):
+        if view.item is not None:
+            cuts[view.item][view.cut] = None
+    for group in (each for each in groups if each.sources and each.targets):
+        if group.is_pair:
+            pieces = _of_pair(group, optional, flattened)
+        else:
+            pieces = _of_open_group(group, flattened)
+        for (item, cut), answer in pieces:
+            cuts[item][cut] = answer
+    result = {}
+    for item, found in cuts.items():
+        order = sorted(found, key=lambda cut: cut or ())
+        join = partial(transfer.joined, order)
+        result[item] = (
+            found[None] if None in found else answers.combined([*map(found.get, order)], join)
+        )
+    return result
+
+
+def _of_pair(
+    pair: Group, optional: OptionalParts, flattened: Mapping[Unit, spatial.Flattening]
+) -> Iterator[tuple[Piece, Answer]]:
+    source, target = pair.units
+    flattening = flattened.get(target)
+    source, target = map(optional_parts.with_parts_of, (source, target), (target, source))
+    reason = ", ".join(pair.reasons) or "the only one that fits"
+    for name, part in target.parts.items():
+        why = transfer.obstacle(source, target, name)
+        if name not in source.parts:
+            neutral = optional.missing(pair.sources[0], pair.targets[0], name)
+            if isinstance(neutral, Recipe) and why and source.kind == "norm":
+                neutral = Doubt(why, (neutral,))
+            for place in transfer.written(part, KEPT):
+                yield place, answers.mapped(neutral, partial(_written, part, place))
+            continue
+        if flattening and name in flattening.axes:
+            why = "it is next to a flattened feature map, whose channels may come first or last"
+        if why:
+            yield from _doubts(Doubt(why, topic=(target, why)), [source], target, name, flattened)
+        else:
+            for place, recipe in transfer.pieces(source, target, name).items():
+                yield place, replace(recipe, reason=reason)
+
+
+def _of_open_group(
+    group: Group, flattened: Mapping[Unit, spatial.Flattening]
+) -> Iterator[tuple[Piece, Answer]]:
+    count = len(group.sources)
+    why = group.doubt or f"nothing tells {count} layers of its shape apart"
+    if is_uneven := not group.doubt and not group.is_balanced:
+        why = f"the source has {count} of its shape for the template's {len(group.targets)}"
+        why += " (a select rule or --include chooses among copies)" * (count > len(group.targets))
+    could_be_new = count < len(group.targets) or count == 1
+    for target, sources in candidates.likeliest(group).items():
+        for name in target.parts:
+            for place, doubt in _doubts(
+                Doubt(why, (), is_uneven), sources, target, name, flattened
+            ):
+                found = (*doubt.candidates, *[KEPT] * could_be_new)
+                yield (
+                    place,
+                    replace(doubt, candidates=found[:: -1 if count == 1 and group.doubt else 1]),
+                )
+
+
+def _doubts(
+    doubt: Doubt,
+    sources: Sequence[Unit],
+    target: Unit,
+    name: str,
+    flattened: Mapping[Unit, spatial.Flattening],
+) -> Iterator[tuple[Piece, Doubt]]:
+    options = [
+        transfer.pieces(source, target, name, change)
+        for source in sources
+        if name in source.parts
+        for change in transfer.alternatives(source, target, name, flattened)
+    ]
+    for view in target.parts[name].views:
+        if view.item is not None:
+            place = view.item, view.cut
+            yield place, replace(doubt, candidates=tuple(o[place] for o in options if place in o))
+
+
+def _written(part: Part, place: Piece, neutral: Recipe) -> Recipe:
+    return transfer.written(part, neutral)[place]

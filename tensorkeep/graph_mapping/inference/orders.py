@@ -1,0 +1,102 @@
+"""The orders in which units can stand.
+
+A unit can have several: where it is "stored", the numbers in its "path" and "name", Keras's
+"counter" of creation and order of "run", and its "custom" place. Each may be only partial.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from tensorkeep.graph_mapping.inference import words
+from tensorkeep.graph_mapping.inference.groups import Group
+from tensorkeep.graph_mapping.inference.parts import Unit
+
+ORDERS = ("stored", "path", "name", "counter", "custom")
+
+#: An order of the sources and an order of the targets.
+Channels = tuple[str, str]
+#: The units between two points at which both orders can be cut: the sources, and the targets.
+Cell = tuple[list[Unit], list[Unit]]
+
+
+def channels_of(units: Sequence[Unit], among: Iterable[str] = ORDERS) -> list[str]:
+    return [name for name in among if all(name in unit.labels for unit in units)]
+
+
+def ordered(units: Sequence[Unit], channel: str) -> list[list[Unit]]:
+    return words.in_order(units, lambda unit: unit.labels[channel])
+
+
+def total_order(units: Sequence[Unit]) -> list[Unit] | None:
+    for channel in channels_of(units):
+        if len(runs := ordered(units, channel)) == len(units):
+            return [unit for (unit,) in runs]
+    return None
+
+
+def cells_of(group: Group, among: Iterable[str] = ORDERS) -> dict[Channels, list[Cell]]:
+    """Cut a balanced group by each pair of orders that cuts it at all."""
+    orders = []
+    for side in group.sides if group.is_balanced else ():
+        runs = {name: ordered(side, name) for name in channels_of(side, among)}
+        orders.append(
+            [
+                (name, [*itertools.chain(*each)], set(itertools.accumulate(map(len, each))))
+                for name, each in runs.items()
+                if len(each) > 1
+            ]
+        )
+    found = {}
+    for (first, ours, left), (second, theirs, right) in itertools.product(*orders or ([], [])):
+        if len(cuts := left & right) > 1:
+            bounds = itertools.pairwise(sorted({0, *cuts}))
+            found[first, second] = [(ours[a:b], theirs[a:b]) for a, b in bounds]
+    return found
+
+
+def agrees(group: Group, rest: Group) -> bool | None:
+    """Tell whether `rest` stands at the same points of `group` on both sides, if any order says."""
+    others = set(rest.units)
+    verdicts = [
+        all(len(others.intersection(a)) == len(others.intersection(b)) for a, b in cells)
+        for cells in (cells_of(group) if others else {}).values()
+        if any(len(others.intersection(a)) in (0, len(a)) for a, _ in cells)
+    ]
+    return all(verdicts) if verdicts else None
+
+
+class Ranks:
+    """Where each unit stands in each of its orders, among the units of its kind on its side."""
+
+    def __init__(self, sources: Sequence[Unit], targets: Sequence[Unit]) -> None:
+        self._sides = sources, targets
+        self._known: dict[tuple[int, str], dict[Unit, tuple[int, int]]] = {}
+        self._at: dict[tuple[int, str, int, int], list[Unit]] = {}
+
+    def of(self, side: int, channel: str) -> dict[Unit, tuple[int, int]]:
+        """Return for each unit the number of its sequence, and its rank in that."""
+        if (side, channel) not in self._known:
+            kinds = defaultdict(list)
+            for unit in (each for each in self._sides[side] if channel in each.labels):
+                kinds[unit.form[0]].append(unit)
+            found = (words.sequences(each, lambda u: u.labels[channel]) for each in kinds.values())
+            ranks = self._known[side, channel] = {}
+            for number, runs in enumerate(itertools.chain(*found)):
+                for rank, run in enumerate(runs):
+                    ranks.update(dict.fromkeys(run, (number, rank)))
+                    self._at[side, channel, number, rank] = run
+        return self._known[side, channel]
+
+    def distance(self, side: int, channel: str, start: Unit, end: Unit) -> int | None:
+        """Return how many places `end` stands after `start`, if they are in one sequence."""
+        first, second = map(self.of(side, channel).get, (start, end))
+        return second[1] - first[1] if first and second and first[0] == second[0] else None
+
+    def after(self, side: int, channel: str, start: Unit, distance: int) -> Unit | None:
+        """Return the unit that stands so many places after `start`, if just one does."""
+        number, rank = self.of(side, channel).get(start, (-1, 0))
+        there = self._at.get((side, channel, number, rank + distance), [])
+        return there[0] if len(there) == 1 else None
