@@ -18,6 +18,7 @@ COMPOUNDS = {
     r"posembed|wpe": "position_embedding",
     r"wte": "token_embedding",
     r"encoderblock": "encoder_block",
+    r"\Ato(?=_)": "",
 }
 #: The first word of each group stands for the others.
 SYNONYMS = (

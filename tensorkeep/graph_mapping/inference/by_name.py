@@ -37,7 +37,7 @@ def by_purpose(group: Group) -> list[Group] | None:
 
 def differ_in_purpose(source: Unit, target: Unit) -> bool:
     purposes = {source.purpose, target.purpose} - {""}
-    if "tied" in source.traits | target.traits:
+    if "tied" in source.traits | target.traits or purposes == {"widening", "up"}:
         return False
     return len(purposes) > 1 and not ("table" in purposes and source.is_table and target.is_table)
 
@@ -112,7 +112,13 @@ def _unexplained(
     ours, theirs = ([said[unit] for unit in side] for side in part.sides)
     left = frozenset.intersection(*ours) - common[0] - frozenset().union(*theirs)
     right = frozenset.intersection(*theirs) - common[1] - frozenset().union(*ours)
-    return (left | right) - words.VAGUE
+    # A word that ends in a number, as `w1` does, is not explained by the same word with another.
+    own = [
+        {unit.labels["path"][-1][:2] for unit in side if "path" in unit.labels}
+        for side in part.sides
+    ]
+    numbered = {word for word, numbers in own[0] ^ own[1] if numbers}
+    return ((left | right) - words.VAGUE) | (ours[0] & theirs[0] & numbered)
 
 
 def background_of(sources: Sequence[Unit], targets: Sequence[Unit]) -> set[str]:

@@ -60,6 +60,10 @@ def by_scope(groups: Sequence[Group], scopes: Scopes) -> Splitter:
     ids: dict[tuple[int, ...], int] = {}
     contents = {scope: ids.setdefault(tuple(found), len(ids)) for scope, found in settled.items()}
 
+    holders = defaultdict(list)
+    for scope, content in contents.items():
+        holders[content].append(scope)
+
     def splitter(group: Group) -> list[Group] | None:
         counts = [
             Counter(scope for unit in side for scope in scopes.of(unit) if scope in contents)
@@ -67,6 +71,9 @@ def by_scope(groups: Sequence[Group], scopes: Scopes) -> Splitter:
         ]
         ours, theirs = ({(contents[s], n) for s, n in found.items()} for found in counts)
         shared = ours & theirs
+        if not group.is_balanced:  # A block may then pass for its stage, which has lost a layer.
+            total = counts[0] + counts[1]
+            shared = {(c, n) for c, n in shared if all(total[scope] == n for scope in holders[c])}
         marks = {
             unit: frozenset((contents.get(s), found[s]) for s in scopes.of(unit)) & shared or None
             for found, side in zip(counts, group.sides, strict=True)
@@ -95,7 +102,7 @@ class ByAnalogy:
             for kind, scope, name in self._places(unit):
                 self._blocks[kind].setdefault(scope, {})[name] = unit
                 self._names[kind].add(name)
-        self._relations: dict[Hashable, list[tuple[str, Hashable]]] = {}
+        self._relations: dict[Hashable, tuple[set[tuple[str, Hashable]], int]] = {}
 
     def _places(self, unit: Unit) -> Iterator[tuple[Hashable, int, Label]]:
         """Give the kind of each scope around the unit, innermost first, and its name in that."""
@@ -109,34 +116,45 @@ class ByAnalogy:
         for side, units in enumerate(group.sides):
             others = set(group.sides[1 - side])
             for unit in units:
-                for other in others.intersection(self._proposed(unit, 1 - side)):
-                    links[unit].add(other)
-                    links[other].add(unit)
-        marks = {
-            unit: frozenset({unit, *found}) for unit, found in links.items() if len(found) == 1
-        }
+                votes = self._votes(unit, 1 - side, by_distance=group.is_balanced)
+                if len(votes) == 1 and votes.total() >= _LEAST_EXAMPLES:
+                    for other in others.intersection(votes):
+                        links[unit].add(other)
+                        links[other].add(unit)
+        marks = {u: frozenset({u, *found}) for u, found in links.items() if len(found) == 1}
         return progress(*split(group, marks, "the same layer in other blocks"))
 
-    def _proposed(self, unit: Unit, side: int) -> Iterator[Unit | None]:
-        """Give the units of `side` that the innermost block with an example points to."""
+    def _votes(self, unit: Unit, side: int, *, by_distance: bool) -> Counter[Unit]:
+        """Count the examples that point to each unit of `side`, in the innermost block with any.
+
+        One example of a name is enough, but a distance could be chance.
+        """
+        votes = Counter[Unit]()
         for kind, scope, name in self._places(unit):
             if name in self._names.get(kind, ()) and (siblings := self._blocks[kind].get(scope)):
                 for other, sibling in itertools.islice(siblings.items(), _MAX_SIBLINGS):
-                    for channel, relation in self._learned(kind, name, other, side):
-                        yield self._follow(self._partners[sibling], channel, relation, side)
-                return
+                    relations, count = self._learned(kind, name, other, side)
+                    found = Counter[Unit]()
+                    for channel, relation in relations:
+                        is_name = isinstance(relation, tuple)
+                        target = self._follow(self._partners[sibling], channel, relation, side)
+                        if target and (is_name or by_distance):
+                            found[target] = max(found[target], count + is_name)
+                    votes += found
+                break
+        return votes
 
     def _learned(
         self, kind: Hashable, name: Label, other: Label, side: int
-    ) -> list[tuple[str, Hashable]]:
-        """Return the relations between the partners of two layers that hold in every block."""
+    ) -> tuple[set[tuple[str, Hashable]], int]:
+        """Return how two layers' partners are related in every settled block, and in how many."""
         if (kind, name, other) not in self._relations:
             seen = [
                 set(self._related(self._partners[block[name]], self._partners[block[other]], side))
                 for block in self._blocks[kind].values()
                 if name in block and other in block
             ]
-            self._relations[kind, name, other] = list(set.intersection(*seen)) if seen else []
+            self._relations[kind, name, other] = set.intersection(*seen or [set()]), len(seen)
         return self._relations[kind, name, other]
 
     def _related(self, unit: Unit, anchor: Unit, side: int) -> Iterator[tuple[str, Hashable]]:

@@ -10,12 +10,12 @@ from __future__ import annotations
 import bisect
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from tensorkeep.graph_mapping.inference import orders, words
 from tensorkeep.graph_mapping.inference.fusions import QKV
-from tensorkeep.graph_mapping.inference.groups import Group, progress, split
+from tensorkeep.graph_mapping.inference.groups import Group, progress, split, without
 from tensorkeep.graph_mapping.inference.orders import Cell, Channels, Ranks
 from tensorkeep.graph_mapping.inference.parts import Unit
 
@@ -27,6 +27,7 @@ _REASONS = {
     "stored": "stored order",
     "run": "stored order",
 }
+_DISPUTED = "the layers are stored in another order than they are numbered in"
 #: With this many layers in step that shapes or names have paired, an order is well borne out.
 _ENOUGH_ANCHORS = 6
 
@@ -83,6 +84,9 @@ class ByOrder:
         verdicts = {c: v for c, v in verdicts.items() if v.is_in_step} or verdicts
         if not verdicts:
             return _by_pattern(group)
+        if self._is_stored_against_numbers(group, verdicts):
+            self.doubts[group] = _DISPUTED
+            return None
         if doubt := next((each.doubt for each in verdicts.values() if each.doubt), ""):
             self.doubts[group] = doubt
         parts = None
@@ -95,9 +99,23 @@ class ByOrder:
             found = [replace(g, is_thin=True) if g.units[0] in thin else g for g in found]
             if not rest.units:
                 return progress(found, rest)
-            conflict = "the layers are stored in another order than they are numbered in"
-            parts = parts or [*found, replace(rest, doubt=conflict)]
+            parts = parts or _despite(group, rest, [verdicts[c] for c in used if "stored" not in c])
         return parts
+
+    def _is_stored_against_numbers(self, group: Group, among: Collection[Channels]) -> bool:
+        """Tell whether a side has only its stored order to go by, and its own numbers deny that."""
+        for side, units in enumerate(group.sides):
+            if (
+                all(channels[side] == "stored" for channels in among)
+                and "run" not in units[0].labels
+            ):
+                ranks, latest = self._ranks.of(side, "path"), dict[int, int]()
+                for unit in itertools.chain(*orders.ordered(units, "stored")):
+                    number, rank = ranks.get(unit, (-1, 0))
+                    if rank < latest.get(number, 0):
+                        return True
+                    latest[number] = rank
+        return False
 
     def _cells(self, group: Group) -> dict[Channels, list[Cell]]:
         if group not in self._cut:
@@ -158,16 +176,15 @@ class ByOrder:
 
     def between_anchors(self, group: Group) -> list[Group] | None:
         """Where one side has more layers, pair those that stand between the same settled pairs."""
-        are_named = all(len({unit.words for unit in side} - {frozenset()}) for side in group.sides)
+        if all(any(unit.words for unit in side) for side in group.sides):
+            return None  # Their names would say so.
         pairs = itertools.product(*(orders.channels_of(side) for side in group.sides))
         for first, second in () if group.is_balanced else pairs:
             ranks = self._ranks.of(0, first), self._ranks.of(1, second)
             places = {u: ranks[n].get(u, (-1, 0)) for n in (0, 1) for u in group.sides[n]}
             ours, theirs = ({places[unit][0] for unit in side} for side in group.sides)
             anchors = self._settled((first, second)).get((min(ours), min(theirs)), [[], []])
-            if len(ours) + len(theirs) > 2 or len(anchors[0]) < (
-                _ENOUGH_ANCHORS if are_named else 2
-            ):
+            if len(ours) + len(theirs) > 2 or len(anchors[0]) < _ENOUGH_ANCHORS:
                 continue
             marks = {
                 unit: (bisect.bisect_left(known, rank), bisect.bisect(known, rank))
@@ -175,7 +192,7 @@ class ByOrder:
                 for unit in side
                 for rank in places[unit][1:]
             }
-            found, rest = split(group, marks, "the layers beside it")
+            found, rest = split(group, marks, "its place between two other layers")
             if not (rest.sources and rest.targets) and (parts := progress(found, rest)):
                 return parts
         return None
@@ -191,6 +208,14 @@ class ByOrder:
             found = {key: [*map(list, zip(*sorted(row), strict=True))] for key, row in rows.items()}
             self._anchors[channels] = {k: x for k, x in found.items() if x[1] == sorted(x[1])}
         return self._anchors[channels]
+
+
+def _despite(group: Group, disputed: Group, numbered: Sequence[_Verdict]) -> list[Group]:
+    """Where orders disagree on some units, keep only what numbers say of the others."""
+    marks = {unit: tuple(each.marks[unit] for each in numbered) for unit in group.units}
+    doubtful = set(disputed.units)
+    found = [g for g in split(group, marks, "numbering")[0] if doubtful.isdisjoint(g.units)]
+    return [*found, replace(without(group, found), doubt=_DISPUTED)]
 
 
 def _attempts(group: Group, verdicts: dict[Channels, _Verdict]) -> Iterator[list[Channels]]:
@@ -224,11 +249,29 @@ def _cut(channels: Channels, sides: Sequence[Neighbours], found: _Alignment) -> 
         ), False
     unit, is_apart = sides[0][0], anchors and not found.reach
     could_follow = unit.is_norm or len(set(unit.shape[-2:])) == 1
-    if all(a.words != b.words for a, b in sides):  # Names that say different things, unexplained.
+    # Words that the other side does not explain count against it, unless that side has no names.
+    are_worded = [a.words != b.words for a, b in sides]
+    are_named = [all(u.layer.chosen and _is_in_block(u) for u in each) for each in sides]
+    if all(are_worded) or (any(are_worded) and all(are_named) and _are_siblings(sides)):
         is_chain = any(are_run) and could_follow and found.support
-        if not (is_chain or (is_apart and found.support >= _ENOUGH_ANCHORS)):
+        is_borne_out = set(channels) == {"stored"} and len(found.anchors) >= _ENOUGH_ANCHORS
+        if not (is_chain or (is_apart and is_borne_out)):
             return "only the order in which they were defined speaks for it", False
     return "", not is_apart and found.support < (1 if could_follow else _ENOUGH_ANCHORS)
+
+
+def _is_in_block(unit: Unit) -> bool:
+    return any(token.numbers for token in unit.labels.get("path", ())[:-1])
+
+
+def _are_siblings(sides: Sequence[Neighbours]) -> bool:
+    """Tell whether no block's number comes between the neighbours, on some side."""
+    for units in sides:
+        labels = [unit.labels.get("path", ())[:-1] for unit in units]
+        start = words.shared_length(labels)
+        if not any(token.numbers for label in labels for token in label[start:]):
+            return True
+    return False
 
 
 def _side_by_side(first: Unit, second: Unit) -> str:

@@ -91,6 +91,7 @@ def _with_context(
         )
         for splitter in (step() for step in steps):
             found = {g: parts for g in groups if g.is_open and (parts := splitter(g))}
+            found = {g: parts for g, parts in found.items() if not any(map(_is_absurd, parts))}
             if found:
                 parts = [part for each in found.values() for part in each]
                 groups = [g for g in groups if g not in found] + _refined(parts, own)
@@ -99,6 +100,11 @@ def _with_context(
             doubts = order.doubts | dict.fromkeys(waiting, "the layer before it is not settled")
             return [replace(g, doubt=doubts[g]) if g in doubts else g for g in groups]
     return groups
+
+
+def _is_absurd(group: Group) -> bool:
+    """Evidence that would pair a query with a key, say, is not to be trusted with the rest."""
+    return group.is_pair and by_name.differ_in_purpose(group.sources[0], group.targets[0])
 
 
 def _in_order(order: ByOrder, waiting: set[Group], *, norms: bool) -> Splitter:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -82,8 +83,9 @@ def _feed_forward(layers: Sequence[Layer]) -> Iterator[tuple[Layer, str]]:
     for found in scopes.values():
         for names in _habits(tuple(found)):
             *widening, narrowing = (_main_shape(found[name]) for name in names)
-            if len(set(widening)) == 1 and (len(names) == 2 or narrowing[::-1] == widening[0]):
-                purposes = ("gate", "up", "down")[-len(names) :]
+            is_fused = len(names) == 2 and math.prod(widening[0]) == 2 * math.prod(narrowing)
+            if set(widening) == {narrowing[::-1]} or is_fused:
+                purposes = ("gate", "up", "down") if len(names) == 3 else ("widening", "down")
                 yield from zip((found[name] for name in names), purposes, strict=True)
                 break
 
