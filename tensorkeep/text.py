@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import codecs
 import difflib
 import re
@@ -9,6 +10,7 @@ from collections.abc import Iterable
 
 #: Looking for near names is quadratic, and more suggestions than this would not be read.
 _MAX_HINTS = 20
+_NEIGHBOURS = 40
 
 
 def decode_edited(data: bytes, errors: str = "strict") -> str:
@@ -36,9 +38,20 @@ def quoted(items: Iterable[object], limit: int = 8) -> str:
     return shown if len(items) <= limit else f"{shown} and {len(items) - limit} more"
 
 
+def _sorted_near(text: str, choices: list[str]) -> list[str]:
+    choices = sorted(choices)
+    at = bisect.bisect(choices, text)
+    return choices[max(at - _NEIGHBOURS, 0) : at + _NEIGHBOURS]
+
+
 def nearest_hint(text: str, choices: Iterable[str], earlier: int = 0) -> str:
     """Return " (nearest: ...)" or nothing, in a message that has `earlier` problems before it."""
-    nearest = difflib.get_close_matches(text, choices) if earlier < _MAX_HINTS else []
+    if earlier >= _MAX_HINTS:
+        return ""
+    if len(found := list(choices)) > 4 * _NEIGHBOURS:  # Compare only those that begin or end alike.
+        backwards = _sorted_near(text[::-1], [each[::-1] for each in found])
+        found = list({*_sorted_near(text, found), *(each[::-1] for each in backwards)})
+    nearest = difflib.get_close_matches(text, found)
     return f" (nearest: {quoted(nearest)})" if nearest else ""
 
 

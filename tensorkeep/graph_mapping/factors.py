@@ -14,11 +14,12 @@ _PRODUCTS: dict[tuple[str, ...], Callable[..., Value]] = {
     ("original", "u", "v"): weight_values.spectral_norm,
     ("original", "mask"): lambda *found: values.combined("multiply", found),
 }
+_ENDINGS = frozenset(key.rpartition(".")[2] for key in customs.FACTORS)
 
 
 def factor_of(parts: Sequence[str]) -> tuple[tuple[str, ...], str] | None:
     """Return the layer's path and the factor, if the parts of a key end as a factor's do."""
-    for length in (4, 3, 1):
+    for length in (4, 3, 1) if parts and parts[-1] in _ENDINGS else ():
         if factor := customs.FACTORS.get(".".join(parts[-length:])):
             return tuple(parts[:-length]), factor
     return None

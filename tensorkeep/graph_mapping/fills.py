@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from tensorkeep.graph_mapping import expressions
 from tensorkeep.graph_mapping.patterns import Pattern
 from tensorkeep.graph_mapping.table import Filling, Item, Names, Recipe
-from tensorkeep.text import counted, natural_order
+from tensorkeep.text import counted
 
 #: A key in quotes, with the function that it is the template's if it is, or a star outside them.
 _TOKEN = re.compile(r"""(template\(\s*)?('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|\*""", re.DOTALL)
@@ -36,7 +36,7 @@ def expanded(target: str, value: str, source: Names, template: Names) -> dict[It
     keys, but as many that match, the first goes with the first and so on, in their numbers' order.
     """
     pattern = Pattern(target)
-    texts = _matching(pattern, template)
+    texts = template.matching(pattern)
     pieces: list[Sequence[str]] = []
     start = 0
     for token in _TOKEN.finditer(value):
@@ -56,14 +56,6 @@ def expanded(target: str, value: str, source: Names, template: Names) -> dict[It
     return {item: "".join(p[n] for p in pieces) + value[start:] for n, item in enumerate(texts)}
 
 
-def _matching(pattern: Pattern, names: Names) -> dict[Item, str]:
-    found: dict[Item, str] = {}
-    for text in sorted(filter(pattern.matches, names.spellings), key=natural_order):
-        for item in names.spellings[text]:
-            found.setdefault(item, text)
-    return found
-
-
 def _number(pattern: Pattern, text: str) -> str:
     """A star outside quotes is an index: the number in what the target's last star matched."""
     matched = pattern.captures(text)[-1:]
@@ -81,7 +73,7 @@ def _keys(pattern: Pattern, key: str, texts: Iterable[str], names: Names) -> lis
         found = [pattern.replace(text, key) for text in texts]
     if "*" not in key or (found and all(each in names.spellings for each in found)):
         return found
-    others = list(_matching(Pattern(key), names).values())
+    others = list(names.matching(Pattern(key)).values())
     if len(others) != len(texts):
         raise ValueError(
             f"{pattern.text!r} matches {counted(len(texts), 'key')} of the template, but "

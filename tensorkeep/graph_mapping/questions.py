@@ -10,12 +10,17 @@ from dataclasses import dataclass
 
 from tensorkeep.graph_mapping import fills
 from tensorkeep.graph_mapping.expressions import KEEP
+from tensorkeep.graph_mapping.patterns import Pattern
 from tensorkeep.graph_mapping.table import Names
 
 #: Checking a rule passes over every key, so only this many patterns get one that is checked.
 _MAX_PATTERNS = 50
 #: A number that counts blocks: `.3.`, `_3/`, or the `3` of `layer3.0`. Not that of `fc1.weight`.
 _COUNT = re.compile(r"(?<![a-zA-Z0-9])[0-9]+(?=.*[/.])|[0-9]+(?=[/.][0-9]+[/.])")
+#: A value whose stars are all in its one key.
+_ONE_KEY = re.compile(r"[^'*]*'[^']*'[^'*]*")
+#: Keras leaves the number off the first of a series: dense, dense_1.
+_NUMBERS = re.compile(r"([0-9]+)"), re.compile(r"(_[0-9]+(?=/)|(?<![0-9])(?=/)|[0-9]+)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,29 +55,37 @@ def questions(
     result = []
     for number, keys in enumerate(groups.values()):
         choices = [candidates.get(key, (KEEP,)) for key in keys]
-        pattern, rules = _starred(keys) or keys[0], []
+        pattern, counts = _starred(keys)
+        is_exact = len(keys) > 1 and number < _MAX_PATTERNS and pattern
+        is_exact = is_exact and {i.key for i in template.matching(Pattern(pattern))} == set(keys)
+        rules = []
         for values in itertools.zip_longest(*choices, fillvalue=""):
-            value = _starred(values) if len(keys) > 1 and number < _MAX_PATTERNS else None
+            value, numbers = _starred(values) if is_exact else ("", [])
             wanted = dict(zip(keys, values, strict=True))
-            if value and _gives(pattern, value, wanted, source, template):
+            is_parallel = numbers == counts and _ONE_KEY.fullmatch(value)
+            if value and (is_parallel or _gives(pattern, value, wanted, source, template)):
                 rules.append((pattern, value))
             elif values[0]:
                 rules.append((keys[0], values[0]))
         every = (each for key in keys for each in (key, *following[key]))
-        result.append(Question(pattern, tuple(every), tuple(rules)))
+        result.append(Question(pattern or keys[0], tuple(every), tuple(rules)))
     return result
 
 
-def _starred(texts: Sequence[str]) -> str | None:
-    """Return the texts with a star for each number in which they differ, if that is all."""
-    # Keras leaves the number off the first of a series: dense, dense_1.
-    for numbers in (r"([0-9]+)", r"(_[0-9]+(?=/)|(?<![0-9])(?=/))|([0-9]+)"):
-        rows = [[piece or "" for piece in re.split(numbers, text)] for text in texts]
+def _starred(texts: Sequence[str]) -> tuple[str, list[tuple[str, ...]]]:
+    """Return the texts with a star for each number in which they differ, and those numbers.
+
+    Returns no text if they differ in more than that.
+    """
+    for numbers in _NUMBERS:
+        rows = list(map(numbers.split, texts))
         if len(set(map(len, rows))) == 1:
-            columns = [set(column) for column in zip(*rows, strict=True)]
-            if all(len(c) == 1 or all(re.fullmatch("_?[0-9]*", x) for x in c) for c in columns):
-                return "".join("*" if len(column) > 1 else min(column) for column in columns)
-    return None
+            columns = list(zip(*rows, strict=True))
+            varies = [len(set(column)) > 1 for column in columns]
+            if not any(varies[::2]):
+                text = "".join("*" if v else c[0] for c, v in zip(columns, varies, strict=True))
+                return text, list(itertools.compress(columns, varies))
+    return "", []
 
 
 def _gives(

@@ -132,10 +132,11 @@ def scopes_of(table: Table) -> dict[Item, str]:
 def is_optional(item: Item) -> bool:
     """Tell whether a model that is given no value for this may as well keep its own."""
     texts = (object_path(item.key), item.name) if item.name else (object_path(item.key),)
-    shape = item.value.info.shape if item.value else ()
+    if any(map(_OPTIONAL.search, texts)) or (_is_single(item) and any(map(_RATE.search, texts))):
+        return True
+    shape = item.value.info.shape if item.value and texts[0].endswith(("bias", "mask")) else ()
     is_square = len(shape) > 1 and shape[-1] == shape[-2] and set(shape[:-2]) <= {1}
-    patterns = [_OPTIONAL, *[_RATE] * _is_single(item), *[_MASK] * is_square]
-    return any(pattern.search(text) for pattern in patterns for text in texts)
+    return is_square and bool(_MASK.search(texts[0]))
 
 
 def _is_single(item: Item) -> bool:

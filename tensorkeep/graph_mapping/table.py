@@ -11,7 +11,7 @@ import itertools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from tensorkeep.graph_mapping import drafts, optimizers
@@ -21,7 +21,7 @@ from tensorkeep.graph_mapping.names import object_path
 from tensorkeep.graph_mapping.patterns import Pattern
 from tensorkeep.graph_mapping.values import Stored, Value
 from tensorkeep.tensors import GRAPH_KEY, TensorInfo
-from tensorkeep.text import nearest_hint, quoted
+from tensorkeep.text import natural_order, nearest_hint, quoted
 from tensorkeep.tree import Skeleton
 
 #: Stands for an optimizer's slots, as if they hung from one more edge.
@@ -111,6 +111,16 @@ class Names:
 
     spellings: Mapping[str, list[Item]]
     by_key: Mapping[str, Item]
+    _matches: dict[str, dict[Item, str]] = field(default_factory=dict)
+
+    def matching(self, pattern: Pattern) -> Mapping[Item, str]:
+        """Return the items that match, each with the text that does, in their numbers' order."""
+        if pattern.text not in self._matches:
+            found = self._matches[pattern.text] = {}
+            for text in sorted(filter(pattern.matches, self.spellings), key=natural_order):
+                for item in self.spellings[text]:
+                    found.setdefault(item, text)
+        return self._matches[pattern.text]
 
     def named(self, text: str) -> Item:
         """Return the one item that has this key, object path or name."""

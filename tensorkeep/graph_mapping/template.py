@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Set
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from tensorkeep.errors import Mismatch, RuleError
 from tensorkeep.graph_mapping import fills
@@ -139,10 +140,14 @@ class _Mapper:
             self._take_equal({item: self._equal[item] for item in items})
             self._weights = weights.Weights({})
             return
-        numbering = exact.Numbering(*(_texts(side) for side in (source, template)))
+        numbering = exact.Numbering(*(partial(_texts, side) for side in (source, template)))
 
         def sure(item: Item) -> list[Item]:
-            if is_same or any(each in source.renamed for each in self._equal[item]):
+            if (
+                is_same
+                or not self._equal[item]
+                or any(each in source.renamed for each in self._equal[item])
+            ):
                 return self._equal[item]
             is_one = len(self._names.get(item, ())) == 1  # Layers may still tell several apart.
             return self._equals(
@@ -277,7 +282,7 @@ class _Mapper:
         candidates = {}
         for item in items:
             doubt = self._doubts.get(item)
-            if item in self._recipes or (doubt and not doubt.is_uneven):
+            if item in self._recipes or not self._equal[item] or (doubt and not doubt.is_uneven):
                 continue
             found = self._equals(
                 item,

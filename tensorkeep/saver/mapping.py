@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 from collections.abc import Iterator, Mapping, Set
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from itertools import product
@@ -184,6 +185,19 @@ def _side(reader: Reader, *, reads: bool) -> Side:
     return Side(table_of(reader), evidence)
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Pause the collector of cycles, which would take a third of the time and find nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collections()
 def plan_mapping(
     source: Reader,
     template: Reader,

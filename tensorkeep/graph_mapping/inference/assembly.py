@@ -69,7 +69,8 @@ def _of_pair(
         if flattening and name in flattening.axes:
             why = "it is next to a flattened feature map, whose channels may come first or last"
         if why:
-            yield from _doubts(Doubt(why, topic=(target, why)), [source], target, name, flattened)
+            for place, found in _options([source], target, name, flattened):
+                yield place, Doubt(why, found, topic=(target, why))
         else:
             for place, recipe in transfer.pieces(source, target, name).items():
                 yield place, replace(recipe, reason=reason)
@@ -83,26 +84,18 @@ def _of_open_group(
     if is_uneven := not group.doubt and not group.is_balanced:
         why = f"the source has {count} of its shape for the template's {len(group.targets)}"
         why += " (a select rule or --include chooses among copies)" * (count > len(group.targets))
-    could_be_new = count < len(group.targets) or count == 1
+    kept = (KEPT,) * (count < len(group.targets) or count == 1)
+    is_likely_new = count == 1 and group.doubt
     for target, sources in candidates.likeliest(group).items():
         for name in target.parts:
-            for place, doubt in _doubts(
-                Doubt(why, (), is_uneven), sources, target, name, flattened
-            ):
-                found = (*doubt.candidates, *[KEPT] * could_be_new)
-                yield (
-                    place,
-                    replace(doubt, candidates=found[:: -1 if count == 1 and group.doubt else 1]),
-                )
+            for place, found in _options(sources, target, name, flattened):
+                yield place, Doubt(why, kept + found if is_likely_new else found + kept, is_uneven)
 
 
-def _doubts(
-    doubt: Doubt,
-    sources: Sequence[Unit],
-    target: Unit,
-    name: str,
-    flattened: Mapping[Unit, spatial.Flattening],
-) -> Iterator[tuple[Piece, Doubt]]:
+def _options(
+    sources: Sequence[Unit], target: Unit, name: str, flattened: Mapping[Unit, spatial.Flattening]
+) -> Iterator[tuple[Piece, tuple[Recipe, ...]]]:
+    """Give each piece of a part the ways in which it might be made from one of `sources`."""
     options = [
         transfer.pieces(source, target, name, change)
         for source in sources
@@ -112,7 +105,7 @@ def _doubts(
     for view in target.parts[name].views:
         if view.item is not None:
             place = view.item, view.cut
-            yield place, replace(doubt, candidates=tuple(o[place] for o in options if place in o))
+            yield place, tuple([each[place] for each in options if place in each])
 
 
 def _written(part: Part, place: Piece, neutral: Recipe) -> Recipe:

@@ -22,21 +22,25 @@ _LOOSE = ("", "head", "table")
 
 def by_parts(group: Group, *, is_last_resort: bool = False) -> list[Group] | None:
     """Keep layers with a bias apart from those without, if the two models agree on how many."""
-    found, rest = split(group, {unit: unit.signature for unit in group.units}, "")
+    marks = {unit: unit.signature for unit in group.units}
+    found, rest = split(group, marks if len(set(marks.values())) > 1 else {}, "")
     return progress(found, rest) if is_last_resort or not rest.sources or not rest.targets else None
 
 
 def by_purpose(group: Group) -> list[Group] | None:
     def marks() -> Iterator[Marks]:
-        yield {unit: unit.purpose for unit in group.units if unit.purpose not in _LOOSE}
-        yield {unit: unit.tag for unit in group.units if unit.tag}
-        yield {unit: True for unit in group.units if unit.is_table}
+        units = group.units
+        yield {unit: unit.purpose for unit in units if unit.purpose not in _LOOSE}
+        yield {unit: unit.tag for unit in units if unit.tag}
+        yield {unit: True for unit in units if unit.is_table}
 
     return next(filter(None, (progress(*split(group, each, "role")) for each in marks())), None)
 
 
 def differ_in_purpose(source: Unit, target: Unit) -> bool:
-    purposes = {source.purpose, target.purpose} - {""}
+    if not (source.purpose and target.purpose):
+        return False
+    purposes = {source.purpose, target.purpose}
     if "tied" in source.traits | target.traits or purposes == {"widening", "up"}:
         return False
     return len(purposes) > 1 and not ("table" in purposes and source.is_table and target.is_table)
@@ -46,24 +50,26 @@ def by_whole_name(group: Group) -> list[Group] | None:
     """Names that people chose outweigh any order, numbers and all, if both sides have them all."""
     if not group.is_balanced:
         return None
-    for channels in itertools.product(("path", "name"), repeat=2):
-        sides = list(zip(group.sides, channels, strict=True))
-        if not all(channel in unit.layer.chosen for side, channel in sides for unit in side):
-            continue
-        own = {unit: unit.layer.chosen[channel] for side, channel in sides for unit in side}
-        found, rest = split(group, own, "name")
-        if len(found) > 1 and not rest.units:
-            return without_crossed(found, group)
+    options = [
+        [[unit.layer.chosen.get(channel) for unit in side] for channel in ("path", "name")]
+        for side in group.sides
+    ]
+    for ours, theirs in itertools.product(*options):
+        if None not in ours and len(set(ours)) > 1 and set(ours) == set(theirs):
+            found, rest = split(group, dict(zip(group.units, ours + theirs, strict=True)), "name")
+            if not rest.units:
+                return without_crossed(found, group)
     return None
 
 
 def by_words(group: Group, background: Set[str]) -> list[Group] | None:
     """Split by the words that both sides have. `background` words say nothing of any one layer."""
     said = _words_of(group, background)
+    had = [frozenset().union(*map(said.__getitem__, side)) for side in group.sides]
+    if had[0] & had[1] <= frozenset.intersection(*said.values()):
+        return None
     ours, theirs = (Counter(word for unit in side for word in said[unit]) for side in group.sides)
     shared = {w for w in ours.keys() & theirs.keys() if ours[w] + theirs[w] < len(group.units)}
-    if not shared:
-        return None
     common = [
         {word for word, count in counts.items() if count == len(side) > 1}
         for counts, side in zip((ours, theirs), group.sides, strict=True)

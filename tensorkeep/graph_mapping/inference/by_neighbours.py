@@ -200,7 +200,7 @@ def by_succession(groups: Sequence[Group], ranks: orders.Ranks) -> Splitter:
                         )
 
     def splitter(group: Group) -> list[Group] | None:
-        marks = {unit: proposed.get(unit, unit) for unit in group.units}
+        marks = {unit: proposed.get(unit, unit) for unit in group.units if proposed}
         return progress(*split(group, marks, "the layer that it follows or precedes"))
 
     return splitter

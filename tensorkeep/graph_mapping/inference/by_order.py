@@ -304,8 +304,12 @@ def _skip_differently(channels: Channels, sides: Sequence[Neighbours]) -> bool:
 
 def _by_pattern(group: Group) -> list[Group] | None:
     """Split by names that are equal but for a prefix and the point from which numbers count."""
+    said = [[unit.words for unit in side] for side in group.sides]
+    own = [frozenset.union(*each) - frozenset.intersection(*each) for each in said]
+    if not group.is_balanced or (own[0] and own[1] and own[0].isdisjoint(own[1])):
+        return None
     names = [orders.channels_of(side, ("path", "name")) for side in group.sides]
-    for channels in itertools.product(*names) if group.is_balanced else ():
+    for channels in itertools.product(*names):
         ours, theirs = (
             words.renumbered([unit.labels[name] for unit in side])
             for side, name in zip(group.sides, channels, strict=True)

@@ -17,7 +17,8 @@ _WINDOW = 6
 def likeliest(group: Group) -> dict[Unit, list[Unit]]:
     """Return each target's candidates, best first: by their names, numbers and positions."""
     sources, targets = map(_in_order, group.sides)
-    numbers = {unit: _numbers(unit) for unit in group.units}
+    is_small = len(sources) <= _MAX_CANDIDATES
+    numbers = {unit: () if is_small else _numbers(unit) for unit in group.units}
     by_numbers: dict[object, list[int]] = {}
     for at, unit in enumerate(sources):
         by_numbers.setdefault(numbers[unit], []).append(at)
@@ -41,6 +42,8 @@ def likeliest(group: Group) -> dict[Unit, list[Unit]]:
 
 
 def _in_order(units: Sequence[Unit]) -> list[Unit]:
+    if len(units) <= _MAX_CANDIDATES and "stored" not in units[0].labels:
+        return sorted(units, key=lambda unit: (len(unit.key), unit.key))
     return orders.total_order(units) or sorted(units, key=lambda unit: natural_order(unit.key))
 
 

@@ -24,6 +24,8 @@ Reading = list[Unit]
 
 _CHANNELS_LAST = ("tensorflow", "keras", "jax")
 _NORM_ROLES = {"kernel": "gamma", "bias": "beta"}
+_CELLS = (recurrent.keras_cell, recurrent.torch_cell, recurrent.flax_cell, recurrent.tf1_gru)
+_NO_COUNT = str.maketrans("", "", "0123456789_")
 _OUTPUT_NAMES = frozenset({"out", "output", "o", "wo"})
 #: Trained scales are all but always positive. Shifts begin at 0, and go either way.
 _LEAST_SHARE_OF_SHIFTS_NOT_POSITIVE = 0.1
@@ -124,12 +126,7 @@ class Conventions:
 
     def _readings(self, layer: Layer) -> Iterator[Reading]:
         roles = set(layer.tensors)
-        for cell in (
-            recurrent.keras_cell,
-            recurrent.torch_cell,
-            recurrent.flax_cell,
-            recurrent.tf1_gru,
-        ):
+        for cell in _CELLS if len(roles - {"bias"}) > 1 else ():
             if unit := cell(layer):
                 yield [unit]
         if roles & {"in_proj_weight", "q_proj_weight"}:
@@ -213,12 +210,14 @@ class Conventions:
     def _fused(self, layer: Layer, whole: Unit) -> Iterator[Reading]:
         """The queries are as wide as the input of the attention's output, or else as the model."""
         kernel, bias, names = layer.tensors["kernel"], layer.tensors.get("bias"), _members(layer)
+        if not names:
+            return
         output = self._width_beside(layer)
         queries = [math.prod(output) // max(whole.inputs, 1)] if output else [whole.inputs]
         traits = whole.traits & {"unoriented"}
         traits |= {"interleaved"} if f"{kernel.key}_bias" in self._keys else set()
         found = fusions.side_by_side(layer, names, kernel, bias, whole.channels_first, queries)
-        for reading in found if names else ():
+        for reading in found:
             yield [replace(unit, traits=unit.traits | traits) for unit in reading]
 
     def _alone(self, layer: Layer, role: str, item: Item) -> Unit:
@@ -247,7 +246,7 @@ class Conventions:
 
 
 def _own_words(layer: Layer) -> str:
-    return re.sub(r"[0-9_]", "", "".join(layer.path[-1:]))
+    return "".join(layer.path[-1:]).translate(_NO_COUNT)
 
 
 def _shown_by_bias(layer: Layer) -> bool | None:

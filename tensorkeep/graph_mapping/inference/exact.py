@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
+from functools import cache, cached_property, lru_cache
 
 from tensorkeep.graph_mapping import optimizers, regrouping
 from tensorkeep.graph_mapping.drafts import DraftNode
@@ -106,8 +107,17 @@ def by_name(source: Table, template: Table) -> dict[Item, list[Item]]:
 class Numbering:
     """The names that each side has in each scope."""
 
-    def __init__(self, ours: Iterable[str], theirs: Iterable[str]) -> None:
-        self._sides = _scopes(ours), _scopes(theirs)
+    def __init__(self, *sides: Callable[[], Iterable[str]]) -> None:
+        self._texts = sides
+        self._are_alike = cache(self._compare)
+
+    def _compare(self, scope: tuple[str, ...], stem: str) -> bool:
+        ours, theirs = (side.get(scope, {}).get(stem) for side in self._sides)
+        return ours == theirs
+
+    @cached_property
+    def _sides(self) -> list[dict[tuple[str, ...], dict[str, set[str]]]]:
+        return [_scopes(texts()) for texts in self._texts]
 
     def is_proof(self, text: str) -> bool:
         """Tell whether a person chose all of `text`, and its numbers count alike on both sides."""
@@ -115,9 +125,9 @@ class Numbering:
             return False
         is_torch = "." in text.rpartition("/")[2]  # There people type every name.
         for scope, part in _steps(text):
-            ours, theirs = self._siblings(scope, part)
+            ours = self._sides[0].get(scope, {}).get(_stem(part))
             is_leaf = text.endswith(part) and not part.startswith("Variable")
-            if (ours and ours != theirs) or (
+            if (ours and not self._are_alike(scope, _stem(part))) or (
                 words.is_automatic(part) and not (is_leaf or is_torch)
             ):
                 return False
@@ -140,6 +150,7 @@ class Numbering:
         return [side.get(scope, {}).get(_stem(part), set()) for side in self._sides]
 
 
+@lru_cache(maxsize=1 << 14)
 def _stem(part: str) -> str:
     return re.sub(r"[_-]?[0-9]+\Z", "", part)
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tensorkeep.graph_mapping.inference.parts import Unit
 
@@ -16,7 +16,7 @@ from tensorkeep.graph_mapping.inference.parts import Unit
 Marks = Mapping[Unit, Hashable]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Group:
     sources: tuple[Unit, ...]
     targets: tuple[Unit, ...]
@@ -55,6 +55,8 @@ Splitter = Callable[[Group], list[Group] | None]
 
 def split(group: Group, marks: Marks, reason: str) -> tuple[list[Group], Group]:
     """Return the balanced groups of equal marks, and the rest. No mark, or None, is never equal."""
+    if not marks:
+        return [], group
     sides: dict[Hashable, tuple[list[Unit], list[Unit]]] = defaultdict(lambda: ([], []))
     for side, units in enumerate(group.sides):
         for unit in units:
@@ -69,9 +71,11 @@ def split(group: Group, marks: Marks, reason: str) -> tuple[list[Group], Group]:
 
 
 def without(group: Group, parts: Sequence[Group]) -> Group:
+    if not parts:
+        return group
     taken = {unit for each in parts for unit in each.units}
-    sources, targets = (tuple(u for u in side if u not in taken) for side in group.sides)
-    return replace(group, sources=sources, targets=targets)
+    sources, targets = ([unit for unit in side if unit not in taken] for side in group.sides)
+    return Group(tuple(sources), tuple(targets), group.reasons, group.doubt, group.is_thin)
 
 
 def progress(found: list[Group], rest: Group) -> list[Group] | None:

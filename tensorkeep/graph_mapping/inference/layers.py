@@ -7,6 +7,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 from tensorkeep.graph_mapping import customs, drafts, factors, values
 from tensorkeep.graph_mapping.drafts import DraftNode
@@ -21,6 +22,7 @@ _SPELLINGS = "|".join(sorted(_ROLES, key=len, reverse=True))
 #: A role with the layer's name before or after it: conv1_w, W_conv1, b1.
 _AFFIXED = re.compile(rf"(?i)(?:(.+?)_)??({_SPELLINGS})(?:(_.+|[0-9]+))?")
 _TORCH_RECURRENT = re.compile(r"((?:weight|bias)_(?:ih|hh|hr))(?:_(l[0-9]+(?:_reverse)?))?")
+_SERIES = re.compile(r"layer(_[0-9]+)?")
 _UNNAMED = re.compile(r"(?:Variable|arr|param)(?:_([0-9]{1,9}))?")
 #: The sub-layers that are one recurrent cell: Flax's gates, and those of TensorFlow 1's GRU.
 _GATES = re.compile(r"[ih][ifgorzn]|gates|candidate")
@@ -29,7 +31,7 @@ STACKED = "stacked"
 _COLLECTIONS = ("params", "batch_stats")
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Layer:
     """`tensors` is by role. One that has none is alone in its layer, under the role ""."""
 
@@ -44,7 +46,7 @@ class Layer:
     kind: str = ""
     words: frozenset[str] = field(default_factory=frozenset)
     #: The last part of its "path" and of its "name", where a person chose that.
-    chosen: dict[str, tuple[object, ...]] = field(default_factory=dict)
+    chosen: Mapping[str, tuple[object, ...]] = field(default_factory=dict)
     #: What it is for, where its name follows a custom: "gate", "shortcut", "position table".
     purpose: str = ""
     #: Whether custom accounts for all of its name within its block, as for `post_attention_norm`.
@@ -73,7 +75,7 @@ def is_role(leaf: str) -> bool:
     return re.sub(r":[0-9]+\Z", "", leaf).lstrip("_").lower() in _ROLES
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class _Place:
     item: Item
     scope: tuple[str, ...]
@@ -86,19 +88,26 @@ def _split(parts: Sequence[str]) -> tuple[tuple[str, ...], str, str]:
     """Return the layer's path, the role and its spelling."""
     if len(parts) > 1 and parts[-1] == "value" and parts[-2] in _ROLES:
         parts = parts[:-1]  # Flax's NNX wraps each variable.
-    *scope, leaf = parts or [""]
+    scope = tuple(parts[:-1])
+    own, role, spelling = _leaf(parts[-1] if parts else "", bool(scope))
+    return scope + own, role, spelling
+
+
+@lru_cache(maxsize=1 << 14)
+def _leaf(leaf: str, has_scope: bool) -> tuple[tuple[str, ...], str, str]:
+    """Return what the last part of a key adds to the layer's path, the role and its spelling."""
     leaf = re.sub(r":[0-9]+\Z", "", leaf).lstrip("_")
     if match := _TORCH_RECURRENT.fullmatch(leaf):
-        return (*scope, *filter(None, [match[2]])), match[1], "weight"
+        return (*filter(None, [match[2]]),), match[1], "weight"
     if match := _AFFIXED.fullmatch(leaf):
         role = _ROLES[match[2].lower()]
         if role == "table" and leaf.lower() != match[2].lower():
-            return (*scope, leaf), role, leaf
+            return (leaf,), role, leaf
         # TensorFlow 1 makes w, w_1 and so on, which count as layers of those names would.
         after = f"layer{match[3] or ''}" if not match[1] else (match[3] or "")
-        own = [each for each in (match[1], after if match[3] or not scope else "") if each]
-        return (*scope, *own), role, match[2].lower()
-    return (*scope, leaf), "", leaf
+        own = (each for each in (match[1], after if match[3] or not has_scope else "") if each)
+        return (*own,), role, match[2].lower()
+    return (leaf,), "", leaf
 
 
 def _plain(text: str, evidence: Evidence) -> list[str]:
@@ -158,11 +167,9 @@ def _split_skewed_series(found: dict[tuple[str, ...], dict[str, _Place]]) -> Non
     """In w, w_1 and b, b_1 each spelling counts on its own, so one missing bias shifts the rest."""
     series: dict[tuple[str, ...], list[tuple[str, ...]]] = defaultdict(list)
     for scope, places in found.items():
-        spelled = {
-            part for place in places.values() for part in words.components(place.item.called)
-        }
-        if scope and re.fullmatch(r"layer(_[0-9]+)?", scope[-1]) and scope[-1] not in spelled:
-            series[scope[:-1]].append(scope)
+        if scope and _SERIES.fullmatch(scope[-1]):
+            spelled = (words.components(place.item.called) for place in places.values())
+            series[scope[:-1]] += [scope] * (scope[-1] not in itertools.chain(*spelled))
     for scopes in series.values():
         if len({frozenset(found[scope]) for scope in scopes}) > 1:
             for scope in scopes:
@@ -217,17 +224,21 @@ def _counter(name: Sequence[str]) -> Label:
     return ()
 
 
-def _chosen(path: Sequence[str], name: Sequence[str]) -> dict[str, tuple[object, ...]]:
-    last = {"path": "".join(path[-1:]), "name": "".join(name[-1:])}
+def _chosen(path: Sequence[str], name: Sequence[str]) -> Mapping[str, tuple[object, ...]]:
+    return _chosen_of("".join(path[-1:]), "".join(name[-1:]))
+
+
+@lru_cache(maxsize=1 << 14)
+def _chosen_of(path: str, name: str) -> Mapping[str, tuple[object, ...]]:
     return {
         channel: tuple(token[:2] for token in words.label_of([part]))
-        for channel, part in last.items()
+        for channel, part in (("path", path), ("name", name))
         if re.search(r"[^\W\d_]", part) and not words.is_automatic(part)
     }
 
 
 def _configured(name: Sequence[str], evidence: Evidence) -> tuple[Label, str]:
-    for at in reversed(range(len(name))):
+    for at in reversed(range(len(name) if evidence.configured else 0)):
         if name[at] in evidence.configured:
             position, kind = evidence.configured[name[at]]
             inner = words.label_of(name[at + 1 :])
@@ -247,16 +258,16 @@ def _named_layers(items: Sequence[Item], table: Table, evidence: Evidence) -> It
         if item.node is not None:
             labels["name"] = words.label_of(name)
             stored = positions.get(item.node, ())
-        elif not stored:
+        elif not stored and ranks:
             stored = min(ranks.get(place.item.key, ()) for place in places.values())
         labels["stored"] = stored
-        if any(re.match("layer_with_weights-|_operations", part) for part in scope) or (
+        if any(part.startswith(("layer_with_weights-", "_operations")) for part in scope) or (
             evidence.framework == "keras" and (kind or len(scope) == 1)
         ):
             labels["run"] = stored
         if item.node is not None or evidence.framework == "keras":
             labels["counter"] = _counter(name)
-        dotted = main.spelling == "weight" and re.search(r"\.[^/]*\Z", item.key) and not item.node
+        dotted = main.spelling == "weight" and "." in item.key.rpartition("/")[2] and not item.node
         yield Layer(
             {role: place.item for role, place in places.items()},
             labels,

@@ -39,7 +39,7 @@ def match(
     groups = [*_checked(given), *_refined(_by_form(sources, targets), own)]
     scopes = cache(partial(Scopes, *everything.sides))
     if any(group.is_open for group in groups):
-        groups = _with_context(groups, scopes(), Ranks(*everything.sides), hosted, own)
+        groups = _with_context(groups, scopes, Ranks(*everything.sides), hosted, own)
     return Audit(groups, scopes, background).groups()
 
 
@@ -73,14 +73,21 @@ def _refined(groups: Iterable[Group], splitters: Splitters) -> list[Group]:
 
 
 def _with_context(
-    groups: list[Group], scopes: Scopes, ranks: Ranks, hosted: Mapping[Unit, Unit], own: Splitters
+    groups: list[Group],
+    scopes: Callable[[], Scopes],
+    ranks: Ranks,
+    hosted: Mapping[Unit, Unit],
+    own: Splitters,
 ) -> list[Group]:
-    while any(group.is_open for group in groups):
+    while unsettled := [group for group in groups if group.is_open]:
         order, held = ByOrder(groups, ranks), hosts.host_groups(groups, hosted)
-        waiting = {g for g in groups if g.is_open and hosts.waits_for_hosts(g, held)}
+        waiting = {g for g in unsettled if held and hosts.waits_for_hosts(g, held)}
+        by_pairs: list[Callable[[], Splitter]] = []
+        if any(group.is_pair for group in groups):
+            by_pairs.append(partial(by_neighbours.by_scope, groups, scopes()))
+            by_pairs.append(partial(by_neighbours.ByAnalogy, groups, scopes(), ranks))
         steps: tuple[Callable[[], Splitter], ...] = (
-            partial(by_neighbours.by_scope, groups, scopes),
-            partial(by_neighbours.ByAnalogy, groups, scopes, ranks),
+            *by_pairs,
             partial(hosts.by_host, held),
             # Norms come last, since the layers around them mostly show where they go.
             partial(_in_order, order, waiting, norms=False),
@@ -90,7 +97,7 @@ def _with_context(
             lambda: order.between_anchors,  # noqa: B023
         )
         for splitter in (step() for step in steps):
-            found = {g: parts for g in groups if g.is_open and (parts := splitter(g))}
+            found = {g: parts for g in unsettled if (parts := splitter(g))}
             found = {g: parts for g, parts in found.items() if not any(map(_is_absurd, parts))}
             if found:
                 parts = [part for each in found.values() for part in each]

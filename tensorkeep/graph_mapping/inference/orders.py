@@ -23,7 +23,10 @@ Cell = tuple[list[Unit], list[Unit]]
 
 
 def channels_of(units: Sequence[Unit], among: Iterable[str] = ORDERS) -> list[str]:
-    return [name for name in among if all(name in unit.labels for unit in units)]
+    found = list(among)
+    for labels in (unit.labels for unit in units):
+        found = [name for name in found if name in labels]
+    return found
 
 
 def ordered(units: Sequence[Unit], channel: str) -> list[list[Unit]]:
@@ -42,6 +45,8 @@ def cells_of(group: Group, among: Iterable[str] = ORDERS) -> dict[Channels, list
     orders = []
     for side in group.sides if group.is_balanced else ():
         runs = {name: ordered(side, name) for name in channels_of(side, among)}
+        if all(len(each) == 1 for each in runs.values()):
+            return {}
         orders.append(
             [
                 (name, [*itertools.chain(*each)], set(itertools.accumulate(map(len, each))))

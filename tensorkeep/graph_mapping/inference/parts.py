@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Literal
 
 from tensorkeep.graph_mapping import values
@@ -41,6 +42,7 @@ class Step:
         )
 
 
+@cache
 def permute(op: Literal["transpose", "reorder"], *order: int) -> Step:
     return Step(op, order, tuple(order.index(n) for n in range(len(order))))
 
@@ -49,7 +51,7 @@ def reshape(stored: Shape, neutral: Shape) -> tuple[Step, ...]:
     return () if stored == neutral else (Step("reshape", neutral, stored),)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # Not frozen, which would treble the cost of making one.
 class View:
     """A tensor, or a cut of it, after `steps`. With no item it is `width` zeros."""
 
@@ -60,7 +62,7 @@ class View:
     width: int = 0
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Part:
     """One neutral tensor: its views side by side along the last axis or, if `summed`, added up."""
 
@@ -76,10 +78,13 @@ class Part:
         return [view.item for view in self.views if view.item is not None]
 
     def has_form_of(self, other: Part) -> bool:
-        def form(part: Part) -> object:
-            return part.summed, [(v.item and shape_of(v.item), v.steps, v.cut) for v in part.views]
-
-        return form(self) == form(other)
+        if self.summed != other.summed or len(self.views) != len(other.views):
+            return False
+        for a, b in zip(self.views, other.views, strict=True):
+            shapes = a.item and shape_of(a.item), b.item and shape_of(b.item)
+            if shapes[0] != shapes[1] or a.cut != b.cut or a.steps != b.steps:
+                return False
+        return True
 
     def read(self, get: Getter) -> Value:
         found = [None if v.item is None else _read(v, get(v.item), get) for v in self.views]
@@ -125,7 +130,7 @@ def without_shared_steps(source: Part, target: Part) -> tuple[Part, Part]:
     return Part((ours,)), Part((theirs,))
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Unit:
     """What is matched: a layer, or one of several that a layer fuses. Equal forms fit."""
 
@@ -146,14 +151,20 @@ class Unit:
     #: What it is for by its tag, its place in a fused layer or its layer's name.
     purpose: str = ""
     labels: Mapping[str, Label] = field(init=False)
+    words: frozenset[str] = field(init=False)
+    items: list[Item] = field(init=False)
+    #: What two units must share even if one lacks a bias, a scale or a shift.
+    form: tuple[object, ...] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.labels = {name: label + self.suffix for name, label in self.layer.labels.items()}
+        self.labels, self.words = self.layer.labels, self.layer.words
+        if self.suffix:
+            self.labels = {name: label + self.suffix for name, label in self.labels.items()}
         self.purpose = self.purpose or (self.kind != "vector" and self.tag) or self.layer.purpose
+        self.items = list({v.item: None for p in self.parts.values() for v in p.views if v.item})
+        self.form = self._form()
 
-    @property
-    def form(self) -> tuple[object, ...]:
-        """Return what two units must share even if one lacks a bias, a scale or a shift."""
+    def _form(self) -> tuple[object, ...]:
         if self.kind in ("dense", "matrix"):
             return "linear", self.shape if self.kind == "dense" else self.shape[::-1]
         if self.is_norm:
@@ -191,14 +202,6 @@ class Unit:
     @property
     def signature(self) -> tuple[object, ...]:
         return self.kind, self.shape, self.detail
-
-    @property
-    def items(self) -> list[Item]:
-        return list(dict.fromkeys(item for part in self.parts.values() for item in part.items))
-
-    @property
-    def words(self) -> frozenset[str]:
-        return self.layer.words
 
     @property
     def key(self) -> str:

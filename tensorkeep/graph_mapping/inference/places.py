@@ -16,6 +16,7 @@ from tensorkeep.graph_mapping.inference.words import Label, Token
 from tensorkeep.regions import Shape
 
 _CHANNELS = ("path", "name")
+_SHORTCUT = re.compile(customs.PROJECTION_SHORTCUT)
 
 
 def placed(layers: Sequence[Layer]) -> list[Layer]:
@@ -27,7 +28,7 @@ def placed(layers: Sequence[Layer]) -> list[Layer]:
         replace(
             layer,
             purpose=feed_forward.get(layer) or _purpose(layer),
-            labels=layer.labels | ({"custom": order[layer]} if layer in order else {}),
+            labels=layer.labels | {"custom": order[layer]} if layer in order else layer.labels,
             is_placed=layer in whole,
         )
         for layer in layers
@@ -36,8 +37,10 @@ def placed(layers: Sequence[Layer]) -> list[Layer]:
 
 def _main_shape(layer: Layer) -> Shape:
     """Return the shape of the layer's largest tensor, without leading sides of 1."""
+    if "kernel" in layer.tensors:
+        return shape_of(layer.tensors["kernel"])
     shape = max(map(shape_of, layer.tensors.values()), key=len)
-    while len(shape) > 1 and shape[0] == 1 and "kernel" not in layer.tensors:
+    while len(shape) > 1 and shape[0] == 1:
         shape = shape[1:]
     return shape
 
@@ -58,11 +61,11 @@ def _by_ending(phrase: str, rank: int, is_lone: bool, is_batch_norm: bool) -> st
 
 
 def _purpose(layer: Layer) -> str:
-    if len(layer.path) > 1 and re.fullmatch(customs.PROJECTION_SHORTCUT, layer.path[-1]):
+    if len(layer.path) > 1 and _SHORTCUT.fullmatch(layer.path[-1]):
         return "shortcut" if re.search("[0-9]", layer.path[-2]) else ""
     facts = len(_main_shape(layer)), len(layer.tensors) == 1, "mean" in layer.tensors
     phrases = (words.phrase(layer.labels[c]) for c in _CHANNELS if c in layer.labels)
-    found = {_by_ending(_short(phrase), *facts) for phrase in phrases} - {""}
+    found = {_by_ending(phrase, *facts) for phrase in phrases} - {""}
     found = found - {"table"} or found
     return found.pop() if len(found) == 1 else ""
 
@@ -70,16 +73,11 @@ def _purpose(layer: Layer) -> str:
 def _feed_forward(layers: Sequence[Layer]) -> Iterator[tuple[Layer, str]]:
     """Find the gate, up and down projections among the matrices of each scope."""
     scopes: dict[object, dict[str, Layer]] = defaultdict(dict)
-    for layer in (each for each in layers if len(_main_shape(each)) == 2 and each.path):
-        scope, own = words.label_of(layer.path[:-1]), words.label_of(layer.path[-1:])
-        if any(token.numbers or token.word in ("mlp", "expert") for token in scope + own[:-1]):
-            # In a flat name, such as block_3_gate, the block is part of the layer's own name.
-            cut = max((n + 1 for n, token in enumerate(own[:-1]) if token.numbers), default=0)
-            cut *= not scope
-            name = words.phrase(
-                tuple(t._replace(word=t.word * (t.word != "mlp")) for t in own[cut:])
-            )
-            scopes[scope + own[:cut]][name] = layer
+    for layer in (each for each in layers if each.path and len(_main_shape(each)) == 2):
+        scope = layer.path[:-1]
+        block, name = _own_phrase(layer.path[-1], not scope)
+        if _could_be_a_block(scope) or _could_be_a_block(layer.path[-1:], -1):
+            scopes[scope, block][name] = layer
     for found in scopes.values():
         for names in _habits(tuple(found)):
             *widening, narrowing = (_main_shape(found[name]) for name in names)
@@ -88,6 +86,21 @@ def _feed_forward(layers: Sequence[Layer]) -> Iterator[tuple[Layer, str]]:
                 purposes = ("gate", "up", "down") if len(names) == 3 else ("widening", "down")
                 yield from zip((found[name] for name in names), purposes, strict=True)
                 break
+
+
+@lru_cache(maxsize=1 << 10)
+def _could_be_a_block(scope: tuple[str, ...], end: int | None = None) -> bool:
+    return any(t.numbers or t.word in ("mlp", "expert") for t in words.label_of(scope)[:end])
+
+
+@lru_cache(maxsize=1 << 10)
+def _own_phrase(name: str, is_flat: bool) -> tuple[Label, str]:
+    """Return the block that a flat name such as `block_3_gate` begins with, and the rest."""
+    own = words.label_of([name])
+    cut = max((n + 1 for n, token in enumerate(own[:-1]) if token.numbers and is_flat), default=0)
+    return own[:cut], words.phrase(
+        tuple(Token(t.word * (t.word != "mlp"), t.numbers) for t in own[cut:])
+    )
 
 
 @lru_cache(maxsize=1 << 10)
@@ -122,7 +135,7 @@ def _custom_order(
             children = defaultdict(list)
             for layer in found:
                 rest, place, is_whole = labels[layer][depth:], None, False
-                phrase = _short(words.phrase(rest)) if len(branches) > 1 else ""
+                phrase = words.phrase(rest) if len(branches) > 1 else ""
                 is_norm = "norm" in phrase and len(_main_shape(layer)) == 1
                 # Keras calls its first norm `layer_normalization`, wherever it stands.
                 is_named = (
@@ -140,11 +153,6 @@ def _custom_order(
                     children[rest[0].numbers].append(layer)
             pending += ((each, depth + 1) for each in children.values())
     return count, result if count else {}, whole
-
-
-def _short(phrase: str) -> str:
-    """Make all long numbers one, so that the answers for a few phrases serve every block."""
-    return re.sub("[0-9]{2,}", "9", phrase)
 
 
 def _is_stack(layers: Sequence[Layer], labels: Mapping[Layer, Label], depth: int) -> bool:

@@ -67,7 +67,7 @@ class Side:
         return {i: {"path": label, "name": i.name} for i, label in self.table.labels().items()}
 
     def _described(self, items: Sequence[Item]) -> list[layers.Layer]:
-        weights = list(filter(self.is_weight, items))
+        weights = list(filter(self._weights.__contains__, items))
         for item in weights:
             item.stored = item.value.info if item.value else None
         return layers.layers_of(weights, self.table, self.evidence)

@@ -181,7 +181,7 @@ def _stacks(ours: Sequence[Layer], theirs: Sequence[Layer]) -> dict[Layer, tuple
 
     def is_foreign(layer: Layer) -> bool:
         shapes = map(shape_of, layer.tensors.values())
-        return any(len(shape) > 1 and tuple(sorted(shape)) not in known for shape in shapes)
+        return any(len(shape) > 2 and tuple(sorted(shape)) not in known for shape in shapes)
 
     wanted = {x.path[: n + 1] for x in filter(is_foreign, ours) for n in range(len(x.path))}
     if not wanted or not (series := _series(theirs)):

@@ -69,14 +69,14 @@ def pieces(
     """Return how each view of the target's part is made. A plain copy is of the whole tensor."""
     ours, theirs = source.parts[name], target.parts[name]
     places = [(view.item, view.cut) for view in theirs.views if view.item is not None]
+    if change is None and ours.has_form_of(theirs):
+        return {place: Recipe((item,), "") for place, item in zip(places, ours.items, strict=True)}
     if len(ours.items) == len(theirs.items) == 1 and change is None:
         (item,), (wanted,) = ours.items, theirs.items
         # What a rule has rearranged is taken to lie as the template's does, if it has that shape.
         fits = item.value is not None and item.value.info.shape == shape_of(wanted)
         if fits and (is_rearranged(item) or (name == "kernel" and _is_table(source, target))):
             return {places[0]: Recipe((item,), "")}
-    if ours.has_form_of(theirs) and change is None:
-        return {place: Recipe((item,), "") for place, item in zip(places, ours.items, strict=True)}
     if change is None:
         ours, theirs = without_shared_steps(ours, theirs)
     folds = name == "bias" and "folded biases" in target.traits - source.traits

@@ -44,10 +44,9 @@ def is_automatic(component: str) -> bool:
 
 
 def components(text: str) -> list[str]:
-    return [part for part in re.split(r"[/.]", text) if part]
+    return list(filter(None, text.replace(".", "/").split("/")))
 
 
-@lru_cache(maxsize=1 << 14)
 def _tokens(component: str) -> Label:
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", component).lower()
     spaced = re.sub(r"(?<=[a-z])(?<!block)(?<!stage)(?<!res)(?<!bn)[123]d(?![a-z])", "", spaced)
@@ -68,13 +67,27 @@ def _tokens(component: str) -> Label:
 
 def label_of(parts: Iterable[str], *, series: bool = True) -> Label:
     """A bare number goes with the word before it, so that `layers.0` reads as `layer_0` does."""
-    label: list[Token] = []
-    for part, token in ((each, token) for each in parts for token in _tokens(each)):
-        if label and not token.word:
-            label[-1] = Token(label[-1].word, label[-1].numbers + token.numbers)
-        else:
-            label.append(token if series or is_automatic(part) else token._replace(in_series=False))
-    return tuple(label)
+    return _label_of(tuple(parts), series)
+
+
+@lru_cache(maxsize=1 << 14)
+def _label_of(parts: tuple[str, ...], series: bool) -> Label:
+    """Neighbouring keys share all but their last parts, so those are looked up."""
+    if not parts:
+        return ()
+    is_long = len(parts) > 64  # Halving keeps the recursion shallow.
+    cut = len(parts) // 2 if is_long else len(parts) - 1
+    label = _label_of(parts[:cut], series)
+    rest = _label_of(parts[cut:], series) if is_long else _own_label(parts[-1], series)
+    if label and rest and not rest[0].word:
+        return (*label[:-1], Token(label[-1].word, label[-1].numbers + rest[0].numbers), *rest[1:])
+    return label + rest
+
+
+@lru_cache(maxsize=1 << 14)
+def _own_label(part: str, series: bool) -> Label:
+    tokens = _tokens(part)
+    return tokens if series or is_automatic(part) else tuple(Token(*t[:2]) for t in tokens)
 
 
 def ranked(*positions: int) -> Label:
@@ -82,20 +95,28 @@ def ranked(*positions: int) -> Label:
 
 
 def telling_words(labels: Iterable[Label]) -> frozenset[str]:
-    return frozenset(token.word for label in labels for token in label) - _GENERIC
+    return frozenset([token.word for label in labels for token in label]) - _GENERIC
 
 
 def phrase(label: Label) -> str:
     """Write a label as the table of customs does."""
-    atoms = (str(atom) for token in label for atom in (token.word, *token.numbers))
-    return " ".join(atom for atom in atoms if atom not in _FILLERS)
+    return " ".join(filter(None, map(_phrase, label)))
+
+
+@lru_cache(maxsize=1 << 14)
+def _phrase(token: Token) -> str:
+    """Long numbers all read as 9, so that a few phrases serve every block."""
+    numbers = (str(min(number, 9)) for number in token.numbers)
+    return " ".join(atom for atom in (token.word, *numbers) if atom not in _FILLERS)
 
 
 def shared_length(labels: Sequence[Label]) -> int:
     """Return the length of the prefix that all of `labels` share."""
     first, last = min(labels), max(labels)
-    pairs = enumerate(zip(first, last, strict=False))
-    return next((depth for depth, (a, b) in pairs if a != b), len(first))
+    for depth, token in enumerate(first):
+        if token != last[depth]:
+            return depth
+    return len(first)
 
 
 def _by_number(tokens: Sequence[Token]) -> dict[tuple[int, ...], int | None]:
@@ -117,9 +138,12 @@ def _runs(things: list[_T], label: Callable[[_T], Label], start: int) -> list[li
     result, pending = [], [(things, start)]
     while pending:
         group, depth = pending.pop()
-        labels = [label(each) for each in group]
-        depth = max(depth, shared_length(labels)) if len(group) > 1 else depth
-        if len(group) < 2 or any(len(each) <= depth for each in labels):
+        if len(group) < 2:
+            result.append(group)
+            continue
+        labels = list(map(label, group))
+        depth = max(depth, shared_length(labels))
+        if min(map(len, labels)) <= depth:
             result.append(group)
             continue
         tokens = [each[depth] for each in labels]
