@@ -56,12 +56,12 @@ def mapped(source, template):
 
 
 def refused(source, template):
+    count = 0
     try:
         tk.convert(source, source.with_name("out.safetensors"), like=template)
     except tk.MismatchError as error:
-        assert len(error.mismatches) >= 20_000
-    else:
-        raise AssertionError("it was not refused")
+        count = len(error.mismatches)
+    assert count >= 20_000
 
 
 def main():

@@ -11,7 +11,7 @@ import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from tensorkeep import regions
@@ -115,15 +115,20 @@ def _raw(text: str) -> bytes:
     return text.encode("utf-8", "surrogatepass")
 
 
+@lru_cache(maxsize=4096, typed=True)  # By type too, so that 2.0 does not pass for 2.
+def _info(dtype: str, *shape: int) -> TensorInfo:
+    return TensorInfo(QUANTIZED.get(dtype, dtype), shape, dtype if dtype in QUANTIZED else None)
+
+
 def _seal_of(document: Any) -> Seal:
     tensors, tiles, carried = {}, {}, {}
     for key, dtype, shape, *rest in document["tensors"]:
-        info = TensorInfo(QUANTIZED.get(dtype, dtype), shape, dtype if dtype in QUANTIZED else None)
+        info = _info(dtype, *shape)
         tensors[str(key)] = info
         if len(rest) == 1:
             carried[key] = from_span(memoryview(base64.b64decode(rest[0], validate=True)), info)
             continue
-        tile, digits = TensorInfo("uint8", rest[0]).shape, rest[1]
+        tile, digits = _info("uint8", *rest[0]).shape, rest[1]
         sides = zip(info.shape, tile, strict=True)
         count = math.prod(-(-length // max(side, 1)) for length, side in sides) or 1
         if len(digits) != 8 * count or (info.size and 0 in tile):

@@ -51,7 +51,7 @@ class State:
 
 def states_by_name(shapes: Mapping[str, Shape]) -> dict[str, State]:
     """Find optimizer state among names. A slot counts only beside a variable of its shape."""
-    found = {name: state for name in shapes if (state := _slot(name, shapes))}
+    found = {name: state for name in shapes if "/" in name and (state := _slot(name, shapes))}
     for name in shapes:
         if name in found or shapes[name]:
             continue

@@ -56,7 +56,7 @@ def questions(
     for number, keys in enumerate(groups.values()):
         choices = [candidates.get(key, (KEEP,)) for key in keys]
         pattern, counts = _starred(keys)
-        is_exact = len(keys) > 1 and number < _MAX_PATTERNS and pattern
+        is_exact = len(keys) > 1 and number < _MAX_PATTERNS and pattern != ""
         is_exact = is_exact and {i.key for i in template.matching(Pattern(pattern))} == set(keys)
         rules = []
         for values in itertools.zip_longest(*choices, fillvalue=""):

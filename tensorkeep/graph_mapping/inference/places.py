@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence, Set
 from functools import lru_cache
 
 from tensorkeep.graph_mapping import customs
@@ -25,10 +24,15 @@ def placed(layers: Sequence[Layer]) -> list[Layer]:
     orders = [_custom_order(layers, channel) for channel in _CHANNELS]
     _, order, whole = max(orders, key=lambda found: found[0])
     return [
-        replace(
-            layer,
+        Layer(
+            layer.tensors,
+            layer.labels | {"custom": order[layer]} if layer in order else layer.labels,
+            layer.path,
+            layer.spelling,
+            layer.kind,
+            layer.words,
+            layer.chosen,
             purpose=feed_forward.get(layer) or _purpose(layer),
-            labels=layer.labels | {"custom": order[layer]} if layer in order else layer.labels,
             is_placed=layer in whole,
         )
         for layer in layers
@@ -123,48 +127,54 @@ def _custom_order(
     Returns how many numbers were put in, the labels, and the layers whose whole names are placed.
     """
     labels = {layer: layer.labels[channel] for layer in layers if channel in layer.labels}
-    result, count, whole = dict.fromkeys(labels, Label()), 0, set[Layer]()
-    pending = [(list(labels), 0)]
+    result, count, whole = dict(labels), 0, set[Layer]()
+    pending = [list(labels.items())] if len(labels) > 1 else []
     while pending:
-        group, depth = pending.pop()
-        branches: dict[str, list[Layer]] = defaultdict(list)
-        for layer in (each for each in group if len(labels[each]) > depth):
-            branches[labels[layer][depth].word].append(layer)
-        stacks = {w for w, found in branches.items() if _is_stack(found, labels, depth)}
-        for word, found in branches.items():
-            children = defaultdict(list)
-            for layer in found:
-                rest, place, is_whole = labels[layer][depth:], None, False
-                phrase = words.phrase(rest) if len(branches) > 1 else ""
-                is_norm = "norm" in phrase and len(_main_shape(layer)) == 1
-                # Keras calls its first norm `layer_normalization`, wherever it stands.
-                is_named = (
-                    phrase != "norm" or channel in layer.chosen or layer.spelling == ".weight"
-                )
-                # In a model of a few layers and no blocks, people call them anything.
-                if phrase and is_named and (stacks or depth or is_norm):
-                    place, is_whole = _place(phrase, is_norm, word in stacks, bool(stacks))
-                count += place is not None
-                result[layer] += () if place is None else (Token("", (place,)),)
-                if is_whole:
-                    whole.add(layer)
-                else:
-                    result[layer] += rest[:1]
-                    children[rest[0].numbers].append(layer)
-            pending += ((each, depth + 1) for each in children.values())
+        group = pending.pop()
+        depth = words.shared_length([label for _, label in group])
+        branches: dict[str, list[Label]] = defaultdict(list)
+        children: dict[object, list[tuple[Layer, Label]]] = defaultdict(list)
+        group = [(layer, label[depth:]) for layer, label in group if len(label) > depth]
+        for _, rest in group:
+            branches[rest[0].word].append(rest)
+        stacks = {
+            word for word, found in branches.items() if len(branches) > 1 and _is_stack(found)
+        }
+        for layer, rest in group:
+            is_top = len(rest) == len(labels[layer])
+            place = _place_of(layer, channel, rest, stacks, is_top) if len(branches) > 1 else None
+            if place is not None:
+                count += 1
+                start = result[layer][: -len(rest)]
+                result[layer] = (*start, Token("", place[:1]), *(() if place[1] else rest))
+                whole.update([layer] * place[1])
+            if layer not in whole:
+                children[rest[0][:2]].append((layer, rest[1:]))
+        pending += (each for each in children.values() if len(each) > 1)
     return count, result if count else {}, whole
 
 
-def _is_stack(layers: Sequence[Layer], labels: Mapping[Layer, Label], depth: int) -> bool:
+def _is_stack(labels: Sequence[Label]) -> bool:
     """Tell whether these layers lie in numbered blocks, as those under `layers` or `layer1` do."""
-    return len(layers) > 1 and any(
-        token.numbers for layer in layers for token in labels[layer][depth:-1]
-    )
+    return len(labels) > 1 and any(token.numbers for label in labels for token in label[:-1])
+
+
+def _place_of(
+    layer: Layer, channel: str, rest: Label, stacks: Set[str], is_top: bool
+) -> tuple[int, bool] | None:
+    """Return where custom puts the `rest` of a layer's label, and if that explains all of it."""
+    phrase = words.phrase(rest)
+    is_norm = "norm" in phrase and len(_main_shape(layer)) == 1
+    # Keras calls its first norm `layer_normalization`, wherever it stands.
+    is_named = phrase != "norm" or channel in layer.chosen or layer.spelling == ".weight"
+    # In a model of a few layers and no blocks, people call them anything.
+    if not (phrase and is_named and (stacks or is_norm or not is_top)):
+        return None
+    return _place(phrase, is_norm, rest[0].word in stacks, bool(stacks))
 
 
 @lru_cache(maxsize=1 << 12)
-def _place(phrase: str, is_norm: bool, is_stack: bool, has_stack: bool) -> tuple[int | None, bool]:
-    """Return where custom puts a layer, and whether that accounts for the whole phrase."""
+def _place(phrase: str, is_norm: bool, is_stack: bool, has_stack: bool) -> tuple[int, bool] | None:
     if is_norm and "norm" in phrase.split():
         bare = " ".join(word for word in phrase.split() if word != "norm")
         if not bare:
@@ -172,11 +182,11 @@ def _place(phrase: str, is_norm: bool, is_stack: bool, has_stack: bool) -> tuple
         for row, place in customs.NORM_PLACES.items():
             if re.fullmatch(row, bare):
                 return place, True
-        if not is_stack and not re.search("[0-9]", phrase) and not has_stack:
-            return None, False
+        if not has_stack and not re.search("[0-9]", phrase):
+            return None
     if has_stack and not is_stack and re.fullmatch(customs.STEM, phrase):
         return min(customs.PLACES.values()), False
     for row, place in customs.PLACES.items():
         if re.match(rf"({row})\b", phrase):
             return place, False
-    return customs.STACK if is_stack else None, False
+    return (customs.STACK, False) if is_stack else None

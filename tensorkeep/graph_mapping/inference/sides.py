@@ -55,6 +55,7 @@ class Side:
         self.state = {item for optimizer in self.optimizers for item in optimizer.items}
         by_key = {item.key: item for item in table.items}
         self.ties = [[by_key[key] for key in tie if key in by_key] for tie in evidence.ties]
+        self._optional = set(filter(is_optional, table.items))
         self._weights = set(filter(self._is_weight, table.items))
         self._stored = self._now = self._described(table.items)
         self._before = self._spellings()
@@ -76,7 +77,7 @@ class Side:
         return item in self._weights
 
     def _is_weight(self, item: Item) -> bool:
-        if item.value is None or item.owner or item in self.state or is_optional(item):
+        if item.value is None or item.owner or item in self.state or item in self._optional:
             return False
         return dtypes.is_floating(item.value.info.dtype) and bool(item.value.info.shape)
 
@@ -86,6 +87,7 @@ class Side:
         self.present = set(now)
         self.renamed = {item for item in now if now[item] != self._before.get(item)}
         fresh, kept = [item for item in now if item not in self._before], []
+        self._optional.update(filter(is_optional, fresh))
         self._weights.update(filter(self._is_weight, fresh))
         made = self._described(fresh) if fresh else []
         bare = []
@@ -118,7 +120,7 @@ class Side:
         """A single float or a table of integers can be part of a layer too, as a scale can."""
         info = item.value and item.value.info
         is_number = info and info.itemsize and (info.shape or dtypes.is_floating(info.dtype))
-        return bool(is_number) and not (item.owner or item in self.state or is_optional(item))
+        return bool(is_number) and not (item.owner or item in self.state or item in self._optional)
 
     def counts_by_mean(self) -> dict[Item, tuple[str, Item]]:
         """Return, for each norm's mean, what the norm counts and its counter."""
