@@ -37,6 +37,10 @@ _KERAS_3_LISTS = {
     "_velocities": "velocity",
     "_velocity_hats": "velocity_hat",
     "_average_gradients": "average_gradient",
+    "_accumulators": "accumulator",
+    "_linears": "linear",
+    "_accumulated_grads": "accumulated_grad",
+    "_accumulated_delta_vars": "accumulated_delta_var",
 }
 
 
@@ -80,7 +84,8 @@ def _slot(name: str, shapes: Mapping[str, Shape]) -> State | None:
     elif match := re.fullmatch(rf"({_KERAS})/(.+)/({_KERAS_SLOTS})", name):
         optimizer, stem, slot = match.groups()
     elif match := re.fullmatch(
-        rf"({_KERAS})/({_KERAS_SLOTS}|velocity|average_gradient|{AVERAGE})/(.+)", name
+        rf"({_KERAS})/({_KERAS_SLOTS}|velocity|average_gradient|accumulated_\w+|{AVERAGE})/(.+)",
+        name,
     ):
         optimizer, slot, stem = match.groups()
     else:

@@ -128,7 +128,9 @@ class Mapped:
         if others := sum(len(question.keys) for question in asked[4 * _MAX_QUESTIONS_SHOWN :]):
             lines.append(f"and {others:,} more, which `tensorkeep map` lists")
         missing = any(each.kind == "missing" for each in refused.values())
-        spare = f"\nUnused in the source: {quoted(report.unused, 20)}." if report.unused else ""
+        offered = {key for each in refused.values() if each.kind != "missing" for key in each.keys}
+        unused = [key for key in report.unused if key not in offered]
+        spare = f"\nUnused in the source: {quoted(unused, 20)}." if unused else ""
         raise (MissingVariablesError if missing else MismatchError)(
             f"{report.source}: {counted(len(refused), 'key')} of the template cannot be filled:"
             f"{bullets(lines)}Nothing was written. `tensorkeep map --out` writes a rules file in "

@@ -262,9 +262,12 @@ def run_of(layout, kind):
         "SGD": {"momentum": 0.9},
         # TensorFlow 1 and Keras put epsilon in different places, so it is made negligible.
         "RMSprop": {"momentum": 0.5, "epsilon": 1e-20},
+        "Adagrad": {} if layout.startswith("tf1") else {"epsilon": 1e-20},
+        "Adadelta": {"rho": 0.9, "epsilon": 1e-2},
+        "Ftrl": {},
     }[kind]
     if layout.startswith("tf1"):
-        name = {"Adam": "Adam", "SGD": "Momentum", "RMSprop": "RMSProp"}[kind]
+        name = {"SGD": "Momentum", "RMSprop": "RMSProp"}.get(kind, kind)
         optimizer = getattr(v1.train, f"{name}Optimizer")(0.01, **settings)
         return SessionRun(optimizer, counts=layout == "tf1", objects=layout == "tf1-objects")
     library, module = {
@@ -287,6 +290,10 @@ def run_of(layout, kind):
         ("keras2.h5", "keras3.weights.h5", "Adam"),
         ("keras3.keras", "legacy.ckpt", "Adam SGD"),
         ("keras3.ckpt", "tf1", "Adam SGD RMSprop"),
+        ("tf1", "keras3.weights.h5", "Adagrad Adadelta Ftrl"),
+        ("legacy.h5", "keras2.ckpt", "Adagrad Adadelta Ftrl"),
+        ("keras2.h5", "keras3.ckpt", "Adagrad Adadelta Ftrl"),
+        ("keras3.keras", "tf1", "Adagrad Adadelta Ftrl"),
     ],
 )
 def test_training_goes_on_as_it_would_have(tmp_path, old, new, kinds):

@@ -207,11 +207,13 @@ def by_succession(groups: Sequence[Group], ranks: orders.Ranks) -> Splitter:
 
 
 def _successors(units: Sequence[Unit]) -> Iterator[tuple[Unit, Unit]]:
-    """Give the layers in blocks whose paths differ only in that the last number is one more."""
-    series: dict[Hashable, dict[int, Unit]] = defaultdict(dict)
+    """Give the convolutions of a block whose paths differ only in going on to the next number."""
+    series: dict[Hashable, dict[tuple[int, ...], Unit]] = defaultdict(dict)
     for unit in (each for each in units if each.kind == "conv"):
         label = unit.labels.get("path", ())
         *outer, at = [n for n, token in enumerate(label) if token.numbers] or [0]
-        if outer and len(label[at].numbers) == 1:
-            series[label[:at], label[at].word, label[at + 1 :]][label[at].numbers[0]] = unit
-    return ((found[n], found[n + 1]) for found in series.values() for n in found if n + 1 in found)
+        if outer:
+            series[label[:at], label[at].word, label[at + 1 :]][label[at].numbers] = unit
+    for found in series.values():
+        steps = itertools.pairwise(sorted(found))
+        yield from ((found[a], found[b]) for a, b in steps if b[0] - a[0] <= 1)

@@ -52,6 +52,11 @@ class Layer:
     #: Whether custom accounts for all of its name within its block, as for `post_attention_norm`.
     is_placed: bool = False
 
+    @property
+    def own_words(self) -> frozenset[str]:
+        """The telling words of the last part of its path."""
+        return words.telling_words([words.label_of(self.path[-1:])])
+
 
 def shape_of(item: Item) -> Shape:
     """The stored shape, which rules do not change."""

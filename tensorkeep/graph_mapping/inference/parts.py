@@ -160,6 +160,8 @@ class Unit:
         self.labels, self.words = self.layer.labels, self.layer.words
         if self.suffix:
             self.labels = {name: label + self.suffix for name, label in self.labels.items()}
+        if self.is_fused:
+            self.words = (self.words - self.layer.own_words) | {self.suffix[0].word}
         self.purpose = self.purpose or (self.kind != "vector" and self.tag) or self.layer.purpose
         self.items = list({v.item: None for p in self.parts.values() for v in p.views if v.item})
         self.form = self._form()

@@ -7,8 +7,10 @@ three. The one that the other side has most use for is taken, and of equals the 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import chain, islice, tee
 
+from tensorkeep.graph_mapping.inference import words
 from tensorkeep.graph_mapping.inference.conventions import Conventions, Reading
 from tensorkeep.graph_mapping.inference.evidence import Evidence
 from tensorkeep.graph_mapping.inference.layers import Layer
@@ -25,8 +27,12 @@ class _Offer:
         self._forms = {unit.form for unit in units}
         self._signatures = {unit.signature for unit in units}
         self._bare = {unit.signature for unit in units if "" in unit.layer.tensors}
-        self._named = {(u.form, name) for u in units for name in (u.purpose, *u.words)}
+        self._units = units
         self._purposes = {(unit.form, unit.purpose) for unit in units if unit.purpose}
+
+    @cached_property
+    def _named(self) -> set[tuple[object, frozenset[str]]]:
+        return {(unit.form, unit.layer.own_words - words.VAGUE) for unit in self._units}
 
     def use_for(self, reading: Reading) -> int:
         first = reading[0]
@@ -38,7 +44,7 @@ class _Offer:
         if all((unit.form, unit.purpose) in self._purposes for unit in reading):
             return _SAME_PURPOSE
         if first.is_fused and not first.purpose:
-            is_named = all((unit.form, unit.suffix[0].word) in self._named for unit in reading)
+            is_named = all((u.form, frozenset([u.suffix[0].word])) in self._named for u in reading)
             return _SAME_PARTS if is_named else _NO_USE
         if first.is_fused:
             return _LAST_RESORT

@@ -18,6 +18,15 @@ from tensorkeep.graph_mapping.values import Value
 from tensorkeep.regions import Shape
 
 _POWERS = ("beta1_power", "beta2_power")
+#: The slots that Keras 3 makes for each variable, in order.
+_NUMBERED_SLOTS = {
+    "adam": ("momentum", "velocity"),
+    "sgd": ("momentum",),
+    "rmsprop": ("velocity",),
+    "adagrad": ("accumulator",),
+    "adadelta": ("accumulated_grad", "accumulated_delta_var"),
+    "ftrl": ("accumulator", "linear"),
+}
 _WITHIN_LAYER = ("", "backward", "query", "key", "value", "attention output")
 _KERAS_OWN = re.compile("_?(query|key|value|output)_dense|(for|back)ward_layer")
 
@@ -27,8 +36,7 @@ def link_numbered(
 ) -> None:
     """A Keras 3 file only lists slots, in the order of the trainable variables. Find theirs."""
     shapes = [item.value.info.shape for item in optimizer.unlinked if item.value]
-    names = {"adam": ("momentum", "velocity"), "sgd": ("momentum",), "rmsprop": ("velocity",)}
-    each = names.get(optimizer.name, ())
+    each = _NUMBERED_SLOTS.get(optimizer.name, ())
     if (
         not optimizer.is_numbered
         or not each

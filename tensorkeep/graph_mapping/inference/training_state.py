@@ -23,6 +23,11 @@ _SLOT_NAMES = {
     "adam": {"momentum": "m", "velocity": "v", "velocity_hat": "vhat"},
     "sgd": {"m": "momentum"},
     "rmsprop": {"velocity": "rms", "average_gradient": "mg"},
+    "adadelta": {
+        **dict.fromkeys(("accum", "accumulated_grad"), "accum_grad"),
+        **dict.fromkeys(("accum_update", "accumulated_delta_var"), "accum_var"),
+    },
+    "ftrl": {"accum": "accumulator"},
 }
 
 
