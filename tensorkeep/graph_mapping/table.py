@@ -101,6 +101,10 @@ class Recipe:
     reason: str
     build: Callable[[Getter], Value] | None = None
 
+    @property
+    def keeps(self) -> bool:
+        return not self.items and self.build is None
+
     def value(self, get: Getter) -> Value:
         return get(self.items[0]) if self.build is None else self.build(get)
 

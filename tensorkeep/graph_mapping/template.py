@@ -4,41 +4,24 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Set
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence, Set
+from dataclasses import replace
 from functools import partial
 
-from tensorkeep.errors import Mismatch, RuleError
+from tensorkeep.errors import RuleError
 from tensorkeep.graph_mapping import fills
-from tensorkeep.graph_mapping.expressions import KEEP
 from tensorkeep.graph_mapping.inference import cautions, exact, layers, training, weights
 from tensorkeep.graph_mapping.inference.answers import Doubt
 from tensorkeep.graph_mapping.inference.sides import Side, counters
 from tensorkeep.graph_mapping.inference.training_state import STEP
-from tensorkeep.graph_mapping.names import object_path
-from tensorkeep.graph_mapping.questions import Question, questions
+from tensorkeep.graph_mapping.outcome import FRESH, Outcome, Recipes, name_of
 from tensorkeep.graph_mapping.roles import is_optional
-from tensorkeep.graph_mapping.table import Item, Recipe, Values
+from tensorkeep.graph_mapping.table import Item, Recipe
 from tensorkeep.graph_mapping.values import Stored, cast
-from tensorkeep.text import counted, nearest_hint, quoted
+from tensorkeep.text import counted, quoted
 
 _UNLINKED = "nothing shows which state of which variable it is"
 _NUMBERED = ". Keras 3 only numbers slots: save that model with tensorkeep.save, which lists them"
-_FRESH = "bookkeeping with no source"
-
-
-@dataclass
-class Outcome:
-    """By the template's keys. Each is in one of `matches`, `kept` and `open`."""
-
-    #: The source's keys, how the value is made from them, and why.
-    matches: dict[str, tuple[tuple[str, ...], str, str]] = field(default_factory=dict)
-    kept: dict[str, str] = field(default_factory=dict)
-    open: dict[str, Mismatch] = field(default_factory=dict)
-    #: For open keys, the values of `fill` rules that would each settle it.
-    candidates: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    questions: list[Question] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
 
 
 def fill_template(
@@ -52,7 +35,7 @@ def fill_template(
 class _Mapper:
     def __init__(self, source: Side, template: Side, where: str, infer: bool) -> None:
         self._source, self._template, self._where, self._infer = source, template, where, infer
-        self._get = Values(template.table)
+        self._try = Recipes(source.table, template.table)
         self._recipes: dict[Item, Recipe] = {}
         self._doubts: dict[Item, Doubt] = {}
         self._warnings: list[str] = []
@@ -95,7 +78,7 @@ class _Mapper:
                 for item, recipe in found.items():
                     if item in self._recipes:
                         continue
-                    if (recipe.items or recipe.build) and (problem := self._misfit(item, recipe)):
+                    if not recipe.keeps and (problem := self._try.misfit(item, recipe)):
                         raise ValueError(problem.message)
                     self._recipes[item] = replace(recipe, reason=f"rule: {recipe.reason}")
             except ValueError as error:
@@ -136,7 +119,7 @@ class _Mapper:
         source, template = self._source, self._template
         items = list(filter(template.is_weight, template.table.items))
         is_same = self._is_same_model(items)
-        if is_same and not (source.renamed or self._ruled or template.optimizers):
+        if is_same and not (source.renamed or self._ruled or template.optimizers or self._spare()):
             self._take_equal({item: self._equal[item] for item in items})
             self._weights = weights.Weights({})
             return
@@ -180,15 +163,23 @@ class _Mapper:
         self._follow_topics()
         self._fill_leftovers(items, numbering)
         for tie in found.ties:
-            for item in (each for each in tie if each in self._recipes and not self._infer):
-                if not self._is_exact(item, self._recipes[item]) and pins.intersection(tie):
-                    del self._recipes[item]
-            first = next((i for i in tie if i in self._recipes), None)
-            if first is not None:
-                tied = replace(self._recipes[first], reason=f"tied to {first.key!r}")
-                self._recipes.update((item, tied) for item in tie if item not in self._recipes)
-            elif doubt := next(filter(None, map(self._doubts.get, tie)), None):
-                self._doubts.update((item, doubt) for item in tie if item not in self._doubts)
+            self._follow_tie(tie, is_pinned=not pins.isdisjoint(tie))
+
+    def _spare(self) -> set[Item]:
+        """Return what no key of the template takes, though it could be part of a layer."""
+        extras = filter(self._source.could_be_in_a_layer, self._source.table.items)
+        return set(extras).difference(*self._equal.values()) if self._infer else set()
+
+    def _follow_tie(self, tie: Sequence[Item], *, is_pinned: bool) -> None:
+        """The names of one variable share the recipe, or else the doubt, that any of them has."""
+        for item in tie if is_pinned and not self._infer else ():
+            if item in self._recipes and not self._is_exact(item, self._recipes[item]):
+                del self._recipes[item]
+        if first := next((item for item in tie if item in self._recipes), None):
+            tied = replace(self._recipes[first], reason=f"tied to {first.key!r}")
+            self._recipes.update((item, tied) for item in tie if item not in self._recipes)
+        elif doubt := next(filter(None, map(self._doubts.get, tie)), None):
+            self._doubts.update((item, doubt) for item in tie if item not in self._doubts)
 
     def _inferred(self, items: list[Item]) -> weights.Weights:
         """Infer from the source as the rules left it, and then what is open from it as stored.
@@ -196,44 +187,31 @@ class _Mapper:
         So rules give what they would in a command of their own, and lose no evidence.
         """
         source, template = self._source, self._template.description()
-        found = weights.infer(source.description(), template, self._recipes)
 
-        def is_settled(item: Item, answers: weights.Weights) -> bool:
-            answer = answers.answers.get(item)
-            return isinstance(answer, Recipe) and source.present.issuperset(answer.items)
-
-        settled = {
-            i: r
-            for i in items
-            if is_settled(i, found) and isinstance(r := found.answers[i], Recipe)
-        }
-        if source.is_edited and any(i not in settled and i not in self._recipes for i in items):
-            again = weights.infer(
-                source.description(as_stored=True), template, settled | self._recipes
-            )
-            more = {
-                item: again.answers[item]
-                for item in items
-                if item not in settled and item not in found.overruled and is_settled(item, again)
+        def recipes(found: weights.Weights) -> dict[Item, Recipe]:
+            return {
+                item: answer
+                for item, answer in found.answers.items()
+                if isinstance(answer, Recipe) and source.present.issuperset(answer.items)
             }
-            found = replace(found, answers={**found.answers, **more})
-        lost = {
-            i: None
-            for i, a in found.answers.items()
-            if isinstance(a, Recipe) and not is_settled(i, found)
-        }
-        return replace(found, answers={**found.answers, **lost})
+
+        found = weights.infer(source.description(), template, self._recipes)
+        if source.is_edited and not (known := recipes(found) | self._recipes).keys() >= set(items):
+            again = recipes(weights.infer(source.description(as_stored=True), template, known))
+            more = {i: r for i, r in again.items() if i not in known and i not in found.overruled}
+            return replace(found, answers={**found.answers, **more})
+        return found
 
     def _follow_topics(self) -> None:
         """A rule that picks one candidate of a doubt picks the same for the others of its topic."""
         picks: dict[object, dict[int, Item]] = defaultdict(dict)
         for item in self._ruled:
             if isinstance(doubt := self._weights.answers.get(item), Doubt) and doubt.topic:
-                texts = [self._offered(item, each) for each in doubt.candidates]
-                if (text := self._offered(item, self._recipes[item])) in texts:
+                texts = [self._try.offered(item, each) for each in doubt.candidates]
+                if (text := self._try.offered(item, self._recipes[item])) in texts:
                     picks[doubt.topic][texts.index(text)] = item
         for main, *others in self._weights.layers:
-            if main in self._ruled and self._offered(main, self._recipes[main]) == KEEP:
+            if main in self._ruled and self._recipes[main].keeps:
                 for item in (each for each in others if each not in self._recipes):
                     self._recipes[item] = Recipe((), f"as the rule for {main.key!r} has it")
                     self._doubts.pop(item, None)
@@ -250,7 +228,9 @@ class _Mapper:
         if item in self._ruled or pinned.items[0] in self._source.renamed:
             return False
         is_own = item in found.with_bias
-        return is_own and bool(self._misfit(item, pinned)) and not self._misfit(item, derived)
+        return (
+            is_own and bool(self._try.misfit(item, pinned)) and not self._try.misfit(item, derived)
+        )
 
     def _is_same_model(self, items: list[Item]) -> bool:
         """Tell whether the two agree in every key, name and order."""
@@ -267,10 +247,10 @@ class _Mapper:
         """A rule gave a tensor the template's key, and did not say how it is to lie."""
         if derived.items != pinned.items or derived.build is None:
             return
-        if self._misfit(item, pinned):
+        if self._try.misfit(item, pinned):
             self._recipes[item] = replace(derived, reason="renamed by a rule")
         elif not layers.is_rearranged(pinned.items[0]) and not isinstance(
-            derived.value(self._get), Stored
+            derived.value(self._try.get), Stored
         ):
             del self._recipes[item]
             why = "a rule renames it, and its shape fits with or without the change of layout"
@@ -291,7 +271,9 @@ class _Mapper:
             )
             if not found and not doubt:  # Only to report that it has another shape.
                 found = [
-                    each for each in self._equal[item] if self._misfit(item, Recipe((each,), ""))
+                    each
+                    for each in self._equal[item]
+                    if self._try.misfit(item, Recipe((each,), ""))
                 ]
             candidates[item] = [each for each in found if each not in used]
         self._take_equal(candidates)
@@ -305,7 +287,7 @@ class _Mapper:
         ]
         for item, stored in list(counters(self._source, template, self._recipes)):
             recipe = training.counted_as(item, stored, "with its layer")
-            if self._equal[item] != list(recipe.items) and not self._misfit(item, recipe):
+            if self._equal[item] != list(recipe.items) and not self._try.misfit(item, recipe):
                 self._recipes.setdefault(item, recipe)
         self._take_equal({item: self._equal[item] for item in others})
         self._fill_moved([item for item in others if not self._equal[item]])
@@ -324,7 +306,7 @@ class _Mapper:
         found: dict[object, tuple[list[Item], list[Item]]] = defaultdict(lambda: ([], []))
         for side, group in enumerate((spare, items if self._weights.pairs else [])):
             for item in group:
-                own = re.split("[/.]", _name(item))[-1]
+                own = re.split("[/.]", name_of(item))[-1]
                 if item.value and not is_optional(item) and not re.match(r"Variable|\d", own):
                     found[own, item.value.info][side].append(item)
         for ours, theirs in found.values():
@@ -374,7 +356,7 @@ class _Mapper:
                     )
                     and "_power" not in item.key
                 ):
-                    self._recipes[item] = Recipe((), _FRESH)
+                    self._recipes[item] = Recipe((), FRESH)
                 elif source.state & source.present:
                     why = "no one optimizer's slots were carried" if is_scalar else _UNLINKED
                     self._doubts[item] = Doubt((result or why) + _NUMBERED * is_unlisted)
@@ -383,41 +365,10 @@ class _Mapper:
         )
         self._warnings += carrier.warnings
 
-    def _misfit(self, item: Item, recipe: Recipe) -> Mismatch | None:
-        keys = tuple(each.key for each in recipe.items)
-        ours = item.value and item.value.info
-        try:
-            is_leaf = recipe.build is None and recipe.items[0].value is None
-            theirs = None if is_leaf else recipe.value(self._get).info
-        except ValueError as error:
-            message = f"{_label(item)} cannot be made from {quoted(keys)}: {error}"
-            return Mismatch("shape", _name(item), keys, message)
-        if ours == theirs:
-            return None
-        told = [
-            f"{i.tf_dtype or i.dtype} {i.shape}" if i else "not a tensor" for i in (ours, theirs)
-        ]
-        message = f"{_label(item)} is {told[0]}, but its source {quoted(keys)} is {told[1]}"
-        is_shape = ours and theirs and ours.shape != theirs.shape
-        return Mismatch("shape" if is_shape else "dtype", _name(item), keys, message)
-
-    def _text(self, recipe: Recipe) -> str:
-        is_leaf = recipe.build is None and recipe.items[0].value is None
-        return repr(recipe.items[0].key) if is_leaf else str(recipe.value(self._get))
-
-    def _offered(self, item: Item, recipe: Recipe) -> str | None:
-        """Return the value of the `fill` rule for a candidate, or None if it does not fit."""
-        if not recipe.items and recipe.build is None:
-            return KEEP
-        try:
-            value = recipe.value(self._get)
-        except ValueError:
-            return None if self._misfit(item, recipe) else self._text(recipe)
-        return str(value) if item.value and item.value.info.shape == value.info.shape else None
-
     def _is_exact(self, item: Item, recipe: Recipe) -> bool:
         is_copy = bool(recipe.items) and (
-            recipe.build is None or self._text(recipe) == self._text(Recipe(recipe.items[:1], ""))
+            recipe.build is None
+            or self._try.text(recipe) == self._try.text(Recipe(recipe.items[:1], ""))
         )
         follows = (item.owner in self._ruled) or recipe.reason.startswith(("tied", "rule"))
         return (
@@ -427,87 +378,28 @@ class _Mapper:
         )
 
     def outcome(self, taken: Set[str]) -> Outcome:
-        infer, evidence = self._infer, (self._source.evidence, self._template.evidence)
-        pairs = self._weights.pairs if infer else []
-        warnings = [*cautions.warnings(pairs, *evidence), *self._warnings]
-        result, filled, reasons = Outcome(warnings=warnings), {}, dict[str, str]()
-        used = {each for recipe in self._recipes.values() for each in recipe.items}
-        unused = [_name(item) for item in self._source.table.items if item not in used]
-        for item in self._template.table.items:
-            recipe = self._recipes.get(item)
-            if recipe is None and item not in self._doubts and is_optional(item):
-                recipe = Recipe((), _FRESH)
-            if recipe is not None and not recipe.items and recipe.build is None:
-                result.kept[item.key] = recipe.reason
-            elif recipe is not None and (problem := self._misfit(item, recipe)):
-                if problem.kind == "shape" and infer and is_optional(item):
-                    result.kept[item.key] = "bookkeeping of another shape"
-                else:
-                    result.open[item.key], reasons[item.key] = problem, problem.kind
-            elif recipe is not None and (infer or self._is_exact(item, recipe)):
-                keys = tuple(each.key for each in recipe.items)
-                result.matches[item.key] = keys, self._text(recipe), recipe.reason
-                filled[item] = recipe
-            elif recipe is not None and is_optional(item):
-                result.kept[item.key] = _FRESH
-            else:
-                doubt = (
-                    self._doubts.get(item)
-                    if recipe is None
-                    else Doubt("it takes inference", (recipe,))
-                )
-                self._leave_open(item, doubt, unused, result)
-                reasons[item.key] = re.sub("[0-9]+", "", doubt.why) if doubt else ""
-        names = self._source.table.names, self._template.table.names
-        followers = {
-            item.key: main.key
-            for main, *others in self._weights.layers
-            for item in others
-            if item is not main and reasons.get(item.key, 0) == reasons.get(main.key)
-        }
-        settled = {key: () for key, each in result.open.items() if each.kind in ("shape", "dtype")}
-        result.questions = (
-            questions(reasons, followers, result.candidates | settled, *names) if reasons else []
-        )
-        for item in self._template.table.items:
-            if (recipe := filled.get(item)) is None:
-                item.value = item.value and self._get.template(item.key)
-            elif item.value is None:
-                item.leaf = recipe.items[0].leaf
-            else:
-                item.value = recipe.value(self._get)
-        if lost := (self._source.state & self._source.present) - used:
-            slots = [i for i in lost if i.value and i.value.info.shape and i.key not in taken]
-            cause = (
-                ""
-                if any(o.slots for o in self._template.optimizers)
-                else ": the template has no slots for them"
-            )
-            result.warnings += [
-                f"{counted(len(slots), 'tensor')} of optimizer state cannot be carried{cause}."
-            ] * bool(slots)
-        return result
+        answers: dict[Item, Recipe | Doubt] = {**self._doubts, **self._recipes}
+        for item, recipe in () if self._infer else self._recipes.items():
+            is_sure = recipe.keeps or self._try.misfit(item, recipe) or self._is_exact(item, recipe)
+            if not is_sure:
+                doubt = Doubt("it takes inference", (recipe,))
+                answers[item] = Recipe((), FRESH) if is_optional(item) else doubt
+        warnings = list(self._cautions(taken))
+        result = self._try.apply(answers, self._weights.layers, infer=self._infer)
+        return replace(result, warnings=warnings)
 
-    def _leave_open(
-        self, item: Item, doubt: Doubt | None, unused: list[str], result: Outcome
-    ) -> None:
-        choices = [
-            each
-            for each in (doubt.candidates if doubt else ())
-            if self._source.present.issuperset(each.items)
-        ]
-        keys = tuple(dict.fromkeys(each.key for recipe in choices for each in recipe.items))
-        if offers := tuple(dict.fromkeys(filter(None, (self._offered(item, r) for r in choices)))):
-            result.candidates[item.key] = offers
-        if doubt is None or not keys:
-            hint = (
-                f": {doubt.why}" if doubt else nearest_hint(_name(item), unused, len(result.open))
-            )
-            message = f"{_label(item)} has no source{hint}"
-            result.open[item.key] = Mismatch("missing", _name(item), (item.key,), message)
-            return
-        message = f"{_label(item)} could come from {quoted(keys)}, but {doubt.why}"
-        result.open[item.key] = Mismatch("ambiguous", _name(item), keys, message)
+    def _cautions(self, taken: Set[str]) -> Iterator[str]:
+        source, template = self._source, self._template
+        if self._infer:
+            yield from cautions.of_pairs(self._weights.pairs, source.evidence, template.evidence)
+            yield from cautions.of_recipes(self._recipes, (source.ties, template.ties))
+        yield from self._warnings
+        used = {each for recipe in self._recipes.values() for each in recipe.items}
+        lost = (source.state & source.present) - used
+        if slots := [i for i in lost if i.value and i.value.info.shape and i.key not in taken]:
+            has_slots = any(optimizer.slots for optimizer in template.optimizers)
+            cause = "" if has_slots else ": the template has no slots for them"
+            yield f"{counted(len(slots), 'tensor')} of optimizer state cannot be carried{cause}."
 
 
 def _texts(side: Side) -> list[str]:
@@ -520,13 +412,3 @@ def _same_order(source: Side, template: Side) -> bool:
     ours, theirs = (list(side.evidence.order) for side in (source, template))
     shared = set(ours) & set(theirs)
     return [key for key in ours if key in shared] == [key for key in theirs if key in shared]
-
-
-def _name(item: Item) -> str:
-    return item.name or object_path(item.key)
-
-
-def _label(item: Item) -> str:
-    if item.name in ("", item.key):
-        return repr(item.key)
-    return f"{object_path(item.key)!r} (named {item.name!r})"

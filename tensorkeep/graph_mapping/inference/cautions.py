@@ -2,17 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
+from tensorkeep.graph_mapping.inference import heads
 from tensorkeep.graph_mapping.inference.evidence import Evidence
 from tensorkeep.graph_mapping.inference.groups import Group
 from tensorkeep.graph_mapping.names import object_path
-from tensorkeep.text import natural_order
+from tensorkeep.graph_mapping.table import Item, Recipe
+from tensorkeep.text import counted, natural_order, quoted
 
 _MAX_PAIRS_NAMED = 4
 
 
-def warnings(pairs: Sequence[Group], source: Evidence, template: Evidence) -> Iterator[str]:
+def of_recipes(
+    recipes: Mapping[Item, Recipe], ties: Sequence[Sequence[Sequence[Item]]]
+) -> Iterator[str]:
+    """`ties` has the source's and the template's."""
+    if moved := [item.key for item, recipe in recipes.items() if heads.REASON in recipe.reason]:
+        yield (
+            f"The rows of {counted(len(moved), 'tensor')}, such as {moved[0]!r}, were moved "
+            "head by head, since the names suggest that the models lay out attention differently."
+        )
+    firsts = {item: tie[0] for tie in ties[0] for item in tie}
+    for tie in ties[1]:
+        found = (each for item in tie if item in recipes for each in recipes[item].items[:1])
+        sources = dict.fromkeys(firsts.get(each, each).key for each in found)
+        if len(sources) > 1:
+            yield (
+                f"The template ties {quoted(item.key for item in tie)}, which come from "
+                f"{quoted(sources)}. If those differ, untie the model, or it will load only one."
+            )
+
+
+def of_pairs(pairs: Sequence[Group], source: Evidence, template: Evidence) -> Iterator[str]:
     thin = [[object_path(unit.key) for unit in pair.units] for pair in pairs if pair.is_thin]
     if thin:
         thin.sort(key=lambda keys: natural_order(keys[1]))

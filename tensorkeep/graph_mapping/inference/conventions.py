@@ -120,9 +120,14 @@ class Conventions:
 
     def readings(self, layer: Layer) -> Iterator[Reading]:
         """Give the ways to read a layer, the usual one first, and last each tensor apart."""
-        yield from filter(None, self._readings(layer))
+        is_read = False
+        for reading in filter(None, self._readings(layer)):
+            is_read = True
+            yield reading
         units = [self._alone(layer, role, item) for role, item in layer.tensors.items()]
-        yield [replace(u, traits=u.traits | {"apart"}) for u in units] if len(units) > 1 else units
+        for unit in units if is_read else ():
+            unit.traits |= {"apart"}
+        yield units
 
     def _readings(self, layer: Layer) -> Iterator[Reading]:
         roles = set(layer.tensors)

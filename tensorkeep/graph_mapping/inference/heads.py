@@ -24,6 +24,7 @@ from tensorkeep.graph_mapping.inference.stand_ins import through
 from tensorkeep.graph_mapping.table import Getter, Item, Recipe
 from tensorkeep.graph_mapping.values import Value
 
+REASON = "heads from"
 _ROTATED = ("query", "key", "query norm", "key norm")
 _USUAL_HEAD_SIZE = 96
 _ROTARY = "one model's names suggest that it rotates neighbouring rows of each head, not its halves"
@@ -179,7 +180,7 @@ def _settled(
                 return None, f"With {name} in {path}, they may lie in yet another way"
         found[int(size)] = path
     if len(found) == 1:
-        return next((size, f"heads from {where}") for size, where in found.items())
+        return next((size, f"{REASON} {where}") for size, where in found.items())
     if found:
         return None, f"The number of heads differs between {' and '.join(found.values())}"
     files = " or ".join(customs.SETTINGS_FILES)

@@ -6,9 +6,10 @@ three. The one that the other side has most use for is taken, and of equals the 
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import chain, islice, tee
+from itertools import chain
 
 from tensorkeep.graph_mapping.inference import words
 from tensorkeep.graph_mapping.inference.conventions import Conventions, Reading
@@ -22,9 +23,11 @@ _NO_USE, _LAST_RESORT, _SAME_FORM, _SAME_PARTS, _SAME_PURPOSE = range(5)
 class _Offer:
     """What one side has."""
 
-    def __init__(self, readings: Iterable[Reading]) -> None:
+    def __init__(self, readings: Iterable[Reading], takers: Iterable[Reading]) -> None:
+        """`takers` are the usual readings of the other side."""
         units = list(chain(*readings))
-        self._forms = {unit.form for unit in units}
+        self._forms = Counter(unit.form for unit in units)
+        self._taken = Counter(unit.form for unit in chain(*takers))
         self._signatures = {unit.signature for unit in units}
         self._bare = {unit.signature for unit in units if "" in unit.layer.tensors}
         self._units = units
@@ -40,7 +43,8 @@ class _Offer:
             return _NO_USE
         if "apart" in first.traits:  # A tensor with no role may stand for a part of a layer.
             is_bare = all(unit.signature in self._bare for unit in reading)
-            return _SAME_PARTS if is_bare else _LAST_RESORT
+            is_spare = all(self._forms[u.form] > self._taken[u.form] for u in reading[-1:])
+            return _SAME_PARTS if is_bare else _LAST_RESORT if is_spare else _NO_USE
         if all((unit.form, unit.purpose) in self._purposes for unit in reading):
             return _SAME_PURPOSE
         if first.is_fused and not first.purpose:
@@ -61,20 +65,24 @@ class _Offer:
         return best
 
 
-def _usual(readings: Iterator[Reading]) -> Iterator[Reading]:
-    """Give a layer's first reading and, if that cuts it up, the first that leaves it whole."""
-    for reading in islice(readings, 8):
-        yield reading
-        if not reading[0].is_fused:
-            return
+def _read(
+    layers: Sequence[Layer], evidence: Evidence
+) -> tuple[list[Reading], list[Iterator[Reading]]]:
+    """Return the usual readings, and all of each layer's. A fused layer is usual cut and whole."""
+    usual, every = list[Reading](), list[Iterator[Reading]]()
+    for readings in map(Conventions(layers, evidence).readings, layers):
+        first = [next(readings)]
+        while first[-1][0].is_fused and (following := next(readings, None)):
+            first.append(following)
+        usual += first
+        every.append(chain(first, readings))
+    return usual, every
 
 
 def units_of(
     source: tuple[Sequence[Layer], Evidence], template: tuple[Sequence[Layer], Evidence]
 ) -> tuple[list[Unit], list[Unit]]:
     """Read the layers of the source and of the template as units."""
-    theirs = [tee(each) for each in map(Conventions(*template).readings, template[0])]
-    offer = _Offer(reading for each, _ in theirs for reading in _usual(each))
-    ours = list(map(offer.best, map(Conventions(*source).readings, source[0])))
-    offer = _Offer(ours)
-    return list(chain(*ours)), [unit for _, each in theirs for unit in offer.best(each)]
+    (our_usual, ours), (their_usual, theirs) = _read(*source), _read(*template)
+    chosen = list(map(_Offer(their_usual, our_usual).best, ours))
+    return list(chain(*chosen)), list(chain(*map(_Offer(chosen, their_usual).best, theirs)))

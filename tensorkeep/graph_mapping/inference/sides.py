@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tensorkeep import dtypes
 from tensorkeep.graph_mapping import regrouping
@@ -100,7 +100,8 @@ class Side:
                 for channel, text in now[item].items():
                     if text != self._before[item][channel]:
                         layer = layers.renamed(layer, channel, text)
-            kept += [layer] * bool(tensors)
+            if tensors:
+                kept.append(layer if tensors == layer.tensors else replace(layer, tensors=tensors))
         kept += self._described(bare) if bare else []
         self.is_edited = kept != self._stored
         self._stored, self._now = self._stored + made, kept + made
@@ -110,13 +111,13 @@ class Side:
         labels = {
             item: label
             for item, label in self.table.labels().items()
-            if item in self._weights or self._could_be_a_factor(item)
+            if self.could_be_in_a_layer(item)
         }
         return Description(
             self._stored if as_stored else self._now, self.evidence, self.ties, labels
         )
 
-    def _could_be_a_factor(self, item: Item) -> bool:
+    def could_be_in_a_layer(self, item: Item) -> bool:
         """A single float or a table of integers can be part of a layer too, as a scale can."""
         info = item.value and item.value.info
         is_number = info and info.itemsize and (info.shape or dtypes.is_floating(info.dtype))

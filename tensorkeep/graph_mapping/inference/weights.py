@@ -88,7 +88,9 @@ def infer(source: Description, template: Description, known: Mapping[Item, Recip
     overruled |= resizing.resized(groups, misfits, sides[1])
     found |= overruled
 
-    used = {item for tie in copies for item in tie} | _used(groups, {**found, **known})
+    used = {item for tie in copies for item in tie} | _used(
+        groups, [*found.values(), *known.values()]
+    )
     spare = source.labels.keys() - stand_ins.all_stored(used)
     overruled |= optional_parts.leftovers(pairs, found, source.labels, spare)
     return Weights(
@@ -112,10 +114,10 @@ def _without_new(
     return [unit for unit in targets if unit not in new or surplus[unit.form] == 0]
 
 
-def _used(groups: Sequence[Group], found: Mapping[Item, Answer]) -> set[Item]:
+def _used(groups: Sequence[Group], found: Sequence[Answer]) -> set[Item]:
     """Return the source's tensors that some answer takes, or that an open question is about."""
     used = {i for g in groups if g.targets and not g.is_pair for u in g.sources for i in u.items}
-    for answer in filter(None, found.values()):
+    for answer in filter(None, found):
         recipes = answer.candidates[:1] if isinstance(answer, Doubt) else (answer,)
         used.update(item for recipe in recipes for item in recipe.items)
     return used
