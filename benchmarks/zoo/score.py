@@ -19,6 +19,8 @@ import numpy as np
 import tensorkeep as tk
 
 MOST_RULES = 12
+#: Even a partial conversion refuses these keys.
+MISFIT = ", but its source|cannot be made from"
 
 
 @dataclass
@@ -63,7 +65,7 @@ class Conversion:
 
     def run(self, rules):
         report = tk.infer_mapping(*self.paths, rules=rules)
-        misfits = [key for key, why in report.open.items() if ", but its source" in why]
+        misfits = [key for key, why in report.open.items() if re.search(MISFIT, why)]
         rules = [*rules, *(tk.Fill(key, "template") for key in misfits)]
         options = {"like": self.paths[1], "partial": True, "overwrite": True, "rules": rules}
         tk.convert(self.paths[0], self.out, **options)

@@ -11,13 +11,14 @@ from functools import partial
 from tensorkeep.errors import RuleError
 from tensorkeep.graph_mapping import fills
 from tensorkeep.graph_mapping.inference import cautions, exact, layers, training, weights
-from tensorkeep.graph_mapping.inference.answers import Doubt
+from tensorkeep.graph_mapping.inference.answers import Doubt, reshaped
 from tensorkeep.graph_mapping.inference.sides import Side, counters
 from tensorkeep.graph_mapping.inference.training_state import STEP
 from tensorkeep.graph_mapping.outcome import FRESH, Outcome, Recipes, name_of
 from tensorkeep.graph_mapping.roles import is_optional
 from tensorkeep.graph_mapping.table import Item, Recipe
 from tensorkeep.graph_mapping.values import Stored, cast
+from tensorkeep.regions import Shape
 from tensorkeep.text import counted, quoted
 
 _UNLINKED = "nothing shows which state of which variable it is"
@@ -290,7 +291,9 @@ class _Mapper:
             if self._equal[item] != list(recipe.items) and not self._try.misfit(item, recipe):
                 self._recipes.setdefault(item, recipe)
         self._take_equal({item: self._equal[item] for item in others})
-        self._fill_moved([item for item in others if not self._equal[item]])
+        singles = (i for i in template.table.items if template.is_weight(i) and _shape(i) == (1,))
+        unfilled = [i for i in singles if i not in self._recipes and i not in self._doubts]
+        self._fill_moved([item for item in others if not self._equal[item]] + unfilled)
         ours, theirs = training.global_step(template), training.global_step(self._source)
         steps = [each.scalars[STEP] for each in self._source.optimizers if STEP in each.scalars]
         theirs = theirs or (
@@ -304,14 +307,15 @@ class _Mapper:
         source, used = self._source, {each for r in self._recipes.values() for each in r.items}
         spare = [i for i in source.table.items if not (i in used or i in source.state or i.owner)]
         found: dict[object, tuple[list[Item], list[Item]]] = defaultdict(lambda: ([], []))
-        for side, group in enumerate((spare, items if self._weights.pairs else [])):
+        for side, group in enumerate((spare, items) if items and self._weights.pairs else ()):
             for item in group:
-                own = re.split("[/.]", name_of(item))[-1]
+                own = re.split("[/.]", name_of(item))[-1].removesuffix(":0")
                 if item.value and not is_optional(item) and not re.match(r"Variable|\d", own):
-                    found[own, item.value.info][side].append(item)
+                    shape = () if _shape(item) == (1,) else _shape(item)
+                    found[own, replace(item.value.info, shape=shape)][side].append(item)
         for ours, theirs in found.values():
             if len(ours) == len(theirs) == 1:
-                self._recipes.setdefault(theirs[0], Recipe((ours[0],), "name"))
+                self._recipes.setdefault(theirs[0], reshaped(ours[0], _shape(theirs[0]), "name"))
 
     def _fill_optimizers(self) -> None:
         source, template, found = self._source, self._template, self._weights
@@ -400,6 +404,10 @@ class _Mapper:
             has_slots = any(optimizer.slots for optimizer in template.optimizers)
             cause = "" if has_slots else ": the template has no slots for them"
             yield f"{counted(len(slots), 'tensor')} of optimizer state cannot be carried{cause}."
+
+
+def _shape(item: Item) -> Shape:
+    return item.value.info.shape if item.value else ()
 
 
 def _texts(side: Side) -> list[str]:

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 
-from tensorkeep.graph_mapping.table import Recipe
+from tensorkeep.graph_mapping import values
+from tensorkeep.graph_mapping.table import Item, Recipe
 from tensorkeep.graph_mapping.values import Value
+from tensorkeep.regions import Shape
 
 #: Stands among candidates for keeping the template's own value.
 KEPT = Recipe((), "")
@@ -55,3 +57,10 @@ def joined(join: Callable[[Sequence[Value]], Value], pieces: Sequence[Recipe]) -
     items = dict.fromkeys(item for piece in pieces for item in piece.items)
     reason = ", ".join(dict.fromkeys(r for piece in pieces for r in piece.reason.split(", ") if r))
     return Recipe(tuple(items), reason, lambda get: join([piece.value(get) for piece in pieces]))
+
+
+def reshaped(item: Item, shape: Shape, reason: str = "") -> Recipe:
+    """Return the recipe that gives a tensor's elements this shape, if they do not have it."""
+    if item.value and item.value.info.shape == shape:
+        return Recipe((item,), reason)
+    return Recipe((item,), reason, lambda get: values.reshaped(get(item), shape))

@@ -215,7 +215,7 @@ class Conventions:
     def _fused(self, layer: Layer, whole: Unit) -> Iterator[Reading]:
         """The queries are as wide as the input of the attention's output, or else as the model."""
         kernel, bias, names = layer.tensors["kernel"], layer.tensors.get("bias"), _members(layer)
-        if not names or whole.is_table:
+        if not names or whole.is_table or (bias and shape_of(bias)[-1:] != (whole.outputs,)):
             return
         output = self._width_beside(layer)
         queries = [math.prod(output) // max(whole.inputs, 1)] if output else [whole.inputs]

@@ -66,11 +66,18 @@ def side_by_side(
         spans = itertools.pairwise(itertools.accumulate(widths, initial=0))
         for name, (start, stop) in zip(names, spans, strict=True):
             part = Part.of(kernel, *turn, cut=(int(not outputs_first), start, stop))
-            own = bias or layer.tensors.get(f"{name} bias")
-            share = Part.of(own, cut=(0, start, stop) if bias else None) if own else None
+            own = layer.tensors.get(f"{name} bias")
+            share = _share(bias, start, stop) if bias else Part.of(own) if own else None
             unit = linear(layer, part, (inputs, stop - start), share, name * (name in QKV))
             units.append(_member(unit, name, outputs_first))
         yield units
+
+
+def _share(bias: Item, start: int, stop: int) -> Part:
+    """A bias may be stored as a row, of shape (1, outputs)."""
+    *ones, _ = shape_of(bias)
+    steps = reshape((*ones, stop - start), (stop - start,))
+    return Part.of(bias, *steps, cut=(len(ones), start, stop))
 
 
 def along_an_axis(layer: Layer, names: Sequence[str]) -> list[Unit]:

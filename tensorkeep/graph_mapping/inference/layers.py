@@ -116,11 +116,11 @@ def _leaf(leaf: str, has_scope: bool) -> tuple[tuple[str, ...], str, str]:
 
 
 def _plain(text: str, evidence: Evidence) -> list[str]:
-    parts = [part for part in words.components(text) if part != customs.WRAPPED]
+    parts = [part for part in words.components(text.removesuffix(":0")) if part != customs.WRAPPED]
     if evidence.framework != "torch":
         parts = [p for p in parts[:-1] if p not in (*_COLLECTIONS, "model_weights")] + parts[-1:]
     if evidence.framework == "keras":  # A layer's group, and then its name again.
-        parts = [p for n, p in enumerate(parts) if not n or p != parts[n - 1]]
+        parts = [p for n, p in enumerate(parts) if not n or p != parts[n - 1] or p.isdigit()]
     return parts
 
 

@@ -124,7 +124,8 @@ def _writers(
     for link in (link for link in links if link.kind == "dense"):
         following = after.get(link)
         if following is not None and following.kind == "conv":
-            fitting = [following.inputs]
+            # One that keeps the width is more likely grouped, and takes the features as they are.
+            fitting = [following.inputs] * (following.outputs != link.outputs)
         elif taken[link.outputs] > (link.inputs == link.outputs) or (order and not following):
             fitting = []
         else:  # The few channels of an image say nothing, unless this model makes images.

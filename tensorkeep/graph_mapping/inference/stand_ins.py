@@ -16,9 +16,9 @@ from functools import partial
 
 from tensorkeep.graph_mapping import customs, factors, values, weight_values
 from tensorkeep.graph_mapping.inference import answers, layers
-from tensorkeep.graph_mapping.inference.answers import Answer
+from tensorkeep.graph_mapping.inference.answers import Answer, Doubt
 from tensorkeep.graph_mapping.inference.layers import Layer, shape_of
-from tensorkeep.graph_mapping.table import Getter, Item, Recipe
+from tensorkeep.graph_mapping.table import Getter, Item, Recipe, Values
 from tensorkeep.graph_mapping.values import Stored, Value
 from tensorkeep.regions import Shape
 
@@ -120,14 +120,31 @@ class StandIns:
 
     def _factored(self, parts: Mapping[str, Item], answer: Answer) -> Iterator[tuple[Item, Answer]]:
         """Copy factors from their like. Those of weight norm also follow from a plain weight."""
-        copied = answer.items if isinstance(answer, Recipe) and answer.build is None else ()
-        theirs = self._factors.get(copied[0], {}) if copied else {}
-        shapes = [{role: shape_of(item) for role, item in each.items()} for each in (parts, theirs)]
-        if isinstance(answer, Recipe) and shapes[0] == shapes[1]:
-            yield from ((item, replace(answer, items=(theirs[r],))) for r, item in parts.items())
+        if isinstance(answer, Recipe) and (alike := self._from_factors(parts, answer)):
+            yield from alike.items()
+        elif isinstance(answer, Recipe) and not self._factors.keys().isdisjoint(answer.items):
+            theirs = self._factors[next(each for each in answer.items if each in self._factors)]
+            for role, item in parts.items():
+                found = [answers.reshaped(theirs[role], shape_of(item))] if role in theirs else []
+                yield item, Doubt("the two weights are computed in different ways", (*found,))
         elif set(parts) == {"g", "v"}:
             yield parts["v"], answer
             yield parts["g"], answers.mapped(answer, partial(_magnitude, parts["g"]))
+
+    def _from_factors(self, parts: Mapping[str, Item], recipe: Recipe) -> dict[Item, Recipe]:
+        """Treat each of the source's factors as the weight is treated, if it then fits."""
+        theirs = self._factors.get(recipe.items[0], {}) if len(recipe.items) == 1 else {}
+        found = {}
+        for role, item in parts.items() if theirs.keys() == parts.keys() else ():
+            made = {recipe.items[0]: Recipe((theirs[role],), "")}
+            each = through(recipe, made, (theirs[role],))
+            found[item] = each if recipe.build else replace(each, build=None)
+            try:
+                if each.value(Values()).info.shape != shape_of(item):
+                    return {}
+            except ValueError:
+                return {}
+        return found
 
     def _rewritten(self, recipe: Recipe) -> Recipe:
         if not any(item in self._made for item in recipe.items):
