@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import json
 import os
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
@@ -34,8 +34,9 @@ from tensorkeep.text import bullets, counted, printable, quoted
 if TYPE_CHECKING:
     from tensorkeep.saver.rule_sources import Rules
 
-#: A refusal spells out this many questions, and rules for each. `map --out` writes them all.
-_MAX_QUESTIONS_SHOWN = 12
+#: How much a refusal spells out. `map` lists it all.
+_MAX_QUESTIONS_SHOWN = 48
+_MAX_QUESTIONS_WITH_RULES = 12
 _MAX_RULES_SHOWN = 6
 _MAX_SETTINGS_BYTES = 16 << 20
 
@@ -119,14 +120,7 @@ class Mapped:
         refused = {key: each for key, each in self.mismatches.items() if each.kind not in tolerated}
         if not refused:
             return
-        report, lines = self.report, []
-        asked = [question for question in report.questions if question.keys[0] in refused]
-        for number, question in enumerate(asked[: 4 * _MAX_QUESTIONS_SHOWN]):
-            lines.append(_asked(question, report.open))
-            rules = question.rules[:_MAX_RULES_SHOWN] if number < _MAX_QUESTIONS_SHOWN else ()
-            lines += (_inline(*rule) for rule in rules)
-        if others := sum(len(question.keys) for question in asked[4 * _MAX_QUESTIONS_SHOWN :]):
-            lines.append(f"and {others:,} more, which `tensorkeep map` lists")
+        report, lines = self.report, summed_up(self.report, refused.values())
         missing = any(each.kind == "missing" for each in refused.values())
         offered = {key for each in refused.values() if each.kind != "missing" for key in each.keys}
         unused = [key for key in report.unused if key not in offered]
@@ -140,6 +134,21 @@ class Mapped:
             path=report.source,
             mismatches=refused.values(),
         )
+
+
+def summed_up(report: MapReport, problems: Iterable[Mismatch]) -> list[str]:
+    """Return the lines of a refusal: one for each pattern of open keys, with its rules."""
+    messages = dict.fromkeys(each.message for each in problems)
+    asked = [each for each in report.questions if report.open[each.keys[0]] in messages]
+    covered = {report.open[key] for question in asked for key in question.keys}
+    lines = [message for message in messages if message not in covered]
+    for number, question in enumerate(asked[:_MAX_QUESTIONS_SHOWN]):
+        lines.append(_asked(question, report.open))
+        rules = question.rules[:_MAX_RULES_SHOWN] if number < _MAX_QUESTIONS_WITH_RULES else ()
+        lines += (_inline(*rule) for rule in rules)
+    if others := sum(len(question.keys) for question in asked[_MAX_QUESTIONS_SHOWN:]):
+        lines.append(f"and {others:,} more, which `tensorkeep map` lists")
+    return lines
 
 
 def _asked(question: Question, reasons: Mapping[str, str]) -> str:

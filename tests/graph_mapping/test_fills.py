@@ -54,6 +54,15 @@ def test_a_refusal_asks_once_for_all_blocks_with_rules_that_work(sides):
         assert not plan_mapping(*sides, rules=tk.Fill(rule["target"], rule["value"])).report.open
 
 
+def test_a_restore_asks_in_the_same_way(sides, tmp_path):
+    source, answer = ({key: side.read(key) for key in side.tensors} for side in sides)
+    tk.save(tmp_path, source)
+    with pytest.raises(tk.MismatchError, match=r"gate_proj.weight \(12 keys\).*\n +rule = "):
+        tk.load(tmp_path, like=answer, infer=True)
+    rule = tk.Fill("*.gate_proj", "'*.oak'")
+    assert_same(tk.load(tmp_path, like=answer, infer=True, rules=rule), answer)
+
+
 def test_blocks_that_are_numbered_otherwise_go_in_order():
     rows = [normal(3) for _ in range(12)]
     source = reader({f"old_{n + 1}/x": row for n, row in enumerate(rows)})

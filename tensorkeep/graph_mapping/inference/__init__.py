@@ -1,8 +1,7 @@
 """Work out which tensor of a source fills which of a template. Pure and deterministic.
 
-`layers` groups each side's tensors, `conventions` reads each layer as neutral `parts`, `matching`
-pairs the two sides, `spatial` withdraws what a flattening puts in doubt, and `training` lets
-optimizer state follow its variables.
+`weights.infer` is the way in, and `training` lets optimizer state follow its variables. The section
+on the mapper in docs/architecture.md says what each module does.
 """
 
 __all__: list[str] = []

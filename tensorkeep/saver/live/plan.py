@@ -22,7 +22,7 @@ from tensorkeep.saver.derived import DerivedReader
 from tensorkeep.saver.live.optimizer_state import TorchOrders, keras_conflicts
 from tensorkeep.saver.live.source import Source
 from tensorkeep.saver.live.target import Reading, TargetView
-from tensorkeep.saver.mapping import MapReport, plan_mapping
+from tensorkeep.saver.mapping import MapReport, plan_mapping, summed_up
 from tensorkeep.text import bullets, counted, quoted
 from tensorkeep.tree import key_of
 
@@ -64,7 +64,8 @@ def fit(source: Source, root: object, *, in_place: bool, partial: bool, infer: b
         return _with_versions(best)
 
     def refusal(note: str) -> MismatchError:
-        return _refusal(best, problems, note, "" if infer or best.complete else _offer(view))
+        offer = None if infer else "" if best.complete else _offer(view)
+        return _refusal(best, problems, note, offer)
 
     if in_place and any(branch.is_custom for branch in view.branches.values()):
         reading = Reading(in_place=True, other_shapes=True, other_keys=not partial)
@@ -211,7 +212,8 @@ def _abridged(lines: list[str]) -> list[str]:
     return lines if rest <= 0 else [*lines[:_MAX_LINES], f"... and {counted(rest, 'more line')}"]
 
 
-def _refusal(found: Fit, problems: list[Mismatch], note: str, offer: str) -> MismatchError:
+def _refusal(found: Fit, problems: list[Mismatch], note: str, offer: str | None) -> MismatchError:
+    """`offer` is what inference would do, or None if it has been tried."""
     view = found.view
     where, wanted = view.where, {*view.cells, *view.taken, *(each.name for each in view.mismatches)}
     unused = [key for key in found.report.unused if key not in wanted]
@@ -222,9 +224,10 @@ def _refusal(found: Fit, problems: list[Mismatch], note: str, offer: str) -> Mis
         advice += " and partial=True passes over what has no counterpart."
     if missing and unused:
         advice += f"\nUnused in the checkpoint: {quoted(unused, 20)}."
-    lines = _abridged([each.message for each in problems])
+    lines = [each.message for each in problems]
+    lines = _abridged(summed_up(found.report, problems) if offer is None else lines)
     return (MissingVariablesError if missing else MismatchError)(
-        f"{where}: the checkpoint does not fit:{bullets(lines)}{note}{advice}{offer}",
+        f"{where}: the checkpoint does not fit:{bullets(lines)}{note}{advice}{offer or ''}",
         path=where,
         mismatches=problems,
     )
