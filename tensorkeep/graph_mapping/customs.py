@@ -18,6 +18,7 @@ COMPOUNDS = {
     r"posembed|wpe": "position_embedding",
     r"wte": "token_embedding",
     r"encoderblock": "encoder_block",
+    r"skipbn": "skip_norm",
     r"\Ato(?=_)": "",
 }
 #: The first word of each group stands for the others.
@@ -28,7 +29,7 @@ SYNONYMS = (
     "decoder dec decoders, projection proj, layer layers, block blocks, stage stages, "
     "conv convs convolution, input inputs, norm ln bn normalization, mlp ffn ffw ff, "
     "expert experts, pooler pooled, vision visual image, class cls, type segment, "
-    "depthwise dw dwconv, downsample downsampling"
+    "distill dist distillation, depthwise dw dwconv, downsample downsampling"
 )
 #: Words that the rows below need not mention.
 FILLERS = "self layer dense linear lin projection einsum module"
@@ -113,8 +114,9 @@ BRANCHES = {
     "shortcut": r"(shortcut|downsample|skip|branch 1)( conv| norm| connection| \d)*",
 }
 NORMS = {"query norm": r"query norm|norm query", "key norm": r"key norm|norm key"}
-#: A shortcut by its whole spelling, which fillers would hide.
-PROJECTION_SHORTCUT = r"(conv|norm|bn)_proj"
+#: A shortcut by how its path ends, where fillers would hide it, and the words of all shortcuts.
+PROJECTION_SHORTCUT = r"[0-9]\.((conv|norm|bn)_proj|proj\.[01])\Z"
+SHORTCUT_WORDS = "shortcut downsample skip branch projection"
 
 #: The phrases of the layers that make a feed-forward block, without "mlp": the one whose output is
 #: activated (the gate, if there is one), the one that widens, and the one that narrows again.
@@ -164,8 +166,9 @@ BARE_NORM_PLACES = (17, 60)
 PLACES = {
     r"(conv )?stem|(token |position |patch )?embedding(?! output)|first": 5,
     r"attention": 15,
-    r"encoder": 22,
-    r"decoder": 28,
+    r"encoder|downs|down block": 22,
+    r"bottleneck|mid block|middle block": 25,
+    r"decoder|ups|up block": 28,
     r"cross": 32,
     r"mlp|intermediate": 52,
     r"output": 58,
@@ -194,8 +197,10 @@ FUSED = {
 BY_HEAD = r"query_key_value|linear_qkv|attn[./]attn[./]"
 #: Those that lie head by head in some code bases and not in others.
 MAYBE_BY_HEAD = r"attention[./]wqkv"
+#: Models in which any fused projection may lie in shards, each with its own order.
+SHARDED = r"mlp[./]fc_in[./]"
 #: Models that rotate neighbouring rows of each head, and those that rotate its two halves.
-ROTARY_PAIRS = r"[./](wq|wqkv|sa_norm)[./]"
+ROTARY_PAIRS = r"[./](wq|wqkv|sa_norm|mlp[./]fc_in)[./]"
 ROTARY_HALVES = r"self_attn[./](q|qkv)_proj|query_key_value|attn[./](attn|qkv)[./]|_query_dense"
 
 #: The files of settings that lie beside a checkpoint, and their entries.
@@ -203,6 +208,7 @@ SETTINGS_FILES = ("config.json", "params.json")
 HEAD_COUNT = ("num_attention_heads", "n_heads", "n_head", "num_heads", "num_query_heads")
 HEAD_SIZE = ("head_dim", "head_size")
 WIDTH = ("hidden_size", "dim", "n_embd", "d_model", "hidden_dim", "embed_dim")
+MODEL_TYPE = "model_type"
 TIED = "tie_word_embeddings"
 #: Entries that go with a layout other than the usual one, unless they are null, false or 1.
 UNUSUAL_ROTARY = ("partial_rotary_factor", "rotary_pct", "rotary_percentage", "rotary_dim")

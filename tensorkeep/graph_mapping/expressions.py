@@ -21,6 +21,7 @@ KEEP = "template"
 _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "transpose": lambda value, axes=None: values.transposed(value, axes),
     "reshape": values.reshaped,
+    "flip": values.flipped,
     "concatenate": lambda *found, axis=0: values.concatenated(found, axis),
     "reorder": lambda value, order, axis=0: values.reordered(value, axis, order),
     "stack": lambda *found, axis=0: values.stacked(found, axis),

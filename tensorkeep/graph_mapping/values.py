@@ -118,6 +118,11 @@ def transposed(value: Value, axes: Sequence[int] | None) -> Value:
     return Computed(info, (value,), lambda x: x.transpose(order), f"transpose({{}}, {order})")
 
 
+def flipped(value: Value, axes: Sequence[int]) -> Value:
+    found = sorted({checked_axis(axis, value.info) for axis in axes})
+    return Computed(value.info, (value,), lambda x: np.flip(x, (*found,)), f"flip({{}}, {found})")
+
+
 def reshaped(value: Value, shape: Sequence[int]) -> Value:
     known = math.prod(side for side in shape if side != -1)
     sides = tuple(value.info.size // max(known, 1) if side == -1 else side for side in shape)

@@ -51,6 +51,7 @@ DECODER = {
     "final norm": ("model.norm", "norm", "transformer.ln_f", "final_norm", "ln_post"),
     "head": ("lm_head", "output", "lm_head", "logits", "unembed"),
 }
+_BATCH_NORM = ("weight", "bias", "running_mean", "running_var")
 _SHAPES = {
     "table": (VOCABULARY, WIDTH),
     "head": (VOCABULARY, WIDTH),
@@ -63,11 +64,22 @@ _SHAPES = {
 RESIDUAL = {
     "stem": ("conv1", "embedder.convolution", "stem.conv"),
     **{
-        f"conv {n}": (f"layer@.#.conv{n}", f"stages.@.layers.#.layer.{n - 1}.conv", f"s@.b#.{name}")
+        f"conv {n}": (
+            f"layer@.#.conv{n}",
+            f"stages.@.layers.#.layer.{n - 1}.conv",
+            f"s@.b#.{name}.0",
+        )
         for n, name in ((1, "reduce"), (2, "mix"), (3, "expand"))
     },
-    "shortcut": ("layer@.#.downsample.0", "stages.@.layers.#.shortcut.conv", "s@.b#.bypass"),
+    "shortcut": ("layer@.#.downsample.0", "stages.@.layers.#.shortcut.conv", "s@.b#.bypass.0"),
     "head": ("fc", "classifier.1", "head"),
+    "squeeze": ("layer@.#.se.fc1", "stages.@.layers.#.se.0", "s@.b#.excite.down"),
+    "excite": ("layer@.#.se.fc2", "stages.@.layers.#.se.2", "s@.b#.excite.up"),
+    **{
+        f"norm {n}": (f"layer@.#.bn{n}", f"stages.@.layers.#.layer.{n - 1}.norm", f"s@.b#.{name}.1")
+        for n, name in ((1, "reduce"), (2, "mix"), (3, "expand"))
+    },
+    "shortcut norm": ("layer@.#.downsample.1", "stages.@.layers.#.shortcut.norm", "s@.b#.bypass.1"),
 }
 
 
@@ -84,7 +96,7 @@ def decoder(blocks=3):
     return {place: {"weight": normal(*shapes[place[0]])} for place in places}
 
 
-def residual(stages=3, blocks=2):
+def residual(stages=3, blocks=2, *, norms=False):
     """In the first block, the shortcut has the third convolution's shape."""
     shapes, width = {("stem", 0, 0): (2, 3, 7, 7)}, 2
     for stage in range(stages):
@@ -97,7 +109,16 @@ def residual(stages=3, blocks=2):
                 shapes["shortcut", stage, block] = (4 * inner, width, 1, 1)
             width = 4 * inner
     shapes["head", 0, 0] = (5, width)
-    return {place: {"weight": normal(*shape)} for place, shape in shapes.items()}
+    layers = {}
+    for (part, *at), shape in shapes.items():
+        layers[part, *at] = {"weight": normal(*shape)}
+        if norms and part not in ("stem", "head"):
+            name = part.replace("conv", "norm").replace("shortcut", "shortcut norm")
+            layers[name, *at] = {role: normal(shape[0]) for role in _BATCH_NORM}
+        if norms and part == "conv 3":  # Convolutions with no norm, one of them of its width.
+            layers["squeeze", *at] = {"weight": normal(3, shape[0], 1, 1), "bias": normal(3)}
+            layers["excite", *at] = {"weight": normal(shape[0], 3, 1, 1), "bias": normal(shape[0])}
+    return layers
 
 
 def spelled(layers, names):

@@ -197,6 +197,11 @@ class TestHeads:
         (files[0] / "params.json").write_text(text)
         assert "readable config.json or params.json" in str(tk.infer_mapping(*files))
 
+    def test_settings_that_name_different_models_are_warned_of(self, files):
+        for folder, name in zip(files, ("oak", "elm"), strict=True):
+            (folder / "config.json").write_text(json.dumps({"model_type": name}))
+        assert "different models, 'oak' and 'elm'" in tk.infer_mapping(*files).warnings[0]
+
     def test_renaming_the_rotated_layers_does_not_hide_them(self, llamas):
         rule = tk.Rename("layers.*.attention.wq", "model.layers.*.self_attn.q_proj")
         assert len(outcome(*map(torch_file, llamas), rules=rule).open) == 6
@@ -242,6 +247,21 @@ class TestFusionsAndStacks:
         apart = {"mu.weight": normal(3, 4), "logvar.weight": normal(3, 4)}
         fused = {"mu_logvar.weight": np.concatenate(list(apart.values()))}
         assert not outcome(*map(safetensors_file, (apart, fused)[::way])).open
+
+    def test_the_parts_of_a_layer_of_unknown_name_are_offered(self, way):
+        apart = spelled(decoder(), HF)
+        fused = dict(apart)
+        for scope in (f"model.layers.{n}.mlp" for n in range(3)):
+            parts = [fused.pop(f"{scope}.{name}_proj.weight") for name in ("up", "gate")]
+            fused[f"{scope}.oak.weight"] = np.concatenate(parts)
+        assert 1 <= len(finished(*map(safetensors_file, (apart, fused)[::way]))) <= 2
+
+    @pytest.mark.parametrize("outputs", [3, 4])
+    def test_flaxs_transposed_convolution_is_offered_flipped(self, outputs, way):
+        kernel = normal(2, 2, 4, outputs)
+        flax = reader({"params/ConvTranspose_0/kernel": kernel}, framework="jax")
+        torch = torch_file({"up.weight": kernel[::-1, ::-1].transpose(2, 3, 0, 1)})
+        assert len(finished(*(flax, torch)[::way])) == 1
 
     @pytest.mark.parametrize("axis", [0, 1])
     def test_scanned_blocks(self, axis, way):

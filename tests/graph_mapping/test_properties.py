@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -18,7 +19,11 @@ from tests.graph_mapping.architectures import (
 )
 from tests.graph_mapping.habits import outcome
 
-MODELS = {"decoder": (decoder, DECODER, 5), "residual": (residual, RESIDUAL, 3)}
+MODELS = {
+    "decoder": (decoder, DECODER, 5),
+    "residual": (residual, RESIDUAL, 3),
+    "normed": (partial(residual, norms=True), RESIDUAL, 3),
+}
 FILES = (torch_file, safetensors_file)
 NONSENSE = [a + b for a in ("oak", "elm", "fir", "yew", "ash") for b in ("wood", "leaf", "bark")]
 

@@ -10,14 +10,16 @@ from __future__ import annotations
 import bisect
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence, Set
 from dataclasses import dataclass, field, replace
 
+from tensorkeep.graph_mapping import customs
 from tensorkeep.graph_mapping.inference import orders, words
 from tensorkeep.graph_mapping.inference.fusions import QKV
 from tensorkeep.graph_mapping.inference.groups import Group, progress, split, without
 from tensorkeep.graph_mapping.inference.orders import Cell, Channels, Ranks
 from tensorkeep.graph_mapping.inference.parts import Unit
+from tensorkeep.graph_mapping.inference.words import Label
 
 _REASONS = {
     "path": "numbering",
@@ -28,6 +30,7 @@ _REASONS = {
     "run": "stored order",
 }
 _DISPUTED = "the layers are stored in another order than they are numbered in"
+_SHORTCUT_WORDS = frozenset(customs.SHORTCUT_WORDS.split())
 #: With this many layers in step that shapes or names have paired, an order is well borne out.
 _ENOUGH_ANCHORS = 6
 
@@ -165,9 +168,11 @@ class ByOrder:
         found = (aligned[unit] for ours, _ in cells for unit in ours if unit in aligned)
         alignment = max(found, key=lambda each: each.reach, default=_Alignment())
         verdict = _Verdict(dict.fromkeys(itertools.chain(*cells[0]), 0), alignment.reach == 0)
+        units = (unit for cell in cells for unit in itertools.chain(*cell))
+        blocks = {_block_of(unit) for unit in units if unit.purpose == "shortcut"}
         for before, after in itertools.pairwise(cells):
             neighbours = (before[0][-1], after[0][0]), (before[1][-1], after[1][0])
-            doubt, is_thin = _cut(channels, neighbours, alignment)
+            doubt, is_thin = _cut(channels, neighbours, alignment, blocks)
             verdict.doubt = doubt or verdict.doubt
             verdict.cuts += not doubt
             verdict.marks.update(dict.fromkeys(itertools.chain(*after), verdict.cuts))
@@ -233,14 +238,22 @@ def _attempts(group: Group, verdicts: dict[Channels, _Verdict]) -> Iterator[list
         yield [("run", "run")]
 
 
-def _cut(channels: Channels, sides: Sequence[Neighbours], found: _Alignment) -> tuple[str, bool]:
-    """Judge the cut between two neighbours on each side. Return any doubt, and if it is thin."""
+def _cut(
+    channels: Channels, sides: Sequence[Neighbours], found: _Alignment, branching: Set[Label]
+) -> tuple[str, bool]:
+    """Judge the cut between two neighbours on each side. Return any doubt, and if it is thin.
+
+    `branching` has the blocks whose shortcuts are among the units to be ordered.
+    """
     gap, anchors = found.between(*sides[0])
     if found.reach and gap <= found.reach * (1 + ("stored" in channels)):
         return "the two files have their layers in different orders", False
     are_run = [all("run" in unit.labels for unit in each) for each in sides]
     if all(are_run) and set(channels) <= {"run", "stored"}:
         return "", False
+    for labels in ([_own_label(unit) for unit in each] for each in sides if branching):
+        if any(labels[0][:n] in branching for n in range(1, words.shared_length(labels) + 1)):
+            return "a shortcut is defined first in some libraries and last in others", False
     if doubt := next(filter(None, (_side_by_side(*each) for each in sides)), ""):
         return doubt, False
     if "stored" not in channels:
@@ -251,7 +264,7 @@ def _cut(channels: Channels, sides: Sequence[Neighbours], found: _Alignment) -> 
     could_follow = unit.is_norm or len(set(unit.shape[-2:])) == 1
     # Words that the other side does not explain count against it, unless that side has no names.
     are_worded = [a.words != b.words for a, b in sides]
-    are_named = [all(u.layer.chosen and _is_in_block(u) for u in each) for each in sides]
+    are_named = [all(map(_is_named_in_a_block, each)) for each in sides]
     if all(are_worded) or (any(are_worded) and all(are_named) and _are_siblings(sides)):
         is_chain = any(are_run) and could_follow and found.support
         is_borne_out = set(channels) == {"stored"} and len(found.anchors) >= _ENOUGH_ANCHORS
@@ -260,8 +273,9 @@ def _cut(channels: Channels, sides: Sequence[Neighbours], found: _Alignment) -> 
     return "", not is_apart and found.support < (1 if could_follow else _ENOUGH_ANCHORS)
 
 
-def _is_in_block(unit: Unit) -> bool:
-    return any(token.numbers for token in unit.labels.get("path", ())[:-1])
+def _is_named_in_a_block(unit: Unit) -> bool:
+    is_named = unit.layer.chosen or "".join(unit.layer.path[-1:]).isdigit()
+    return bool(is_named) and any(token.numbers for token in unit.labels.get("path", ())[:-1])
 
 
 def _are_siblings(sides: Sequence[Neighbours]) -> bool:
@@ -274,14 +288,22 @@ def _are_siblings(sides: Sequence[Neighbours]) -> bool:
     return False
 
 
+def _own_label(unit: Unit) -> Label:
+    return unit.labels.get("name") or unit.labels.get("path", ())
+
+
+def _block_of(shortcut: Unit) -> Label:
+    """Return the label up to its last number, not counting any in the shortcut's own name."""
+    label = _own_label(shortcut)
+    own = [n for n, token in enumerate(label) if token.word in _SHORTCUT_WORDS]
+    numbered = [n for n, token in enumerate(label[: max(own, default=-1)], 1) if token.numbers]
+    return label[: max(numbered, default=0)]
+
+
 def _side_by_side(first: Unit, second: Unit) -> str:
     """Return why two layers of one block may come either way round, if their purposes say so."""
     purposes = first.purpose, second.purpose
-    labels = [unit.labels.get("name") or unit.labels.get("path", ()) for unit in (first, second)]
-    rest = [label[words.shared_length(labels) :] for label in labels]
     is_sibling = first.layer.path[:-1] == second.layer.path[:-1]
-    if purposes.count("shortcut") == 1 and len({t.word for each in rest for t in each[:1]}) > 1:
-        return "a shortcut is defined first in some libraries and last in others"
     if is_sibling and set(purposes) == {"gate", "up"}:
         return "either the gate or the up projection may come first"
     if is_sibling and set(purposes) <= set(QKV) and purposes not in (QKV[:2], QKV[1:], QKV[::-2]):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from tensorkeep.graph_mapping import customs
 from tensorkeep.graph_mapping.inference import heads
 from tensorkeep.graph_mapping.inference.evidence import Evidence
 from tensorkeep.graph_mapping.inference.groups import Group
@@ -12,6 +13,7 @@ from tensorkeep.graph_mapping.table import Item, Recipe
 from tensorkeep.text import counted, natural_order, quoted
 
 _MAX_PAIRS_NAMED = 4
+_TYPE = customs.MODEL_TYPE
 
 
 def of_recipes(
@@ -42,6 +44,14 @@ def of_pairs(pairs: Sequence[Group], source: Evidence, template: Evidence) -> It
         more = f" and {len(thin) - _MAX_PAIRS_NAMED:,} more" * (len(thin) > _MAX_PAIRS_NAMED)
         grounds = "order" if any(pair.is_thin and pair.reasons for pair in pairs) else "shape"
         yield f"Little but their {grounds} pairs {named}{more}. Check that these are the same."
+    if any(pair.targets[0].purpose == "query" for pair in pairs):
+        settings = [side.settings().values() for side in (source, template)]
+        ours, theirs = ({repr(x[_TYPE]) for x in each if _TYPE in x} for each in settings)
+        if ours and theirs and ours.isdisjoint(theirs):
+            yield (
+                f"The files of settings name different models, {min(ours)} and {min(theirs)}. No "
+                "tensor shows whether they rotate, fuse and scale alike, so compare their outputs."
+            )
     kinds = {pair.targets[0].kind for pair in pairs}
     traits = {trait for pair in pairs for trait in pair.sources[0].traits ^ pair.targets[0].traits}
     spellings = [{pair.units[side].layer.spelling for pair in pairs} for side in (0, 1)]

@@ -153,7 +153,9 @@ class Conventions:
             )
             yield [table, replace(head, purpose="head")]
         elif len(roles) == 1 and len(shape_of(item := next(iter(layer.tensors.values())))) > 1:
-            yield [self._alone(layer, min(roles), item)]
+            yield [alone := self._alone(layer, min(roles), item)]
+            if "table" in alone.traits and alone.kind == "matrix" and len(shape_of(item)) == 2:
+                yield [_turned(alone)]
             is_mirrored = len(shape_of(item)) == 2 and shape_of(item)[::-1] in self._shapes
             if roles == {""} and not is_mirrored and not layer.purpose.endswith("table"):
                 for reading in self._kernel_readings(replace(layer, tensors={"kernel": item})):
@@ -209,6 +211,8 @@ class Conventions:
             yield convolution
             if convolution and set(convolution[0].shape[:-2]) == {1}:
                 yield _as_dense(convolution[0], tag)
+            if convolution and convolution[0].traits >= {"transposed", "flax"}:
+                yield [_turned(convolution[0])]
         if not first:
             yield _depthwise(layer, "kernel")
 
@@ -390,6 +394,16 @@ def _conv(layer: Layer, role: str, outputs_first: bool, is_flax: bool = False) -
     is_transposed = bool(is_named) or unit.detail[0] not in (0, unit.shape[-1])
     unit.traits = frozenset(["transposed"] * bool(is_transposed) + ["flax"] * is_flax)
     return [unit]
+
+
+def _turned(unit: Unit) -> Unit:
+    """Read a table, or Flax's transposed convolution, with its last two axes swapped."""
+    *window, a, b = range(len(unit.shape))
+    (view,), axes = unit.parts["kernel"].views, (*window, b, a)
+    steps = () if view.steps else (permute("transpose", *axes),)
+    parts = unit.parts | {"kernel": Part((replace(view, steps=steps),))}
+    shape = tuple(unit.shape[axis] for axis in axes)
+    return replace(unit, shape=shape, parts=parts, traits=unit.traits | {"turned", "apart"})
 
 
 def _as_dense(convolution: Unit, tag: str) -> Reading:

@@ -80,6 +80,18 @@ def _share(bias: Item, start: int, stop: int) -> Part:
     return Part.of(bias, *steps, cut=(len(ones), start, stop))
 
 
+def unnamed_parts(whole: Unit, count: int) -> list[Unit]:
+    """Read a dense layer as equal parts, of which nothing says which is which."""
+    kernel, bias = whole.layer.tensors.get("kernel"), whole.layer.tensors.get("bias")
+    if kernel is None or len(shape_of(kernel)) != 2 or "unoriented" in whole.traits:
+        return []
+    names = ("first", "second", "third")[:count]
+    parts = next(side_by_side(whole.layer, names, kernel, bias, whole.channels_first), [])
+    for unit in parts:
+        unit.purpose = ""
+    return parts
+
+
 def along_an_axis(layer: Layer, names: Sequence[str]) -> list[Unit]:
     """Read Flax's fused kernel of shape (in, members, ...), whose bias is (members, ...)."""
     kernel, bias = layer.tensors["kernel"], layer.tensors.get("bias")

@@ -28,7 +28,7 @@ REASON = "heads from"
 _ROTATED = ("query", "key", "query norm", "key norm")
 _USUAL_HEAD_SIZE = 96
 _ROTARY = "one model's names suggest that it rotates neighbouring rows of each head, not its halves"
-_FUSED = "the fused layer's name suggests that its rows lie head by head"
+_FUSED = "the names suggest that the fused layer's rows lie head by head"
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +60,7 @@ def rearranged(
     if not layouts:
         return
     settings = {path: each for side in evidence for path, each in side.settings().items()}
-    shown = {u.inputs: layers.shape_of(u.items[0])[-1] for s in sides for u in s if _has_heads(u)}
+    shown = {inputs: size for units in sides for inputs, size in _sizes_shown(units)}
     for item, answer in found.items():
         first = next(iter(answer.candidates), None) if isinstance(answer, Doubt) else answer
         involved = [x for i in (*(first.items if first else ()), item) for x in layouts.get(i, ())]
@@ -81,8 +81,15 @@ def rearranged(
             yield item, Doubt(why, candidates, topic=(involved[0].inputs, *sizes))
 
 
-def _has_heads(unit: Unit) -> bool:
-    return "heads" in unit.traits and unit.purpose == "query"
+def _sizes_shown(units: Sequence[Unit]) -> Iterator[tuple[int, int]]:
+    """Give a model's width and the size of its heads, from an axis or a norm for each head."""
+    widths = _widths(units)
+    for unit in units:
+        if unit.purpose == "query" and "heads" in unit.traits:
+            yield unit.inputs, layers.shape_of(unit.items[0])[-1]
+        elif unit.purpose == "query norm" and len(widths) == 1:
+            ((inputs, (queries, _)),) = widths.items()
+            yield from [(inputs, unit.shape[-1])] * (unit.shape[-1] < queries)
 
 
 def _says(units: Sequence[Unit], custom: str) -> bool:
@@ -127,8 +134,10 @@ def _rotary(sides: Sequence[Sequence[Unit]]) -> Iterator[tuple[Item, _Layout]]:
 def _fused(sides: Sequence[Sequence[Unit]]) -> Iterator[tuple[Item, _Layout]]:
     queries = [[u for u in side if u.purpose == "query" and u.suffix] for side in sides]
     habits = [
-        [u for u in side if _says([u], f"{customs.BY_HEAD}|{customs.MAYBE_BY_HEAD}")]
-        for side in queries
+        found
+        if found and _says(side, customs.SHARDED)
+        else [u for u in found if _says([u], f"{customs.BY_HEAD}|{customs.MAYBE_BY_HEAD}")]
+        for side, found in zip(sides, queries, strict=True)
     ]
     if bool(habits[0]) == bool(habits[1]):
         return
@@ -163,7 +172,7 @@ def _settled(
 ) -> tuple[int | None, str]:
     """Return the size of a head and where it comes from, or None and why it is not known."""
     first = layouts[0]
-    found = {shown[first.inputs]: "the kernel's shape"} if first.inputs in shown else {}
+    found = {shown[first.inputs]: "the tensors' shapes"} if first.inputs in shown else {}
     for path, entries in settings.items():
         width, count, size = (
             next((entries[n] for n in names if type(entries.get(n)) is int and entries[n] > 0), 0)

@@ -11,43 +11,64 @@ from tensorkeep.graph_mapping.inference.parts import Unit
 
 
 def hosts_of(units: Sequence[Unit]) -> dict[Unit, Unit]:
-    """Return for each norm the layer whose output it takes, where each such layer has one norm."""
+    """Return for each norm the layer whose output it takes, where names or counts show that."""
     widths: dict[int, tuple[list[Unit], list[Unit]]] = defaultdict(lambda: ([], []))
     for unit in units:
         if unit.kind == "norm" and len(unit.shape) == 1:
             widths[unit.shape[0]][0].append(unit)
         elif unit.kind == "conv" or (unit.form[0] == "linear" and not unit.is_table):
             widths[unit.outputs][1].append(unit)
-    result = {}
+    kinds = ("norm", "conv")
+    scopes = [{unit.layer.path[:-1] for unit in units if unit.kind == kind} for kind in kinds]
+    are_apart, result = scopes[0].isdisjoint(scopes[1]), {}
     for norms, layers in widths.values():
         convolutions = [unit for unit in layers if unit.kind == "conv"]
         has_means = all("mean" in norm.parts for norm in norms)
-        for hosts in (convolutions, layers) if has_means else (convolutions,):
-            if found := _in_each_scope(norms, hosts) or _nth_to_nth(norms, hosts):
+        unbiased = [unit for unit in convolutions if "bias" not in unit.parts]
+        for hosts in (convolutions, layers, unbiased) if has_means else (convolutions,):
+            if found := _in_each_scope(norms, hosts) or (are_apart and _nth_to_nth(norms, hosts)):
                 result.update(found)
                 break
     return result
 
 
 def _in_each_scope(norms: Sequence[Unit], layers: Sequence[Unit]) -> dict[Unit, Unit]:
+    """Give every norm a layer of its own scope, or none any."""
     scopes: dict[tuple[str, ...], tuple[list[Unit], list[Unit]]] = defaultdict(lambda: ([], []))
     for side, units in enumerate((norms, layers)):
         for unit in units:
             scopes[unit.layer.path[:-1]][side].append(unit)
-    found = [_nth_to_nth(*each) for each in scopes.values()]
+    found = [_nth_to_nth(*each) for each in scopes.values() if each[0]]
     return {norm: host for each in found for norm, host in each.items()} if all(found) else {}
 
 
 def _nth_to_nth(norms: Sequence[Unit], layers: Sequence[Unit]) -> dict[Unit, Unit]:
+    """Pair them in the order on which all of their orders agree."""
     if len(norms) != len(layers):
         return {}
+    found = []
     for channel in orders.channels_of([*norms, *layers]):
         runs = orders.ordered(norms, channel), orders.ordered(layers, channel)
         if len(runs[0]) == len(runs[1]) == len(norms):
-            found = {norm: layer for (norm,), (layer,) in zip(*runs, strict=True)}
-            is_before = any(n.labels[channel] < x.labels[channel] for n, x in found.items())
-            return {} if channel == "stored" and is_before else found
-    return {}
+            pairs = [(layer, norm) for (norm,), (layer,) in zip(*runs, strict=True)]
+            if (channel == "stored" and not _follow(pairs)) or any(map(_are_numbered_apart, pairs)):
+                return {}
+            found.append({norm: layer for layer, norm in pairs})
+    return found[0] if found and all(each == found[0] for each in found) else {}
+
+
+def _are_numbered_apart(pair: tuple[Unit, Unit]) -> bool:
+    """Tell whether a person gave the two different numbers, as in `conv1` and `bn2`."""
+    named = (unit for unit in pair if "path" in unit.layer.chosen and "run" not in unit.labels)
+    return len({unit.labels["path"][-1].numbers for unit in named} - {()}) > 1
+
+
+def _follow(pairs: Sequence[tuple[Unit, Unit]]) -> bool:
+    """Tell whether each norm is stored after its layer. Only Keras puts another layer between."""
+    is_keras = "run" in pairs[0][0].labels
+    places = [[unit.labels["stored"] for unit in pair] for pair in pairs]
+    series = places if is_keras else [[place for pair in places for place in pair]]
+    return all(each == sorted(each) for each in series)
 
 
 def host_groups(groups: Sequence[Group], hosts: Mapping[Unit, Unit]) -> dict[Unit, Group]:

@@ -65,9 +65,9 @@ def _by_ending(phrase: str, rank: int, is_lone: bool, is_batch_norm: bool) -> st
 
 
 def _purpose(layer: Layer) -> str:
-    if len(layer.path) > 1 and _SHORTCUT.fullmatch(layer.path[-1]):
-        return "shortcut" if re.search("[0-9]", layer.path[-2]) else ""
     facts = len(_main_shape(layer)), len(layer.tensors) == 1, "mean" in layer.tensors
+    if (facts[0] > 2 or facts[2]) and _SHORTCUT.search(".".join(layer.path)):
+        return "shortcut"
     phrases = (words.phrase(layer.labels[c]) for c in _CHANNELS if c in layer.labels)
     found = {_by_ending(phrase, *facts) for phrase in phrases} - {""}
     found = found - {"table"} or found

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import chain
 
-from tensorkeep.graph_mapping.inference import words
+from tensorkeep.graph_mapping.inference import fusions, words
 from tensorkeep.graph_mapping.inference.conventions import Conventions, Reading
 from tensorkeep.graph_mapping.inference.evidence import Evidence
 from tensorkeep.graph_mapping.inference.layers import Layer
@@ -62,7 +62,16 @@ class _Offer:
                 best, most = reading, use
             if most >= _SAME_PARTS + ("unoriented" in reading[0].traits):
                 break
-        return best
+        return (most == _NO_USE and self._cut_up(best[0])) or best
+
+    def _cut_up(self, whole: Unit) -> Reading:
+        """Cut a layer of unknown name into unnamed parts, if the other side has such to spare."""
+        for names in (("gate", "up"), fusions.QKV) if whole.form[0] == "linear" else ():
+            form = "linear", (whole.inputs, whole.outputs / len(names))
+            is_wanted = all((form, name) in self._purposes for name in names)
+            if is_wanted and self._forms[form] > self._taken[form] and not whole.is_table:
+                return fusions.unnamed_parts(whole, len(names))
+        return []
 
 
 def _read(

@@ -79,7 +79,10 @@ def heads_of_tables(groups: Sequence[Group], source: Evidence) -> Iterator[tuple
     lone = (unit for group in groups if not group.sources for unit in group.targets)
     for head in (unit for unit in lone if unit.purpose == "head" and unit.form in tables):
         # transformers ties them unless its file says otherwise.
-        said = [each.get(customs.TIED, "model_type" in each) for each in source.settings().values()]
+        said = [
+            each.get(customs.TIED, customs.MODEL_TYPE in each)
+            for each in source.settings().values()
+        ]
         for (item, _), recipe in transfer.pieces(tables[head.form], head, "kernel").items():
             tied = replace(recipe, reason="tied to the table, as the source's settings say")
             why = "only if the source's head is tied to that table"

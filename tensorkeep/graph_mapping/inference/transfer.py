@@ -37,6 +37,8 @@ def obstacle(source: Unit, target: Unit, name: str) -> str:
         return "the fused layers may take turns row by row"
     if name != "kernel":
         return ""
+    if "turned" in traits and "table" in traits:
+        return "the table lies the other way round"
     if {"table", "dense"} <= traits and "tied" not in traits:
         return "one is an embedding and the other a dense layer"
     if "unoriented" in traits and not _is_table(source, target):
@@ -123,12 +125,32 @@ def joined(cuts: Sequence[Cut | None], found: Sequence[Recipe]) -> Recipe:
     return replace(whole, build=None) if is_copy else whole
 
 
+def _of_flax(source: Unit, target: Unit, name: str) -> list[Change | None]:
+    """By default Flax's transposed convolution has its window flipped and its channels swapped."""
+    *window, a, b = range(len(target.shape))
+
+    def flipped(value: Value) -> Value:
+        return values.flipped(value, window)
+
+    if name != "kernel":
+        return [None]
+    if "turned" in source.traits | target.traits:
+        return [flipped]
+    return [lambda value: flipped(values.transposed(value, (*window, b, a))), None]
+
+
 def alternatives(
     source: Unit, target: Unit, name: str, flattened: Mapping[Unit, Flattening]
 ) -> Iterator[Change | None]:
     """Give the ways in which a part that is in doubt might carry over."""
     flattening = flattened.get(target)
     if flattening is None or name not in flattening.axes:
+        if (
+            "transposed" in source.traits | target.traits
+            and "flax" in source.traits ^ target.traits
+        ):
+            yield from _of_flax(source, target, name)
+            return
         yield None
         square = name == "kernel" and len(target.shape) == 2 and len(set(target.shape)) == 1
         if square and "unoriented" in source.traits | target.traits:

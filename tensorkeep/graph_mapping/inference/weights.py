@@ -148,7 +148,9 @@ def _given(
         elif len(touched) == 1:
             misfits[target] = touched[0]
         if any(recipe.items for recipe in recipes):
-            settled.update((target, *(touched if not alike else alike if len(alike) == 1 else ())))
+            # Of several slices or fused layers that fit, nothing shows which the recipe takes.
+            whole = (u for u in touched if not (u.is_fused and u.form == target.form))
+            settled.update((target, *(whole if not alike else alike if len(alike) == 1 else ())))
     return pairs, misfits, settled
 
 
