@@ -57,6 +57,8 @@ AUTOMATIC = (
 
 #: What shows in a name that a matrix with no role is a dense layer's kernel.
 DENSE = r"dense|linear|proj|ffw|ffn|mlp|gating|query|key|value|logits|classifier|(\b|_)(fc|head)"
+#: Words for the parts of a model that have no transposed convolutions.
+SHRINKING = "encoder extractor downsample stem"
 
 # The tensors of a layer
 
@@ -212,4 +214,6 @@ MODEL_TYPE = "model_type"
 TIED = "tie_word_embeddings"
 #: Entries that go with a layout other than the usual one, unless they are null, false or 1.
 UNUSUAL_ROTARY = ("partial_rotary_factor", "rotary_pct", "rotary_percentage", "rotary_dim")
+#: Code that has this entry fuses by group, so head by head where the entry is false.
+MULTI_QUERY = "multi_query"
 UNUSUAL_FUSION = ("multi_query_attention",)

@@ -124,7 +124,7 @@ class _Mapper:
             self._take_equal({item: self._equal[item] for item in items})
             self._weights = weights.Weights({})
             return
-        numbering = exact.Numbering(*(partial(_texts, side) for side in (source, template)))
+        numbering = exact.Numbering(*(partial(_shapes, side) for side in (source, template)))
 
         def sure(item: Item) -> list[Item]:
             if (
@@ -410,10 +410,10 @@ def _shape(item: Item) -> Shape:
     return item.value.info.shape if item.value else ()
 
 
-def _texts(side: Side) -> list[str]:
+def _shapes(side: Side) -> dict[str, Shape]:
     labels = side.table.labels()
     weights = filter(side.is_weight, side.table.items)
-    return [text for item in weights for text in (labels[item], item.name) if text]
+    return {text: _shape(item) for item in weights for text in (labels[item], item.name) if text}
 
 
 def _same_order(source: Side, template: Side) -> bool:

@@ -26,7 +26,9 @@ class Audit:
         self._groups, self._scopes, self._background = groups, scopes, background
         self._pairs = [group for group in groups if group.is_pair]
         self._named = sum(map(_is_named, self._pairs))
-        self._unknown = sum(len(group.targets) for group in groups if not group.sources)
+        # A layer that is repeated in many blocks is still one unknown layer.
+        unknown = (unit for group in groups if not group.sources for unit in group.targets)
+        self._unknown = len({(unit.form, unit.words) for unit in unknown})
         self._has_layers = self._named or any(
             len(g.targets[0].items) > 1 or g.targets[0].traits & {"table", "dense"}
             for g in self._pairs

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
 
+from tensorkeep.graph_mapping import customs
 from tensorkeep.graph_mapping.inference import fusions, layers, recurrent
 from tensorkeep.graph_mapping.inference.evidence import Evidence
 from tensorkeep.graph_mapping.inference.fusions import QKV
@@ -238,11 +239,11 @@ class Conventions:
                     return replace(reading[0], layer=layer)
         is_table = role == "table" or "embedding" in layer.words or layer.purpose.endswith("table")
         squeezed = _squeezed(shape)
-        is_batched = is_table and len(shape) == 3 and shape[1:] == squeezed
+        is_batched = (is_table or not role) and len(shape) == 3 and shape[1:] == squeezed
         if (len(shape) == 2 and role in ("table", "")) or is_batched:
             # As torch's, which may be a table or a dense layer.
             part = Part.of(item, *reshape(shape, shape[-2:]), permute("transpose", 1, 0))
-            traits = frozenset({"table"} if is_table else {"unoriented"})
+            traits = frozenset({"table"} if is_table or is_batched else {"unoriented"})
             traits |= {"mirrored"} if shape[::-1] in self._shapes else set()
             return Unit(layer, "matrix", shape[-2:], {"kernel": part}, traits=traits)
         if len(squeezed) == 1:
@@ -390,7 +391,9 @@ def _conv(layer: Layer, role: str, outputs_first: bool, is_flax: bool = False) -
         and stored[-1] == stored[-2]
         and not re.fullmatch(r"conv_\d+", layer.kind.split("/")[-1])
     ):
-        is_named = is_named or re.search(r"(\b|_)up", layer.kind) or stored[0] % 2 == 0
+        may_grow = "decoder" in layer.words or layer.words.isdisjoint(customs.SHRINKING.split())
+        is_even = stored[0] % 2 == 0
+        is_named = is_named or re.search(r"(\b|_)up", layer.kind) or (is_even and may_grow)
     is_transposed = bool(is_named) or unit.detail[0] not in (0, unit.shape[-1])
     unit.traits = frozenset(["transposed"] * bool(is_transposed) + ["flax"] * is_flax)
     return [unit]

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from functools import cache, cached_property, lru_cache
 
 from tensorkeep.graph_mapping import optimizers, regrouping
 from tensorkeep.graph_mapping.drafts import DraftNode
 from tensorkeep.graph_mapping.inference import words
 from tensorkeep.graph_mapping.table import Item, Table
+from tensorkeep.regions import Shape
 
 _POSITIONAL = re.compile(r"(\A|/)(layer(_with_weights)?-\d+/|_(operations|layers)\w*/|vars/\d+\Z)")
 
@@ -105,19 +106,33 @@ def by_name(source: Table, template: Table) -> dict[Item, list[Item]]:
 
 
 class Numbering:
-    """The names that each side has in each scope."""
+    """The names that each side has in each scope, from its tensors' shapes by their keys."""
 
-    def __init__(self, *sides: Callable[[], Iterable[str]]) -> None:
-        self._texts = sides
+    def __init__(self, *sides: Callable[[], Mapping[str, Shape]]) -> None:
+        self._shapes = [cache(side) for side in sides]
         self._are_alike = cache(self._compare)
 
     def _compare(self, scope: tuple[str, ...], stem: str) -> bool:
         ours, theirs = (side.get(scope, {}).get(stem) for side in self._sides)
-        return ours == theirs
+        return ours == theirs and (scope, stem) not in self._reordered
 
     @cached_property
     def _sides(self) -> list[dict[tuple[str, ...], dict[str, set[str]]]]:
-        return [_scopes(texts()) for texts in self._texts]
+        return [_scopes(shapes()) for shapes in self._shapes]
+
+    @cached_property
+    def _reordered(self) -> set[tuple[tuple[str, ...], str]]:
+        """The series in which a block has the keys and shapes of another on the other side."""
+        ours, theirs = (_blocks(shapes()) for shapes in self._shapes)
+        found = set()
+        for series in ours.keys() & theirs.keys():
+            left, right = ours[series], theirs[series]
+            both = set(left.values()) & set(right.values())
+            if any(
+                left[n] != right[n] and {left[n], right[n]} <= both for n in left.keys() & right
+            ):
+                found.add(series)
+        return found
 
     def is_proof(self, text: str) -> bool:
         """Tell whether a person chose all of `text`, and its numbers count alike on both sides."""
@@ -142,7 +157,7 @@ class Numbering:
             if is_automatic or _POSITIONAL.search(f"{'/'.join(scope[-1:])}/{part}/"):
                 if self._sides[0].get(scope) != self._sides[1].get(scope):
                     return False
-            elif not (ours <= theirs or theirs <= ours):
+            elif not (ours <= theirs or theirs <= ours) or (scope, _stem(part)) in self._reordered:
                 return False
         return True
 
@@ -166,3 +181,15 @@ def _scopes(texts: Iterable[str]) -> dict[tuple[str, ...], dict[str, set[str]]]:
         for scope, part in _steps(text):
             found[scope][_stem(part)].add(part)
     return found
+
+
+def _blocks(shapes: Mapping[str, Shape]) -> dict[tuple[tuple[str, ...], str], dict[str, object]]:
+    """Return what each block of each numbered series holds, whichever way its kernels lie."""
+    found: dict[tuple[tuple[str, ...], str], dict[str, set[object]]] = defaultdict(dict)
+    for text, shape in shapes.items():
+        parts = words.components(text)
+        for depth, part in enumerate(parts[:-1]):
+            if part != _stem(part):
+                block = found[tuple(parts[:depth]), _stem(part)].setdefault(part, set())
+                block.add((*parts[depth + 1 :], *sorted(shape)))
+    return {key: {n: frozenset(x) for n, x in blocks.items()} for key, blocks in found.items()}

@@ -54,7 +54,7 @@ def rearranged(
 ) -> Iterator[tuple[Item, Answer]]:
     """Give new answers for the tensors that come from, or go to, a layout that depends on heads."""
     layouts: dict[Item, list[_Layout]] = defaultdict(list)
-    for item, layout in (*_rotary(sides), *_fused(sides)):
+    for item, layout in (*_rotary(sides), *_fused(sides, evidence)):
         if not layers.is_rearranged(item):
             layouts[item].append(layout)
     if not layouts:
@@ -131,7 +131,9 @@ def _rotary(sides: Sequence[Sequence[Unit]]) -> Iterator[tuple[Item, _Layout]]:
             yield item, _Layout(partial(change, _axis(unit, item)), *facts)
 
 
-def _fused(sides: Sequence[Sequence[Unit]]) -> Iterator[tuple[Item, _Layout]]:
+def _fused(
+    sides: Sequence[Sequence[Unit]], evidence: Sequence[Evidence]
+) -> Iterator[tuple[Item, _Layout]]:
     queries = [[u for u in side if u.purpose == "query" and u.suffix] for side in sides]
     habits = [
         found
@@ -139,6 +141,11 @@ def _fused(sides: Sequence[Sequence[Unit]]) -> Iterator[tuple[Item, _Layout]]:
         else [u for u in found if _says([u], f"{customs.BY_HEAD}|{customs.MAYBE_BY_HEAD}")]
         for side, found in zip(sides, queries, strict=True)
     ]
+    if not any(habits):
+        habits = [
+            found if found and _is_set_by_head(each) else []
+            for found, each in zip(queries, evidence, strict=True)
+        ]
     if bool(habits[0]) == bool(habits[1]):
         return
     function = weight_values.qkv_in_blocks if habits[0] else weight_values.qkv_by_head
@@ -153,6 +160,10 @@ def _fused(sides: Sequence[Sequence[Unit]]) -> Iterator[tuple[Item, _Layout]]:
         facts = _FUSED, unit.inputs, widths, widths[1], is_sure, customs.UNUSUAL_FUSION
         for item in unit.items:
             yield item, _Layout(partial(change, _axis(unit, item), widths), *facts)
+
+
+def _is_set_by_head(evidence: Evidence) -> bool:
+    return any(each.get(customs.MULTI_QUERY) is False for each in evidence.settings().values())
 
 
 def _sizes(layouts: Sequence[_Layout]) -> list[int]:

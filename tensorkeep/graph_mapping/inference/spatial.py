@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tensorkeep.graph_mapping.inference import orders
+from tensorkeep.graph_mapping.inference.fusions import QKV
 from tensorkeep.graph_mapping.inference.groups import Group
 from tensorkeep.graph_mapping.inference.parts import Unit
 
@@ -31,6 +32,10 @@ class _Link:
     kind: str
     inputs: int
     outputs: int
+
+    @property
+    def attends(self) -> bool:
+        return any(unit.purpose in QKV for unit in self.pair.units)
 
 
 def _link(pair: Group) -> _Link | None:
@@ -91,7 +96,10 @@ def _readers(
         previous = before.get(link)
         explained = link.inputs in last or made[link.inputs] > (link.inputs == link.outputs)
         if previous is not None and previous.kind == "conv":
-            if 1 < previous.outputs < link.inputs:
+            # A convolution between a transformer's layers leaves its features as they are.
+            earlier = before.get(previous, previous)
+            is_within = link.attends and (earlier.kind, earlier.outputs) == ("dense", link.inputs)
+            if 1 < previous.outputs < link.inputs and not is_within:
                 found.append((link, previous.outputs))
         elif not explained and not (previous and link.inputs in every) and channels(link):
             found.append((link, channels(link)))
@@ -121,7 +129,8 @@ def _writers(
     after = dict(itertools.pairwise(order)) if order else {}
     taken = Counter(link.inputs for link in links)
     decodes = any("transposed" in unit.traits for link in links for unit in link.pair.units)
-    for link in (link for link in links if link.kind == "dense"):
+    attended = {link.inputs for link in links if link.attends}
+    for link in (x for x in links if x.kind == "dense" and x.outputs not in attended):
         following = after.get(link)
         if following is not None and following.kind == "conv":
             # One that keeps the width is more likely grouped, and takes the features as they are.

@@ -130,6 +130,10 @@ class StandIns:
         elif set(parts) == {"g", "v"}:
             yield parts["v"], answer
             yield parts["g"], answers.mapped(answer, partial(_magnitude, parts["g"]))
+        elif isinstance(answer, Doubt):
+            options = [*filter(None, (self._from_factors(parts, x) for x in answer.candidates))]
+            for item in parts.values():
+                yield item, Doubt(answer.why, tuple(each[item] for each in options))
 
     def _from_factors(self, parts: Mapping[str, Item], recipe: Recipe) -> dict[Item, Recipe]:
         """Treat each of the source's factors as the weight is treated, if it then fits."""
