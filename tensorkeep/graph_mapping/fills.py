@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from tensorkeep.graph_mapping import expressions
 from tensorkeep.graph_mapping.patterns import Pattern
@@ -16,24 +16,30 @@ _TOKEN = re.compile(r"""(template\(\s*)?('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|\*
 _DTYPE = re.compile(r"full\([^()]*,\s*\Z")
 
 
-def recipes(filling: Filling, template: Names) -> dict[Item, Recipe]:
-    """Return the recipe for each key that the rule is about. Raises ValueError."""
+def recipes(filling: Filling, template: Names, filled: Container[Item]) -> dict[Item, Recipe]:
+    """Return the recipe for each key of the rule that is not `filled` yet. Raises ValueError."""
     found: Mapping[Item, str]
     if filling.target in template.spellings:
         found = {template.named(filling.target): filling.value}
-    elif not (found := expanded(filling.target, filling.value, filling.source, template)):
+    elif not (found := expanded(filling.target, filling.value, filling.source, template, filled)):
         template.named(filling.target)  # This raises, with the nearest keys.
+    if all(item in filled for item in found):
+        raise ValueError(f"an earlier rule already fills {filling.target!r}")
     return {
         item: expressions.parse(value, filling.source, filling.place)
         for item, value in found.items()
+        if item not in filled
     }
 
 
-def expanded(target: str, value: str, source: Names, template: Names) -> dict[Item, str]:
+def expanded(
+    target: str, value: str, source: Names, template: Names, filled: Container[Item] = ()
+) -> dict[Item, str]:
     """Return `value` as it reads for each of the template's tensors that `target` matches.
 
     A star in it stands for what the same star matched in the target. If the source has no such
     keys, but as many that match, the first goes with the first and so on, in their numbers' order.
+    The tensors that are already `filled` need no key in the source.
     """
     pattern = Pattern(target)
     texts = template.matching(pattern)
@@ -51,7 +57,7 @@ def expanded(target: str, value: str, source: Names, template: Names) -> dict[It
             key = ast.literal_eval(token[2])
         except SyntaxError as error:
             raise ValueError(f"{token[2]} is no key in quotes") from error
-        keys = _keys(pattern, key, texts.values(), template if token[1] else source)
+        keys = _keys(pattern, key, texts, template if token[1] else source, filled)
         pieces.append(list(map(repr, keys)))
     return {item: "".join(p[n] for p in pieces) + value[start:] for n, item in enumerate(texts)}
 
@@ -64,14 +70,16 @@ def _number(pattern: Pattern, text: str) -> str:
     return str(int(number[1] or 0))
 
 
-def _keys(pattern: Pattern, key: str, texts: Iterable[str], names: Names) -> list[str]:
-    texts = list(texts)
+def _keys(
+    pattern: Pattern, key: str, texts: Mapping[Item, str], names: Names, filled: Container[Item]
+) -> list[str]:
     if key in names.spellings:
         return [key] * len(texts)
     found = []
     if pattern.text.startswith("re:") or key.count("*") <= pattern.text.count("*"):
-        found = [pattern.replace(text, key) for text in texts]
-    if "*" not in key or (found and all(each in names.spellings for each in found)):
+        found = [pattern.replace(text, key) for text in texts.values()]
+    needed = (each for item, each in zip(texts, found, strict=True) if item not in filled)
+    if "*" not in key or (found and all(each in names.spellings for each in needed)):
         return found
     others = list(names.matching(Pattern(key)).values())
     if len(others) != len(texts):

@@ -11,7 +11,7 @@ from functools import partial
 from tensorkeep.errors import RuleError
 from tensorkeep.graph_mapping import fills
 from tensorkeep.graph_mapping.inference import cautions, exact, layers, training, weights
-from tensorkeep.graph_mapping.inference.answers import Doubt, reshaped
+from tensorkeep.graph_mapping.inference.answers import KEPT, Doubt, reshaped
 from tensorkeep.graph_mapping.inference.sides import Side, counters
 from tensorkeep.graph_mapping.inference.training_state import STEP
 from tensorkeep.graph_mapping.outcome import FRESH, Outcome, Recipes, name_of
@@ -73,12 +73,8 @@ class _Mapper:
         """The first rule for a key counts. A later one for that key alone is a mistake."""
         for filling in self._source.table.fills:
             try:
-                found = fills.recipes(filling, self._template.table.names)
-                if self._recipes.keys() >= found.keys():
-                    raise ValueError(f"an earlier rule already fills {filling.target!r}")
+                found = fills.recipes(filling, self._template.table.names, self._recipes)
                 for item, recipe in found.items():
-                    if item in self._recipes:
-                        continue
                     if not recipe.keeps and (problem := self._try.misfit(item, recipe)):
                         raise ValueError(problem.message)
                     self._recipes[item] = replace(recipe, reason=f"rule: {recipe.reason}")
@@ -303,19 +299,27 @@ class _Mapper:
             self._recipes[ours] = training.counted_as(ours, theirs, "the count of steps")
 
     def _fill_moved(self, items: list[Item]) -> None:
-        """A scalar or an integer table whose scope has changed is known by its own name alone."""
+        """A scalar or an integer table whose scope has changed is known by its own name alone.
+
+        If the name differs too, the only one of its kind that is left is offered.
+        """
         source, used = self._source, {each for r in self._recipes.values() for each in r.items}
         spare = [i for i in source.table.items if not (i in used or i in source.state or i.owner)]
-        found: dict[object, tuple[list[Item], list[Item]]] = defaultdict(lambda: ([], []))
+        found: dict[tuple[str, object], tuple[list[Item], ...]] = defaultdict(lambda: ([], []))
         for side, group in enumerate((spare, items) if items and self._weights.pairs else ()):
             for item in group:
                 own = re.split("[/.]", name_of(item))[-1].removesuffix(":0")
-                if item.value and not is_optional(item) and not re.match(r"Variable|\d", own):
+                if item.value and not is_optional(item):
                     shape = () if _shape(item) == (1,) else _shape(item)
-                    found[own, replace(item.value.info, shape=shape)][side].append(item)
-        for ours, theirs in found.values():
+                    for name in {"", "" if re.match(r"Variable|\d", own) else own}:
+                        found[name, replace(item.value.info, shape=shape)][side].append(item)
+        for (name, _), (ours, theirs) in found.items():
             if len(ours) == len(theirs) == 1:
-                self._recipes.setdefault(theirs[0], reshaped(ours[0], _shape(theirs[0]), "name"))
+                recipe = reshaped(ours[0], _shape(theirs[0]), "name")
+                if name:
+                    self._recipes.setdefault(theirs[0], recipe)
+                elif self._infer:
+                    self._doubts.setdefault(theirs[0], Doubt("only its shape fits", (recipe, KEPT)))
 
     def _fill_optimizers(self) -> None:
         source, template, found = self._source, self._template, self._weights

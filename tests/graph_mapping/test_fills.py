@@ -152,3 +152,11 @@ def test_a_wrong_stack_is_refused(tmp_path, rule, match):
     tk.save(tmp_path / "a", {f"e.{n}.w": normal(2, 3) for n in (0, 1, 3)})
     with pytest.raises(tk.RuleError, match=match):
         tk.convert(tmp_path / "a", tmp_path / "b", rules=rule)
+
+
+def test_a_pattern_needs_no_source_for_the_keys_of_an_earlier_rule():
+    old = {"old.a.weight": normal(4, 4), "old.b.weight": normal(4, 4)}
+    new = {key.replace("old", "new"): value for key, value in old.items()}
+    answer = torch_file(new | {"new.pooler.weight": normal(4, 4)})
+    rules = [tk.Fill("new.pooler.weight", "template"), tk.Fill("new.**", "'old.**'")]
+    assert set(outcome(torch_file(old), answer, rules=rules).matches) == set(new)

@@ -18,6 +18,8 @@ from tensorkeep.graph_mapping.table import Item, Table
 from tensorkeep.regions import Shape
 
 _POSITIONAL = re.compile(r"(\A|/)(layer(_with_weights)?-\d+/|_(operations|layers)\w*/|vars/\d+\Z)")
+#: For each numbered block, the sorted sides of its tensors by the rest of their keys.
+_Series = dict[str, dict[tuple[str, ...], Shape]]
 
 
 def by_path(source: Table, template: Table) -> dict[Item, list[Item]]:
@@ -122,17 +124,9 @@ class Numbering:
 
     @cached_property
     def _reordered(self) -> set[tuple[tuple[str, ...], str]]:
-        """The series in which a block has the keys and shapes of another on the other side."""
+        """The series in which blocks of one number have other shapes, and fit other blocks."""
         ours, theirs = (_blocks(shapes()) for shapes in self._shapes)
-        found = set()
-        for series in ours.keys() & theirs.keys():
-            left, right = ours[series], theirs[series]
-            both = set(left.values()) & set(right.values())
-            if any(
-                left[n] != right[n] and {left[n], right[n]} <= both for n in left.keys() & right
-            ):
-                found.add(series)
-        return found
+        return {each for each in ours.keys() & theirs if _is_reordered(ours[each], theirs[each])}
 
     def is_proof(self, text: str) -> bool:
         """Tell whether a person chose all of `text`, and its numbers count alike on both sides."""
@@ -183,13 +177,23 @@ def _scopes(texts: Iterable[str]) -> dict[tuple[str, ...], dict[str, set[str]]]:
     return found
 
 
-def _blocks(shapes: Mapping[str, Shape]) -> dict[tuple[tuple[str, ...], str], dict[str, object]]:
-    """Return what each block of each numbered series holds, whichever way its kernels lie."""
-    found: dict[tuple[tuple[str, ...], str], dict[str, set[object]]] = defaultdict(dict)
+def _blocks(shapes: Mapping[str, Shape]) -> dict[tuple[tuple[str, ...], str], _Series]:
+    found: dict[tuple[tuple[str, ...], str], _Series] = defaultdict(dict)
     for text, shape in shapes.items():
-        parts = words.components(text)
+        parts = tuple(words.components(text))
         for depth, part in enumerate(parts[:-1]):
             if part != _stem(part):
-                block = found[tuple(parts[:depth]), _stem(part)].setdefault(part, set())
-                block.add((*parts[depth + 1 :], *sorted(shape)))
-    return {key: {n: frozenset(x) for n, x in blocks.items()} for key, blocks in found.items()}
+                block = found[parts[:depth], _stem(part)].setdefault(part, {})
+                block[parts[depth + 1 :]] = tuple(sorted(shape))
+    return found
+
+
+def _is_reordered(ours: _Series, theirs: _Series) -> bool:
+    left, right = ({n: frozenset(x.items()) for n, x in side.items()} for side in (ours, theirs))
+    both = set(left.values()) & set(right.values())
+    return any(
+        theirs[name].get(key, shape) != shape
+        for name in ours.keys() & theirs
+        if {left[name], right[name]} <= both
+        for key, shape in ours[name].items()
+    )

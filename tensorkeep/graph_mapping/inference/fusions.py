@@ -83,12 +83,12 @@ def _share(bias: Item, start: int, stop: int) -> Part:
 def unnamed_parts(whole: Unit, count: int) -> list[Unit]:
     """Read a dense layer as equal parts, of which nothing says which is which."""
     kernel, bias = whole.layer.tensors.get("kernel"), whole.layer.tensors.get("bias")
-    if kernel is None or len(shape_of(kernel)) != 2 or "unoriented" in whole.traits:
+    if kernel is None or len(shape_of(kernel)) != 2:
         return []
     names = ("first", "second", "third")[:count]
     parts = next(side_by_side(whole.layer, names, kernel, bias, whole.channels_first), [])
     for unit in parts:
-        unit.purpose = ""
+        unit.purpose, unit.traits = "", unit.traits | (whole.traits & {"unoriented"})
     return parts
 
 

@@ -1,0 +1,111 @@
+"""What puts a layer in doubt, and what does not."""
+
+import json
+
+import numpy as np
+import pytest
+
+import tensorkeep as tk
+from tests.graph_mapping.architectures import (
+    DECODER,
+    decoder,
+    habit,
+    normal,
+    safetensors_file,
+    spelled,
+    torch_file,
+)
+from tests.graph_mapping.habits import outcome, reader
+from tests.graph_mapping.test_architectures import finished
+
+
+def in_flax(arrays):
+    return reader(
+        {
+            f"params/{key.removesuffix('.weight').replace('.', '/')}/kernel": value.transpose(
+                *range(2, value.ndim), 1, 0
+            )
+            for key, value in arrays.items()
+        },
+        framework="jax",
+    )
+
+
+@pytest.mark.parametrize("file", [torch_file, safetensors_file])
+def test_equal_keys_prove_nothing_in_stages_that_are_numbered_the_other_way(file):
+    widths = [(2, 2), (2, 2), (2, 4), (4, 4)]
+    stages = [
+        [normal(outputs, inputs, 3, 3), normal(outputs, outputs, 3, 3)]
+        for outputs, inputs in widths
+    ]
+
+    def side(found):
+        return file(
+            {
+                f"up.{n}.conv{m}.weight": x
+                for n, stage in enumerate(found)
+                for m, x in enumerate(stage)
+            }
+        )
+
+    assert len(outcome(side(stages), side(stages[::-1])).matches) >= 3
+
+
+def test_a_layer_with_no_source_in_many_blocks_withdraws_no_other_pair():
+    layers = decoder()
+    extra = {f"model.layers.{n % 3}.probes.{n}.weight": normal(5, 8) for n in range(60)}
+    source, answer = spelled(layers, habit(DECODER, 4)), spelled(layers, habit(DECODER, 0)) | extra
+    assert set(outcome(safetensors_file(source), safetensors_file(answer)).open) == set(extra)
+
+
+@pytest.mark.parametrize("attends", [True, False])
+def test_the_width_of_an_attention_is_no_flattened_map(attends):
+    first = "attn.q_proj" if attends else "hidden"
+    arrays = {"stem.weight": normal(5, 1, 3), "project.weight": normal(12, 5)}
+    arrays |= {"conv.weight": normal(4, 3, 3), f"block.{first}.weight": normal(7, 12)}
+    assert bool(outcome(in_flax(arrays), torch_file(arrays)).open) != attends
+
+
+@pytest.mark.parametrize("scope", ["feature_extractor", "decoder"])
+def test_an_even_window_of_flax_may_be_transposed_only_where_maps_grow(scope):
+    arrays = {f"{scope}.conv.weight": normal(4, 4, 2)}
+    assert bool(outcome(in_flax(arrays), torch_file(arrays)).open) == (scope == "decoder")
+
+
+def test_tokens_need_not_lie_in_an_embedding():
+    tokens, fc = normal(1, 4, 6), {"fc.weight": normal(3, 6)}
+    source = torch_file({"embeddings.register_tokens": tokens} | fc)
+    assert not outcome(source, torch_file({"reg_token": tokens} | fc)).open
+
+
+def test_the_only_scalar_left_is_offered():
+    scale, fc = normal(), normal(3, 6)
+    source = torch_file({"logit_scale": scale, "fc.weight": fc})
+    assert len(finished(source, torch_file({"temperature": scale, "out.weight": fc}))) == 1
+
+
+def test_settings_may_show_that_equal_keys_are_fused_otherwise(tmp_path):
+    fused = normal(24, 8)
+    by_head = fused.reshape(3, 2, 4, 8).swapaxes(0, 1).reshape(24, 8)
+    for name, kernel in (("old", fused), ("new", by_head)):
+        tk.save(tmp_path / name / "model.safetensors", {f"{name}.attn.c_attn.weight": kernel})
+    (tmp_path / "new/config.json").write_text(json.dumps({"multi_query": False, "n_head": 2}))
+    (question,) = tk.infer_mapping(tmp_path / "old", tmp_path / "new").questions
+    rule = tk.Fill(*question.rules[0])
+    tk.convert(tmp_path / "old", tmp_path / "out", like=tmp_path / "new", rules=rule)
+    assert np.array_equal(tk.load(tmp_path / "out")["new.attn.c_attn.weight"], by_head)
+
+
+def test_rules_are_offered_for_a_nameless_stack_of_fused_experts():
+    shapes = {"gate": (5, 8), "up": (5, 8), "down": (8, 5)}
+    experts = [{name: normal(*shape) for name, shape in shapes.items()} for _ in range(3)]
+    source = {
+        f"experts.{n}.{name}_proj.weight": value
+        for n, expert in enumerate(experts)
+        for name, value in expert.items()
+    }
+    answer = {
+        "layers/bank/vars/0": np.stack([np.concatenate([x["gate"], x["up"]]).T for x in experts]),
+        "layers/bank/vars/1": np.stack([x["down"].T for x in experts]),
+    }
+    assert len(finished(torch_file(source), reader(answer, framework="keras"))) == 2
