@@ -109,3 +109,40 @@ def test_rules_are_offered_for_a_nameless_stack_of_fused_experts():
         "layers/bank/vars/1": np.stack([x["down"].T for x in experts]),
     }
     assert len(finished(torch_file(source), reader(answer, framework="keras"))) == 2
+
+
+@pytest.mark.parametrize("way", [1, -1])
+@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 2, 3, 1)])
+def test_a_dense_layer_on_patches_is_offered_for_a_convolution_in_either_order(axes, way):
+    kernel, bias = normal(5, 3, 2, 2), normal(5)
+    dense = {"patches.weight": kernel.transpose(axes).reshape(5, 12), "patches.bias": bias}
+    sides = torch_file(dense), torch_file({"stem.weight": kernel, "stem.bias": bias})
+    assert len(finished(*sides[::way])) == 1
+
+
+def test_a_rule_that_joins_kernels_joins_their_biases():
+    kernels, biases = [normal(4, 4) for _ in range(3)], [normal(4) for _ in range(3)]
+    source = {f"attn.linears.{n}.weight": kernel for n, kernel in enumerate(kernels)}
+    source |= {f"attn.linears.{n}.bias": bias for n, bias in enumerate(biases)}
+    order = (1, 2, 0)
+    answer = {"attn.qkv.weight": np.concatenate([kernels[n] for n in order])}
+    answer["attn.qkv.bias"] = np.concatenate([biases[n] for n in order])
+    keys = ", ".join(f"'attn.linears.{n}.weight'" for n in order)
+    rule = tk.Fill("attn.qkv.weight", f"concatenate({keys}, axis=0)")
+    assert not outcome(torch_file(source), torch_file(answer), rules=rule).open
+
+
+def test_the_layers_of_a_list_follow_each_other_where_their_shapes_bear_that_out():
+    widths = {"enter": 2, "down": 4, "low": 6, "deepest": 8, "back": 6, "rise": 4, "leave": 2}
+    source, answer, inputs = {}, {}, 3
+    for block, (name, width) in enumerate(widths.items()):
+        for step, kernel in enumerate((normal(width, inputs, 3, 3), normal(width, width, 3, 3))):
+            layer, norm = f"conv2d_{2 * block + step}", f"batch_normalization_{2 * block + step}"
+            source[f"{layer}/kernel:0"] = kernel.transpose(2, 3, 1, 0)
+            answer[f"{name}.{3 * step}.weight"] = kernel
+            for old, new in (("moving_mean", "running_mean"), ("moving_variance", "running_var")):
+                source[f"{norm}/{old}:0"] = answer[f"{name}.{3 * step + 1}.{new}"] = normal(width)
+        inputs = width + 1
+    source["conv2d_transpose/kernel:0"] = normal(2, 2, 4, 8)
+    answer["up.weight"] = source["conv2d_transpose/kernel:0"].transpose(3, 2, 0, 1)
+    assert not outcome(reader(source, framework="keras"), safetensors_file(answer)).open

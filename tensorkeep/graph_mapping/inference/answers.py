@@ -46,9 +46,16 @@ def combined(pieces: Sequence[Answer], join: Callable[[Sequence[Recipe]], Recipe
     doubts = [piece for piece in pieces if isinstance(piece, Doubt)]
     if None in pieces:
         return Doubt(doubts[0].why, is_uneven=doubts[0].is_uneven) if doubts else None
-    count = min((len(doubt.candidates) for doubt in doubts), default=1)
-    rows = [p.candidates if isinstance(p, Doubt) else (p,) * count for p in pieces if p]
-    found = [KEPT if KEPT in each else join(each) for each in zip(*rows, strict=False)]
+    length = min((len(doubt.candidates) for doubt in doubts), default=1)
+    rows = [p.candidates if isinstance(p, Doubt) else (p,) * length for p in pieces if p]
+    options = list(zip(*rows, strict=False))
+    # An option that takes one source for several pieces is implausible beside one that does not.
+    counts = [len({item for recipe in each for item in recipe.items}) for each in options]
+    found = [
+        KEPT if KEPT in each else join(each)
+        for each, count in zip(options, counts, strict=True)
+        if KEPT in each or count == max(counts)
+    ]
     return replace(doubts[0], candidates=tuple(found)) if doubts else found[0]
 
 

@@ -191,13 +191,17 @@ def by_succession(groups: Sequence[Group], ranks: orders.Ranks) -> Splitter:
             for first, second in steps
             if first in partners and second in partners
         ]
-        if len(distances) >= _LEAST_EXAMPLES and set(distances) == {1}:
-            for step in steps:
-                for known, other, distance in ((*step, 1), (*step[::-1], -1)):
-                    if known in partners and other not in partners:
-                        proposed[other] = ranks.after(
-                            1 - side, "counter", partners[known], distance
-                        )
+        found = {
+            other: ranks.after(1 - side, "counter", partners[known], distance)
+            for step in steps
+            for known, other, distance in ((*step, 1), (*step[::-1], -1))
+            if known in partners and other not in partners
+        }
+        # Shapes of several kinds do not all fit by chance.
+        fits = all(each and each.form == unit.form for unit, each in found.items())
+        is_shown = fits and len({unit.form for unit in found}) > _LEAST_EXAMPLES
+        if set(distances) <= {1} and (len(distances) >= _LEAST_EXAMPLES or is_shown):
+            proposed |= found
 
     def splitter(group: Group) -> list[Group] | None:
         marks = {unit: proposed.get(unit, unit) for unit in group.units if proposed}
@@ -212,8 +216,17 @@ def _successors(units: Sequence[Unit]) -> Iterator[tuple[Unit, Unit]]:
     for unit in (each for each in units if each.kind == "conv"):
         label = unit.labels.get("path", ())
         *outer, at = [n for n, token in enumerate(label) if token.numbers] or [0]
-        if outer:
+        if outer or _is_listed(unit):
             series[label[:at], label[at].word, label[at + 1 :]][label[at].numbers] = unit
     for found in series.values():
         steps = itertools.pairwise(sorted(found))
-        yield from ((found[a], found[b]) for a, b in steps if b[0] - a[0] <= 1)
+        yield from (
+            (found[a], found[b])
+            for a, b in steps
+            if b[0] - a[0] <= 1 or (len(b) == 1 and _is_listed(found[b]))
+        )
+
+
+def _is_listed(unit: Unit) -> bool:
+    """Tell whether a layer has only its index in a list, which layers without weights take too."""
+    return "".join(unit.layer.path[-1:]).isdigit()

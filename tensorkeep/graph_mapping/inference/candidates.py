@@ -43,7 +43,7 @@ def likeliest(group: Group) -> dict[Unit, list[Unit]]:
 
 def _in_order(units: Sequence[Unit]) -> list[Unit]:
     if len(units) <= _MAX_CANDIDATES and "stored" not in units[0].labels:
-        return sorted(units, key=lambda unit: (unit.labels.get("path", ()), unit.key))
+        return sorted(units, key=lambda unit: (unit.layer.labels.get("path", ()), unit.key))
     return orders.total_order(units) or sorted(units, key=lambda unit: natural_order(unit.key))
 
 

@@ -210,7 +210,7 @@ class Conventions:
         for guess in [first] if first is not None else [False, True]:
             convolution = _conv(layer, "kernel", guess, self._framework == "jax")
             yield convolution
-            if convolution and set(convolution[0].shape[:-2]) == {1}:
+            if convolution:
                 yield _as_dense(convolution[0], tag)
             if convolution and convolution[0].traits >= {"transposed", "flax"}:
                 yield [_turned(convolution[0])]
@@ -410,11 +410,14 @@ def _turned(unit: Unit) -> Unit:
 
 
 def _as_dense(convolution: Unit, tag: str) -> Reading:
+    """Read a convolution as a dense layer. With a window it is one on flattened patches."""
     (view,), shape = convolution.parts["kernel"].views, convolution.shape
     if convolution.traits & {"transposed"}:
         return []
-    part = Part((replace(view, steps=view.steps + reshape(shape, shape[-2:])),))
-    unit = linear(convolution.layer, part, shape[-2:], convolution.parts.get("bias"), tag)
+    flat = math.prod(shape[:-1]), shape[-1]
+    part = Part((replace(view, steps=view.steps + reshape(shape, flat)),))
+    unit = linear(convolution.layer, part, flat, convolution.parts.get("bias"), tag)
+    unit.traits |= {"patches", "apart"} if flat != shape[-2:] else set()
     return [replace(unit, channels_first=convolution.channels_first)]
 
 

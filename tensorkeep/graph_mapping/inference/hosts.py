@@ -25,7 +25,10 @@ def hosts_of(units: Sequence[Unit]) -> dict[Unit, Unit]:
         convolutions = [unit for unit in layers if unit.kind == "conv"]
         has_means = all("mean" in norm.parts for norm in norms)
         unbiased = [unit for unit in convolutions if "bias" not in unit.parts]
-        for hosts in (convolutions, layers, unbiased) if has_means else (convolutions,):
+        # Where most convolutions are plain, as in a U-Net, the transposed ones often have no norm.
+        plain = [unit for unit in convolutions if "transposed" not in unit.traits]
+        plain *= 2 * len(plain) > len(convolutions)
+        for hosts in (convolutions, layers, unbiased, plain) if has_means else (convolutions,):
             if found := _in_each_scope(norms, hosts) or (are_apart and _nth_to_nth(norms, hosts)):
                 result.update(found)
                 break

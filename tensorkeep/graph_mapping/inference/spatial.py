@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from tensorkeep.graph_mapping.inference import orders
 from tensorkeep.graph_mapping.inference.fusions import QKV
 from tensorkeep.graph_mapping.inference.groups import Group
+from tensorkeep.graph_mapping.inference.layers import shape_of
 from tensorkeep.graph_mapping.inference.parts import Unit
 
 
@@ -146,6 +147,18 @@ def _writers(
 
 def flattenings(pairs: Sequence[Group], *, only_pools: bool) -> dict[Unit, Flattening]:
     """Return what is in doubt, by the template's unit."""
+    return _between_frameworks(pairs, only_pools) | dict(_of_patches(pairs))
+
+
+def _of_patches(pairs: Sequence[Group]) -> Iterator[tuple[Unit, Flattening]]:
+    """A dense layer that stands for a convolution may have flattened its window in either order."""
+    for source, target in (pair.units for pair in pairs):
+        for unit in (each for each in (source, target) if "patches" in each.traits):
+            channels = shape_of(unit.items[0])[1 if unit.channels_first else -2]
+            yield target, Flattening(channels, {"kernel": 0}, unit is target)
+
+
+def _between_frameworks(pairs: Sequence[Group], only_pools: bool) -> dict[Unit, Flattening]:
     links = [link for pair in pairs if (link := _link(pair))]
     convs = [link for link in links if link.kind == "conv"]
     crossing = any(len({unit.channels_first for unit in x.pair.units}) > 1 for x in convs)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
+from tensorkeep.graph_mapping import values
 from tensorkeep.graph_mapping.inference import (
     assembly,
     heads,
@@ -25,7 +27,7 @@ from tensorkeep.graph_mapping.inference.optional_parts import OptionalParts
 from tensorkeep.graph_mapping.inference.parts import Unit
 from tensorkeep.graph_mapping.inference.sides import Description
 from tensorkeep.graph_mapping.inference.stand_ins import StandIns
-from tensorkeep.graph_mapping.table import Item, Recipe
+from tensorkeep.graph_mapping.table import Item, Recipe, Values
 
 
 @dataclass(frozen=True)
@@ -142,6 +144,7 @@ def _given(
         alike = [u for u in touched if u.form == target.form or _both_have_kernels(u, target)]
         if len(touched) > 1:
             alike = [u for u in alike if (u.form, u.purpose) == (target.form, target.purpose)]
+            alike = alike or _joined_at(target, touched, known)
         if len(alike) == 1:
             is_key = all(recipe.reason.startswith("equal") for recipe in recipes)
             pairs.append(Group((alike[0],), (target,), ("key" if is_key else "rule",)))
@@ -152,6 +155,22 @@ def _given(
             whole = (u for u in touched if not (u.is_fused and u.form == target.form))
             settled.update((target, *(whole if not alike else alike if len(alike) == 1 else ())))
     return pairs, misfits, settled
+
+
+def _joined_at(target: Unit, sources: Sequence[Unit], known: Mapping[Item, Recipe]) -> list[Unit]:
+    """Return the source that a rule puts at a fused unit's place, if it only joins equal layers."""
+    view, *_ = next(iter(target.parts.values())).views
+    recipe = view.item and known.get(view.item)
+    if not (recipe and view.cut) or any(unit.form != target.form for unit in sources):
+        return []
+    (axis, start, stop), get = view.cut, Values()
+    for is_turned in (False, True):
+        with suppress(ValueError):
+            kernels = [get(unit.items[0]) for unit in sources]
+            turned = [values.transposed(each, None) for each in kernels] if is_turned else kernels
+            if str(recipe.value(get)) == str(values.concatenated(turned, axis)):
+                return list(sources[start // (stop - start) :][:1])
+    return []
 
 
 def _both_have_kernels(one: Unit, other: Unit) -> bool:
