@@ -1,4 +1,4 @@
-"""Held-out pairs with Flax on one side, which measure tensorkeep and must not be used to tune it.
+"""The first held-out set: pairs with Flax on one side, written without sight of tensorkeep.
 
 This imports no other file of pairs, because build.py would count that file's pairs as held out.
 """

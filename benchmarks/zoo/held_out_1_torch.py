@@ -1,6 +1,6 @@
-"""Held-out pairs of two torch models, written without sight of tensorkeep or its results."""
+"""The first held-out set: pairs of two torch models, written without sight of tensorkeep."""
 
-import held_out_classes as classes
+import held_out_1_classes as classes
 import timm
 import torch
 import transformers as hf

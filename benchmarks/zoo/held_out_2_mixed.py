@@ -1,4 +1,4 @@
-"""Held-out pairs that cross frameworks, which measure tensorkeep and must not be used to tune it.
+"""The second held-out set: pairs that cross frameworks, written without sight of tensorkeep.
 
 This imports no other file of pairs, because build.py would count that file's pairs as held out.
 """

@@ -1,4 +1,4 @@
-"""More held-out pairs of two torch models, written without sight of tensorkeep or its results."""
+"""The second held-out set: pairs of two torch models, written without sight of tensorkeep."""
 
 from collections import OrderedDict
 from functools import partial
@@ -6,7 +6,7 @@ from functools import partial
 import timm
 import torch
 import transformers as hf
-from held_out_classes import with_parameters
+from held_out_1_classes import with_parameters
 from pairs import Pair, pair, randomised
 from torch import nn
 from torch.nn import functional
