@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -16,6 +15,7 @@ from tensorkeep.graph_mapping.table import Item, Recipe, Table, Values
 from tensorkeep.text import nearest_hint, quoted
 
 FRESH = "bookkeeping with no source"
+_NO_DIGITS = str.maketrans("", "", "0123456789")
 
 
 @dataclass
@@ -91,7 +91,7 @@ class Recipes:
             answer = answers.get(item) or (Recipe((), FRESH) if is_optional(item) else None)
             if not isinstance(answer, Recipe):
                 self._leave_open(item, answer, present, unused, result)
-                reasons[item.key] = re.sub("[0-9]+", "", answer.why) if answer else ""
+                reasons[item.key] = answer.why.translate(_NO_DIGITS) if answer else ""
             elif answer.keeps:
                 result.kept[item.key] = answer.reason
             elif (problem := self.misfit(item, answer)) is None:

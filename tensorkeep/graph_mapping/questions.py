@@ -15,6 +15,8 @@ from tensorkeep.graph_mapping.table import Names
 
 #: Checking a rule passes over every key, so only this many patterns get one that is checked.
 _MAX_PATTERNS = 50
+#: A rule that lists more numbers than this is too long to read.
+_MAX_LISTED = 64
 #: A number that counts blocks: `.3.`, `_3/`, or the `3` of `layer3.0`. Not that of `fc1.weight`.
 _COUNT = re.compile(r"(?<![a-zA-Z0-9])[0-9]+(?=.*[/.])|[0-9]+(?=[/.][0-9]+[/.])")
 #: A value whose stars are all in its one key.
@@ -56,15 +58,15 @@ def questions(
     for number, keys in enumerate(groups.values()):
         choices = [candidates.get(key, (KEEP,)) for key in keys]
         pattern, counts = _starred(keys)
-        is_exact = len(keys) > 1 and number < _MAX_PATTERNS and pattern != ""
-        is_exact = is_exact and {i.key for i in template.matching(Pattern(pattern))} == set(keys)
+        is_checked = len(keys) > 1 and number < _MAX_PATTERNS and pattern != ""
+        target = _target(pattern, counts, keys, template) if is_checked else ""
         rules = []
         for values in itertools.zip_longest(*choices, fillvalue=""):
-            value, numbers = _starred(values) if is_exact else ("", [])
+            value, numbers = _starred(values) if target else ("", [])
             wanted = dict(zip(keys, values, strict=True))
-            is_parallel = numbers == counts and _ONE_KEY.fullmatch(value)
-            if value and (is_parallel or _gives(pattern, value, wanted, source, template)):
-                rules.append((pattern, value))
+            is_parallel = target == pattern and numbers == counts and _ONE_KEY.fullmatch(value)
+            if value and (is_parallel or _gives(target, value, wanted, source, template)):
+                rules.append((target, value))
             elif values[0]:
                 rules.append((keys[0], values[0]))
         every = (each for key in keys for each in (key, *following[key]))
@@ -86,6 +88,19 @@ def _starred(texts: Sequence[str]) -> tuple[str, list[tuple[str, ...]]]:
                 text = "".join("*" if v else c[0] for c, v in zip(columns, varies, strict=True))
                 return text, list(itertools.compress(columns, varies))
     return "", []
+
+
+def _target(
+    pattern: str, counts: Sequence[Sequence[str]], keys: Sequence[str], template: Names
+) -> str:
+    """Return a pattern for just these keys, if there is one. It lists their numbers if it must."""
+    tried, numbers = [pattern], [dict.fromkeys(each) for each in counts]
+    if sum(map(len, numbers)) <= _MAX_LISTED:
+        listed = [f"({'|'.join(each)})" for each in numbers]
+        pieces = itertools.zip_longest(map(re.escape, pattern.split("*")), listed, fillvalue="")
+        tried.append(f"re:^{''.join(itertools.chain(*pieces))}$")
+    exact = (x for x in tried if {i.key for i in template.matching(Pattern(x))} == set(keys))
+    return next(exact, "")
 
 
 def _gives(

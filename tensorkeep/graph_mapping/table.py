@@ -11,7 +11,7 @@ import itertools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from tensorkeep.graph_mapping import drafts, optimizers
@@ -87,10 +87,10 @@ class Values:
         value = self._own[self._names.named(key)]
         if not isinstance(value, Stored):
             raise ValueError(f"{key!r} is not a tensor")
-        return replace(value, side="template")
+        return Stored(value.info, value.key, "template", value.region)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)  # Not frozen, which would treble the cost of making one.
 class Recipe:
     """How a template's tensor is made from `items`, so that its slots can be made in the same way.
 

@@ -146,3 +146,16 @@ def test_the_layers_of_a_list_follow_each_other_where_their_shapes_bear_that_out
     source["conv2d_transpose/kernel:0"] = normal(2, 2, 4, 8)
     answer["up.weight"] = source["conv2d_transpose/kernel:0"].transpose(3, 2, 0, 1)
     assert not outcome(reader(source, framework="keras"), safetensors_file(answer)).open
+
+
+def test_one_rule_is_offered_for_new_norms_among_the_layers_of_one_list():
+    kernels = [normal(n + 4, n + 3, 3, 3) for n in range(7)]
+    source = torch_file({f"features.{2 * n}.weight": each for n, each in enumerate(kernels)})
+    new = {}
+    for n, kernel in enumerate(kernels):
+        new |= {f"features.{3 * n}.weight": kernel, f"features.{3 * n + 1}.weight": normal(n + 4)}
+    (question,) = outcome(source, torch_file(new)).questions
+    report = outcome(source, torch_file(new), rules=tk.Fill(*question.rules[0]))
+    assert not report.open
+    assert set(report.kept) == {f"features.{3 * n + 1}.weight" for n in range(7)}
+    assert len(report.matches) == 7

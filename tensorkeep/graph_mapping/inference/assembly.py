@@ -17,8 +17,7 @@ from tensorkeep.graph_mapping.inference import (
 from tensorkeep.graph_mapping.inference.answers import KEPT, Answer, Doubt
 from tensorkeep.graph_mapping.inference.groups import Group
 from tensorkeep.graph_mapping.inference.optional_parts import OptionalParts
-from tensorkeep.graph_mapping.inference.parts import Cut, Part, Unit
-from tensorkeep.graph_mapping.inference.transfer import Piece
+from tensorkeep.graph_mapping.inference.parts import Cut, Part, Piece, Unit
 from tensorkeep.graph_mapping.table import Item, Recipe
 
 
@@ -30,9 +29,8 @@ def assembled(
 ) -> dict[Item, Answer]:
     """Answer for each tensor from the answers for its pieces, which several units may hold."""
     cuts: dict[Item, dict[Cut | None, Answer]] = defaultdict(dict)
-    for view in (v for unit in targets for part in unit.parts.values() for v in part.views):
-        if view.item is not None:
-            cuts[view.item][view.cut] = None
+    for item, cut in (x for unit in targets for part in unit.parts.values() for x in part.pieces):
+        cuts[item][cut] = None
     for group in (each for each in groups if each.sources and each.targets):
         if group.is_pair:
             pieces = _of_pair(group, optional, flattened)
@@ -102,10 +100,8 @@ def _options(
         if name in source.parts
         for change in transfer.alternatives(source, target, name, flattened)
     ]
-    for view in target.parts[name].views:
-        if view.item is not None:
-            place = view.item, view.cut
-            yield place, tuple([each[place] for each in options if place in each])
+    for place in target.parts[name].pieces:
+        yield place, tuple([each[place] for each in options if place in each])
 
 
 def _written(part: Part, place: Piece, neutral: Recipe) -> Recipe:

@@ -76,14 +76,15 @@ class Conventions:
         """A square kernel is taken to lie as the other kernels do, if they all agree."""
         if (shown := _shown_by_bias(layer)) is not None:
             return shown
-        likes = [(layer.spelling, _own_words(layer)), (layer.spelling,)]
-        may_be_a_table = "bias" not in layer.tensors and self._usual(layer)
+        likes = [(layer.spelling, _own_words(layer)), (layer.spelling,)] if self._votes else []
+        usual = self._usual(layer)
+        may_be_a_table = "bias" not in layer.tensors and usual
         for like in likes[:1] if may_be_a_table else likes:
             if votes := self._votes.get(like):
                 return next(iter(votes)) if len(votes) == 1 else None
         # A bare matrix is used as its author's own code pleases.
-        is_square = len(set(shape_of(layer.tensors["kernel"]))) == 1
-        return None if is_square and layer.spelling in ("w", "matrix", "") else self._usual(layer)
+        is_bare = layer.spelling in ("w", "matrix", "")
+        return None if is_bare and len(set(shape_of(layer.tensors["kernel"]))) == 1 else usual
 
     def _query_beside(self, layer: Layer) -> Layer | None:
         """An attention's output is the layer of such a name beside its query."""
@@ -170,8 +171,8 @@ class Conventions:
         first = self._outputs_first(layer) if len(shape) == 2 else self._usual(layer)
         if len(shape) == 2:
             is_tf = self._framework == "tensorflow" and bias is not None
-            cells = {"lstm": 4, "rnn_cell": 1} if is_tf else {}
-            named = next((n for word, n in cells.items() if word in layer.kind.split("/")[-1]), 0)
+            own = layer.kind.rpartition("/")[2] if is_tf else ""
+            named = 4 if "lstm" in own else int("rnn_cell" in own)
             if named and (cell := recurrent.tf1_cell(layer, named)):
                 yield [cell]
             if (

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from tensorkeep.graph_mapping.inference import words
 from tensorkeep.graph_mapping.inference.groups import Group
@@ -22,11 +22,9 @@ Channels = tuple[str, str]
 Cell = tuple[list[Unit], list[Unit]]
 
 
-def channels_of(units: Sequence[Unit], among: Iterable[str] = ORDERS) -> list[str]:
-    found = list(among)
-    for labels in (unit.labels for unit in units):
-        found = [name for name in found if name in labels]
-    return found
+def channels_of(units: Sequence[Unit], among: Sequence[str] = ORDERS) -> list[str]:
+    shared = set(among).intersection(*[unit.labels for unit in units])
+    return [name for name in among if name in shared]
 
 
 def ordered(units: Sequence[Unit], channel: str) -> list[list[Unit]]:
@@ -40,7 +38,7 @@ def total_order(units: Sequence[Unit]) -> list[Unit] | None:
     return None
 
 
-def cells_of(group: Group, among: Iterable[str] = ORDERS) -> dict[Channels, list[Cell]]:
+def cells_of(group: Group, among: Sequence[str] = ORDERS) -> dict[Channels, list[Cell]]:
     """Cut a balanced group by each pair of orders that cuts it at all."""
     orders = []
     for side in group.sides if group.is_balanced else ():

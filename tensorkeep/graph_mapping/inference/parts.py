@@ -20,6 +20,8 @@ from tensorkeep.regions import Shape
 
 #: An axis, and where a cut along it starts and stops.
 Cut = tuple[int, int, int]
+#: A tensor, and the cut of it that one view of a part takes up.
+Piece = tuple[Item, Cut | None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +78,10 @@ class Part:
     @property
     def items(self) -> list[Item]:
         return [view.item for view in self.views if view.item is not None]
+
+    @property
+    def pieces(self) -> list[Piece]:
+        return [(view.item, view.cut) for view in self.views if view.item is not None]
 
     def has_form_of(self, other: Part) -> bool:
         if self.summed != other.summed or len(self.views) != len(other.views):

@@ -109,6 +109,8 @@ class StandIns:
     def resolved(self, found: Mapping[Item, Answer]) -> dict[Item, Answer]:
         """Rewrite the answers so that they are for, and are made from, stored tensors."""
         result = dict(found)
+        if not self._made:
+            return result
         for kernel, parts in self._factors.items():
             if kernel in result:
                 result.update(self._factored(parts, result.pop(kernel)))

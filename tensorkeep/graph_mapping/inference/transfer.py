@@ -9,15 +9,13 @@ from functools import partial
 from tensorkeep.graph_mapping import values
 from tensorkeep.graph_mapping.inference import answers
 from tensorkeep.graph_mapping.inference.layers import is_rearranged, shape_of
-from tensorkeep.graph_mapping.inference.parts import Cut, Part, Unit, without_shared_steps
+from tensorkeep.graph_mapping.inference.parts import Cut, Part, Piece, Unit, without_shared_steps
 from tensorkeep.graph_mapping.inference.spatial import Flattening
 from tensorkeep.graph_mapping.table import Getter, Item, Recipe
 from tensorkeep.graph_mapping.values import Value
 
 #: Changes a part's neutral value on its way.
 Change = Callable[[Value], Value]
-#: A tensor of the template, and the cut of it that one view of a part takes up.
-Piece = tuple[Item, Cut | None]
 
 
 def obstacle(source: Unit, target: Unit, name: str) -> str:
@@ -70,15 +68,15 @@ def pieces(
 ) -> dict[Piece, Recipe]:
     """Return how each view of the target's part is made. A plain copy is of the whole tensor."""
     ours, theirs = source.parts[name], target.parts[name]
-    places = [(view.item, view.cut) for view in theirs.views if view.item is not None]
     if change is None and ours.has_form_of(theirs):
-        return {place: Recipe((item,), "") for place, item in zip(places, ours.items, strict=True)}
+        views = zip(ours.views, theirs.views, strict=True)
+        return {(b.item, b.cut): Recipe((a.item,), "") for a, b in views if a.item and b.item}
     if len(ours.items) == len(theirs.items) == 1 and change is None:
         (item,), (wanted,) = ours.items, theirs.items
         # What a rule has rearranged is taken to lie as the template's does, if it has that shape.
         fits = item.value is not None and item.value.info.shape == shape_of(wanted)
         if fits and (is_rearranged(item) or (name == "kernel" and _is_table(source, target))):
-            return {places[0]: Recipe((item,), "")}
+            return {theirs.pieces[0]: Recipe((item,), "")}
     if change is None:
         ours, theirs = without_shared_steps(ours, theirs)
     folds = name == "bias" and "folded biases" in target.traits - source.traits
@@ -97,8 +95,7 @@ def written(part: Part, neutral: Recipe) -> dict[Piece, Recipe]:
     def build(number: int, get: Getter) -> Value:
         return list(part.write(neutral.value(get), get))[number]
 
-    places = [(view.item, view.cut) for view in part.views if view.item is not None]
-    return {place: replace(neutral, build=partial(build, n)) for n, place in enumerate(places)}
+    return {place: replace(neutral, build=partial(build, n)) for n, place in enumerate(part.pieces)}
 
 
 def _folded(bias: Part, recurrent: Part, get: Getter) -> Value:
