@@ -117,8 +117,8 @@ class Recipes:
         self, item: Item, doubt: Doubt | None, present: set[Item], unused: list[str], to: Outcome
     ) -> None:
         choices = [r for r in (doubt.candidates if doubt else ()) if present.issuperset(r.items)]
-        keys = tuple(dict.fromkeys(each.key for recipe in choices for each in recipe.items))
-        if offers := tuple(dict.fromkeys(filter(None, (self.offered(item, r) for r in choices)))):
+        keys = tuple({each.key: None for recipe in choices for each in recipe.items})
+        if offers := tuple({text: None for r in choices if (text := self.offered(item, r))}):
             to.candidates[item.key] = offers
         if doubt and keys:
             message = f"{_label(item)} could come from {quoted(keys)}, but {doubt.why}"

@@ -23,7 +23,7 @@ from tensorkeep.saver.analysis.remains import open_remains
 from tensorkeep.saver.analysis.verification import damaged_keys
 from tensorkeep.saver.derived import DerivedReader, reader_of, table_of
 from tensorkeep.saver.distributed.places import Place, Reopener
-from tensorkeep.saver.mapping import MapReport, plan_mapping
+from tensorkeep.saver.mapping import MapReport, plan_mapping, without_collections
 from tensorkeep.saver.opened import read_graph
 from tensorkeep.saver.rule_sources import Rules, rules_of
 from tensorkeep.saver.transfer import Target, announce, batched, copy, one_by_one, write_options
@@ -105,13 +105,14 @@ def convert(
             opened, errors = open_remains(source, storage_options, stack)
             lost = {key: error.problem for error in errors for key in error.keys}
             skipped = damaged_keys(opened, Executor(progress=progress))
-        else:
-            opened = stack.enter_context(closing(open_reader(source, storage_options)))
-        inputs = [opened]
-        if like is not None:
-            inputs.append(stack.enter_context(closing(open_reader(like, storage_options))))
         edits = skipped, chosen, keys, ambiguous, save_counter, partial
-        reader, (whole, mapping) = _derived(*edits, *inputs)
+        with without_collections():
+            if not skip_damaged:
+                opened = stack.enter_context(closing(open_reader(source, storage_options)))
+            inputs = [opened]
+            if like is not None:
+                inputs.append(stack.enter_context(closing(open_reader(like, storage_options))))
+            reader, (whole, mapping) = _derived(*edits, *inputs)
         if mapping is not None and mapping.open and not mapping.matches.keys() & reader.tensors:
             message = (
                 f"No tensor of the template {mapping.template!r} has a source in {opened.path!r}, "

@@ -197,7 +197,7 @@ def _side(reader: Reader, *, reads: bool) -> Side:
 
 
 @contextmanager
-def _without_collections() -> Iterator[None]:
+def without_collections() -> Iterator[None]:
     """Pause the collector of cycles, which would take a third of the time and find nothing."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -208,7 +208,7 @@ def _without_collections() -> Iterator[None]:
             gc.enable()
 
 
-@_without_collections()
+@without_collections()
 def plan_mapping(
     source: Reader,
     template: Reader,
@@ -262,6 +262,7 @@ def infer_mapping(
 ) -> MapReport:
     """Work out how `convert` would fill the template `like` from `source`, reading no weights."""
     with (
+        without_collections(),
         closing(open_reader(source, storage_options)) as opened,
         closing(open_reader(like, storage_options)) as template,
     ):

@@ -122,7 +122,9 @@ class ByOrder:
 
     def _cells(self, group: Group) -> dict[Channels, list[Cell]]:
         if group not in self._cut:
-            self._cut[group] = orders.cells_of(group) | orders.cells_of(group, ["run"])
+            self._cut[group] = orders.cells_of(group)
+            if "run" in group.sources[0].labels:
+                self._cut[group] |= orders.cells_of(group, ["run"])
         return self._cut[group]
 
     def _proposals(self, channels: Channels) -> Iterator[tuple[Unit, Unit, bool]]:
@@ -316,7 +318,8 @@ def _skip_differently(channels: Channels, sides: Sequence[Neighbours]) -> bool:
     steps = []
     for channel, units in zip(channels, sides, strict=True):
         labels = [unit.labels[channel][:-1] for unit in units]
-        tokens = [t for label in labels for t in label[words.shared_length(labels) :][:1]]
+        start = words.shared_length(labels)
+        tokens = [t for label in labels for t in label[start : start + 1]]
         if [len(token.numbers) for token in tokens] != [1, 1] or not tokens[0].word:
             return False
         first, second = tokens

@@ -14,7 +14,7 @@ from tensorkeep.graph_mapping.inference import fusions, layers, recurrent
 from tensorkeep.graph_mapping.inference.evidence import Evidence
 from tensorkeep.graph_mapping.inference.fusions import QKV
 from tensorkeep.graph_mapping.inference.layers import STACKED, Layer, shape_of
-from tensorkeep.graph_mapping.inference.parts import Part, Unit, linear, permute, reshape
+from tensorkeep.graph_mapping.inference.parts import Part, Unit, View, linear, permute, reshape
 from tensorkeep.graph_mapping.inference.words import Token
 from tensorkeep.graph_mapping.table import Item
 from tensorkeep.lazy import np
@@ -27,6 +27,8 @@ _CHANNELS_LAST = ("tensorflow", "keras", "jax")
 _NORM_ROLES = {"kernel": "gamma", "bias": "beta"}
 _CELLS = (recurrent.keras_cell, recurrent.torch_cell, recurrent.flax_cell, recurrent.tf1_gru)
 _NO_COUNT = str.maketrans("", "", "0123456789_")
+_TURN = (permute("transpose", 1, 0),)
+_DENSE_OR_TABLE = frozenset({"dense or table"})
 _OUTPUT_NAMES = frozenset({"out", "output", "o", "wo"})
 #: Trained scales are all but always positive. Shifts begin at 0, and go either way.
 _LEAST_SHARE_OF_SHIFTS_NOT_POSITIVE = 0.1
@@ -335,12 +337,10 @@ def _dense(layer: Layer, tag: str, outputs_first: bool, *, known: bool) -> Readi
         bias = _bias(layer, shape[1])
     except ValueError:
         return []
-    unit = linear(
-        layer, Part.of(item, *[permute("transpose", 1, 0)] * outputs_first), shape, bias, tag
-    )
+    unit = linear(layer, Part((View(item, _TURN * outputs_first),)), shape, bias, tag)
     unit.channels_first = outputs_first
     if outputs_first and bias is None and not tag:
-        unit.traits = frozenset({"dense or table"})
+        unit.traits = _DENSE_OR_TABLE
     if not known:
         unit.traits |= {"unoriented"}
     return [unit]

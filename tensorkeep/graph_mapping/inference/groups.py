@@ -16,7 +16,7 @@ from tensorkeep.graph_mapping.inference.parts import Unit
 Marks = Mapping[Unit, Hashable]
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)  # Not frozen, which would treble the cost of making one.
 class Group:
     sources: tuple[Unit, ...]
     targets: tuple[Unit, ...]

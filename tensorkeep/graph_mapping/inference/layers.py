@@ -28,7 +28,7 @@ _UNNAMED = re.compile(r"(?:Variable|arr|param)(?:_([0-9]{1,9}))?")
 _GATES = re.compile(r"[ih][ifgorzn]|gates|candidate")
 _LETTERS: dict[tuple[str, ...], str] = {("q",): "query", ("k",): "key", ("v",): "value"}
 STACKED = "stacked"
-_COLLECTIONS = ("params", "batch_stats")
+_COLLECTIONS = ("params", "batch_stats", "model_weights")
 
 
 @dataclass(eq=False, slots=True)
@@ -118,7 +118,7 @@ def _leaf(leaf: str, has_scope: bool) -> tuple[tuple[str, ...], str, str]:
 def _plain(text: str, evidence: Evidence) -> list[str]:
     parts = [part for part in words.components(text.removesuffix(":0")) if part != customs.WRAPPED]
     if evidence.framework != "torch":
-        parts = [p for p in parts[:-1] if p not in (*_COLLECTIONS, "model_weights")] + parts[-1:]
+        parts = [p for p in parts[:-1] if p not in _COLLECTIONS] + parts[-1:]
     if evidence.framework == "keras":  # A layer's group, and then its name again.
         parts = [p for n, p in enumerate(parts) if not n or p != parts[n - 1] or p.isdigit()]
     return parts

@@ -22,6 +22,7 @@ from tensorkeep.regions import Shape
 Cut = tuple[int, int, int]
 #: A tensor, and the cut of it that one view of a part takes up.
 Piece = tuple[Item, Cut | None]
+_DENSE = frozenset({"dense"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -223,7 +224,5 @@ def linear(layer: Layer, kernel: Part, shape: Shape, bias: Part | None, tag: str
     With no bias it may be an embedding, so it is known by the shape that torch would store.
     """
     if bias is None:
-        return Unit(
-            layer, "matrix", shape[::-1], {"kernel": kernel}, tag, traits=frozenset({"dense"})
-        )
+        return Unit(layer, "matrix", shape[::-1], {"kernel": kernel}, tag, traits=_DENSE)
     return Unit(layer, "dense", shape, {"kernel": kernel, "bias": bias}, tag)

@@ -200,7 +200,8 @@ def _stacks(ours: Sequence[Layer], theirs: Sequence[Layer]) -> dict[Layer, tuple
 
     Returns for each of their layers the length of the scope's path, and the axis.
     """
-    known = {tuple(sorted(shape_of(i))) for layer in theirs for i in layer.tensors.values()}
+    distinct = {shape_of(item) for layer in theirs for item in layer.tensors.values()}
+    known = {tuple(sorted(shape)) for shape in distinct}
 
     def is_foreign(layer: Layer) -> bool:
         shapes = map(shape_of, layer.tensors.values())

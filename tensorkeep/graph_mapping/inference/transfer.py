@@ -11,7 +11,7 @@ from tensorkeep.graph_mapping.inference import answers
 from tensorkeep.graph_mapping.inference.layers import is_rearranged, shape_of
 from tensorkeep.graph_mapping.inference.parts import Cut, Part, Piece, Unit, without_shared_steps
 from tensorkeep.graph_mapping.inference.spatial import Flattening
-from tensorkeep.graph_mapping.table import Getter, Item, Recipe
+from tensorkeep.graph_mapping.table import Getter, Recipe
 from tensorkeep.graph_mapping.values import Value
 
 #: Changes a part's neutral value on its way.
