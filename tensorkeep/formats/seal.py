@@ -120,6 +120,12 @@ def _info(dtype: str, *shape: int) -> TensorInfo:
     return TensorInfo(QUANTIZED.get(dtype, dtype), shape, dtype if dtype in QUANTIZED else None)
 
 
+@lru_cache(maxsize=4096)
+def _tile_count(shape: Shape, tile: Shape) -> int:
+    sides = zip(shape, tile, strict=True)
+    return math.prod(-(-length // max(side, 1)) for length, side in sides) or 1
+
+
 def _seal_of(document: Any) -> Seal:
     tensors, tiles, carried = {}, {}, {}
     for key, dtype, shape, *rest in document["tensors"]:
@@ -129,9 +135,7 @@ def _seal_of(document: Any) -> Seal:
             carried[key] = from_span(memoryview(base64.b64decode(rest[0], validate=True)), info)
             continue
         tile, digits = _info("uint8", *rest[0]).shape, rest[1]
-        sides = zip(info.shape, tile, strict=True)
-        count = math.prod(-(-length // max(side, 1)) for length, side in sides) or 1
-        if len(digits) != 8 * count or (info.size and 0 in tile):
+        if len(digits) != 8 * _tile_count(info.shape, tile) or (info.size and 0 in tile):
             raise ValueError(f"{key!r} has the wrong number of checksums")
         tiles[key] = Tiles(tile, [int(digits[at : at + 8], 16) for at in range(0, len(digits), 8)])
     shard = None

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from tensorkeep.errors import Mismatch
 from tensorkeep.graph_mapping.expressions import KEEP
@@ -15,7 +17,6 @@ from tensorkeep.graph_mapping.table import Item, Recipe, Table, Values
 from tensorkeep.text import nearest_hint, quoted
 
 FRESH = "bookkeeping with no source"
-_NO_DIGITS = str.maketrans("", "", "0123456789")
 
 
 @dataclass
@@ -91,7 +92,7 @@ class Recipes:
             answer = answers.get(item) or (Recipe((), FRESH) if is_optional(item) else None)
             if not isinstance(answer, Recipe):
                 self._leave_open(item, answer, present, unused, result)
-                reasons[item.key] = answer.why.translate(_NO_DIGITS) if answer else ""
+                reasons[item.key] = _without_digits(answer.why) if answer else ""
             elif answer.keeps:
                 result.kept[item.key] = answer.reason
             elif (problem := self.misfit(item, answer)) is None:
@@ -141,6 +142,11 @@ class Recipes:
         misfits = {key: () for key, each in result.open.items() if each.kind in ("shape", "dtype")}
         names = self._source.names, self._template.names
         return questions(reasons, followers, result.candidates | misfits, *names)
+
+
+@lru_cache(maxsize=1 << 8)
+def _without_digits(text: str) -> str:
+    return re.sub("[0-9]+", "", text)
 
 
 def _is_leaf(recipe: Recipe) -> bool:

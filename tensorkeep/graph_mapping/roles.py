@@ -39,9 +39,9 @@ _SETTING = re.compile(
     r"|(?:dynamic|loss)_scale/\w+|(?:base_lrs|_last_lr)/\d+)(?::0)?\Z"
     r"|\A(?:callbacks|(?:lr_)?schedulers?)/(?!.*(?:weight|bias)\Z)"
 )
-#: State that a new model may as well begin afresh.
+#: State that a new model may as well begin afresh. A text needs a slash before it.
 _OPTIONAL = re.compile(
-    rf"{_START}(?:save_counter|num_batches_tracked|OBJECT_CONFIG_JSON"
+    r"[/.](?:save_counter|num_batches_tracked|OBJECT_CONFIG_JSON"
     r"|seed_generator_state|_state_var|StateVar|rng_state|rngs/.*(?:count|key)(?:/value)?"
     r"|_?seed_generator(?:_\d+)?/(?:state|vars/0)|_?(?:compile_)?metrics/.*|_loss_tracker/.*"
     rf"|{customs.BUFFERS})\Z"
@@ -132,7 +132,9 @@ def scopes_of(table: Table) -> dict[Item, str]:
 def is_optional(item: Item) -> bool:
     """Tell whether a model that is given no value for this may as well keep its own."""
     texts = (object_path(item.key), item.name) if item.name else (object_path(item.key),)
-    if any(map(_OPTIONAL.search, texts)) or (_is_single(item) and any(map(_RATE.search, texts))):
+    if any(_OPTIONAL.search(f"/{text}") for text in texts):
+        return True
+    if _is_single(item) and any(map(_RATE.search, texts)):
         return True
     shape = item.value.info.shape if item.value and texts[0].endswith(("bias", "mask")) else ()
     is_square = len(shape) > 1 and shape[-1] == shape[-2] and set(shape[:-2]) <= {1}

@@ -40,11 +40,12 @@ def assembled(
             cuts[item][cut] = answer
     result = {}
     for item, found in cuts.items():
-        order = sorted(found, key=lambda cut: cut or ())
-        join = partial(transfer.joined, order)
-        result[item] = (
-            found[None] if None in found else answers.combined([*map(found.get, order)], join)
-        )
+        if None in found:
+            result[item] = found[None]
+        else:
+            order = sorted(filter(None, found))
+            join = partial(transfer.joined, order)
+            result[item] = answers.combined([*map(found.get, order)], join)
     return result
 
 

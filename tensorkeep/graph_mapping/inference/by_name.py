@@ -34,7 +34,8 @@ def by_purpose(group: Group) -> list[Group] | None:
         yield {unit: unit.tag for unit in units if unit.tag}
         yield {unit: True for unit in units if unit.is_table}
 
-    return next(filter(None, (progress(*split(group, each, "role")) for each in marks())), None)
+    found = (progress(*split(group, each, "role")) for each in marks() if each)
+    return next(filter(None, found), None)
 
 
 def differ_in_purpose(source: Unit, target: Unit) -> bool:
@@ -100,13 +101,11 @@ def by_words(group: Group, background: Set[str]) -> list[Group] | None:
 def _words_of(group: Group, background: Set[str]) -> dict[Unit, frozenset[str]]:
     """Where custom gives every norm its place, the words that did so have had their say."""
     is_placed = all(u.form[0] == "norm" and u.layer.is_placed for u in group.units)
-    return {
-        unit: (words.telling_words([unit.labels["custom"]]) if is_placed else unit.words).union(
-            ["embedding"] * unit.is_table
-        )
-        - background
-        for unit in group.units
-    }
+    said = {}
+    for unit in group.units:
+        own = words.telling_words([unit.labels["custom"]]) if is_placed else unit.words
+        said[unit] = (own | {"embedding"} if unit.is_table else own) - background
+    return said
 
 
 def _unexplained(

@@ -135,17 +135,18 @@ class Conventions:
 
     def _readings(self, layer: Layer) -> Iterator[Reading]:
         roles = set(layer.tensors)
-        for cell in _CELLS if len(roles - {"bias"}) > 1 else ():
+        main = roles - {"bias"}
+        for cell in _CELLS if len(main) > 1 else ():
             if unit := cell(layer):
                 yield [unit]
         if roles & {"in_proj_weight", "q_proj_weight"}:
             yield fusions.torch_attention(layer)
-        elif roles - {"bias"} == {"depthwise_kernel", "pointwise_kernel"}:
+        elif main == {"depthwise_kernel", "pointwise_kernel"}:
             pointwise = _conv(layer, "pointwise_kernel", False)
             depthwise = _depthwise(layer, "depthwise_kernel", with_bias=False)
             units = enumerate(depthwise + pointwise if depthwise and pointwise else [])
             yield [replace(unit, suffix=(Token("", (number,)),)) for number, unit in units]
-        elif roles - {"bias"} == {"depthwise_kernel"}:
+        elif main == {"depthwise_kernel"}:
             yield _depthwise(layer, "depthwise_kernel")
         elif {r for r in roles if not r.endswith("bias")} == {"kernel"} and len(
             shape_of(layer.tensors["kernel"])

@@ -266,8 +266,9 @@ def _named_layers(items: Sequence[Item], table: Table, evidence: Evidence) -> It
         elif not stored and ranks:
             stored = min(ranks.get(place.item.key, ()) for place in places.values())
         labels["stored"] = stored
-        if any(part.startswith(("layer_with_weights-", "_operations")) for part in scope) or (
-            evidence.framework == "keras" and (kind or len(scope) == 1)
+        if stored and (
+            any(part.startswith(("layer_with_weights-", "_operations")) for part in scope)
+            or (evidence.framework == "keras" and (kind or len(scope) == 1))
         ):
             labels["run"] = stored
         if item.node is not None or evidence.framework == "keras":

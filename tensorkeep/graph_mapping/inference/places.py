@@ -137,13 +137,10 @@ def _custom_order(
         group = [(layer, label[depth:]) for layer, label in group if len(label) > depth]
         for _, rest in group:
             branches[rest[0].word].append(rest)
-        stacks = {
-            word for word, found in branches.items() if len(branches) > 1 and _is_stack(found)
-        }
+        parts = len(branches) > 1
+        stacks = {word for word, found in branches.items() if parts and _is_stack(found)}
         for layer, rest in group:
-            is_top = len(rest) == len(labels[layer])
-            place = _place_of(layer, channel, rest, stacks, is_top) if len(branches) > 1 else None
-            if place is not None:
+            if parts and (place := _place_of(layer, channel, rest, stacks)):
                 count += 1
                 start = result[layer][: -len(rest)]
                 result[layer] = (*start, Token("", place[:1]), *(() if place[1] else rest))
@@ -159,11 +156,9 @@ def _is_stack(labels: Sequence[Label]) -> bool:
     return len(labels) > 1 and any(token.numbers for label in labels for token in label[:-1])
 
 
-def _place_of(
-    layer: Layer, channel: str, rest: Label, stacks: Set[str], is_top: bool
-) -> tuple[int, bool] | None:
+def _place_of(layer: Layer, channel: str, rest: Label, stacks: Set[str]) -> tuple[int, bool] | None:
     """Return where custom puts the `rest` of a layer's label, and if that explains all of it."""
-    phrase = words.phrase(rest)
+    phrase, is_top = words.phrase(rest), len(rest) == len(layer.labels[channel])
     is_norm = "norm" in phrase and len(_main_shape(layer)) == 1
     # Keras calls its first norm `layer_normalization`, wherever it stands.
     is_named = phrase != "norm" or channel in layer.chosen or layer.spelling == ".weight"
