@@ -99,7 +99,7 @@ def _target(
         listed = [f"({'|'.join(each)})" for each in numbers]
         pieces = itertools.zip_longest(map(re.escape, pattern.split("*")), listed, fillvalue="")
         tried.append(f"re:^{''.join(itertools.chain(*pieces))}$")
-    exact = (x for x in tried if template.keys_matching(Pattern(x)) == set(keys))
+    exact = (x for x in tried if {i.key for i in template.matching(Pattern(x))} == set(keys))
     return next(exact, "")
 
 

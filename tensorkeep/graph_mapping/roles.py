@@ -39,7 +39,7 @@ _SETTING = re.compile(
     r"|(?:dynamic|loss)_scale/\w+|(?:base_lrs|_last_lr)/\d+)(?::0)?\Z"
     r"|\A(?:callbacks|(?:lr_)?schedulers?)/(?!.*(?:weight|bias)\Z)"
 )
-#: State that a new model may as well begin afresh. A text needs a slash before it.
+#: State that a new model may as well begin afresh. Search it in a key with a slash put in front.
 _OPTIONAL = re.compile(
     r"[/.](?:save_counter|num_batches_tracked|OBJECT_CONFIG_JSON"
     r"|seed_generator_state|_state_var|StateVar|rng_state|rngs/.*(?:count|key)(?:/value)?"

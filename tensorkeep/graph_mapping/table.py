@@ -126,11 +126,6 @@ class Names:
                     found.setdefault(item, text)
         return self._matches[pattern.text]
 
-    def keys_matching(self, pattern: Pattern) -> set[str]:
-        return {
-            i.key for text in filter(pattern.matches, self.spellings) for i in self.spellings[text]
-        }
-
     def named(self, text: str) -> Item:
         """Return the one item that has this key, object path or name."""
         found = [self.by_key[text]] if text in self.by_key else self.spellings.get(text, [])

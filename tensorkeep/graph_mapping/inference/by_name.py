@@ -34,8 +34,7 @@ def by_purpose(group: Group) -> list[Group] | None:
         yield {unit: unit.tag for unit in units if unit.tag}
         yield {unit: True for unit in units if unit.is_table}
 
-    found = (progress(*split(group, each, "role")) for each in marks() if each)
-    return next(filter(None, found), None)
+    return next(filter(None, (progress(*split(group, each, "role")) for each in marks())), None)
 
 
 def differ_in_purpose(source: Unit, target: Unit) -> bool:

@@ -14,7 +14,7 @@ from tensorkeep.graph_mapping.inference import fusions, layers, recurrent
 from tensorkeep.graph_mapping.inference.evidence import Evidence
 from tensorkeep.graph_mapping.inference.fusions import QKV
 from tensorkeep.graph_mapping.inference.layers import STACKED, Layer, shape_of
-from tensorkeep.graph_mapping.inference.parts import Part, Unit, View, linear, permute, reshape
+from tensorkeep.graph_mapping.inference.parts import Part, Unit, linear, permute, reshape
 from tensorkeep.graph_mapping.inference.words import Token
 from tensorkeep.graph_mapping.table import Item
 from tensorkeep.lazy import np
@@ -338,7 +338,7 @@ def _dense(layer: Layer, tag: str, outputs_first: bool, *, known: bool) -> Readi
         bias = _bias(layer, shape[1])
     except ValueError:
         return []
-    unit = linear(layer, Part((View(item, _TURN * outputs_first),)), shape, bias, tag)
+    unit = linear(layer, Part.of(item, *_TURN * outputs_first), shape, bias, tag)
     unit.channels_first = outputs_first
     if outputs_first and bias is None and not tag:
         unit.traits = _DENSE_OR_TABLE

@@ -93,7 +93,7 @@ def _sizes_shown(units: Sequence[Unit]) -> Iterator[tuple[int, int]]:
 
 
 def _says(units: Sequence[Unit], custom: str) -> bool:
-    return any(map(re.compile(custom).search, ("/" + layers.first_key(u.items[0]) for u in units)))
+    return any(re.search(custom, f"/{layers.first_key(unit.items[0])}") for unit in units)
 
 
 def _axis(unit: Unit, item: Item) -> int:

@@ -137,10 +137,10 @@ def _custom_order(
         group = [(layer, label[depth:]) for layer, label in group if len(label) > depth]
         for _, rest in group:
             branches[rest[0].word].append(rest)
-        parts = len(branches) > 1
-        stacks = {word for word, found in branches.items() if parts and _is_stack(found)}
+        is_fork = len(branches) > 1
+        stacks = {word for word, found in branches.items() if is_fork and _is_stack(found)}
         for layer, rest in group:
-            if parts and (place := _place_of(layer, channel, rest, stacks)):
+            if is_fork and (place := _place_of(layer, channel, rest, stacks)):
                 count += 1
                 start = result[layer][: -len(rest)]
                 result[layer] = (*start, Token("", place[:1]), *(() if place[1] else rest))

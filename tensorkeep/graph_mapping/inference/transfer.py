@@ -69,8 +69,8 @@ def pieces(
     """Return how each view of the target's part is made. A plain copy is of the whole tensor."""
     ours, theirs = source.parts[name], target.parts[name]
     if change is None and ours.has_form_of(theirs):
-        views = zip(ours.views, theirs.views, strict=True)
-        return {(b.item, b.cut): Recipe((a.item,), "") for a, b in views if a.item and b.item}
+        copies = zip(theirs.pieces, ours.items, strict=True)
+        return {place: Recipe((item,), "") for place, item in copies}
     if len(ours.items) == len(theirs.items) == 1 and change is None:
         (item,), (wanted,) = ours.items, theirs.items
         # What a rule has rearranged is taken to lie as the template's does, if it has that shape.
