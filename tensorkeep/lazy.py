@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 __all__ = ["np"]
 
 
-class _Module:
+class _LazyNumPy:
     """Unlike importlib's LazyLoader, this is thread-safe and leaves `sys.modules` alone."""
 
     def __getattr__(self, name: str) -> object:
@@ -17,4 +17,4 @@ class _Module:
 if TYPE_CHECKING:
     import numpy as np
 else:
-    np = _Module()
+    np = _LazyNumPy()

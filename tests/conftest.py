@@ -1,4 +1,3 @@
-import importlib
 import os
 
 import pytest
@@ -20,15 +19,6 @@ settings.load_profile("seeded")
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Make tiny tensors take the paths of large ones: several blocks, chunks and edge padding."""
-    # A module that was first imported under the patch would keep its value for every later test.
-    for module in (
-        "saver.transfer",
-        "saver.analysis.lockstep",
-        "formats.bundle.reader",
-        "formats.native.reader",
-        "formats.orbax.reader",
-    ):
-        importlib.import_module(f"tensorkeep.{module}")
     monkeypatch.setattr("tensorkeep.regions.BLOCK_BYTES", 96)
     monkeypatch.setattr("tensorkeep.formats.native.writer.PACK_BELOW_BYTES", 48)
 

@@ -69,3 +69,10 @@ def test_the_examples_of_a_page_run(page, tmp_path):
     (tmp_path / "page.py").write_text("\n".join(script), "utf-8")
     result = run_python("page.py", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
+
+
+def test_no_module_keeps_a_block_size_that_small_blocks_cannot_change():
+    copied = re.compile(
+        r"import [^\n]*\bBLOCK_BYTES|^\w+ = [^\n]*regions\.BLOCK_BYTES", re.MULTILINE
+    )
+    assert not [p for p in ROOT.glob("tensorkeep/**/*.py") if copied.search(p.read_text("utf-8"))]

@@ -6,11 +6,17 @@ They can be changed until the runtime starts: at the first Session, Variable or 
 
 from __future__ import annotations
 
+from tensorkeep import validate
 from tensorkeep.config import threading
 from tensorkeep.errors import InvalidArgumentError, InvalidTypeError
-from tensorkeep.runtime import backends, checks, settings
-from tensorkeep.runtime.layout import Layout
-from tensorkeep.runtime.settings import LogicalDevice, LogicalDeviceConfiguration, PhysicalDevice
+from tensorkeep.runtime.config import settings
+from tensorkeep.runtime.config.settings import (
+    LogicalDevice,
+    LogicalDeviceConfiguration,
+    PhysicalDevice,
+)
+from tensorkeep.runtime.devices import backends
+from tensorkeep.runtime.layout import DeviceLayout
 from tensorkeep.text import quoted
 
 __all__ = [
@@ -41,7 +47,9 @@ def list_physical_devices(device_type: str | None = None) -> list[PhysicalDevice
 
 def list_logical_devices(device_type: str | None = None) -> list[LogicalDevice]:
     """Start the runtime, and return the devices on which variables can be placed."""
-    found = (site.device for site in Layout.of_process("list_logical_devices was called").sites())
+    found = (
+        site.device for site in DeviceLayout.of_process("list_logical_devices was called").sites()
+    )
     return [
         LogicalDevice(f"/device:{each.device_type}:{each.index}", each.device_type)
         for each in found
@@ -74,7 +82,7 @@ def get_memory_growth(device: PhysicalDevice) -> bool | None:
 
 def set_memory_growth(device: PhysicalDevice, enable: bool) -> None:
     """Take a GPU's memory as it is needed or, with False, at once."""
-    enable = checks.flag("enable", enable)
+    enable = validate.flag("enable", enable)
     with settings.changing("Memory growth", get_memory_growth(device), enable):
         if device in settings.PROCESS.logical:
             raise _growth_and_shares(device)
@@ -93,10 +101,10 @@ def set_logical_device_configuration(
 ) -> None:
     """Divide a physical device. Unlike TensorFlow's, a CPU's shares may have memory limits."""
     present = get_logical_device_configuration(device)
-    shares = checks.listed("logical_devices", logical_devices)
+    shares = validate.listed("logical_devices", logical_devices)
     if not all(isinstance(each, LogicalDeviceConfiguration) for each in shares):
         raise InvalidTypeError("logical_devices must be a list of LogicalDeviceConfiguration.")
-    checks.integer("The number of logical devices", len(shares), 1, checks.MAX_COUNT)
+    validate.integer("The number of logical devices", len(shares), 1, validate.MAX_COUNT)
     on_gpu = device.device_type == "GPU"
     if on_gpu and any(each.memory_limit is None for each in shares):
         raise InvalidArgumentError(f"Each logical device of {device.name} needs a memory_limit.")

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tensorkeep import validate
 from tensorkeep.executor import process_limits, set_process_limits
-from tensorkeep.runtime import checks, settings
+from tensorkeep.runtime.config import settings
 
 __all__ = [
     "get_inter_op_parallelism_threads",
@@ -37,6 +38,6 @@ def set_intra_op_parallelism_threads(num_threads: int) -> None:
 
 def _set(name: str, count: int) -> None:
     setting = f"{name}_parallelism_threads"
-    count = checks.integer(setting, count, 0, checks.MAX_COUNT)
+    count = validate.integer(setting, count, 0, validate.MAX_COUNT)
     with settings.changing(setting, getattr(process_limits(), name), count):
         set_process_limits(replace(process_limits(), **{name: count}))

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tensorkeep import regions
+from tensorkeep.allocation import new_array
 from tensorkeep.dtypes import Array
 from tensorkeep.errors import (
     CorruptCheckpointError,
@@ -20,7 +21,6 @@ from tensorkeep.errors import (
 )
 from tensorkeep.executor import INLINE, Executor, Task, by_tensor
 from tensorkeep.formats.index import Index
-from tensorkeep.formats.pages import new_array
 from tensorkeep.formats.storage import Storage
 from tensorkeep.lazy import np
 from tensorkeep.regions import Region

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from tensorkeep.graph_mapping.drafts import DraftNode, edge_paths
+from tensorkeep.graph_mapping.builder import DraftNode, edge_paths
 from tensorkeep.regions import Shape
 
 AVERAGE = "average"

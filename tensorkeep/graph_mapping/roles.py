@@ -19,8 +19,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tensorkeep import dtypes
-from tensorkeep.graph_mapping import customs, drafts, optimizers, regrouping
-from tensorkeep.graph_mapping.drafts import VARIABLE, DraftNode
+from tensorkeep.graph_mapping import builder, customs, optimizers, slot_links
+from tensorkeep.graph_mapping.builder import VARIABLE, DraftNode
 from tensorkeep.graph_mapping.names import object_path
 from tensorkeep.graph_mapping.optimizer_scopes import TORCH_MOMENTS, optimizer_scopes
 from tensorkeep.graph_mapping.table import Item, Table
@@ -79,14 +79,14 @@ class Purpose:
 
 def classify(table: Table) -> dict[Item, Purpose]:
     """Return the purpose of every item, and link each slot to its variable."""
-    regrouping.link_slots(table)
+    slot_links.link_slots(table)
     labels = table.labels()
     scoped = set(scopes_of(table))
     held = set[DraftNode]()
     if table.root is not None:
         own, held = _optimizer_nodes(table.root)
         scoped.update(item for item in table.items if item.node in own)
-    states = scoped | regrouping.loose_states(table).keys()
+    states = scoped | slot_links.loose_states(table).keys()
     found = {}
     for item in table.items:
         path = labels[item]
@@ -190,14 +190,14 @@ def _role_in_model(item: Item, path: str) -> Role:
 def _optimizer_nodes(root: DraftNode) -> tuple[set[DraftNode], set[DraftNode]]:
     """Return the nodes that are surely optimizers' state, and all that only optimizers hold."""
     holders = optimizers.optimizer_nodes(root)
-    own, weights = set[DraftNode](), set(drafts.edge_paths(root, holders))
+    own, weights = set[DraftNode](), set(builder.edge_paths(root, holders))
     for holder in holders:
         # Saved without its model, a Keras 3 optimizer holds the only path to the weights.
         weights.update(holder.children.get("_trainable_variables", DraftNode()).children.values())
     for holder in holders:
         for edge, child in holder.children.items():
             if optimizers.is_own_state(holder, edge):
-                own.update(drafts.edge_paths(child, weights))
-    named = (n.children["optimizer"] for n in drafts.edge_paths(root) if "optimizer" in n.children)
-    held = {node for optimizer in named for node in drafts.edge_paths(optimizer, weights)}
+                own.update(builder.edge_paths(child, weights))
+    named = (n.children["optimizer"] for n in builder.edge_paths(root) if "optimizer" in n.children)
+    held = {node for optimizer in named for node in builder.edge_paths(optimizer, weights)}
     return own - weights, held - weights

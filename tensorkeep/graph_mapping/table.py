@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from tensorkeep.graph_mapping import drafts, optimizers
-from tensorkeep.graph_mapping.drafts import VARIABLE, DraftNode
+from tensorkeep.graph_mapping import builder, optimizers
+from tensorkeep.graph_mapping.builder import VARIABLE, DraftNode
 from tensorkeep.graph_mapping.graph import ObjectGraph
 from tensorkeep.graph_mapping.names import object_path
 from tensorkeep.graph_mapping.patterns import Pattern
@@ -171,7 +171,7 @@ class Table:
 
     def _claim(self, graph: ObjectGraph) -> DraftNode:
         """Give each tensor its node. Some attributes are stored under extensions of their key."""
-        by_key, nodes = {item.key: item for item in self.items}, drafts.draft_of(graph)
+        by_key, nodes = {item.key: item for item in self.items}, builder.draft_of(graph)
         ordered, exact = sorted(by_key), {attribute.key for attribute in graph.attributes()}
         for node, draft in zip(graph.nodes, nodes, strict=False):
             for each in node.attributes:
@@ -193,8 +193,8 @@ class Table:
         """
         if self.root is None:
             return {}
-        paths = drafts.paths_from(self.root)
-        return paths | drafts.edge_paths(self.root, optimizers.optimizer_nodes(self.root))
+        paths = builder.paths_from(self.root)
+        return paths | builder.edge_paths(self.root, optimizers.optimizer_nodes(self.root))
 
     def labels(self) -> dict[Item, str]:
         """Return the text by which patterns know each item, besides its name."""
@@ -202,7 +202,7 @@ class Table:
         return {
             item: item.key
             if item.node not in paths
-            else object_path(drafts.attribute_key(paths[item.node], item.attribute) + item.suffix)
+            else object_path(builder.attribute_key(paths[item.node], item.attribute) + item.suffix)
             for item in self.items
         }
 
@@ -234,9 +234,9 @@ class Table:
         assert self.root is not None
         self.rewired = True
         held = {(item.node, item.attribute) for item in self.items}
-        for node in drafts.paths_from(self.root):
+        for node in builder.paths_from(self.root):
             node.attributes = {a: name for a, name in node.attributes.items() if (node, a) in held}
-        graph, keys = drafts.finish(self.root)
+        graph, keys = builder.finish(self.root)
         self.items = [i for i in self.items if i.node is None or (i.node, i.attribute) in keys]
         for item in self.items:
             if item.node is not None:
@@ -301,7 +301,7 @@ class Table:
 
     def _move_edges(self, root: DraftNode, pattern: Pattern, to: str) -> bool:
         """Move each edge whose new path does not already follow from its parent's."""
-        paths, linked = self.paths(), drafts.edge_paths(root)
+        paths, linked = self.paths(), builder.edge_paths(root)
         new_paths: dict[DraftNode, str | None] = {root: None}
         moves: list[tuple[list[str], DraftNode]] = []
         matched = False
@@ -313,13 +313,13 @@ class Table:
                 **({_SLOTS: DraftNode(slots=node.slots)} if node.slots else {}),
             }
             for edge, child in edges.items():
-                old, new = drafts.join_path(old_parent, edge), drafts.join_path(new_parent, edge)
+                old, new = builder.join_path(old_parent, edge), builder.join_path(new_parent, edge)
                 if pattern.matches(old):
                     matched |= edge != _SLOTS
                     wanted = pattern.replace(old, to)
                     if wanted != new and (edge != _SLOTS or wanted.endswith(_SLOTS)):
                         new = wanted
-                        target = drafts.split_path(wanted) if wanted else []
+                        target = builder.split_path(wanted) if wanted else []
                         if edge == _SLOTS:
                             node.slots, target = {}, target[:-1]
                         else:

@@ -18,7 +18,7 @@ from tensorkeep.lazy import np
 from tensorkeep.regions import Region
 from tensorkeep.tensors import TensorInfo
 
-Side = Literal["source", "template"]
+InputName = Literal["source", "template"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +27,7 @@ class Stored:
 
     info: TensorInfo
     key: str
-    side: Side = "source"
+    side: InputName = "source"
     #: As the input of a slice of a stack: the only part of it to read.
     region: Region | None = None
 

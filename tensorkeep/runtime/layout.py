@@ -10,37 +10,38 @@ from typing import TYPE_CHECKING, Any
 from tensorkeep.dtypes import Array
 from tensorkeep.errors import FailedPreconditionError, InvalidArgumentError, InvalidTypeError
 from tensorkeep.executor import Limits, process_limits
-from tensorkeep.runtime import backends, settings
-from tensorkeep.runtime.devices import Device, DeviceSpec
-from tensorkeep.runtime.memory import MB, Site, size_of
-from tensorkeep.runtime.session_config import SessionConfig
-from tensorkeep.runtime.settings import CPU, LogicalDeviceConfiguration, physical
+from tensorkeep.runtime.config import settings
+from tensorkeep.runtime.config.session_config import SessionConfig
+from tensorkeep.runtime.config.settings import CPU, LogicalDeviceConfiguration, physical
+from tensorkeep.runtime.devices import backends
+from tensorkeep.runtime.devices.memory import MB, Site, size_of
+from tensorkeep.runtime.devices.spec import Device, DeviceSpec
 from tensorkeep.text import printable, quoted
 
 if TYPE_CHECKING:
-    from tensorkeep.runtime.remote import Tasks
+    from tensorkeep.runtime.cluster.remote_devices import Tasks
 
 #: The share of a GPU that is taken at once when growth has been turned off and no limit is set.
 _WHOLE_GPU = 0.9
 _Shares = list[LogicalDeviceConfiguration]
 
 
-class Layout:
+class DeviceLayout:
     """GPUs are looked for only when one is asked for, since that imports a framework."""
 
     @staticmethod
-    def start(cause: str, config: SessionConfig, backend: str | None = None) -> Layout:
+    def start(cause: str, config: SessionConfig, backend: str | None = None) -> DeviceLayout:
         """Lay out devices and, if that succeeds, fix the process's settings for good."""
         with settings.LOCK:
-            layout = Layout(config, backend)
+            layout = DeviceLayout(config, backend)
             settings.PROCESS.started_by = settings.PROCESS.started_by or cause
         return layout
 
     @staticmethod
-    def of_process(cause: str) -> Layout:
+    def of_process(cause: str) -> DeviceLayout:
         with settings.LOCK:
             if settings.PROCESS.layout is None:
-                layout = settings.PROCESS.layout = Layout.start(cause, SessionConfig())
+                layout = settings.PROCESS.layout = DeviceLayout.start(cause, SessionConfig())
                 for site in layout._cpus:
                     site.bounds = None
                 layout._bounds = None
@@ -55,9 +56,9 @@ class Layout:
         self._gpus: list[Site] | None = None
         self._tasks: Tasks | None = None
         if config.cluster_def is not None:
-            from tensorkeep.runtime import remote
+            from tensorkeep.runtime.cluster import remote_devices
 
-            self._tasks = remote.Tasks(config, backend, self._bounds)
+            self._tasks = remote_devices.Tasks(config, backend, self._bounds)
             return  # The GPU options may be meant for the tasks alone.
         options = config.gpu_options
         if (

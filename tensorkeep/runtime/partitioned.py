@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from tensorkeep.dtypes import Array
 from tensorkeep.errors import InvalidArgumentError
 from tensorkeep.regions import Region
-from tensorkeep.runtime.devices import Device, DeviceSpec
+from tensorkeep.runtime.devices.spec import Device, DeviceSpec
 from tensorkeep.runtime.session import current_session
 from tensorkeep.runtime.variable import Variable, own_copy
 

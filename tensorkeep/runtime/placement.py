@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from tensorkeep import validate
 from tensorkeep.errors import InvalidArgumentError
-from tensorkeep.runtime import checks
-from tensorkeep.runtime.cluster import ClusterConfig
-from tensorkeep.runtime.devices import Device, DeviceSpec
-from tensorkeep.runtime.settings import LogicalDevice
+from tensorkeep.runtime.config.cluster_config import ClusterConfig
+from tensorkeep.runtime.config.settings import LogicalDevice
+from tensorkeep.runtime.devices.spec import Device, DeviceSpec
 
 _VARIABLE_OPS = ("Variable", "VariableV2", "VarHandleOp")
 
@@ -90,7 +90,7 @@ def replica_device_setter(
     Unlike TensorFlow's, this deals to the tasks that a sparse job has, not to 0, 1 and so on.
     """
     ps, worker = _parse(ps_device), _parse(worker_device)
-    tasks = list(range(checks.integer("ps_tasks", ps_tasks, 0, checks.MAX_COUNT)))
+    tasks = list(range(validate.integer("ps_tasks", ps_tasks, 0, validate.MAX_COUNT)))
     if cluster is not None:
         known = ClusterConfig(cluster)
         tasks = known.task_indices(ps.job) if ps.job and ps.job in known.jobs else []

@@ -9,9 +9,9 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Self
 
 from tensorkeep.errors import FailedPreconditionError, InvalidArgumentError
-from tensorkeep.runtime.devices import Device
-from tensorkeep.runtime.layout import Layout
-from tensorkeep.runtime.session_config import SessionConfig, as_config
+from tensorkeep.runtime.config.session_config import SessionConfig, as_config
+from tensorkeep.runtime.devices.spec import Device
+from tensorkeep.runtime.layout import DeviceLayout
 
 if TYPE_CHECKING:
     from tensorkeep.runtime.variable import Variable
@@ -25,10 +25,10 @@ def current_session() -> Session | None:
     return entered[-1] if entered else None
 
 
-def current_layout() -> Layout:
+def current_layout() -> DeviceLayout:
     """Return the devices on which a new variable would be placed."""
     session = current_session()
-    return Layout.of_process("a Variable was made") if session is None else session._layout
+    return DeviceLayout.of_process("a Variable was made") if session is None else session._layout
 
 
 class Session:
@@ -45,7 +45,7 @@ class Session:
         self, *, config: SessionConfig | bytes | None = None, backend: str | None = None
     ) -> None:
         self.config = as_config(config)
-        self._layout = Layout.start("a Session was made", self.config, backend)
+        self._layout = DeviceLayout.start("a Session was made", self.config, backend)
         self._variables: dict[int, Variable] = {}
         self._names: set[str] = set()
         self._automatic = (f"Variable_{n}" if n else "Variable" for n in itertools.count())

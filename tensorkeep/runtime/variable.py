@@ -16,10 +16,10 @@ from tensorkeep.errors import InvalidArgumentError, InvalidTypeError
 from tensorkeep.executor import Limits
 from tensorkeep.regions import Region
 from tensorkeep.runtime import watchers
-from tensorkeep.runtime.backends import NUMPY, Backend
-from tensorkeep.runtime.devices import Device
+from tensorkeep.runtime.devices.backends import NUMPY, Backend
+from tensorkeep.runtime.devices.memory import Lease, Site, size_of
+from tensorkeep.runtime.devices.spec import Device
 from tensorkeep.runtime.frameworks import arrays
-from tensorkeep.runtime.memory import Lease, Site, size_of
 from tensorkeep.runtime.placement import Request, requested_device
 from tensorkeep.runtime.session import current_layout, current_session
 from tensorkeep.saveable import Fill, Need, Resident

@@ -14,25 +14,25 @@ from typing import TYPE_CHECKING, Any
 
 from tensorkeep.errors import CheckpointError, Mismatch, MismatchError, MissingVariablesError
 from tensorkeep.formats import Reader
-from tensorkeep.formats.finding import open_reader
-from tensorkeep.formats.hdf5.layouts import TRAINED, texts, trained
+from tensorkeep.formats.discovery.resolve import open_reader
 from tensorkeep.formats.storage import PathLike, StorageOptions
 from tensorkeep.graph_mapping import customs
-from tensorkeep.graph_mapping.expressions import KEEP
 from tensorkeep.graph_mapping.inference.evidence import Evidence
 from tensorkeep.graph_mapping.inference.sides import Side
-from tensorkeep.graph_mapping.questions import Question
-from tensorkeep.graph_mapping.rule_file import fill_rule
-from tensorkeep.graph_mapping.rules import apply_rules
-from tensorkeep.graph_mapping.template import fill_template
+from tensorkeep.graph_mapping.rules.expressions import KEEP
+from tensorkeep.graph_mapping.rules.operations import apply_rules
+from tensorkeep.graph_mapping.rules.rule_file import fill_rule
+from tensorkeep.graph_mapping.template.fill import fill_template
+from tensorkeep.graph_mapping.template.questions import Question
 from tensorkeep.graph_mapping.values import stored_in
-from tensorkeep.saver.derived import DerivedReader, reader_of, table_of
-from tensorkeep.saver.rule_sources import rules_of
+from tensorkeep.keras_layout import TRAINED, texts, trained
+from tensorkeep.saver.engine.computed import DerivedReader, reader_of, table_of
+from tensorkeep.saver.load_rules import rules_of
 from tensorkeep.tensors import GRAPH_KEY
 from tensorkeep.text import bullets, counted, printable, quoted
 
 if TYPE_CHECKING:
-    from tensorkeep.saver.rule_sources import Rules
+    from tensorkeep.saver.load_rules import Rules
 
 #: How much a refusal spells out. `map` lists it all.
 _MAX_QUESTIONS_SHOWN = 48

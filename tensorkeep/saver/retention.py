@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from numbers import Integral, Real
 
 from tensorkeep.errors import InvalidArgumentError
-from tensorkeep.formats.ledger import Entry
+from tensorkeep.formats.discovery.ledger import Entry
 
 
 @dataclass(frozen=True, slots=True)

@@ -163,7 +163,7 @@ def map_keys(
 
     Example: tensorkeep map old.ckpt --like blank.weights.h5 --out rules.toml
     """
-    from tensorkeep.saver.rule_sources import write_rules
+    from tensorkeep.saver.load_rules import write_rules
 
     with reporting():
         report = tk.infer_mapping(source, like, rules=rules, storage_options=storage)

@@ -68,7 +68,7 @@ def inspect(
              tensorkeep inspect model.safetensors --stats --include encoder
              tensorkeep inspect run --tensor dense/kernel --slice '0, :8'
     """
-    from tensorkeep.saver.analysis.verification import damage_error
+    from tensorkeep.saver.analysis.verify import damage_error
     from tensorkeep.tools import listing
 
     if tensor is not None:
@@ -106,7 +106,7 @@ def inspect(
             amount = tensors_and_size(len(report.tensors), report.totals()["bytes"])
             print_lines(screen.wrapped(f"Wrote {html}, a page of {amount}."))
         elif tree or (tree is None and (screen.is_terminal or depth or expand)):
-            drawing = listing.Tree(
+            drawing = listing.TreeListing(
                 screen, depth=depth, fold=not (expand or stats), by_size=sort == "size"
             )
             print_lines(listing.listing(report, drawing.lines(report), screen))
@@ -157,8 +157,8 @@ def _print_values(
     import numpy as np
 
     from tensorkeep import dtypes
-    from tensorkeep.saver.analysis.excerpts import EDGE, excerpt
-    from tensorkeep.saver.analysis.inspection import as_json as strict
+    from tensorkeep.saver.analysis.excerpt import EDGE, excerpt
+    from tensorkeep.saver.analysis.inspect import as_json as strict
 
     index = () if text is None else _parse_index(text)
     limit = _JSON_LIMIT if as_json else _SLICE_LIMIT if index else _TENSOR_LIMIT

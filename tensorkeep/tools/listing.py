@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from tensorkeep.saver.analysis.inspection import InspectReport, TensorReport, as_json
+from tensorkeep.saver.analysis.describe import ROLES
+from tensorkeep.saver.analysis.inspect import InspectReport, TensorReport, as_json
 from tensorkeep.saver.analysis.outline import Scope, folded, outline
-from tensorkeep.saver.analysis.roles import ROLES
 from tensorkeep.text import byte_size, counted, natural_order, printable, quoted
 from tensorkeep.tools.terminal import Screen, Style, columns, cut, kind, number
 
@@ -50,7 +50,7 @@ def _alarm(stats: Statistics | None) -> Style:
     return "red" if stats and (stats.nan or stats.inf) else ""
 
 
-class Tree:
+class TreeListing:
     """Draws scopes as a tree whose rows fit the screen."""
 
     def __init__(self, screen: Screen, *, depth: int | None, fold: bool, by_size: bool) -> None:

@@ -72,7 +72,7 @@ def prune(
 
     Example: tensorkeep prune runs/gpt --keep 2 --dry-run
     """
-    from tensorkeep.saver.training import pruning
+    from tensorkeep.saver.training.prune import prune as prune_run
 
     if keep_every_hours is not None and not keep_every_hours >= 0:
         raise click.BadParameter("give 0 or more", param_hint="--keep-every-hours")
@@ -88,7 +88,7 @@ def prune(
     if keep_best == 0:
         changes["best_metric"] = None
     with reporting():
-        found = pruning.prune(
+        found = prune_run(
             directory, changes, dry_run=dry_run, take_over=take_over, storage_options=storage
         )
     gone, left = [c for c in found if not c.kept], [c for c in found if c.kept]
@@ -102,7 +102,7 @@ def _amount(found: Sequence["RunCheckpoint"]) -> str:
 
 
 def _json(found: Sequence["RunCheckpoint"]) -> str:
-    from tensorkeep.formats.ledger import metrics_json
+    from tensorkeep.formats.discovery.ledger import metrics_json
 
     rows = [
         {

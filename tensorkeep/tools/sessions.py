@@ -34,7 +34,7 @@ def config(
 
     Example: tensorkeep config --set device_count.GPU=0 --format java
     """
-    from tensorkeep.runtime import config_files
+    from tensorkeep.runtime.config import config_files
 
     chosen = format or ("toml" if out is None else config_files.form_of(out) or "binary")
     if chosen == "json":
@@ -120,7 +120,7 @@ def task(
 
     Example: tensorkeep task cluster.toml --job ps --index 0
     """
-    from tensorkeep.runtime.tasks import serve_task
+    from tensorkeep.runtime.cluster.tasks import serve_task
 
     with reporting():
         if config is None:

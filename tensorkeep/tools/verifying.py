@@ -34,7 +34,7 @@ def verify(path: str, every: bool, as_json: bool, storage: options.Storage) -> N
 
 
 def _verify_one(path: str, as_json: bool, storage: options.Storage, warned: Set[str]) -> None:
-    from tensorkeep.saver.analysis.verification import report_error
+    from tensorkeep.saver.analysis.verify import report_error
 
     try:
         with progress_bar("Verifying") as progress:
@@ -52,7 +52,7 @@ def _verify_one(path: str, as_json: bool, storage: options.Storage, warned: Set[
 
 
 def _verify_all(path: str, as_json: bool, storage: options.Storage, warned: Set[str]) -> None:
-    from tensorkeep.saver.analysis.verification import report_error, verify_all
+    from tensorkeep.saver.analysis.verify import report_error, verify_all
 
     with progress_bar("Verifying") as progress:
         results, others = verify_all(path, progress=progress, storage_options=storage)
@@ -77,7 +77,7 @@ def _verify_all(path: str, as_json: bool, storage: options.Storage, warned: Set[
 
 
 def _json(path: str, result: "tk.VerifyReport | tk.CheckpointError") -> dict[str, Any]:
-    from tensorkeep.saver.analysis.verification import findings
+    from tensorkeep.saver.analysis.verify import findings
 
     if not isinstance(result, Exception):
         return result.to_json()

@@ -15,7 +15,7 @@ from hypothesis.extra.numpy import basic_indices
 import tensorkeep as tk
 from tensorkeep import dtypes
 from tensorkeep.formats import Block, Index, Storage, WriteOptions
-from tensorkeep.formats.finding import open_reader
+from tensorkeep.formats.discovery.resolve import open_reader
 from tensorkeep.formats.registry import get_format
 from tests.support import assert_same, assert_tensors, flip_bit, random_tensor, snapshot
 

@@ -4,7 +4,6 @@ Readers need a fixture `mirror`: a function that makes a local folder's present 
 and returns their URL. Writers need `root`: the URL of an empty place.
 """
 
-import importlib
 import itertools
 import os
 from functools import cache
@@ -17,13 +16,12 @@ from hypothesis import strategies as st
 import tensorkeep as tk
 from tensorkeep.formats import Index, WriteOptions
 from tensorkeep.formats.registry import format_names, get_format
-from tensorkeep.formats.remote.storage import RemoteStorage
 from tensorkeep.formats.storage import storage_for
+from tensorkeep.formats.storage.remote import RemoteStorage
 from tests.formats import conformance, test_conformance
 from tests.formats.stores import files_under
 from tests.support import DATA, Case, assert_same, random_tensor, snapshot
 
-_SIZED = ("native", "bundle", "orbax")
 _CHECKED = ["tf-bundle", "saved-model", "native", "native zstd"]
 _WRITERS = {
     name.removeprefix("Test"): each
@@ -72,9 +70,6 @@ class _FewBlocks:
     @pytest.fixture
     def small_blocks(self, monkeypatch):
         """Larger than on a disk, since each block is a request."""
-        # If these were first imported later, they would keep the small size for good.
-        for module in ("saver.transfer", *(f"formats.{name}.reader" for name in _SIZED)):
-            importlib.import_module(f"tensorkeep.{module}")
         monkeypatch.setattr("tensorkeep.formats.native.writer.PACK_BELOW_BYTES", 500)
         monkeypatch.setattr("tensorkeep.regions.BLOCK_BYTES", 2048)
 

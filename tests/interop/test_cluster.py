@@ -17,7 +17,7 @@ import pytest
 import tensorkeep as tk
 from tensorkeep.formats import Storage
 from tensorkeep.formats.native.writer import _GrowingArray
-from tensorkeep.runtime import links
+from tensorkeep.runtime.cluster import rpc
 from tests import servers
 from tests.formats.conformance import partly_written
 from tests.interop import loopback
@@ -121,10 +121,10 @@ def test_no_tensor_passes_through_the_client(cluster, tmp_path, monkeypatch, nam
             sent.append(len(data))
             return loads(data)
 
-        sent, loads = [], links.pickle.loads
+        sent, loads = [], rpc.pickle.loads
         tk.Saver([old]).save(sess, tmp_path / "warm")  # Imports read files too.
-        monkeypatch.setattr(links.pickle, "loads", counting)
-        monkeypatch.setattr(links, "_enclosed", lambda d, f=links._enclosed: counting(d) and f(d))
+        monkeypatch.setattr(rpc.pickle, "loads", counting)
+        monkeypatch.setattr(rpc, "_enclosed", lambda d, f=rpc._enclosed: counting(d) and f(d))
         before = moved()
         tk.Saver([old]).save(sess, path)
         tk.Saver([new[0]]).restore(sess, path)
@@ -254,7 +254,7 @@ def test_a_task_lost_during_a_save_loses_nothing(cluster, tmp_path, task, number
         assert w.parts[0].numpy().tolist() == [1] * 4
     os.kill(cluster.pids["doomed"][task], signal.SIGKILL)
     deadline = time.monotonic() + 30
-    while cluster.config.task_address("doomed", task) in links.workers_of(cluster.scheduler):
+    while cluster.config.task_address("doomed", task) in rpc.workers_of(cluster.scheduler):
         assert time.monotonic() < deadline
         time.sleep(0.05)
 

@@ -10,9 +10,10 @@ import torch
 from google.protobuf import json_format, text_format
 
 import tensorkeep as tk
-from tensorkeep.runtime import backends, config_proto
-from tensorkeep.runtime.devices import DeviceSpec
-from tests.runtime.test_config import FULL
+from tensorkeep.runtime.config import config_proto
+from tensorkeep.runtime.devices import backends
+from tensorkeep.runtime.devices.spec import DeviceSpec
+from tests.runtime.config.test_config import FULL
 from tests.runtime.test_placement import asks
 from tests.support import assert_same, random_tensor, run_python
 

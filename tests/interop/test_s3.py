@@ -234,7 +234,7 @@ def test_a_wrong_setting_is_named(root, port, tmp_path, wrong, call):
 
 
 def test_an_endpoint_that_never_answers_is_given_up(monkeypatch):
-    monkeypatch.setattr("tensorkeep.formats.remote.s3.CONTACT_SECONDS", 0.3)
+    monkeypatch.setattr("tensorkeep.formats.storage.s3.CONTACT_SECONDS", 0.3)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         options = s3_options(silent.getsockname()[1])
         with pytest.raises(tk.StorageError, match="no answer"):

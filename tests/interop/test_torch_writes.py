@@ -15,8 +15,8 @@ import torch
 from torch import nn
 
 import tensorkeep as tk
-from tensorkeep.formats.finding import open_reader
-from tests.formats.test_torch import tar_file
+from tensorkeep.formats.discovery.resolve import open_reader
+from tests.formats.pytorch.test_torch import tar_file
 from tests.support import assert_same
 
 Point = collections.namedtuple("Point", "x y")

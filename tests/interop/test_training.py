@@ -18,7 +18,7 @@ import tensorflow as tf
 import torch
 
 import tensorkeep as tk
-from tensorkeep.formats.events import histogram
+from tensorkeep.saver.training.events import histogram
 from tests.support import ROOT, assert_same
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from tensorkeep import executor
-from tensorkeep.runtime import settings
+from tensorkeep.runtime.config import settings
 
 
 @pytest.fixture(autouse=True)

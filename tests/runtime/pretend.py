@@ -1,7 +1,7 @@
 """A backend with two pretended GPUs, for the logic around the hardware."""
 
-from tensorkeep.runtime import backends
-from tensorkeep.runtime.memory import MB
+from tensorkeep.runtime.devices import backends
+from tensorkeep.runtime.devices.memory import MB
 
 
 class TwoGpus(backends.Backend):

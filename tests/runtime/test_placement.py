@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import tensorkeep as tk
-from tensorkeep.runtime.devices import DeviceSpec
-from tensorkeep.runtime.memory import MB
+from tensorkeep.runtime.devices.memory import MB
+from tensorkeep.runtime.devices.spec import DeviceSpec
 from tensorkeep.runtime.placement import Request, requested_device
 from tests.runtime.pretend import TwoGpus
 from tests.support import assert_same, flip_bit, random_tensor

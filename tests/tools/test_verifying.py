@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import tensorkeep as tk
-from tensorkeep.formats import ledger
-from tests.saver.test_resuming import train
-from tests.saver.test_verification import TENSORS, spoil
+from tensorkeep.formats.discovery import ledger
+from tests.saver.analysis.test_verify import TENSORS, spoil
+from tests.saver.training.test_resumer import train
 from tests.support import AT, assert_same, case, flip_bit
 from tests.tools.commands import cli
 

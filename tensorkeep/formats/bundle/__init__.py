@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 
-from tensorkeep.formats import state
 from tensorkeep.formats.bundle import locate
+from tensorkeep.formats.discovery import state_file
 from tensorkeep.formats.index import Index
 from tensorkeep.formats.reader import Reader
 from tensorkeep.formats.registry import Format
@@ -60,13 +60,17 @@ class _Bundle(_SavedModel):
     def announce(self, storage: Storage, path: str) -> None:
         """Write a state file, unless that would change what a training run resumes from."""
         directory, name = os.path.split(path)
-        file = os.path.join(directory, state.STATE_FILE)
+        file = os.path.join(directory, state_file.STATE_FILE)
         if storage.kind(file) == "file":
             ours = storage.read(file, 1 << 16).endswith(_FOLLOWING.encode())
         else:
             ours = storage.kind(file) is None and len(locate.listed(storage, directory)) == 1
-        if ours and name != state.STATE_FILE and locate.format_name(storage, path) == self.name:
-            state.write_state(storage, file, [name], comment=_FOLLOWING)
+        if (
+            ours
+            and name != state_file.STATE_FILE
+            and locate.format_name(storage, path) == self.name
+        ):
+            state_file.write_state(storage, file, [name], comment=_FOLLOWING)
 
 
 BUNDLE = _Bundle()

@@ -15,7 +15,8 @@ from typing import Any
 
 from tensorkeep import dtypes, protos
 from tensorkeep.errors import LaterReleaseError, UnsupportedFormatError
-from tensorkeep.formats.index import Index, Origin
+from tensorkeep.formats.index import Index
+from tensorkeep.origin import Origin
 from tensorkeep.regions import Region, find_overlap
 from tensorkeep.tensors import TensorInfo
 
@@ -60,7 +61,7 @@ DTYPE_NUMBERS = {name: number for number, name in DTYPES.items()}
 
 
 @dataclass(frozen=True, slots=True)
-class Piece:
+class BundlePiece:
     """A tensor, or a slice of one, stored in C order under one (masked) checksum."""
 
     region: Region
@@ -74,7 +75,7 @@ class Piece:
 class Entries:
     shards: int
     index: Index
-    pieces: dict[str, list[Piece]]
+    pieces: dict[str, list[BundlePiece]]
 
 
 def parse_entries(table: Iterable[tuple[bytes, bytes]], path: str, origin: Origin) -> Entries:
@@ -82,7 +83,7 @@ def parse_entries(table: Iterable[tuple[bytes, bytes]], path: str, origin: Origi
     if b"" not in records:
         raise ValueError("it has no header")
     header = _header(records.pop(b""), path)
-    tensors, stored_pieces = dict[str, TensorInfo](), dict[str, list[Piece]]()
+    tensors, stored_pieces = dict[str, TensorInfo](), dict[str, list[BundlePiece]]()
     slice_keys = set()
     # Slices sort first, and are told from tensors by being listed: a name can begin with 0 too.
     for raw_key in reversed(records):
@@ -163,14 +164,14 @@ def tensor_info(entry: Any, key: str, path: str) -> TensorInfo:
     return TensorInfo(name, _shape(entry))
 
 
-def _piece(entry: Any, region: Region, info: TensorInfo, shards: int) -> Piece:
+def _piece(entry: Any, region: Region, info: TensorInfo, shards: int) -> BundlePiece:
     if not 0 <= entry.shard_id < shards or entry.offset < 0:
         raise ValueError("it lies outside the data files")
     itemsize = info.itemsize
     # Each string takes at least the one byte of its length.
     if entry.size < region.size if itemsize is None else entry.size != region.size * itemsize:
         raise ValueError(f"{entry.size} bytes cannot be {info.dtype} of shape {region.shape}")
-    return Piece(region, entry.shard_id, entry.offset, entry.size, entry.crc32c)
+    return BundlePiece(region, entry.shard_id, entry.offset, entry.size, entry.crc32c)
 
 
 def slice_extents(stored: Any) -> list[tuple[int, int]]:
@@ -225,7 +226,7 @@ def records(entries: Entries) -> dict[bytes, bytes]:
     return table
 
 
-def _entry(info: TensorInfo, shape: tuple[int, ...], piece: Piece | None) -> Any:
+def _entry(info: TensorInfo, shape: tuple[int, ...], piece: BundlePiece | None) -> Any:
     entry = protos.message_class("BundleEntry")(
         dtype=DTYPE_NUMBERS[info.tf_dtype or info.dtype],
         shape={"dim": [{"size": side} for side in shape]},

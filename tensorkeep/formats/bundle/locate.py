@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from tensorkeep.errors import CheckpointNotFoundError
 from tensorkeep.formats.diagnosis import missing
-from tensorkeep.formats.state import STATE_FILE
+from tensorkeep.formats.discovery.state_file import STATE_FILE
 from tensorkeep.formats.storage import Storage
 from tensorkeep.text import natural_order
 

@@ -10,23 +10,24 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 
+from tensorkeep import regions
 from tensorkeep.dtypes import Array, byte_view
 from tensorkeep.errors import CorruptCheckpointError, UnsupportedFormatError
 from tensorkeep.executor import Steps, Task, batches
 from tensorkeep.formats import diagnosis
 from tensorkeep.formats.bundle import elements
-from tensorkeep.formats.bundle.entries import Piece, parse_entries
+from tensorkeep.formats.bundle.entries import BundlePiece, parse_entries
 from tensorkeep.formats.bundle.locate import data_path, index_path
 from tensorkeep.formats.bundle.table import read_table
 from tensorkeep.formats.checksums import masked
-from tensorkeep.formats.handles import InputFile
-from tensorkeep.formats.index import Origin
 from tensorkeep.formats.reader import Reader, ReadItem, damage, filling, scatter, unread_bytes
 from tensorkeep.formats.storage import Storage
+from tensorkeep.formats.storage.local_files import InputFile
 from tensorkeep.lazy import np
-from tensorkeep.regions import BLOCK_BYTES, Region, are_slabs, covers
+from tensorkeep.origin import Origin
+from tensorkeep.regions import Region, are_slabs, covers
 
-_Job = tuple[str, Piece, list[ReadItem]]
+_Job = tuple[str, BundlePiece, list[ReadItem]]
 
 _MAX_PADDING = 4096
 _WRONG_CHECKSUM = "the data fails its checksum, so it is damaged or from another save"
@@ -105,8 +106,8 @@ class BundleReader(Reader):
                 if meeting:
                     jobs.append((key, piece, meeting))
         jobs.sort(key=lambda job: (job[1].shard, job[1].offset))
-        for batch, nbytes in batches(jobs, lambda job: job[1].nbytes, BLOCK_BYTES):
-            yield Task(self._run(batch), nbytes, min(nbytes, BLOCK_BYTES))
+        for batch, nbytes in batches(jobs, lambda job: job[1].nbytes, regions.BLOCK_BYTES):
+            yield Task(self._run(batch), nbytes, min(nbytes, regions.BLOCK_BYTES))
 
     def _run(self, jobs: Sequence[_Job]) -> Steps:
         with closing(_OpenShard(self._storage)) as shard:
@@ -116,7 +117,7 @@ class BundleReader(Reader):
                     scatter(self._read_elements(shard, key, piece), piece.region, items)
                     yield piece.nbytes
                     continue
-                cursor = _Cursor(piece)
+                cursor = _ReadCursor(piece)
                 for slab in piece.region.slabs(info.itemsize):
                     with filling(slab, items) as block:
                         self._advance(shard, key, cursor, block)
@@ -131,7 +132,7 @@ class BundleReader(Reader):
         # What consecutive slabs share with a box is consecutive in that box too, so however the
         # tensor is sliced, each piece is read once from start to end.
         self.check_size(key, whole)
-        cursors = [_Cursor(piece) for piece in self._pieces[key]]
+        cursors = [_ReadCursor(piece) for piece in self._pieces[key]]
         with closing(_OpenShard(self._storage)) as shard:
             for slab in regions:
                 items = [ReadItem(key, slab, np.empty(slab.shape, info.numpy_dtype))]
@@ -141,7 +142,7 @@ class BundleReader(Reader):
                             self._advance(shard, key, cursor, block)
                 yield items[0].out
 
-    def _advance(self, shard: _OpenShard, key: str, cursor: _Cursor, out: Array) -> None:
+    def _advance(self, shard: _OpenShard, key: str, cursor: _ReadCursor, out: Array) -> None:
         """Read a piece's next bytes into `out`, and check the piece if they are its last."""
         piece = cursor.piece
         try:
@@ -154,7 +155,7 @@ class BundleReader(Reader):
         if cursor.done == piece.nbytes and masked(cursor.checksum) != piece.checksum:
             raise self._damage(file.path, _WRONG_CHECKSUM, key)
 
-    def _read_elements(self, shard: _OpenShard, key: str, piece: Piece) -> Array:
+    def _read_elements(self, shard: _OpenShard, key: str, piece: BundlePiece) -> Array:
         path = self._data_path(piece)
         try:
             data = shard.open(path).read(piece.offset, piece.nbytes)
@@ -169,10 +170,10 @@ class BundleReader(Reader):
             raise damage(path, _WRONG_CHECKSUM, [key])
         return np.array(found, object).reshape(piece.region.shape)
 
-    def _data_path(self, piece: Piece) -> str:
+    def _data_path(self, piece: BundlePiece) -> str:
         return data_path(self.path, piece.shard, self._shards)
 
-    def _short(self, key: str, piece: Piece) -> CorruptCheckpointError:
+    def _short(self, key: str, piece: BundlePiece) -> CorruptCheckpointError:
         path = self._data_path(piece)
         if self._storage.kind(path) != "file":
             return diagnosis.missing(self._storage, path, "this data file is missing", key)
@@ -188,10 +189,10 @@ class BundleReader(Reader):
         return stand_in or damage(path, problem, [key])
 
 
-class _Cursor:
+class _ReadCursor:
     """How far a piece has been read, and the checksum up to there."""
 
-    def __init__(self, piece: Piece) -> None:
+    def __init__(self, piece: BundlePiece) -> None:
         self.piece = piece
         self.done = 0
         self.checksum = 0

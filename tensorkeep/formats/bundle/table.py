@@ -19,7 +19,7 @@ from dataclasses import dataclass
 
 from tensorkeep.executor import batches
 from tensorkeep.formats.checksums import Bytes, crc32c, masked
-from tensorkeep.formats.handles import InputFile
+from tensorkeep.formats.storage.local_files import InputFile
 
 MAGIC = bytes.fromhex("57fb808b247547db")
 _FOOTER_BYTES = 48
@@ -46,7 +46,7 @@ def has_magic(file: InputFile) -> bool:
 
 
 @dataclass(frozen=True, slots=True)
-class Handle:
+class BlockHandle:
     """Where a block's contents lie."""
 
     offset: int
@@ -67,7 +67,7 @@ def read_table(file: InputFile) -> Iterator[tuple[bytes, bytes]]:
             yield key, bytes(value)
 
 
-def list_blocks(file: InputFile) -> list[tuple[bytes, Handle]]:
+def list_blocks(file: InputFile) -> list[tuple[bytes, BlockHandle]]:
     """Return the data blocks, each with a key from its own last up to the next block's first."""
     if not has_magic(file):
         raise ValueError("it does not end as an index does, so it is cut short or not an index")
@@ -86,21 +86,21 @@ def list_blocks(file: InputFile) -> list[tuple[bytes, Handle]]:
     return blocks
 
 
-def read_block(file: InputFile, handle: Handle) -> Iterator[tuple[bytes, memoryview]]:
+def read_block(file: InputFile, handle: BlockHandle) -> Iterator[tuple[bytes, memoryview]]:
     """Check a block, and give its keys and values. A value can be a whole tensor: it is a view."""
     return _entries(_contents(file, handle))
 
 
-def _handle(file: InputFile, data: Bytes, position: int) -> tuple[Handle, int]:
+def _handle(file: InputFile, data: Bytes, position: int) -> tuple[BlockHandle, int]:
     """Return the handle at `position`, and the position after it."""
     offset, position = read_varint(data, position)
     size, position = read_varint(data, position)
     if offset + size + _TRAILER_BYTES > file.size - _FOOTER_BYTES:
         raise ValueError(f"the block at byte {offset} runs past the end of the file")
-    return Handle(offset, size), position
+    return BlockHandle(offset, size), position
 
 
-def _contents(file: InputFile, handle: Handle) -> memoryview:
+def _contents(file: InputFile, handle: BlockHandle) -> memoryview:
     offset, size = handle.offset, handle.size
     raw = memoryview(bytearray(size + _TRAILER_BYTES))
     file.read_into(offset, raw)

@@ -24,17 +24,16 @@ from typing import Any
 from tensorkeep import protos
 from tensorkeep.dtypes import stored_bytes
 from tensorkeep.errors import CheckpointError, CheckpointExistsError, CheckpointWarning
-from tensorkeep.formats import staging
 from tensorkeep.formats.bundle import elements, entries, locate
-from tensorkeep.formats.bundle.entries import Entries, Piece
+from tensorkeep.formats.bundle.entries import BundlePiece, Entries
 from tensorkeep.formats.bundle.reader import BundleReader
 from tensorkeep.formats.bundle.table import build_table, read_table
 from tensorkeep.formats.checksums import masked
-from tensorkeep.formats.handles import OutputFile
 from tensorkeep.formats.index import Index
-from tensorkeep.formats.shares import Share, SharedWriter, ShareWriter
-from tensorkeep.formats.staging import Stage
-from tensorkeep.formats.storage import Storage
+from tensorkeep.formats.multiwriter import CoordinatorWriter, RankWriter, WritePlan
+from tensorkeep.formats.storage import Storage, staging
+from tensorkeep.formats.storage.local_files import OutputFile
+from tensorkeep.formats.storage.staging import Stage
 from tensorkeep.formats.writer import Block, WriteOptions, Writer, already_exists, refuse_contents
 from tensorkeep.regions import Region
 from tensorkeep.text import quoted
@@ -88,7 +87,7 @@ def _check_target(storage: Storage, prefix: str, *, overwrite: bool) -> None:
             )
 
 
-class _DataWriter(Writer):
+class _BundleDataWriter(Writer):
     """Fills data files that are already there."""
 
     sequential = True
@@ -96,25 +95,25 @@ class _DataWriter(Writer):
     def _begin(self, local: Storage, files: Sequence[str]) -> None:
         self._local, self._files = local, files
         self._ends = [0] * len(files)
-        self._cursors: dict[tuple[str, Region], _Cursor] = {}
+        self._cursors: dict[tuple[str, Region], _WriteCursor] = {}
         self._by_key = {key: self._lay_out(key) for key in self.index.tensors}
 
-    def _written(self) -> dict[str, list[Piece]]:
+    def _written(self) -> dict[str, list[BundlePiece]]:
         return {key: [each.piece() for each in found] for key, found in self._by_key.items()}
 
-    def _lay_out(self, key: str) -> list[_Cursor]:
+    def _lay_out(self, key: str) -> list[_WriteCursor]:
         """Reserve room for a tensor, so that threads can write side by side. Strings come last."""
         itemsize = self.index.tensors[key].itemsize
         cursors = []
         for region in self.pieces(key):
-            cursor = _Cursor(region, self.options.shard_of(key, region))
+            cursor = _WriteCursor(region, self.options.shard_of(key, region))
             self._reserve(cursor, region.size * (itemsize or 0))
             cursor.slabs = region.slabs(itemsize)[::-1]
             self._cursors.update(((key, slab), cursor) for slab in cursor.slabs)
             cursors.append(cursor)
         return cursors
 
-    def _reserve(self, cursor: _Cursor, nbytes: int) -> None:
+    def _reserve(self, cursor: _WriteCursor, nbytes: int) -> None:
         with self._lock:
             cursor.offset = self._ends[cursor.shard]
             self._ends[cursor.shard] += nbytes
@@ -126,7 +125,7 @@ class _DataWriter(Writer):
                 for cursor, block in group:
                     self._append(file, cursor, block)
 
-    def _append(self, file: OutputFile, cursor: _Cursor, block: Block) -> None:
+    def _append(self, file: OutputFile, cursor: _WriteCursor, block: Block) -> None:
         if cursor.slabs.pop() != block.region:
             raise self._invalid(block.key, f"was given {block.region} out of order")
         info = self.index.tensors[block.key]
@@ -142,9 +141,9 @@ class _DataWriter(Writer):
             cursor.nbytes += block.values.nbytes
 
 
-class _ShareWriter(ShareWriter, _DataWriter):
+class _BundleRankWriter(RankWriter, _BundleDataWriter):
     def __init__(
-        self, shard: int, staged: str, storage: Storage, prefix: str, share: Share
+        self, shard: int, staged: str, storage: Storage, prefix: str, share: WritePlan
     ) -> None:
         file = os.path.join(os.path.dirname(prefix), staged)
         super().__init__(storage, prefix, share, file)
@@ -159,14 +158,14 @@ class _ShareWriter(ShareWriter, _DataWriter):
         }
 
 
-class BundleWriter(SharedWriter, _DataWriter):
+class BundleWriter(CoordinatorWriter, _BundleDataWriter):
     def __init__(self, storage: Storage, prefix: str, index: Index, options: WriteOptions) -> None:
         check(storage, prefix, index, options)
         super().__init__(prefix, index, options)
         self._storage = storage
         self._directory = os.path.dirname(prefix)
         #: The pieces that other processes wrote.
-        self._taken: dict[str, list[Piece]] = {}
+        self._taken: dict[str, list[BundlePiece]] = {}
         #: The data files that were last put in place, and the shard count in their names.
         self._placed: list[str] = []
         self._placed_count = 0
@@ -193,9 +192,9 @@ class BundleWriter(SharedWriter, _DataWriter):
         advice = "Use the native format" if info.itemsize else "Put its parts in one process"
         return f"TensorFlow cannot read slices of {dtype}. {advice}"
 
-    def _opener(self, number: int) -> Callable[[Storage, str, Share], ShareWriter]:
+    def _opener(self, number: int) -> Callable[[Storage, str, WritePlan], RankWriter]:
         folder, name = os.path.split(self._files[number])
-        return partial(_ShareWriter, number, os.path.join(os.path.basename(folder), name))
+        return partial(_BundleRankWriter, number, os.path.join(os.path.basename(folder), name))
 
     def _take(self, receipts: Sequence[Any]) -> None:
         for key in self.index.tensors:
@@ -309,7 +308,7 @@ class BundleWriter(SharedWriter, _DataWriter):
                         storage.remove(path)
 
 
-class _Cursor:
+class _WriteCursor:
     """Where a piece goes, and how far it has been written."""
 
     def __init__(self, region: Region, shard: int) -> None:
@@ -318,8 +317,8 @@ class _Cursor:
         self.slabs: list[Region] = []
         self.offset = self.nbytes = self.checksum = 0
 
-    def piece(self) -> Piece:
-        return Piece(self.region, self.shard, self.offset, self.nbytes, masked(self.checksum))
+    def piece(self) -> BundlePiece:
+        return BundlePiece(self.region, self.shard, self.offset, self.nbytes, masked(self.checksum))
 
 
 def _outdated_graph(storage: Storage, prefix: str, index: Index) -> str | None:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import cast
 
-from tensorkeep.formats.files import FileFormat
-from tensorkeep.formats.hdf5 import layouts
+from tensorkeep import keras_layout
 from tensorkeep.formats.index import Index
 from tensorkeep.formats.reader import Reader
 from tensorkeep.formats.registry import get_format
-from tensorkeep.formats.sources import PinnedFile
+from tensorkeep.formats.singlefile.format import FileFormat
+from tensorkeep.formats.singlefile.sources import PinnedFile
 from tensorkeep.formats.storage import Storage
 from tensorkeep.formats.writer import WriteOptions, Writer
 
@@ -20,7 +20,7 @@ _CONTAINERS = ("safetensors", "npz", "keras-zip", "torch")
 
 
 class _Hdf5(FileFormat):
-    name = layouts.PLAIN
+    name = keras_layout.PLAIN
     writable = True
 
     def recognises(self, storage: Storage, path: str, head: bytes) -> bool:
@@ -31,7 +31,7 @@ class _Hdf5(FileFormat):
         return not any(each.recognises(storage, path, head) for each in others)
 
     def name_for(self, index: Index) -> str:
-        return layouts.layout_of(index.tensors, index.origin.attributes)
+        return keras_layout.layout_of(index.tensors, index.origin.attributes)
 
     def open_file(self, file: PinnedFile) -> Reader:
         from tensorkeep.formats.hdf5.reader import open_file
@@ -50,7 +50,7 @@ class _Hdf5(FileFormat):
         return Hdf5Writer(storage, path, index, options)
 
 
-class _Layout(_Hdf5):
+class _KerasHdf5(_Hdf5):
     """Only h5py can tell a layout, so the plain format finds these files and then names them."""
 
     def __init__(self, name: str) -> None:
@@ -69,7 +69,7 @@ class _KerasZip(FileFormat):
     def recognises(self, storage: Storage, path: str, head: bytes) -> bool:
         if not head.startswith(b"PK\x03\x04"):
             return False
-        from tensorkeep.formats.zips import member_names
+        from tensorkeep.formats.singlefile.zips import member_names
 
         if head[30 : 30 + int.from_bytes(head[26:28], "little")].endswith(b".npy"):
             return False
@@ -82,6 +82,6 @@ class _KerasZip(FileFormat):
 
 
 HDF5 = _Hdf5()
-KERAS_H5 = _Layout(layouts.KERAS_2)
-KERAS_WEIGHTS_H5 = _Layout(layouts.KERAS_3)
+KERAS_H5 = _KerasHdf5(keras_layout.KERAS_2)
+KERAS_WEIGHTS_H5 = _KerasHdf5(keras_layout.KERAS_3)
 KERAS_ZIP = _KerasZip()

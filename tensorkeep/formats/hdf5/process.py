@@ -1,7 +1,7 @@
 """Start the HDF5 worker, send it requests, and turn its death into an error.
 
 One worker serves the whole process, one request at a time. It starts on first use, and ends when it
-is idle or its pipe closes. It opens no file: it asks for bytes, which are read from the `Source`.
+is idle or its pipe closes. It opens no file: it asks the reader for the bytes that it needs.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from tensorkeep.errors import (
 from tensorkeep.formats.hdf5 import frames
 from tensorkeep.formats.hdf5.frames import Message
 from tensorkeep.formats.reader import damage
-from tensorkeep.formats.sources import Source
+from tensorkeep.formats.singlefile.sources import ByteSource
 
 Deliver = Callable[[Message, memoryview], None]
 
@@ -76,7 +76,7 @@ class _Worker:
                 for pipe in (self.requests, self.replies):
                     fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
 
-    def exchange(self, source: Source, request: Message, deliver: Deliver) -> Message | None:
+    def exchange(self, source: ByteSource, request: Message, deliver: Deliver) -> Message | None:
         """Serve the reads of one request. Return its last message, or None if the worker died."""
         with suppress(BrokenPipeError):
             frames.send(self.requests, request)
@@ -107,7 +107,7 @@ _idle: list[_Worker] = []
 _running: set[_Worker] = set()
 
 
-def ask(source: Source, request: Message, deliver: Deliver) -> None:
+def ask(source: ByteSource, request: Message, deliver: Deliver) -> None:
     """Have the worker answer `request` about `source`. `deliver` may be given a result twice."""
     request = {**request, "path": source.path, "size": source.size, "idle": _IDLE_SECONDS}
     with _lock:

@@ -12,21 +12,21 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from tensorkeep import dtypes, regions
+from tensorkeep import dtypes, keras_layout, regions
 from tensorkeep.dtypes import Array
 from tensorkeep.errors import CheckpointWarning, CorruptCheckpointError
 from tensorkeep.executor import Task, batches
-from tensorkeep.formats import seal
-from tensorkeep.formats.hdf5 import layouts, process
+from tensorkeep.formats.hdf5 import process
 from tensorkeep.formats.hdf5.datasets import Dataset, SizeLimit
 from tensorkeep.formats.hdf5.frames import Message
 from tensorkeep.formats.index import Index
-from tensorkeep.formats.native.packing import from_span
+from tensorkeep.formats.packing import from_span
 from tensorkeep.formats.parts import stream_parts
 from tensorkeep.formats.reader import Reader, ReadItem, damage, unread_bytes
-from tensorkeep.formats.sources import PinnedFile, Source, blaming
-from tensorkeep.formats.spans import Span, SpanReader
-from tensorkeep.formats.zips import Archive, Member
+from tensorkeep.formats.singlefile import seal
+from tensorkeep.formats.singlefile.sources import ByteSource, PinnedFile, blaming
+from tensorkeep.formats.singlefile.spans import Span, SpanReader
+from tensorkeep.formats.singlefile.zips import Archive, Member
 from tensorkeep.regions import Region
 from tensorkeep.tensors import TensorInfo, shared_info
 from tensorkeep.text import quoted
@@ -36,11 +36,11 @@ _MAX_BLOCKS_PER_SLAB = 3
 _WEIGHTS = "model.weights.h5"
 
 
-class _Reader(SpanReader):
+class _Hdf5Reader(SpanReader):
     flat = True
 
     def __init__(
-        self, format: str, source: Source, index: Index, datasets: Mapping[str, Dataset]
+        self, format: str, source: ByteSource, index: Index, datasets: Mapping[str, Dataset]
     ) -> None:
         spans = {
             key: Span(source, each.offset, big_endian=each.big_endian)
@@ -178,18 +178,18 @@ def open_archive(file: PinnedFile) -> Reader:
     return reader
 
 
-def _open(source: Source, format: str | None, trailing: str) -> tuple[Reader, _Reader]:
+def _open(source: ByteSource, format: str | None, trailing: str) -> tuple[Reader, _Hdf5Reader]:
     survey: Message = {}
     process.ask(source, {}, lambda message, _: survey.update(message))
     sealed = seal.parse_seal(survey["seal"], source.path)
     datasets = {key: Dataset(**fields) for key, fields in survey["datasets"].items()}
     ties = tuple(map(tuple, survey["ties"]))
-    origin = replace(layouts.origin_of(datasets, survey["attributes"]), ties=ties)
+    origin = replace(keras_layout.origin_of(datasets, survey["attributes"]), ties=ties)
     if lost := [key for key in origin.order if key not in datasets]:
         raise damage(source.path, "it lists weights that it does not hold", lost)
     keys = dict.fromkeys([*origin.order, *datasets])
     index = Index({k: _info(source.path, k, datasets[k], sealed) for k in keys}, origin=origin)
-    reader = _Reader(format or str(origin.format), source, index, datasets)
+    reader = _Hdf5Reader(format or str(origin.format), source, index, datasets)
     reader.notices = [
         *reader.notices,
         *_unlisted_keys(source.path, survey["group_links"], datasets),
@@ -199,7 +199,7 @@ def _open(source: Source, format: str | None, trailing: str) -> tuple[Reader, _R
     if sealed is None:
         return reader, reader
     saved = sealed.index.origin
-    if origin.format == layouts.PLAIN:
+    if origin.format == keras_layout.PLAIN:
         meaningful = origin.attributes if any(origin.attributes.values()) else {}
         origin = replace(saved, attributes=meaningful)
     else:

@@ -13,10 +13,11 @@ import numpy as np
 
 from tensorkeep import dtypes
 from tensorkeep.errors import UnsupportedFormatError
-from tensorkeep.formats import limits, seal
+from tensorkeep.formats import limits
 from tensorkeep.formats.hdf5.chunks import ChunkAudit
 from tensorkeep.formats.hdf5.datasets import Dataset
-from tensorkeep.formats.sources import Source
+from tensorkeep.formats.singlefile import seal
+from tensorkeep.formats.singlefile.sources import ByteSource
 from tensorkeep.tensors import shared_info
 from tensorkeep.text import bullets
 from tensorkeep.tree import MAX_DEPTH
@@ -29,7 +30,7 @@ _LINK_BYTES, _STRING_BYTES = 64, 24
 class Survey:
     """`progress` is called before each step, with the bytes that the step may have to work on."""
 
-    def __init__(self, file: Any, source: Source, progress: Callable[[int], None]) -> None:
+    def __init__(self, file: Any, source: ByteSource, progress: Callable[[int], None]) -> None:
         self._source = source
         self._progress = progress
         self._datasets: dict[str, Dataset] = {}
@@ -189,7 +190,7 @@ class Survey:
         return found
 
 
-def _extent(source: Source, superblock: int) -> tuple[int, int]:
+def _extent(source: ByteSource, superblock: int) -> tuple[int, int]:
     """Return where the HDF5 file begins and ends, given the offset of its superblock.
 
     A user block that the file declares is part of it. Bytes put in front later are not, and they

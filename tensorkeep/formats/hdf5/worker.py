@@ -26,15 +26,15 @@ from tensorkeep.errors import UnsupportedFormatError
 from tensorkeep.formats.hdf5 import budgets, frames
 from tensorkeep.formats.hdf5.frames import Message
 from tensorkeep.formats.hdf5.survey import Survey
-from tensorkeep.formats.native.packing import to_span
-from tensorkeep.formats.sources import as_file
+from tensorkeep.formats.packing import to_span
+from tensorkeep.formats.singlefile.sources import as_file
 
 _PAGE_BYTES = 4096
 #: A request may take this much memory, and more for each byte of the file and of its largest box.
 _BASE_BYTES, _PER_FILE_BYTE, _PER_BOX_BYTE = 256 << 20, 32, 6
 
 
-class _Request:
+class _WorkerRequest:
     """One request. It is also the `Source` that the HDF5 library reads the parent's file from."""
 
     in_one_pass = False
@@ -114,6 +114,6 @@ def main(plugins: list[str]) -> None:
             frames.write(replies, frames.READY)
             while True:
                 request = frames.receive(requests)[0]
-                frames.send(replies, _Request(request, requests, replies).answer())
+                frames.send(replies, _WorkerRequest(request, requests, replies).answer())
                 if os.name == "posix" and not select.select([requests], [], [], request["idle"])[0]:
                     return

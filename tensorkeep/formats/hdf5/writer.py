@@ -17,12 +17,11 @@ from typing import Any
 import h5py
 import numpy as np
 
-from tensorkeep import dtypes
+from tensorkeep import dtypes, keras_layout
 from tensorkeep.errors import InvalidArgumentError
-from tensorkeep.formats.file_writer import FileWriter, check_file
-from tensorkeep.formats.hdf5 import layouts
 from tensorkeep.formats.index import Index
-from tensorkeep.formats.seal import Seal
+from tensorkeep.formats.singlefile.seal import Seal
+from tensorkeep.formats.singlefile.writer import FileWriter, check_file
 from tensorkeep.formats.storage import Storage
 from tensorkeep.formats.writer import WriteOptions
 from tensorkeep.tensors import TensorInfo
@@ -37,9 +36,9 @@ _MAX_STRING_BYTES = (1 << 31) - 1
 
 
 def check(storage: Storage, path: str, format: str, index: Index, options: WriteOptions) -> None:
-    found = layouts.layout_of(index.tensors, index.origin.attributes)
-    if format not in (layouts.PLAIN, found):
-        wanted = "model.weights.h5" if format == layouts.KERAS_3 else "model.h5"
+    found = keras_layout.layout_of(index.tensors, index.origin.attributes)
+    if format not in (keras_layout.PLAIN, found):
+        wanted = "model.weights.h5" if format == keras_layout.KERAS_3 else "model.h5"
         raise InvalidArgumentError(
             f"{path}: Keras loads only a file that is laid out as its model is, and these keys are "
             f"not in the layout {format}. Nothing was written. Call save_weights({wanted!r}) on "
@@ -63,7 +62,7 @@ def check(storage: Storage, path: str, format: str, index: Index, options: Write
     check_file(storage, path, format, options, problems)
 
 
-class _Structure(io.RawIOBase):
+class _FileStructure(io.RawIOBase):
     """A sparse file in memory, which remembers the writes that have not been copied yet."""
 
     def __init__(self) -> None:
@@ -105,7 +104,7 @@ class _Structure(io.RawIOBase):
 
 class Hdf5Writer(FileWriter):
     def __init__(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> None:
-        self._structure = _Structure()
+        self._structure = _FileStructure()
         self._file: Any = None
         super().__init__(storage, path, index, options)
         with self._beginning():
@@ -128,7 +127,7 @@ class Hdf5Writer(FileWriter):
         space = h5py.h5s.create_simple(info.shape)
         dataset = h5py.Dataset(h5py.h5d.create(self._file.id, None, stored, space, properties))
         self._file[key] = dataset
-        if info.dtype == "bfloat16" and layouts.is_in_vars(key):
+        if info.dtype == "bfloat16" and keras_layout.is_in_vars(key):
             # Keras 3 knows it only as a string of variable length. We read the seal's instead.
             dataset.attrs["dtype"] = info.dtype
         elif opaque:

@@ -15,15 +15,15 @@ from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from tensorkeep.errors import StorageError
 from tensorkeep.formats.checksums import crc32c
-from tensorkeep.formats.handles import InputFile, failure
 from tensorkeep.formats.native.arrays import ZSTD_LEVEL, ZarrArray
 from tensorkeep.formats.storage import Storage
-from tensorkeep.formats.stores import os_error, reason, tensorstore_for
+from tensorkeep.formats.storage.local_files import InputFile, failure
+from tensorkeep.formats.storage.tensorstore import os_error, reason, tensorstore_for
 from tensorkeep.lazy import np
 from tensorkeep.regions import Shape
 
 if TYPE_CHECKING:
-    from tensorkeep.formats.remote.storage import RemoteStorage
+    from tensorkeep.formats.storage.remote import RemoteStorage
 
 _TRAILER_BYTES = 4
 #: A zstd block of 4 bytes gives at most 128 KiB.

@@ -61,14 +61,14 @@ class Packed(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Piece:
+class NativePiece:
     """A region of a tensor stored as an array of its own."""
 
     array: str
     region: Region
 
 
-Location = Packed | tuple[Piece, ...]
+Location = Packed | tuple[NativePiece, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -256,14 +256,16 @@ def _packed(entry: Any, info: TensorInfo, packs: Mapping[str, int]) -> Packed:
     return tuple.__new__(Packed, entry)
 
 
-def _pieces(entries: Any, info: TensorInfo, stored: Mapping[str, StoredArray]) -> tuple[Piece, ...]:
+def _pieces(
+    entries: Any, info: TensorInfo, stored: Mapping[str, StoredArray]
+) -> tuple[NativePiece, ...]:
     pieces = []
     for entry in entries:
         array = stored[entry["array"]].array
         region = Region(_numbers(entry["start"]), array.shape)
         _require(array.dtype == arrays.zarr_dtype(info.dtype), "a piece has another dtype")
         _require(region.fits(info.shape), "a piece lies outside its tensor")
-        pieces.append(Piece(array.name, region))
+        pieces.append(NativePiece(array.name, region))
     regions = [piece.region for piece in pieces]
     tiled = not find_overlap(regions) and covers(regions, Region.whole(info.shape))
     _require(tiled, "a tensor's pieces do not make up its shape")

@@ -8,19 +8,21 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 
+from tensorkeep import regions
+from tensorkeep.allocation import new_array
 from tensorkeep.dtypes import Array, byte_view, numpy_dtype
 from tensorkeep.errors import CorruptCheckpointError
 from tensorkeep.executor import Executor, Task
+from tensorkeep.formats import packing
 from tensorkeep.formats.checksums import crc32c
-from tensorkeep.formats.native import folders, manifest, packing
+from tensorkeep.formats.native import folders, manifest
 from tensorkeep.formats.native.arrays import METADATA_FILE, ZarrArray
 from tensorkeep.formats.native.chunks import BadChunkError, check_file_size, chunk_path, chunks_of
-from tensorkeep.formats.native.manifest import Packed, Piece
-from tensorkeep.formats.pages import new_array
+from tensorkeep.formats.native.manifest import NativePiece, Packed
 from tensorkeep.formats.reader import Reader, ReadItem, damage, describe_damage, filling, scatter
 from tensorkeep.formats.storage import Storage
 from tensorkeep.lazy import np
-from tensorkeep.regions import BLOCK_BYTES, Region, Shape, is_prefix
+from tensorkeep.regions import Region, Shape, is_prefix
 
 _MAX_METADATA_BYTES = 64 << 20
 _CROWD = 200
@@ -56,7 +58,7 @@ class NativeReader(Reader):
         return location.nbytes if isinstance(location, Packed) else super().nbytes(key)
 
     def check_size(self, key: str, region: Region) -> None:
-        if self.nbytes(key) <= 8 * BLOCK_BYTES:
+        if self.nbytes(key) <= 8 * regions.BLOCK_BYTES:
             return
         location = self._manifest.locations[key]
         if isinstance(location, Packed):
@@ -70,11 +72,11 @@ class NativeReader(Reader):
         with self._blaming(array, cell, [key]):
             check_file_size(array, self._storage.size(chunk_path(self._folder, array, cell)))
 
-    def _whole(self, name: str) -> Piece:
-        return Piece(name, Region.whole(self._array(name).shape))
+    def _whole(self, name: str) -> NativePiece:
+        return NativePiece(name, Region.whole(self._array(name).shape))
 
     def _chunks(
-        self, pieces: Iterable[Piece], within: Region | None
+        self, pieces: Iterable[NativePiece], within: Region | None
     ) -> Iterator[tuple[ZarrArray, Shape, Region]]:
         """Give the array, the cell and the tensor's region for each chunk that meets `within`."""
         for piece in pieces:

@@ -19,15 +19,16 @@ from typing import Any
 from tensorkeep.dtypes import ITEM_SIZES, stored_bytes
 from tensorkeep.errors import CheckpointError, CheckpointWarning, InvalidArgumentError
 from tensorkeep.executor import batches
+from tensorkeep.formats import packing
 from tensorkeep.formats.checksums import crc32c
 from tensorkeep.formats.index import Index
-from tensorkeep.formats.native import arrays, folders, manifest, packing
+from tensorkeep.formats.multiwriter import CoordinatorWriter, RankWriter, WritePlan
+from tensorkeep.formats.native import arrays, folders, manifest
 from tensorkeep.formats.native.arrays import ZarrArray
 from tensorkeep.formats.native.chunks import chunk_path, chunks_of
-from tensorkeep.formats.native.manifest import Location, Manifest, Packed, Piece, StoredArray
+from tensorkeep.formats.native.manifest import Location, Manifest, NativePiece, Packed, StoredArray
 from tensorkeep.formats.native.ties import Ties
 from tensorkeep.formats.reader import damage
-from tensorkeep.formats.shares import Share, SharedWriter, ShareWriter
 from tensorkeep.formats.storage import Storage
 from tensorkeep.formats.writer import Block, WriteOptions, Writer, already_exists
 from tensorkeep.regions import Region, Shape, slab_shape
@@ -47,7 +48,7 @@ def check(storage: Storage, path: str, options: WriteOptions) -> None:
     folders.check_target(storage, path, overwrite=options.overwrite)
 
 
-class _DataWriter(Writer):
+class _NativeDataWriter(Writer):
     """Fills a data folder with arrays."""
 
     def _begin(self, storage: Storage, name: str, first: int = 0) -> None:
@@ -98,7 +99,7 @@ class _DataWriter(Writer):
             array = self._add_array(name, arrays.zarr_dtype(info.dtype), region.shape, key)
             for chunk in region.slabs(info.itemsize):
                 self._chunks[number, chunk] = array, array.zarr.cell(chunk, region)
-            pieces.append(Piece(name, region))
+            pieces.append(NativePiece(name, region))
         self._locations[key] = tuple(pieces)
 
     def _add_array(self, name: str, dtype: str, shape: Shape, key: str | None) -> _GrowingArray:
@@ -178,8 +179,10 @@ class _DataWriter(Writer):
         return stored, [path for array in self._arrays.values() for path in array.paths]
 
 
-class _ShareWriter(ShareWriter, _DataWriter):
-    def __init__(self, name: str, first: int, storage: Storage, path: str, share: Share) -> None:
+class _NativeRankWriter(RankWriter, _NativeDataWriter):
+    def __init__(
+        self, name: str, first: int, storage: Storage, path: str, share: WritePlan
+    ) -> None:
         super().__init__(storage, path, share, folders.manifest_path(os.path.join(path, name)))
         self._begin(storage, name, first)
 
@@ -192,7 +195,7 @@ class _ShareWriter(ShareWriter, _DataWriter):
         self.receipt = stored, self._locations
 
 
-class NativeWriter(SharedWriter, _DataWriter):
+class NativeWriter(CoordinatorWriter, _NativeDataWriter):
     def __init__(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> None:
         check(storage, path, options)
         super().__init__(path, index, options)
@@ -219,8 +222,8 @@ class NativeWriter(SharedWriter, _DataWriter):
             "strings, and tensors of over 32 axes, are stored whole. Put its parts in one process"
         )
 
-    def _opener(self, number: int) -> Callable[[Storage, str, Share], ShareWriter]:
-        return partial(_ShareWriter, self._name, 2 * len(self._numbers) * number)
+    def _opener(self, number: int) -> Callable[[Storage, str, WritePlan], RankWriter]:
+        return partial(_NativeRankWriter, self._name, 2 * len(self._numbers) * number)
 
     def _take(self, receipts: Sequence[Any]) -> None:
         self._locations = {}

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from tensorkeep.formats.files import FileFormat
 from tensorkeep.formats.index import Index
 from tensorkeep.formats.reader import Reader
-from tensorkeep.formats.sources import PinnedFile
+from tensorkeep.formats.singlefile.format import FileFormat
+from tensorkeep.formats.singlefile.sources import PinnedFile
 from tensorkeep.formats.storage import Storage
 from tensorkeep.formats.writer import WriteOptions, Writer
 

@@ -13,9 +13,9 @@ from tensorkeep.formats.pytorch.allowed import Allowed
 from tensorkeep.formats.pytorch.arrays import ARRAY
 from tensorkeep.formats.pytorch.pickles import DICT, MALFORMED, Budget, Pickles, Record
 from tensorkeep.formats.pytorch.trees import Tree
-from tensorkeep.formats.sources import PinnedFile, blaming
-from tensorkeep.formats.spans import Span
-from tensorkeep.formats.zips import Member
+from tensorkeep.formats.singlefile.sources import PinnedFile, blaming
+from tensorkeep.formats.singlefile.spans import Span
+from tensorkeep.formats.singlefile.zips import Member
 from tensorkeep.tensors import TensorInfo
 from tensorkeep.tree import flat_dict
 

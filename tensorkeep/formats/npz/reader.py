@@ -18,13 +18,15 @@ import numpy as np
 from tensorkeep import dtypes
 from tensorkeep.errors import UnsupportedFormatError
 from tensorkeep.executor import Task
-from tensorkeep.formats import limits, seal
-from tensorkeep.formats.index import Index, Origin
+from tensorkeep.formats import limits
+from tensorkeep.formats.index import Index
 from tensorkeep.formats.npz.objects import with_pickled
 from tensorkeep.formats.reader import Reader, ReadItem, damage, scatter
-from tensorkeep.formats.sources import PinnedFile, blaming
-from tensorkeep.formats.spans import Span, SpanReader, c_strides
-from tensorkeep.formats.zips import Archive, Member
+from tensorkeep.formats.singlefile import seal
+from tensorkeep.formats.singlefile.sources import PinnedFile, blaming
+from tensorkeep.formats.singlefile.spans import Span, SpanReader, c_strides
+from tensorkeep.formats.singlefile.zips import Archive, Member
+from tensorkeep.origin import Origin
 from tensorkeep.regions import Region
 from tensorkeep.tensors import TensorInfo
 from tensorkeep.text import bullets
@@ -81,7 +83,7 @@ class _Array:
             raise damage(self.member.path, problem)
 
 
-class _Reader(SpanReader):
+class _NpzReader(SpanReader):
     flat = True
 
     def __init__(
@@ -162,7 +164,7 @@ def open_file(file: PinnedFile) -> Reader:
     if objects:
         members = {key: (array.member, array.offset) for key, array in objects.items()}
         index, spans, notices = with_pickled(file, index, members)
-    reader = _Reader(file.path, index, arrays, spans)
+    reader = _NpzReader(file.path, index, arrays, spans)
     reader.flat, reader.notices = not objects, [*archive.notices(seal_bytes), *notices]
     return reader if sealed is None else seal.SealedReader(reader, sealed, sealed.index)
 

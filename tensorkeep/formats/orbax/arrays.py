@@ -22,7 +22,7 @@ from tensorkeep.errors import CheckpointWarning, UnsupportedFormatError
 from tensorkeep.formats.limits import MAX_HEADER_BYTES, can_expand, check_limit, check_unstored
 from tensorkeep.formats.orbax.stores import Files
 from tensorkeep.formats.reader import damage
-from tensorkeep.formats.stores import reason, tensorstore_for
+from tensorkeep.formats.storage.tensorstore import reason, tensorstore_for
 from tensorkeep.regions import Region, slab_shape
 from tensorkeep.tensors import TensorInfo
 
@@ -55,7 +55,7 @@ class Absent:
         check_unstored(path, self._chunks, self._bytes, stored_bytes)
 
 
-class StoredArray:
+class OrbaxArray:
     def __init__(
         self, store: Files, name: str, context: Any, absent: Absent, *, every_chunk: bool
     ) -> None:

@@ -15,21 +15,22 @@ from typing import Any
 
 import numpy as np
 
-from tensorkeep import dtypes
+from tensorkeep import dtypes, regions
 from tensorkeep.dtypes import Array
 from tensorkeep.errors import CheckpointError, InvalidArgumentError, UnsupportedFormatError
 from tensorkeep.executor import Task
-from tensorkeep.formats.index import Index, Origin
+from tensorkeep.formats.index import Index
 from tensorkeep.formats.limits import MAX_TENSORS, check_limit
 from tensorkeep.formats.orbax import locate, structure
-from tensorkeep.formats.orbax.arrays import Absent, StoredArray, new_context
+from tensorkeep.formats.orbax.arrays import Absent, OrbaxArray, new_context
 from tensorkeep.formats.orbax.stores import Database, Files, read_small
-from tensorkeep.formats.orbax.structure import Stored
+from tensorkeep.formats.orbax.structure import StoredLeaf
 from tensorkeep.formats.parts import stream_parts
 from tensorkeep.formats.reader import Reader, ReadItem, damage, filling, scatter
-from tensorkeep.formats.sources import PinnedFile, blaming
+from tensorkeep.formats.singlefile.sources import PinnedFile, blaming
 from tensorkeep.formats.storage import Storage
-from tensorkeep.regions import BLOCK_BYTES, Region
+from tensorkeep.origin import Origin
+from tensorkeep.regions import Region
 from tensorkeep.tensors import TensorInfo
 from tensorkeep.text import quoted
 from tensorkeep.tree import flatten, flatten_values
@@ -99,13 +100,13 @@ class _Folder:
         with _parsing(file.path):
             return json.loads(read_small(file))
 
-    def value(self, leaf: Stored, key: str) -> object:
+    def value(self, leaf: StoredLeaf, key: str) -> object:
         """Return a leaf's text or number, or the array that is still to be read."""
         with blaming(key):
             if leaf.kind == "string":
                 return self._string(leaf.name)
             every_chunk = bool(self.fields.get("store_array_data_equal_to_fill_value"))
-            array = StoredArray(
+            array = OrbaxArray(
                 self._store, leaf.name, self._context, self._absent, every_chunk=every_chunk
             )
             if leaf.kind == "array":
@@ -131,7 +132,7 @@ class OrbaxReader(Reader):
     def __init__(self, format: str, storage: Storage, path: str) -> None:
         folder = _Folder(storage, path)
         self._pinned = folder.file
-        self._arrays: dict[str, StoredArray] = {}
+        self._arrays: dict[str, OrbaxArray] = {}
         tree = self._with_values(folder, folder.tree, ())
         try:
             skeleton, leaves = flatten(tree, where=path)
@@ -166,16 +167,16 @@ class OrbaxReader(Reader):
             ]
 
     def _with_values(self, folder: _Folder, node: Any, steps: tuple[str, ...]) -> Any:
-        """Replace each `Stored` by its value or, for an array, by one that only marks its place."""
+        """Replace each leaf by its value or, for an array, by one that only marks its place."""
         if type(node) is dict:
             return {k: self._with_values(folder, x, (*steps, str(k))) for k, x in node.items()}
         if type(node) in (list, tuple):
             items = (self._with_values(folder, x, (*steps, str(i))) for i, x in enumerate(node))
             return type(node)(items)
-        if not isinstance(node, Stored):
+        if not isinstance(node, StoredLeaf):
             return node
         value = folder.value(node, key := "/".join(steps))
-        if not isinstance(value, StoredArray):
+        if not isinstance(value, OrbaxArray):
             return value
         self._arrays[key] = value
         return np.empty(0)
@@ -185,7 +186,7 @@ class OrbaxReader(Reader):
 
     def held_bytes(self, key: str) -> int:
         nbytes = self._arrays[key].band_bytes if key in self._arrays else 0
-        return nbytes if nbytes > BLOCK_BYTES else 0
+        return nbytes if nbytes > regions.BLOCK_BYTES else 0
 
     def check_size(self, key: str, region: Region) -> None:
         if key in self._arrays:

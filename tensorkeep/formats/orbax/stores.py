@@ -19,9 +19,9 @@ from tensorkeep.errors import UnsupportedFormatError
 from tensorkeep.formats.limits import MAX_HEADER_BYTES, MAX_TENSORS, check_limit
 from tensorkeep.formats.orbax.locate import MANIFEST_FILE
 from tensorkeep.formats.reader import damage
-from tensorkeep.formats.sources import PinnedFile
+from tensorkeep.formats.singlefile.sources import PinnedFile
 from tensorkeep.formats.storage import Storage
-from tensorkeep.formats.stores import reason, tensorstore_for
+from tensorkeep.formats.storage.tensorstore import reason, tensorstore_for
 
 #: Each chunk has a key.
 _MAX_KEYS = 10 * MAX_TENSORS
@@ -79,7 +79,7 @@ class Files:
 
 
 @dataclass(frozen=True, slots=True)
-class _Span:
+class _FileRange:
     path: str
     offset: int
     size: int
@@ -89,7 +89,7 @@ class Database(Files):
     def __init__(self, storage: Storage, folder: str) -> None:
         super().__init__(storage, folder)
         self._files: dict[str, PinnedFile] = {}
-        self._values: dict[str, bytes | _Span] = {}
+        self._values: dict[str, bytes | _FileRange] = {}
         self._spec = storage.kvstore(folder)
         manifest = self._file(os.path.join(folder, MANIFEST_FILE))
         versions = self._parse(manifest.path, MANIFEST_FILE, read_small(manifest)).get("versions")
@@ -102,11 +102,12 @@ class Database(Files):
         if versions and (root := versions[-1]["root"].get("location")):
             self._walk(root)
         self.total_bytes = sum(
-            each.size if isinstance(each, _Span) else len(each) for each in self._values.values()
+            each.size if isinstance(each, _FileRange) else len(each)
+            for each in self._values.values()
         )
 
     def _walk(self, root: str) -> None:
-        pending, seen = [(b"", root)], set[_Span]()
+        pending, seen = [(b"", root)], set[_FileRange]()
         for prefix, location in pending:
             span = self._span(location)
             if span in seen:
@@ -141,26 +142,30 @@ class Database(Files):
         except ValueError as error:
             raise damage(path, f"the database is damaged ({reason(error)})") from error
 
-    def _span(self, location: str) -> _Span:
+    def _span(self, location: str) -> _FileRange:
         """Parse "kind:base:name:offset:size"."""
         _, base, name, offset, size = location.split(":")
-        return _Span(inside(self.folder, unquote(base + name)), int(offset), int(size))
+        return _FileRange(inside(self.folder, unquote(base + name)), int(offset), int(size))
 
     def _file(self, path: str) -> PinnedFile:
         if path not in self._files:
             self._files[path] = PinnedFile(self.storage, path)
         return self._files[path]
 
-    def _read(self, span: _Span) -> bytes:
+    def _read(self, span: _FileRange) -> bytes:
         return self._file(span.path).read(span.offset, span.size)
 
     def path(self, key: str) -> str:
         value = self._values.get(key)
-        return value.path if isinstance(value, _Span) else os.path.join(self.folder, MANIFEST_FILE)
+        return (
+            value.path
+            if isinstance(value, _FileRange)
+            else os.path.join(self.folder, MANIFEST_FILE)
+        )
 
     def size(self, key: str) -> int | None:
         value = self._values.get(key)
-        if not isinstance(value, _Span):
+        if not isinstance(value, _FileRange):
             return None if value is None else len(value)
         if (size := self._file(value.path).size) < value.offset + value.size:
             raise damage(value.path, f"it has {size:,} bytes, so it is cut short")
@@ -168,7 +173,7 @@ class Database(Files):
 
     def read(self, key: str) -> bytes:
         value = self._values[key]
-        return self._read(value) if isinstance(value, _Span) else value
+        return self._read(value) if isinstance(value, _FileRange) else value
 
     def spec(self, name: str) -> dict[str, Any] | None:
         if self._spec is None:

@@ -1,4 +1,4 @@
-"""The tree of a checkpoint, with a `Stored` for each leaf whose value lies elsewhere.
+"""The tree of a checkpoint, with a `StoredLeaf` for each leaf whose value lies elsewhere.
 
 _METADATA lists each leaf's path and type. It tells sequences from mappings and no more, so, as in
 Orbax, tuples come back as lists, and named tuples and dataclasses as dicts with text for keys.
@@ -42,21 +42,21 @@ _PIECES = "__msgpack_chunked_array__"
 
 
 @dataclass(frozen=True, slots=True)
-class Stored:
+class StoredLeaf:
     """A leaf that is kept under `name`: an "array", a "scalar" or a "string"."""
 
     name: str
     kind: str
 
 
-class _Branch(dict[Any, Any]):
+class _Container(dict[Any, Any]):
     """A container being built. Its keys are integers if it is a sequence."""
 
 
 def from_metadata(entries: Any, aggregate: Callable[[], Any], path: str) -> Any:
     """Build the tree from `tree_metadata`. `aggregate` gives the tree of the msgpack file."""
     check_limit(path, "leaves", len(entries), MAX_TENSORS)
-    root, names = _Branch(), set[str]()
+    root, names = _Container(), set[str]()
     for label, entry in entries.items():
         texts = [part["key"] for part in entry["key_metadata"]]
         steps = [
@@ -79,11 +79,11 @@ def from_metadata(entries: Any, aggregate: Callable[[], Any], path: str) -> Any:
             raise _refusal(path, f"two leaves were both stored as {name!r}, so one is lost")
         else:
             names.add(name)
-            leaf = Stored(name, _KINDS[kind])
+            leaf = StoredLeaf(name, _KINDS[kind])
         branch = root
         for step in steps[:-1]:
-            branch = branch.setdefault(step, _Branch())
-            if not isinstance(branch, _Branch):
+            branch = branch.setdefault(step, _Container())
+            if not isinstance(branch, _Container):
                 raise ValueError(f"{name!r} lies under a leaf")
         if steps[-1] in branch:
             raise ValueError(f"{name!r} is listed twice")
@@ -96,13 +96,13 @@ def _aggregated(node: Any, steps: list[Any]) -> list[Any]:
     try:
         for step in steps:
             node = node[step if isinstance(node, list | tuple) else str(step)]
-        return [] if isinstance(node, Stored) else [node]
+        return [] if isinstance(node, StoredLeaf) else [node]
     except (LookupError, TypeError):
         return []
 
 
 def _finished(node: Any, gaps_left: list[int]) -> Any:
-    if not isinstance(node, _Branch):
+    if not isinstance(node, _Container):
         return node
     children = {step: _finished(child, gaps_left) for step, child in node.items()}
     if not any(isinstance(step, int) for step in children):
@@ -150,7 +150,7 @@ def from_aggregate(data: bytes, path: str) -> Any:
 def _resolved(node: Any, path: str, steps: tuple[str, ...]) -> Any:
     check_limit(path, "levels of nesting", len(steps), MAX_DEPTH - 1)
     if isinstance(node, str) and node.startswith(_PLACEHOLDERS):
-        return Stored(".".join(steps), "array")
+        return StoredLeaf(".".join(steps), "array")
     if (isinstance(node, str) and node.startswith("//GDAPlaceholder:")) or (
         isinstance(node, dict) and "driver" in node and "kvstore" in node
     ):

@@ -10,9 +10,9 @@ import re
 from contextlib import suppress
 
 from tensorkeep.errors import CorruptCheckpointError, UnsupportedFormatError
-from tensorkeep.formats.files import HEAD_BYTES, FileFormat
 from tensorkeep.formats.reader import Reader, damage
-from tensorkeep.formats.sources import PinnedFile
+from tensorkeep.formats.singlefile.format import HEAD_BYTES, FileFormat
+from tensorkeep.formats.singlefile.sources import PinnedFile
 from tensorkeep.formats.storage import Storage
 
 __all__: list[str] = []
@@ -47,7 +47,7 @@ class TorchFormat(FileFormat):
         if b"/" not in first or first.endswith(b".npy"):
             return False
         if first.partition(b"/")[2] != b"data.pkl":  # An early writer's order, or zipped again.
-            from tensorkeep.formats.zips import member_names
+            from tensorkeep.formats.singlefile.zips import member_names
 
             with suppress(CorruptCheckpointError, UnsupportedFormatError):
                 names = member_names(PinnedFile(storage, path))

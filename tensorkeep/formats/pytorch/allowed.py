@@ -20,7 +20,7 @@ from tensorkeep.formats.pytorch.pickles import (
     is_dict,
     resolved,
 )
-from tensorkeep.formats.pytorch.views import BITS, Block, View, itemsize, size
+from tensorkeep.formats.pytorch.views import BITS, StorageBlock, StorageView, itemsize, size
 
 META = "meta tensor"
 
@@ -70,17 +70,17 @@ def storage_dtype(kind: Any) -> str:
     return dtype
 
 
-def whole(block: Block, dtype: str) -> View:
-    return View(block, dtype, (block.nbytes // itemsize(dtype),), (1,))
+def whole(block: StorageBlock, dtype: str) -> StorageView:
+    return StorageView(block, dtype, (block.nbytes // itemsize(dtype),), (1,))
 
 
 def tensor(
     storage: Any, offset: Any, shape: Any, strides: Any, dtype: str | None = None, flags: Any = None
-) -> View:
-    if not isinstance(storage, View) or storage.strides != (1,):
+) -> StorageView:
+    if not isinstance(storage, StorageView) or storage.strides != (1,):
         raise ValueError("a tensor has no storage")
     dtype = dtype or storage.dtype
-    view = View(
+    view = StorageView(
         storage.block, dtype, shape, strides, storage.offset + size(offset) * itemsize(dtype)
     )
     if flags is not None:
@@ -103,7 +103,7 @@ class Allowed:
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
         #: Every tensor that was made.
-        self.tensors: list[View] = []
+        self.tensors: list[StorageView] = []
 
     def call(self, name: str, args: tuple[Any, ...]) -> Any:
         module, _, function = name.rpartition(".")
@@ -113,7 +113,7 @@ class Allowed:
             found = self._numpy(function, args)
         else:
             found = self._plain(name, args)
-        if isinstance(found, View):
+        if isinstance(found, StorageView):
             self.tensors.append(found)
         return Record(name, args) if found is None else found
 
@@ -125,9 +125,9 @@ class Allowed:
             record.value = arrays.from_state(self._budget, state)
         elif _OLD_TENSOR.fullmatch(record.name) and len(state) == 4:
             record.value = tensor(*state)
-        elif record.name in _PARAMETERS and isinstance(data := resolved(state[0]), View):
+        elif record.name in _PARAMETERS and isinstance(data := resolved(state[0]), StorageView):
             record.value = data  # Otherwise the state is flags, and the call had the data.
-        if isinstance(record.value, View):
+        if isinstance(record.value, StorageView):
             self.tensors.append(record.value)
 
     def _torch(self, function: str, args: tuple[Any, ...]) -> Any:
@@ -150,20 +150,31 @@ class Allowed:
                 ("_rebuild_device_tensor_from_cpu_tensor" | "_rebuild_device_tensor_from_numpy"),
                 (data, kind, _, _),
             ):
-                if isinstance(data := resolved(data), View) and data.dtype == _dtype(kind):
+                if isinstance(data := resolved(data), StorageView) and data.dtype == _dtype(kind):
                     return data
                 return parts("tensor of another dtype", data=data, dtype=kind)
             case "_rebuild_wrapper_subclass", (Name(subclass), _, _, _, _, _, _, _):
                 return Record(subclass)
             case "_rebuild_meta_tensor_no_storage", _:
                 return Record(META)
-            case "_rebuild_qtensor", (View() as storage, offset, shape, strides, quantizer, _, _):
+            case "_rebuild_qtensor", (
+                StorageView() as storage,
+                offset,
+                shape,
+                strides,
+                quantizer,
+                _,
+                _,
+            ):
                 if storage.dtype in BITS:  # Several numbers to a byte.
                     layout = {"offset": offset, "size": shape, "stride": strides}
                     return parts("quantized tensor", packed=storage, **layout, quantizer=quantizer)
                 integers = tensor(storage, offset, shape, strides)
                 return parts("quantized tensor", int_repr=integers, quantizer=quantizer)
-            case "_rebuild_sparse_tensor", (layout, (indices, View() as values, tuple(shape), *_)):
+            case "_rebuild_sparse_tensor", (
+                layout,
+                (indices, StorageView() as values, tuple(shape), *_),
+            ):
                 return parts(
                     "sparse tensor", layout=layout, indices=indices, values=values, size=shape
                 )
@@ -214,7 +225,7 @@ class Allowed:
             case (("copyreg._reconstructor" | "copyreg.__newobj__"), (Name(kind), *rest)):
                 self._budget.spend(len(rest))
                 return Record(kind, tuple(rest))
-            case _, (data, *_) if name in _PARAMETERS and isinstance(resolved(data), View):
+            case _, (data, *_) if name in _PARAMETERS and isinstance(resolved(data), StorageView):
                 return Record(name, value=resolved(data))
         return None
 
@@ -224,7 +235,7 @@ def _dtype(name: Any) -> str:
 
 
 def _with_state(node: Any, state: Any) -> Any:
-    if isinstance(node, View):
+    if isinstance(node, StorageView):
         return replace(node, state=state if node.state is None else (node.state, state))
     if isinstance(node, Record) and node.state is None:
         node.state = state

@@ -11,8 +11,8 @@ import numpy as np
 
 from tensorkeep import dtypes
 from tensorkeep.formats.pytorch.pickles import NONE, STEP_BYTES, Budget, Name, Record, resolved
-from tensorkeep.formats.pytorch.views import Block, View, sizes
-from tensorkeep.formats.spans import c_strides
+from tensorkeep.formats.pytorch.views import StorageBlock, StorageView, sizes
+from tensorkeep.formats.singlefile.spans import c_strides
 
 DTYPE = "numpy.dtype"
 ARRAY = "numpy.ndarray"
@@ -75,8 +75,8 @@ def array(budget: Budget, data: Any, dtype: Any, shape: Any, axes: Any) -> Any:
         encoding = "utf-32-be" if big_endian else "utf-32-le"
         return [item.decode(encoding, "surrogatepass").rstrip("\0") for item in items]
     strides = c_strides(shape)
-    block = Block(len(data), _Bytes(budget.path, data), big_endian=big_endian)
-    return View(block, name, tuple(shape[a] for a in axes), tuple(strides[a] for a in axes))
+    block = StorageBlock(len(data), _Bytes(budget.path, data), big_endian=big_endian)
+    return StorageView(block, name, tuple(shape[a] for a in axes), tuple(strides[a] for a in axes))
 
 
 def _nested(budget: Budget, items: Any, shape: tuple[int, ...]) -> Any:
@@ -112,7 +112,7 @@ def scalar(budget: Budget, dtype: Any, data: Any = b"") -> Any:
     if element_type(dtype)[0] == "U0":
         return ""
     found = array(budget, data, dtype, (1,), (0,))
-    if not isinstance(found, View):
+    if not isinstance(found, StorageView):
         return found[0] if found else None
     values = np.empty(1, dtypes.numpy_dtype(found.dtype))
     found.span().source.read_into(0, dtypes.byte_view(values))

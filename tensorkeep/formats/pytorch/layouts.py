@@ -20,10 +20,10 @@ from typing import Any
 from tensorkeep.errors import UnsupportedFormatError
 from tensorkeep.formats.pytorch.allowed import Allowed, storage_dtype, tensor, whole
 from tensorkeep.formats.pytorch.pickles import Budget, Pickles, is_dict
-from tensorkeep.formats.pytorch.views import Block, View, itemsize, size
+from tensorkeep.formats.pytorch.views import StorageBlock, StorageView, itemsize, size
 from tensorkeep.formats.reader import damage, unread_bytes
-from tensorkeep.formats.sources import PinnedFile, as_file
-from tensorkeep.formats.zips import Archive, Member
+from tensorkeep.formats.singlefile.sources import PinnedFile, as_file
+from tensorkeep.formats.singlefile.zips import Archive, Member
 from tensorkeep.text import quoted
 
 _LEGACY_VERSION = 1001
@@ -35,8 +35,8 @@ _RECORDS = re.compile(r"\A__MACOSX/|\A[^/]*/(data\.pkl|version|byteorder|\..*)\Z
 class Contents:
     root: Any
     #: Every tensor that the pickle made, and every storage, so that none can go unreported.
-    tensors: Sequence[View]
-    storages: Sequence[View]
+    tensors: Sequence[StorageView]
+    storages: Sequence[StorageView]
     notices: Sequence[str]
     checksummed: bool = False
     members: Sequence[Member] = ()
@@ -46,7 +46,7 @@ class _Storages:
     """Gives the storage, or in a legacy file the class, that a persistent id stands for."""
 
     def __init__(self) -> None:
-        self.found: dict[str, View] = {}
+        self.found: dict[str, StorageView] = {}
 
     def __call__(self, identity: Any) -> Any:
         match identity:
@@ -56,7 +56,7 @@ class _Storages:
                 dtype = storage_dtype(kind)
                 nbytes = size(count) * itemsize(dtype)
                 if key not in self.found:
-                    self.found[key] = whole(Block(nbytes), dtype)
+                    self.found[key] = whole(StorageBlock(nbytes), dtype)
                 if self.found[key].block.nbytes != nbytes:
                     raise ValueError("one storage is given two sizes")
                 storage = whole(self.found[key].block, dtype)
@@ -114,7 +114,7 @@ class _CountedStorage:
 
     in_one_pass = False
 
-    def __init__(self, file: PinnedFile, start: int, storage: View) -> None:
+    def __init__(self, file: PinnedFile, start: int, storage: StorageView) -> None:
         self.path = file.path
         self.size = storage.block.nbytes
         self._file = file
@@ -161,13 +161,13 @@ def read_tar(file: PinnedFile, budget: Budget) -> Contents:
     def opened(name: str) -> Pickles:
         return Pickles(as_file(file, *members[name]), members[name][1], budget)
 
-    found: dict[int, View] = {}
+    found: dict[int, StorageView] = {}
     stream = opened("storages")
     for _ in range(size(stream.load())):
         key, _, kind = stream.load()
         dtype = storage_dtype(kind)
         nbytes = int.from_bytes(stream.read(8), "little") * itemsize(dtype)
-        block = Block(nbytes, file, members["storages"][0] + stream.position)
+        block = StorageBlock(nbytes, file, members["storages"][0] + stream.position)
         stream.skip(nbytes)
         found[size(key)] = whole(block, dtype)
     for key, parent, offset, length in stream.load():

@@ -11,14 +11,15 @@ import numpy as np
 from tensorkeep.errors import CheckpointError, UnsupportedFormatError
 from tensorkeep.executor import INLINE, Task
 from tensorkeep.formats import limits
-from tensorkeep.formats.index import Index, Origin
+from tensorkeep.formats.index import Index
 from tensorkeep.formats.pytorch import layouts
 from tensorkeep.formats.pytorch.pickles import MALFORMED, Budget
 from tensorkeep.formats.pytorch.trees import Tree
-from tensorkeep.formats.pytorch.views import View
+from tensorkeep.formats.pytorch.views import StorageView
 from tensorkeep.formats.reader import ReadItem, damage
-from tensorkeep.formats.sources import PinnedFile
-from tensorkeep.formats.spans import SpanReader
+from tensorkeep.formats.singlefile.sources import PinnedFile
+from tensorkeep.formats.singlefile.spans import SpanReader
+from tensorkeep.origin import Origin
 from tensorkeep.tensors import TensorInfo
 
 _LAYOUTS = {"zip": layouts.read_zip, "legacy": layouts.read_legacy, "tar": layouts.read_tar}
@@ -67,7 +68,7 @@ class TorchReader(SpanReader):
                 plain.append(item)
         yield from super().read_tasks(plain)
 
-    def _fill_flagged(self, item: ReadItem, view: View) -> None:
+    def _fill_flagged(self, item: ReadItem, view: StorageView) -> None:
         INLINE.run(super().read_tasks([item]))
         if view.conjugated and item.out.dtype.kind == "c":
             np.conjugate(item.out, out=item.out)
@@ -75,7 +76,7 @@ class TorchReader(SpanReader):
             np.negative(item.out, out=item.out)
 
 
-def _ties(views: Mapping[str, View]) -> tuple[tuple[str, ...], ...]:
+def _ties(views: Mapping[str, StorageView]) -> tuple[tuple[str, ...], ...]:
     groups = defaultdict(list)
     for key, view in views.items():
         if view.stored_bytes:

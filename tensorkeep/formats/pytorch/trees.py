@@ -16,7 +16,7 @@ from tensorkeep.formats import limits
 from tensorkeep.formats.pytorch import arrays
 from tensorkeep.formats.pytorch.allowed import META, is_constant
 from tensorkeep.formats.pytorch.pickles import STEP_BYTES, Budget, Name, Record, is_dict, resolved
-from tensorkeep.formats.pytorch.views import BITS, View
+from tensorkeep.formats.pytorch.views import BITS, StorageView
 from tensorkeep.text import quoted
 from tensorkeep.tree import MAX_DEPTH, Skeleton, flatten_values
 
@@ -33,7 +33,7 @@ class Tree:
 
     def __init__(self, root: Any, budget: Budget, taken: Iterable[str] = ()) -> None:
         self._budget = budget
-        self._leaves: list[tuple[str, View, Skeleton]] = []
+        self._leaves: list[tuple[str, StorageView, Skeleton]] = []
         self._other_keys = set(taken)
         #: The tensors of a module that its state_dict would leave out.
         self.transient: list[str] = []
@@ -42,7 +42,7 @@ class Tree:
         self._local_shards: list[str] = []
         self._ancestors: set[int] = set()
         #: The tensors that have a key, and the objects that were unfolded, which happens once.
-        self._placed: set[View | Record] = set()
+        self._placed: set[StorageView | Record] = set()
         self._without_tensors: set[int] = set()
         self._without_new_tensors: set[int] = set()
         self._renamed: list[str] = []
@@ -50,7 +50,9 @@ class Tree:
         self.skeleton = self._visit(root, None)
         self.views = self._assign_keys()
 
-    def notices(self, tensors: Iterable[View], storages: Iterable[View] = ()) -> list[str]:
+    def notices(
+        self, tensors: Iterable[StorageView], storages: Iterable[StorageView] = ()
+    ) -> list[str]:
         """Say which tensors were renamed or left out, of all those that the pickle made."""
         found = []
         if self._renamed:
@@ -64,7 +66,7 @@ class Tree:
             ]
         if self._local_shards:
             found += [f"these hold only one rank's shard of a tensor: {quoted(self._local_shards)}"]
-        placed = [each for each in self._placed if isinstance(each, View)]
+        placed = [each for each in self._placed if isinstance(each, StorageView)]
         known, blocks = {each.identity() for each in placed}, {each.block for each in placed}
         lost = {each.identity(): each for each in tensors if each.identity() not in known}
         blocks.update(each.block for each in lost.values())
@@ -76,9 +78,9 @@ class Tree:
             ]
         return [f"{self._budget.path!r}: {each}." for each in found]
 
-    def _assign_keys(self) -> dict[str, View]:
+    def _assign_keys(self) -> dict[str, StorageView]:
         taken = self._other_keys | {key for key, _, _ in self._leaves}
-        views: dict[str, View] = {}
+        views: dict[str, StorageView] = {}
         for position, (key, view, node) in enumerate(self._leaves):
             if key in views or key in self._other_keys:
                 key = _unused(key, position, taken)
@@ -90,7 +92,7 @@ class Tree:
         """`key` is None at the root, which differs from a child whose name is empty."""
         node = resolved(node)
         self._budget.spend(1 + len(key or "") // (4 * STEP_BYTES))
-        if isinstance(node, View):
+        if isinstance(node, StorageView):
             return self._tensor(node, key)
         if isinstance(node, Name):
             return self._value(node.text if is_constant(node) else _placeholder(node.text), key)
@@ -118,7 +120,7 @@ class Tree:
             self._budget.spend(length // STEP_BYTES)
         return _skeleton(value)
 
-    def _tensor(self, view: View, key: str | None) -> Skeleton:
+    def _tensor(self, view: StorageView, key: str | None) -> Skeleton:
         self._placed.add(view)
         if view.dtype in BITS:
             bits = self._tensor(replace(view, dtype=BITS[view.dtype]), _child(key, "bits"))
@@ -179,7 +181,7 @@ class Tree:
             taken.add(name)
             self._budget.spend(len(str(name)) // STEP_BYTES)
             children[name] = self._visit(value, _child(key, name))
-            if isinstance(view := resolved(value), View) and view.state is not None:
+            if isinstance(view := resolved(value), StorageView) and view.state is not None:
                 extras.extend(self._prefixed(f"{name}.", self._state_pairs(view.state)))
 
         for name, value in named:
@@ -264,7 +266,7 @@ class Tree:
         """Tell whether the tensors in `node` are being seen to elsewhere."""
         return id(node) in self._ancestors or (isinstance(node, Record) and node in self._placed)
 
-    def _is_new(self, view: View) -> bool:
+    def _is_new(self, view: StorageView) -> bool:
         return view not in self._placed
 
     def _search(
@@ -272,7 +274,7 @@ class Tree:
         start: Any,
         barren: set[int],
         skip: Callable[[Any], bool],
-        wanted: Callable[[View], bool],
+        wanted: Callable[[StorageView], bool],
     ) -> bool:
         """Tell whether a `wanted` tensor lies under `start`. `barren` remembers failed searches."""
         seen: set[int] = set()
@@ -283,7 +285,7 @@ class Tree:
                 continue
             if id(node) in seen or id(node) in barren or skip(node):
                 continue
-            if isinstance(node, View) and wanted(node):
+            if isinstance(node, StorageView) and wanted(node):
                 return True
             seen.add(id(node))
             before = len(pending)
@@ -294,7 +296,7 @@ class Tree:
 
 
 def _children(node: Any) -> Iterable[Any]:
-    if isinstance(node, View):
+    if isinstance(node, StorageView):
         return (node.state,)
     if isinstance(node, Record):
         return (*node.args, *node.items, *(x for pair in node.pairs for x in pair), node.state)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorkeep.dtypes import ITEM_SIZES
-from tensorkeep.formats.sources import Source
-from tensorkeep.formats.spans import Span, extent
+from tensorkeep.formats.singlefile.sources import ByteSource
+from tensorkeep.formats.singlefile.spans import Span, extent
 from tensorkeep.regions import Shape
 from tensorkeep.tensors import MAX_RANK
 
@@ -21,18 +21,18 @@ BITS = {
 
 
 @dataclass(eq=False, slots=True)
-class Block:
+class StorageBlock:
     """A storage. A legacy file tells where it lies only after the pickle, so `source` may wait."""
 
     nbytes: int
-    source: Source | None = None
+    source: ByteSource | None = None
     start: int = 0
     big_endian: bool = False
 
 
 @dataclass(eq=False, slots=True)
-class View:
-    block: Block
+class StorageView:
+    block: StorageBlock
     dtype: str
     shape: Shape
     strides: Shape

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import re
 
-from tensorkeep.formats.files import FileFormat
 from tensorkeep.formats.index import Index
 from tensorkeep.formats.reader import Reader
-from tensorkeep.formats.shards import INDEX_SUFFIX
-from tensorkeep.formats.sources import PinnedFile
+from tensorkeep.formats.singlefile.format import FileFormat
+from tensorkeep.formats.singlefile.shards import INDEX_SUFFIX
+from tensorkeep.formats.singlefile.sources import PinnedFile
 from tensorkeep.formats.storage import Storage
 from tensorkeep.formats.writer import WriteOptions, Writer
 

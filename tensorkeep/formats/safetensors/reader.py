@@ -10,11 +10,13 @@ from typing import Any
 
 from tensorkeep import tree
 from tensorkeep.errors import UnsupportedFormatError
-from tensorkeep.formats import limits, seal
-from tensorkeep.formats.index import Index, Origin
+from tensorkeep.formats import limits
+from tensorkeep.formats.index import Index
 from tensorkeep.formats.reader import Reader, damage
-from tensorkeep.formats.sources import PinnedFile
-from tensorkeep.formats.spans import Span, SpanReader
+from tensorkeep.formats.singlefile import seal
+from tensorkeep.formats.singlefile.sources import PinnedFile
+from tensorkeep.formats.singlefile.spans import Span, SpanReader
+from tensorkeep.origin import Origin
 from tensorkeep.tensors import TensorInfo, shared_info
 from tensorkeep.text import is_utf8, quoted
 
@@ -36,7 +38,7 @@ DTYPES = {
 _FRAMEWORKS = {"pt": "torch", "tf": "tensorflow", "flax": "jax", "mlx": "mlx"}
 
 
-class _Reader(SpanReader):
+class _SafetensorsReader(SpanReader):
     flat = True
     checksummed = False
 
@@ -64,7 +66,7 @@ def open_file(file: PinnedFile) -> Reader:
     origin = Origin(format="safetensors", framework=_FRAMEWORKS.get(metadata.get("format", "")))
     metadata = {k: v for k, v in metadata.items() if k not in (seal.TEXT, seal.CHECKSUM)}
     index = Index(tensors, (), _skeleton(metadata), origin)
-    reader = _Reader("safetensors", file.path, index, spans)
+    reader = _SafetensorsReader("safetensors", file.path, index, spans)
     if re.search(r'"saved_offsets": ?\[[0, ]*[1-9]', metadata.get("DCP_SHARDING_INFO", "")):
         reader.notices = [
             f"{file.path!r} holds one rank's slices of larger tensors. Consolidate the files of "

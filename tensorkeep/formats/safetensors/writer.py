@@ -18,15 +18,16 @@ from typing import Any
 
 from tensorkeep.errors import CheckpointError, CheckpointWarning
 from tensorkeep.executor import batches
-from tensorkeep.formats import shards, staging
-from tensorkeep.formats.file_writer import FileWriter, check_file
-from tensorkeep.formats.files import files_of
-from tensorkeep.formats.index import Index, Origin
+from tensorkeep.formats.index import Index
 from tensorkeep.formats.safetensors.reader import DTYPES, METADATA, plain_metadata
-from tensorkeep.formats.seal import Seal, Shard
-from tensorkeep.formats.shards import INDEX_SUFFIX
-from tensorkeep.formats.storage import Storage
+from tensorkeep.formats.singlefile import shards
+from tensorkeep.formats.singlefile.format import files_of
+from tensorkeep.formats.singlefile.seal import Seal, Shard
+from tensorkeep.formats.singlefile.shards import INDEX_SUFFIX
+from tensorkeep.formats.singlefile.writer import FileWriter, check_file
+from tensorkeep.formats.storage import Storage, staging
 from tensorkeep.formats.writer import WriteOptions, refuse_contents
+from tensorkeep.origin import Origin
 from tensorkeep.text import is_utf8
 
 _CODES = {name: code for code, name in DTYPES.items()}

@@ -18,14 +18,15 @@ from tensorkeep.dtypes import Array
 from tensorkeep.errors import CheckpointError, InvalidArgumentError, UnsupportedFormatError
 from tensorkeep.executor import Steps, Task
 from tensorkeep.formats.bundle import entries
-from tensorkeep.formats.bundle.table import MAX_SNAPPY_RATIO, Handle, list_blocks, read_block
-from tensorkeep.formats.index import Index, Origin
+from tensorkeep.formats.bundle.table import MAX_SNAPPY_RATIO, BlockHandle, list_blocks, read_block
+from tensorkeep.formats.index import Index
 from tensorkeep.formats.limits import MAX_HEADER_BYTES, MAX_TENSORS, check_limit
 from tensorkeep.formats.parts import stream_parts
 from tensorkeep.formats.reader import Reader, ReadItem, damage, scatter
-from tensorkeep.formats.sources import PinnedFile, blaming
+from tensorkeep.formats.singlefile.sources import PinnedFile, blaming
 from tensorkeep.formats.storage import Storage
 from tensorkeep.formats.v1 import values
+from tensorkeep.origin import Origin
 from tensorkeep.regions import Region, covers, find_overlap
 from tensorkeep.tensors import TensorInfo
 
@@ -35,7 +36,7 @@ class _Slice:
     key: str
     region: Region
     file: PinnedFile
-    block: Handle
+    block: BlockHandle
     record_key: bytes
 
 
@@ -63,7 +64,7 @@ def _listed(file: PinnedFile) -> Iterator[tuple[str, TensorInfo, list[_Slice]]]:
     entries.check_version(header.meta.version, "checkpoint", file.path)
     check_limit(file.path, "tensors", len(header.meta.tensors), MAX_TENSORS)
     last_keys = [key for key, _ in blocks]
-    elements = Counter[Handle]()
+    elements = Counter[BlockHandle]()
     for entry in header.meta.tensors:
         key = protos.to_text(entry.name)
         info, slices = entries.tensor_info(entry, key, file.path), []
@@ -125,7 +126,9 @@ class V1Reader(Reader):
             raise damage(self.path, problem, [key])
 
     def read_tasks(self, items: Sequence[ReadItem]) -> Iterable[Task]:
-        by_block: dict[tuple[PinnedFile, Handle], dict[_Slice, list[ReadItem]]] = defaultdict(dict)
+        by_block: dict[tuple[PinnedFile, BlockHandle], dict[_Slice, list[ReadItem]]] = defaultdict(
+            dict
+        )
         for item in items:
             for each in self._slices[item.key]:
                 if each.region.intersect(item.region):

@@ -11,7 +11,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 
-from tensorkeep.graph_mapping.inference import orders, words
+from tensorkeep.graph_mapping import words
+from tensorkeep.graph_mapping.inference import orders
 from tensorkeep.graph_mapping.inference.groups import Group, Marks, merged, progress, split, without
 from tensorkeep.graph_mapping.inference.parts import Unit
 

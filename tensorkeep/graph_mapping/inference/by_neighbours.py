@@ -6,10 +6,11 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
-from tensorkeep.graph_mapping.inference import orders, words
+from tensorkeep.graph_mapping import words
+from tensorkeep.graph_mapping.inference import orders
 from tensorkeep.graph_mapping.inference.groups import Group, Splitter, progress, split
 from tensorkeep.graph_mapping.inference.parts import Unit
-from tensorkeep.graph_mapping.inference.words import Label
+from tensorkeep.graph_mapping.words import Label
 
 _NAMES = ("path", "name")
 #: More settled siblings than this add time and no certainty.

@@ -13,13 +13,13 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence, Set
 from dataclasses import dataclass, field, replace
 
-from tensorkeep.graph_mapping import customs
-from tensorkeep.graph_mapping.inference import orders, words
+from tensorkeep.graph_mapping import customs, words
+from tensorkeep.graph_mapping.inference import orders
 from tensorkeep.graph_mapping.inference.fusions import QKV
 from tensorkeep.graph_mapping.inference.groups import Group, progress, split, without
 from tensorkeep.graph_mapping.inference.orders import Cell, Channels, Ranks
 from tensorkeep.graph_mapping.inference.parts import Unit
-from tensorkeep.graph_mapping.inference.words import Label
+from tensorkeep.graph_mapping.words import Label
 
 _REASONS = {
     "path": "numbering",

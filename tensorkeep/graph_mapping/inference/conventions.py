@@ -15,8 +15,8 @@ from tensorkeep.graph_mapping.inference.evidence import Evidence
 from tensorkeep.graph_mapping.inference.fusions import QKV
 from tensorkeep.graph_mapping.inference.layers import STACKED, Layer, shape_of
 from tensorkeep.graph_mapping.inference.parts import Part, Unit, linear, permute, reshape
-from tensorkeep.graph_mapping.inference.words import Token
 from tensorkeep.graph_mapping.table import Item
+from tensorkeep.graph_mapping.words import Token
 from tensorkeep.lazy import np
 from tensorkeep.regions import Shape
 

@@ -9,12 +9,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
-from tensorkeep.graph_mapping import customs
-from tensorkeep.graph_mapping.inference import words
+from tensorkeep.graph_mapping import customs, words
 from tensorkeep.graph_mapping.inference.layers import Layer, shape_of
 from tensorkeep.graph_mapping.inference.parts import Part, Unit, linear, permute, reshape
-from tensorkeep.graph_mapping.inference.words import Token
 from tensorkeep.graph_mapping.table import Item
+from tensorkeep.graph_mapping.words import Token
 
 QKV = ("query", "key", "value")
 _PURPOSES = (*QKV, "gate", "up")

@@ -15,12 +15,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from tensorkeep.graph_mapping import customs, weight_values
+from tensorkeep.graph_mapping import customs
 from tensorkeep.graph_mapping.inference import answers, layers
 from tensorkeep.graph_mapping.inference.answers import Answer, Doubt
 from tensorkeep.graph_mapping.inference.evidence import Evidence
 from tensorkeep.graph_mapping.inference.parts import Unit
 from tensorkeep.graph_mapping.inference.stand_ins import through
+from tensorkeep.graph_mapping.rules import weight_values
 from tensorkeep.graph_mapping.table import Getter, Item, Recipe
 from tensorkeep.graph_mapping.values import Value
 
@@ -32,7 +33,7 @@ _FUSED = "the names suggest that the fused layer's rows lie head by head"
 
 
 @dataclass(frozen=True, slots=True)
-class _Layout:
+class _HeadLayout:
     """How a stored tensor differs from three blocks of heads that rotate their halves."""
 
     #: Given the size of a head, changes the source's tensor to that, or that to the template's.
@@ -53,7 +54,7 @@ def rearranged(
     evidence: Sequence[Evidence],
 ) -> Iterator[tuple[Item, Answer]]:
     """Give new answers for the tensors that come from, or go to, a layout that depends on heads."""
-    layouts: dict[Item, list[_Layout]] = defaultdict(list)
+    layouts: dict[Item, list[_HeadLayout]] = defaultdict(list)
     for item, layout in (*_rotary(sides), *_fused(sides, evidence)):
         if not layers.is_rearranged(item):
             layouts[item].append(layout)
@@ -109,7 +110,7 @@ def _widths(units: Sequence[Unit]) -> dict[int, tuple[int, ...]]:
     return {inputs: (each["query"], each["key"]) for inputs, each in found.items() if len(each) > 1}
 
 
-def _rotary(sides: Sequence[Sequence[Unit]]) -> Iterator[tuple[Item, _Layout]]:
+def _rotary(sides: Sequence[Sequence[Unit]]) -> Iterator[tuple[Item, _HeadLayout]]:
     has_pairs = [_says(units, customs.ROTARY_PAIRS) for units in sides]
     if has_pairs[0] == has_pairs[1]:
         return
@@ -128,12 +129,12 @@ def _rotary(sides: Sequence[Sequence[Unit]]) -> Iterator[tuple[Item, _Layout]]:
         inputs = unit.inputs if unit.form[0] == "linear" else max(widths)
         facts = _ROTARY, inputs, widths.get(inputs, ()), 2, is_sure, customs.UNUSUAL_ROTARY
         for item in unit.items:
-            yield item, _Layout(partial(change, _axis(unit, item)), *facts)
+            yield item, _HeadLayout(partial(change, _axis(unit, item)), *facts)
 
 
 def _fused(
     sides: Sequence[Sequence[Unit]], evidence: Sequence[Evidence]
-) -> Iterator[tuple[Item, _Layout]]:
+) -> Iterator[tuple[Item, _HeadLayout]]:
     queries = [[u for u in side if u.purpose == "query" and u.suffix] for side in sides]
     habits = [
         found
@@ -159,14 +160,14 @@ def _fused(
         is_sure = _says([unit], customs.BY_HEAD)
         facts = _FUSED, unit.inputs, widths, widths[1], is_sure, customs.UNUSUAL_FUSION
         for item in unit.items:
-            yield item, _Layout(partial(change, _axis(unit, item), widths), *facts)
+            yield item, _HeadLayout(partial(change, _axis(unit, item), widths), *facts)
 
 
 def _is_set_by_head(evidence: Evidence) -> bool:
     return any(each.get(customs.MULTI_QUERY) is False for each in evidence.settings().values())
 
 
-def _sizes(layouts: Sequence[_Layout]) -> list[int]:
+def _sizes(layouts: Sequence[_HeadLayout]) -> list[int]:
     """Return the sizes that a head can have and that move any row, the likeliest first."""
     most = math.gcd(*(width for each in layouts for width in each.widths))
     is_rotary = any(each.why == _ROTARY for each in layouts)
@@ -179,7 +180,9 @@ def _sizes(layouts: Sequence[_Layout]) -> list[int]:
 
 
 def _settled(
-    layouts: Sequence[_Layout], settings: Mapping[str, Mapping[str, Any]], shown: Mapping[int, int]
+    layouts: Sequence[_HeadLayout],
+    settings: Mapping[str, Mapping[str, Any]],
+    shown: Mapping[int, int],
 ) -> tuple[int | None, str]:
     """Return the size of a head and where it comes from, or None and why it is not known."""
     first = layouts[0]
@@ -211,7 +214,7 @@ def _settled(
 
 
 def _at_size(
-    layouts: Mapping[Item, Sequence[_Layout]], target: Item, size: int, recipe: Recipe
+    layouts: Mapping[Item, Sequence[_HeadLayout]], target: Item, size: int, recipe: Recipe
 ) -> Recipe:
     def changed(item: Item, value: Value) -> Value:
         for layout in layouts.get(item, ()):

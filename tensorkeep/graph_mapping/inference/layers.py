@@ -9,12 +9,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
-from tensorkeep.graph_mapping import customs, drafts, factors, values
-from tensorkeep.graph_mapping.drafts import DraftNode
-from tensorkeep.graph_mapping.inference import words
+from tensorkeep.graph_mapping import builder, customs, values, words
+from tensorkeep.graph_mapping.builder import DraftNode
 from tensorkeep.graph_mapping.inference.evidence import KERAS_3_KEY, Evidence
-from tensorkeep.graph_mapping.inference.words import Label
+from tensorkeep.graph_mapping.rules import factors
 from tensorkeep.graph_mapping.table import Item, Table
+from tensorkeep.graph_mapping.words import Label
 from tensorkeep.regions import Shape
 
 _ROLES = words.by_spelling(customs.TENSORS)
@@ -81,7 +81,7 @@ def is_role(leaf: str) -> bool:
 
 
 @dataclass(slots=True)
-class _Place:
+class _LayerPlace:
     item: Item
     scope: tuple[str, ...]
     role: str
@@ -124,7 +124,7 @@ def _plain(text: str, evidence: Evidence) -> list[str]:
     return parts
 
 
-def _places(items: Sequence[Item], table: Table, evidence: Evidence) -> Iterator[_Place]:
+def _places(items: Sequence[Item], table: Table, evidence: Evidence) -> Iterator[_LayerPlace]:
     labels, counts = table.labels(), Counter(item.name for item in items)
     parts = {item: _plain(item.key, evidence) for item in items if item.node is None}
     factored = {item: found for item in parts if (found := factors.factor_of(parts[item]))}
@@ -132,24 +132,24 @@ def _places(items: Sequence[Item], table: Table, evidence: Evidence) -> Iterator
     computed = {scope for scope, factor in factored.values() if factor in ("g", "original")}
     for item in items:
         if item in factored and factored[item][0] in computed:
-            yield _Place(item, *factored[item], "weight")
+            yield _LayerPlace(item, *factored[item], "weight")
             continue
         if item.node is None:
-            yield _Place(item, *_split(parts[item]))
+            yield _LayerPlace(item, *_split(parts[item]))
             continue
-        by_path = _split(drafts.split_path(labels[item]))
+        by_path = _split(builder.split_path(labels[item]))
         by_name = _split(words.components(item.name))
         if by_name[2] == "kernel" == by_path[1]:
             by_path = (*by_path[:2], "kernel")
         named = by_name[0] if counts[item.name] == 1 else ()
-        yield _Place(
+        yield _LayerPlace(
             item, *(by_name if named and by_name[1] and not by_path[1] else by_path), named
         )
 
 
-def _grouped(places: Sequence[_Place]) -> dict[tuple[str, ...], dict[str, _Place]]:
+def _grouped(places: Sequence[_LayerPlace]) -> dict[tuple[str, ...], dict[str, _LayerPlace]]:
     scopes = {place.scope for place in places}
-    found: dict[tuple[str, ...], dict[str, _Place]] = defaultdict(dict)
+    found: dict[tuple[str, ...], dict[str, _LayerPlace]] = defaultdict(dict)
     for place in places:
         scope, role = place.scope, place.role
         if role and (*scope, "layer_1") in scopes:
@@ -168,7 +168,7 @@ def _grouped(places: Sequence[_Place]) -> dict[tuple[str, ...], dict[str, _Place
     return found
 
 
-def _split_skewed_series(found: dict[tuple[str, ...], dict[str, _Place]]) -> None:
+def _split_skewed_series(found: dict[tuple[str, ...], dict[str, _LayerPlace]]) -> None:
     """In w, w_1 and b, b_1 each spelling counts on its own, so one missing bias shifts the rest."""
     series: dict[tuple[str, ...], list[tuple[str, ...]]] = defaultdict(list)
     for scope, places in found.items():
@@ -182,7 +182,7 @@ def _split_skewed_series(found: dict[tuple[str, ...], dict[str, _Place]]) -> Non
                     found[(*scope[:-1], role, scope[-1])] = {role: place}
 
 
-def _pair_unnamed(found: dict[tuple[str, ...], dict[str, _Place]]) -> None:
+def _pair_unnamed(found: dict[tuple[str, ...], dict[str, _LayerPlace]]) -> None:
     """Variables with no names make layers if kernels and their biases take turns."""
     series = defaultdict(list)
     for scope, places in found.items():
@@ -210,10 +210,10 @@ def _graph_positions(table: Table) -> dict[DraftNode, Label]:
     positions: dict[DraftNode, Label] = {table.root: ()}
     queue = [table.root]
     for node in queue:
-        edges = [edge for edge in node.children if edge != drafts.COUNTER]
+        edges = [edge for edge in node.children if edge != builder.COUNTER]
         is_sorted = node is table.root and edges == sorted(edges)
         for number, (edge, child) in enumerate(node.children.items()):
-            path = drafts.join_path(None if node is table.root else paths[node], edge)
+            path = builder.join_path(None if node is table.root else paths[node], edge)
             if child not in positions and paths.get(child) == path:
                 step = words.label_of([edge]) if is_sorted else words.ranked(number)
                 positions[child] = positions[node] + step

@@ -10,7 +10,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 
-from tensorkeep.graph_mapping.inference import words
+from tensorkeep.graph_mapping import words
 from tensorkeep.graph_mapping.inference.groups import Group
 from tensorkeep.graph_mapping.inference.parts import Unit
 

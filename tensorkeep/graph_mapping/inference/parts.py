@@ -13,9 +13,9 @@ from typing import Literal
 
 from tensorkeep.graph_mapping import values
 from tensorkeep.graph_mapping.inference.layers import Layer, shape_of
-from tensorkeep.graph_mapping.inference.words import Label
 from tensorkeep.graph_mapping.table import Getter, Item
 from tensorkeep.graph_mapping.values import Value
+from tensorkeep.graph_mapping.words import Label
 from tensorkeep.regions import Shape
 
 #: An axis, and where a cut along it starts and stops.

@@ -8,10 +8,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set
 from functools import lru_cache
 
-from tensorkeep.graph_mapping import customs
-from tensorkeep.graph_mapping.inference import words
+from tensorkeep.graph_mapping import customs, words
 from tensorkeep.graph_mapping.inference.layers import Layer, shape_of
-from tensorkeep.graph_mapping.inference.words import Label, Token
+from tensorkeep.graph_mapping.words import Label, Token
 from tensorkeep.regions import Shape
 
 _CHANNELS = ("path", "name")

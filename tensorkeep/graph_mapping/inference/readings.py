@@ -11,7 +11,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import chain
 
-from tensorkeep.graph_mapping.inference import fusions, words
+from tensorkeep.graph_mapping import words
+from tensorkeep.graph_mapping.inference import fusions
 from tensorkeep.graph_mapping.inference.conventions import Conventions, Reading
 from tensorkeep.graph_mapping.inference.evidence import Evidence
 from tensorkeep.graph_mapping.inference.layers import Layer

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tensorkeep import dtypes
-from tensorkeep.graph_mapping import regrouping
+from tensorkeep.graph_mapping import slot_links
 from tensorkeep.graph_mapping.graph import VARIABLE_SUFFIX
 from tensorkeep.graph_mapping.inference import layers, training_state
 from tensorkeep.graph_mapping.inference.evidence import Evidence
@@ -50,7 +50,7 @@ class Side:
     def __init__(self, table: Table, evidence: Evidence) -> None:
         self.table = table
         self.evidence = evidence
-        regrouping.link_slots(table)
+        slot_links.link_slots(table)
         self.optimizers = training_state.optimizers_of(table, evidence)
         self.state = {item for optimizer in self.optimizers for item in optimizer.items}
         by_key = {item.key: item for item in table.items}

@@ -28,7 +28,7 @@ class Flattening:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class _Link:
+class _Connection:
     pair: Group
     kind: str
     inputs: int
@@ -39,26 +39,26 @@ class _Link:
         return any(unit.purpose in QKV for unit in self.pair.units)
 
 
-def _link(pair: Group) -> _Link | None:
+def _link(pair: Group) -> _Connection | None:
     unit, traits = pair.targets[0], pair.sources[0].traits | pair.targets[0].traits
     if unit.kind == "conv":
         inputs, outputs = unit.shape[-2:][:: -1 if "transposed" in traits else 1]
-        return _Link(pair, "conv", inputs, outputs)
+        return _Connection(pair, "conv", inputs, outputs)
     if unit.kind == "matrix":
         is_table = "table" in traits
         return (
-            _Link(pair, "table", 0, unit.shape[1])
+            _Connection(pair, "table", 0, unit.shape[1])
             if is_table
-            else _Link(pair, "dense", *unit.shape[::-1])
+            else _Connection(pair, "dense", *unit.shape[::-1])
         )
     return (
-        _Link(pair, unit.kind, *unit.shape)
+        _Connection(pair, unit.kind, *unit.shape)
         if unit.kind in ("dense", "lstm", "gru", "rnn")
         else None
     )
 
 
-def _in_order(links: Sequence[_Link]) -> list[_Link] | None:
+def _in_order(links: Sequence[_Connection]) -> list[_Connection] | None:
     for side in (0, 1):
         by_unit = {link.pair.units[side]: link for link in links}
         if order := orders.total_order(list(by_unit)):
@@ -66,7 +66,7 @@ def _in_order(links: Sequence[_Link]) -> list[_Link] | None:
     return None
 
 
-def _ends(convs: Sequence[_Link]) -> tuple[set[int], set[int]]:
+def _ends(convs: Sequence[_Connection]) -> tuple[set[int], set[int]]:
     """Return the channels with which the convolutions may begin, and end."""
     # A depthwise convolution does not show its inputs, and mostly passes on what it gets.
     proper = [link for link in convs if link.inputs > 1 or link is convs[0]]
@@ -79,8 +79,8 @@ def _ends(convs: Sequence[_Link]) -> tuple[set[int], set[int]]:
 
 
 def _readers(
-    links: Sequence[_Link], last: set[int], order: list[_Link] | None
-) -> Iterator[tuple[_Link, int]]:
+    links: Sequence[_Connection], last: set[int], order: list[_Connection] | None
+) -> Iterator[tuple[_Connection, int]]:
     """Give the layers that may read a flattened map, with its channels."""
     dense = [link for link in links if link.kind not in ("conv", "table")]
     made = Counter(link.outputs for link in links if link.kind != "conv")
@@ -88,7 +88,7 @@ def _readers(
     every = {link.outputs for link in links if link.kind == "conv"}
     before = dict(zip(order[1:], order, strict=False)) if order else {}
 
-    def channels(link: _Link) -> int:
+    def channels(link: _Connection) -> int:
         fitting = [c for c in (*sorted(last), *sorted(every)) if 1 < c < link.inputs]
         return next((c for c in fitting if link.inputs % c == 0), 0) or next(iter(fitting), 0)
 
@@ -124,8 +124,8 @@ def _readers(
 
 
 def _writers(
-    links: Sequence[_Link], first: set[int], order: list[_Link] | None
-) -> Iterator[tuple[_Link, int]]:
+    links: Sequence[_Connection], first: set[int], order: list[_Connection] | None
+) -> Iterator[tuple[_Connection, int]]:
     """Give the dense layers whose outputs may be reshaped into a map, with its channels."""
     after = dict(itertools.pairwise(order)) if order else {}
     taken = Counter(link.inputs for link in links)

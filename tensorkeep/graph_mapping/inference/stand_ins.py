@@ -14,10 +14,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from tensorkeep.graph_mapping import customs, factors, values, weight_values
+from tensorkeep.graph_mapping import customs, values
 from tensorkeep.graph_mapping.inference import answers, layers
 from tensorkeep.graph_mapping.inference.answers import Answer, Doubt
 from tensorkeep.graph_mapping.inference.layers import Layer, shape_of
+from tensorkeep.graph_mapping.rules import factors, weight_values
 from tensorkeep.graph_mapping.table import Getter, Item, Recipe, Values
 from tensorkeep.graph_mapping.values import Stored, Value
 from tensorkeep.regions import Shape

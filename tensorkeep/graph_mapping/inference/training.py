@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from tensorkeep.graph_mapping import optimizer_values, optimizers, values
-from tensorkeep.graph_mapping.inference import layers, orders, words
+from tensorkeep.graph_mapping import optimizers, values, words
+from tensorkeep.graph_mapping.inference import layers, orders
 from tensorkeep.graph_mapping.inference.parts import Unit
 from tensorkeep.graph_mapping.inference.sides import Side
 from tensorkeep.graph_mapping.inference.training_state import STEP, Optimizer
+from tensorkeep.graph_mapping.rules import optimizer_values
 from tensorkeep.graph_mapping.table import Getter, Item, Recipe
 from tensorkeep.graph_mapping.values import Value
 from tensorkeep.regions import Shape

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from tensorkeep.graph_mapping import drafts, optimizers, roles
+from tensorkeep.graph_mapping import builder, optimizers, roles
 from tensorkeep.graph_mapping.inference.evidence import KERAS_3_KEY, Evidence
 from tensorkeep.graph_mapping.table import Item, Table
 
@@ -88,10 +88,10 @@ class Optimizer:
 def _in_graph(table: Table) -> Iterator[Optimizer]:
     if table.root is None:
         return
-    items = {item.node: item for item in table.items if item.attribute == drafts.VARIABLE}
+    items = {item.node: item for item in table.items if item.attribute == builder.VARIABLE}
     found = optimizers.optimizer_nodes(table.root)
-    outside = drafts.edge_paths(table.root, found)
-    for holder in (node for node in drafts.edge_paths(table.root) if node in found or node.slots):
+    outside = builder.edge_paths(table.root, found)
+    for holder in (node for node in builder.edge_paths(table.root) if node in found or node.slots):
         optimizer = Optimizer()
         own = [(e, n) for e, n in holder.children.items() if optimizers.is_own_state(holder, e)]
         listed = [("", n) for _, node in own for n in node.children.values() if n not in outside]

@@ -11,15 +11,15 @@ from tensorkeep.formats import Reader
 from tensorkeep.graph_mapping import ObjectGraph
 from tensorkeep.graph_mapping.names import object_path
 from tensorkeep.graph_mapping.values import Stored
-from tensorkeep.saver.analysis import roles
+from tensorkeep.saver.analysis import describe
+from tensorkeep.saver.analysis.describe import TensorEntry
 from tensorkeep.saver.analysis.lockstep import LockstepReader
-from tensorkeep.saver.analysis.roles import Entry
-from tensorkeep.saver.opened import read_graph
+from tensorkeep.saver.open import read_graph
 from tensorkeep.tensors import GRAPH_KEY, TensorInfo
 
 if TYPE_CHECKING:
+    from tensorkeep.saver.load_rules import Rules
     from tensorkeep.saver.mapping import Mapped
-    from tensorkeep.saver.rule_sources import Rules
 
 #: What saving by object adds to a model.
 _OF_OBJECTS = re.compile(r"save_counter|.*/\.ATTRIBUTES/OBJECT_CONFIG_JSON", re.DOTALL)
@@ -27,19 +27,19 @@ _ONE_SIDED = "bookkeeping that only one of them has"
 
 
 @dataclass(frozen=True, slots=True)
-class Side:
+class DiffSide:
     reader: Reader
     graph: ObjectGraph | None
     #: Every tensor but the graph.
-    entries: dict[str, Entry]
+    entries: dict[str, TensorEntry]
 
     @staticmethod
-    def of(reader: Reader) -> Side:
+    def of(reader: Reader) -> DiffSide:
         graph = read_graph(reader)
-        entries = roles.describe(reader.index, graph)
+        entries = describe.describe(reader.index, graph)
         if graph is not None:
             del entries[GRAPH_KEY]
-        return Side(reader, graph, entries)
+        return DiffSide(reader, graph, entries)
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +66,9 @@ class Counterparts:
     ignored: dict[str, str] = field(default_factory=dict)
 
 
-def find_counterparts(old: Side, new: Side, match: str, rules: Rules | None) -> Counterparts:
+def find_counterparts(
+    old: DiffSide, new: DiffSide, match: str, rules: Rules | None
+) -> Counterparts:
     found = Counterparts()
     if match == "mapper" or rules is not None or (match == "auto" and not _same_scheme(old, new)):
         if match == "auto" and rules is None:
@@ -85,11 +87,11 @@ def find_counterparts(old: Side, new: Side, match: str, rules: Rules | None) -> 
     return found
 
 
-def _stored(old: Side, key: str) -> Pair:
+def _stored(old: DiffSide, key: str) -> Pair:
     return Pair(old.reader, key, (key,))
 
 
-def _same_scheme(old: Side, new: Side) -> bool:
+def _same_scheme(old: DiffSide, new: DiffSide) -> bool:
     """Within one scheme a new key is a new tensor, whatever old one it could be mapped from."""
 
     def shared(role: str | None) -> bool:
@@ -103,7 +105,7 @@ def _same_scheme(old: Side, new: Side) -> bool:
     return shared("weights" if has_weights else None) and shared("optimizer")
 
 
-def _by_name(old: Side, new: Side) -> dict[str, Pair]:
+def _by_name(old: DiffSide, new: DiffSide) -> dict[str, Pair]:
     """Pair a name-based side with an object-based one, if names alone account for every weight."""
     if (old.graph is None) == (new.graph is None):
         return {}
@@ -125,7 +127,7 @@ def _by_name(old: Side, new: Side) -> dict[str, Pair]:
     return {name: _stored(old, key) for key, name in links.items()}
 
 
-def _by_mapper(old: Side, new: Side, rules: Rules | None, found: Counterparts) -> None:
+def _by_mapper(old: DiffSide, new: DiffSide, rules: Rules | None, found: Counterparts) -> None:
     mapped = _mapped(old, new, rules)
     settled = {source for pair in found.pairs.values() for source in pair.sources}
     for key, match in mapped.report.matches.items():
@@ -153,7 +155,7 @@ def _by_mapper(old: Side, new: Side, rules: Rules | None, found: Counterparts) -
     found.ignored |= {k: why for k, why in mapped.report.kept.items() if k in found.added}
 
 
-def _list_the_rest(old: Side, new: Side, found: Counterparts, doubted: set[str]) -> None:
+def _list_the_rest(old: DiffSide, new: DiffSide, found: Counterparts, doubted: set[str]) -> None:
     taken = Counter[str]()
     for pair in found.pairs.values():
         taken.update(dict.fromkeys(pair.sources, pair.info.size))
@@ -173,7 +175,7 @@ def _is_copy(mapped: Mapped, key: str) -> bool:
     return isinstance(mapped.reader.values.get(key), Stored)
 
 
-def _pair_backwards(old: Side, new: Side, found: Counterparts) -> None:
+def _pair_backwards(old: DiffSide, new: DiffSide, found: Counterparts) -> None:
     """Evidence that one side holds may settle only the mapping that starts from that side."""
     mapped = _mapped(new, old, None)
     used = {source for pair in found.pairs.values() for source in pair.sources}
@@ -182,10 +184,10 @@ def _pair_backwards(old: Side, new: Side, found: Counterparts) -> None:
             found.pairs.setdefault(match.sources[0], _stored(old, key))
 
 
-def _mapped(old: Side, new: Side, rules: Rules | None) -> Mapped:
+def _mapped(old: DiffSide, new: DiffSide, rules: Rules | None) -> Mapped:
     """The mapper leaves a key of another dtype open, so it is asked again with the old dtypes."""
+    from tensorkeep.saver.load_rules import rules_of
     from tensorkeep.saver.mapping import plan_mapping
-    from tensorkeep.saver.rule_sources import rules_of
 
     rules = rules_of(rules)
     mapped = plan_mapping(old.reader, new.reader, rules=rules, partial=True)

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
+from tensorkeep import regions
 from tensorkeep.dtypes import Array
 from tensorkeep.executor import Task
 from tensorkeep.formats import Index, Reader, ReadItem
 from tensorkeep.formats.reader import scatter
-from tensorkeep.regions import BLOCK_BYTES, Region
+from tensorkeep.regions import Region
 
 #: For each key, the tensors of one shape that it is made from.
 Inputs = Mapping[str, Sequence[tuple[Reader, str]]]
@@ -37,7 +38,7 @@ class LockstepReader(Reader):
         return max(reader.nbytes(own) for reader, own in self._inputs[key])
 
     def held_bytes(self, key: str) -> int:
-        block = min(self.nbytes(key), BLOCK_BYTES)
+        block = min(self.nbytes(key), regions.BLOCK_BYTES)
         return sum(block + reader.held_bytes(own) for reader, own in self._inputs[key])
 
     def check_size(self, key: str, region: Region) -> None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tensorkeep.saver.analysis.inspection import TensorReport
+    from tensorkeep.saver.analysis.inspect import TensorReport
 
 _MAX_DEPTH = 40
 #: Each part keeps the separator before it, so that a/b and a.b stay apart.

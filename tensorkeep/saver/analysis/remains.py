@@ -7,11 +7,12 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 
 from tensorkeep.errors import CheckpointError, CorruptCheckpointError
-from tensorkeep.formats import Index, Reader, shards
-from tensorkeep.formats.finding import open_reader
+from tensorkeep.formats import Index, Reader
+from tensorkeep.formats.discovery.resolve import open_reader
 from tensorkeep.formats.reader import damage
 from tensorkeep.formats.registry import formats_at
-from tensorkeep.formats.seal import SealedReader
+from tensorkeep.formats.singlefile import shards
+from tensorkeep.formats.singlefile.seal import SealedReader
 from tensorkeep.formats.storage import PathLike, Storage, StorageOptions, storage_for
 from tensorkeep.saver.analysis.lockstep import LockstepReader
 

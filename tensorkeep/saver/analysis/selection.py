@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from tensorkeep.errors import InvalidArgumentError
 from tensorkeep.graph_mapping.patterns import Pattern
-from tensorkeep.saver.analysis.roles import ROLES, Entry, Role
+from tensorkeep.saver.analysis.describe import ROLES, Role, TensorEntry
 from tensorkeep.text import nearest_hint, quoted
 
 Patterns = str | Iterable[str] | None
@@ -26,7 +26,7 @@ class Selection:
         if not set(self._roles) <= set(ROLES):
             raise InvalidArgumentError(f"role is {role!r}, and must be among {quoted(ROLES)}.")
 
-    def check(self, entries: Sequence[Entry], where: str) -> None:
+    def check(self, entries: Sequence[TensorEntry], where: str) -> None:
         """Refuse an `include` that matches nothing, which would look like a clean result."""
         self._by_key = {p for p in self._include + self._exclude if not self._fits([p], entries)}
         for pattern in self._include:
@@ -39,14 +39,14 @@ class Selection:
                     path=where,
                 )
 
-    def _fits(self, patterns: Sequence[Pattern], entries: Sequence[Entry]) -> bool:
+    def _fits(self, patterns: Sequence[Pattern], entries: Sequence[TensorEntry]) -> bool:
         return any(
             p.matches(e.key) if p in self._by_key else p.selects(e.key, e.path, e.name)
             for p in patterns
             for e in entries
         )
 
-    def takes(self, *entries: Entry) -> bool:
+    def takes(self, *entries: TensorEntry) -> bool:
         """Judge one tensor, which has several entries where checkpoints call it differently."""
         return (
             any(entry.role in self._roles for entry in entries)

@@ -20,7 +20,7 @@ from tensorkeep.errors import CorruptCheckpointError
 from tensorkeep.executor import Executor
 from tensorkeep.formats import Block, Reader
 from tensorkeep.saver.analysis.arithmetic import is_exact, runs, widened
-from tensorkeep.saver.analysis.scanning import Scan
+from tensorkeep.saver.analysis.scan import Scan
 
 _MOST_BINS = 48
 #: Outside this range, the squares of float64 values overflow or vanish.

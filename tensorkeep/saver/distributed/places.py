@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from tensorkeep.errors import CheckpointNotFoundError, FailedPreconditionError
 from tensorkeep.formats import Reader, Storage
-from tensorkeep.formats.finding import exactly_at
+from tensorkeep.formats.discovery.resolve import exactly_at
 from tensorkeep.formats.storage import PathLike, StorageOptions, storage_for
 
 
@@ -36,7 +36,7 @@ def address_of(storage: Storage, path: str, given: PathLike) -> str:
     """Spell a path under `given` so that it opens from anywhere, with any secrets of that URL."""
     if not storage.remote:
         return storage.absolute(path)
-    from tensorkeep.formats.remote.urls import Url
+    from tensorkeep.formats.storage.url import Url
 
     url = Url(os.fsdecode(given))
     return path.replace("://", f"://{url.userinfo}", 1) + url.tail

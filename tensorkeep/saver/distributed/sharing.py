@@ -14,9 +14,9 @@ from typing import Any
 from tensorkeep.errors import UnsupportedFormatError
 from tensorkeep.executor import Executor
 from tensorkeep.formats import Index, Reader, Storage
-from tensorkeep.formats.shares import Share, SharedWriter
+from tensorkeep.formats.multiwriter import CoordinatorWriter, WritePlan
 from tensorkeep.regions import Region
-from tensorkeep.saver.transfer import Target, move_task, plan_moves
+from tensorkeep.saver.engine.write import Target, move_task, plan_moves
 
 #: For each key, the number of the process that writes each piece.
 Owners = Mapping[str, Mapping[Region, int]]
@@ -25,9 +25,9 @@ Owners = Mapping[str, Mapping[Region, int]]
 @dataclass(frozen=True, slots=True)
 class Plan:
     #: By process. One with nothing to write has none.
-    shares: Mapping[int, Share]
+    shares: Mapping[int, WritePlan]
     _numbers: Mapping[int, int]
-    _writer: SharedWriter
+    _writer: CoordinatorWriter
 
     def commit(self, receipts: Mapping[int, Any]) -> str:
         """Make the checkpoint visible, and return its path."""
@@ -66,11 +66,13 @@ def coordinating(target: Target, index: Index, owners: Owners) -> Iterator[Plan]
     )
     target.refuse_namesake()
     with target.format.create(target.storage, target.path, index, options) as writer:
-        assert isinstance(writer, SharedWriter)
+        assert isinstance(writer, CoordinatorWriter)
         yield Plan({processes[n]: share for n, share in writer.shares().items()}, numbers, writer)
 
 
-def write_share(storage: Storage, path: str, share: Share, reader: Reader, threads: int = 0) -> Any:
+def write_share(
+    storage: Storage, path: str, share: WritePlan, reader: Reader, threads: int = 0
+) -> Any:
     """Store a share durably, from a reader that has its pieces, and return the receipt."""
     with share.open(storage, path, share) as writer:
         moves = plan_moves(reader, share.pieces, writer.runs, in_order=writer.sequential)

@@ -16,9 +16,9 @@ from typing import Any
 from tensorkeep.executor import Executor
 from tensorkeep.formats import Reader
 from tensorkeep.formats.storage import PathLike, StorageOptions
-from tensorkeep.saver.training.snapshots import Snapshots
-from tensorkeep.saver.transfer import Target, announce, copy, write_options
-from tensorkeep.saver.trees import reader_of
+from tensorkeep.saver.engine.snapshot import Snapshots
+from tensorkeep.saver.engine.write import Target, announce, copy, write_options
+from tensorkeep.saver.save import reader_of
 
 
 class _Save(concurrent.futures.Future[None]):

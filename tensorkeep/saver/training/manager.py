@@ -22,13 +22,14 @@ from tensorkeep.errors import (
     InvalidTypeError,
     UnsupportedFormatError,
 )
-from tensorkeep.formats import Reader, Storage, ledger
-from tensorkeep.formats.ledger import Entry, Ledger
+from tensorkeep.formats import Reader, Storage
+from tensorkeep.formats.discovery import ledger
+from tensorkeep.formats.discovery.ledger import Entry, Ledger
 from tensorkeep.formats.native.arrays import COMPRESSIONS
 from tensorkeep.formats.storage import PathLike, StorageOptions, storage_for
 from tensorkeep.runtime import Session
-from tensorkeep.saver import trees
-from tensorkeep.saver.classic.var_lists import by_name
+from tensorkeep.saver import save
+from tensorkeep.saver.tf_compat.var_list import by_name
 from tensorkeep.saver.training import runs
 from tensorkeep.saver.training.background import Background
 from tensorkeep.saver.training.pins import PinRequests
@@ -39,15 +40,15 @@ from tensorkeep.saver.training.policies import (
     retention_in,
 )
 from tensorkeep.saver.training.preemption import Preemption, is_failure
-from tensorkeep.saver.training.resuming import Resumer, judged
+from tensorkeep.saver.training.resumer import Resumer, judged
 from tensorkeep.saver.training.run_writer import RunWriter, below_latest
 from tensorkeep.saver.training.schedules import Mark
 from tensorkeep.saver.training.summaries import NoSummaries, SummaryConfig, TensorBoardConfig
-from tensorkeep.saver.training.summarizing import Summarizer, scalars_of
+from tensorkeep.saver.training.summarizer import Summarizer, scalars_of
 from tensorkeep.text import quoted
 
 if TYPE_CHECKING:
-    from tensorkeep.saver.live.restoring import RestoreReport
+    from tensorkeep.saver.restore import RestoreReport
 
 
 class CheckpointManager:
@@ -90,7 +91,7 @@ class CheckpointManager:
         self._histograms = summaries.histograms
         self._summarizer = Summarizer(summaries, *self._summary_place(tensorboard), clock)
         self._background = Background() if asynchronous else None
-        self._view = _View(self._storage, self.directory)
+        self._view = _LedgerView(self._storage, self.directory)
         self._resumer = Resumer(directory, storage_options, self._view.ledger)
         self._verdicts = self._resumer.verdicts
         #: The highest step that is saved or being saved, and where the schedule counts from.
@@ -178,7 +179,7 @@ class CheckpointManager:
             reader = None
             if saving or drawing:
                 where = ledger.step_folder(self._storage, self.directory, step)
-                reader = trees.reader_of(_tree_of(state), metadata, where, format=self._format)
+                reader = save.reader_of(_tree_of(state), metadata, where, format=self._format)
             self._summarizer.add(step, scalars, reader if drawing else None)
             if saving and reader is not None:
                 nbytes = sum(map(reader.nbytes, reader.tensors))
@@ -295,12 +296,12 @@ class CheckpointManager:
         It warns of any that it passes over. If there is none to take, it raises.
         """
         self._ready()
-        read = partial(trees.load, storage_options=self._options, **options)
+        read = partial(save.load, storage_options=self._options, **options)
         return self._resumer.take(read, None if step is None else _step(step))
 
     def restore(self, into: object, step: int | None = None, **options: Any) -> RestoreReport:
         """As `tensorkeep.restore`, with its options, choosing the checkpoint as `load` does."""
-        from tensorkeep.saver.live.restoring import restore  # Saving needs none of the mapper.
+        from tensorkeep.saver.restore import restore
 
         self._ready()
         read = partial(restore, into=_tree_of(into), storage_options=self._options, **options)
@@ -378,7 +379,7 @@ class CheckpointManager:
         self.close()
 
 
-class _View:
+class _LedgerView:
     """The ledger as a manager sees it. Being apart from the manager, it makes no cycle with the
     resumer, so that a manager which is dropped without `close` frees its lock at once."""
 

@@ -15,7 +15,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from tensorkeep.formats import Storage
-from tensorkeep.formats.ledger import Entry
+from tensorkeep.formats.discovery.ledger import Entry
 
 _FOLDER = ".tensorkeep-pins"
 _REQUEST = re.compile(r"(\d{12})-[0-9a-f]{8}-(pin|unpin)-(\d{1,19})")

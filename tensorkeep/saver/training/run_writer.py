@@ -22,14 +22,15 @@ from tensorkeep.errors import (
     InvalidArgumentError,
 )
 from tensorkeep.executor import Executor
-from tensorkeep.formats import Reader, Storage, WriteOptions, ledger
-from tensorkeep.formats.ledger import Entry, Ledger
+from tensorkeep.formats import Reader, Storage, WriteOptions
+from tensorkeep.formats.discovery import ledger
+from tensorkeep.formats.discovery.ledger import Entry, Ledger
 from tensorkeep.formats.registry import get_format
+from tensorkeep.saver.engine.write import Target, copy
 from tensorkeep.saver.retention import Retention
 from tensorkeep.saver.training import runs
 from tensorkeep.saver.training.pins import PinRequests
-from tensorkeep.saver.training.resuming import Verdicts, judged
-from tensorkeep.saver.transfer import Target, copy
+from tensorkeep.saver.training.resumer import Verdicts, judged
 from tensorkeep.text import quoted
 
 #: The run's own directory is locked by each replacement of a file in it, so this stands for it.

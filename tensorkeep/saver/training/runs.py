@@ -16,11 +16,12 @@ from tensorkeep.errors import (
     LaterReleaseError,
     StorageError,
 )
-from tensorkeep.formats import Storage, ledger
-from tensorkeep.formats.ledger import Entry, Ledger
+from tensorkeep.formats import Storage
+from tensorkeep.formats.discovery import ledger
+from tensorkeep.formats.discovery.ledger import Entry, Ledger
+from tensorkeep.formats.discovery.state_file import STATE_FILE
 from tensorkeep.formats.native.folders import has_manifest
 from tensorkeep.formats.registry import formats_at, get_format
-from tensorkeep.formats.state import STATE_FILE
 from tensorkeep.formats.storage import PathLike, StorageOptions, storage_for
 from tensorkeep.saver.retention import Retention
 from tensorkeep.saver.training.pins import PinRequests

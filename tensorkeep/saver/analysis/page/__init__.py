@@ -19,10 +19,10 @@ from typing import Any
 
 from tensorkeep.formats import Reader
 from tensorkeep.graph_mapping import ObjectGraph
-from tensorkeep.graph_mapping.drafts import leading_to
-from tensorkeep.saver.analysis.inspection import InspectReport, TensorReport, as_json
+from tensorkeep.graph_mapping.builder import leading_to
+from tensorkeep.saver.analysis.describe import ROLES
+from tensorkeep.saver.analysis.inspect import InspectReport, TensorReport, as_json
 from tensorkeep.saver.analysis.outline import Scope, outline
-from tensorkeep.saver.analysis.roles import ROLES
 from tensorkeep.text import byte_size, printable, tensors_and_size
 
 _SCRIPTS = ("common.js", "tree.js", "treemap.js", "graph.js", "main.js")

@@ -1,0 +1,199 @@
+"""From a path to the one checkpoint that it means, by way of any state file or ledger."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from contextlib import suppress
+from dataclasses import replace
+
+from tensorkeep.errors import (
+    AmbiguousError,
+    CheckpointError,
+    CheckpointNotFoundError,
+    CheckpointWarning,
+    CorruptCheckpointError,
+)
+from tensorkeep.formats import diagnosis
+from tensorkeep.formats.bundle.locate import index_path
+from tensorkeep.formats.discovery import candidates, fragments, ledger, state_file
+from tensorkeep.formats.discovery.state_file import STATE_FILE, CheckpointState
+from tensorkeep.formats.reader import Reader
+from tensorkeep.formats.registry import Format, format_names, format_of_ending, formats_at
+from tensorkeep.formats.storage import PathLike, Storage, StorageOptions, storage_for
+from tensorkeep.text import bullets, natural_order
+
+
+def open_reader(path: PathLike, options: StorageOptions = None) -> Reader:
+    storage, text = storage_for(path, options)
+    try:
+        with storage.remembering():
+            format, where = find(storage, text)
+            if format.name == "torch" and where.endswith(fragments.DCP_ENDING):
+                raise fragments.dcp_refusal(where)
+            reader = format.open(storage, where)
+            reader.notices = [*fragments.notices(storage, reader), *reader.notices]
+    except CorruptCheckpointError as error:
+        is_data = error.path and os.path.basename(error.path) != STATE_FILE
+        if is_data and (better := diagnosis.stand_in(storage, error.path or "", error.keys)):
+            raise better from error
+        raise
+    reader.threads, reader.storage = storage.threads, storage
+    for notice in reader.notices:
+        warnings.warn(notice, CheckpointWarning, stacklevel=3)
+    return reader
+
+
+def find(storage: Storage, path: str) -> tuple[Format, str]:
+    found = formats_at(storage, path)
+    if storage.kind(path) == "directory":
+        if storage.kind(file := os.path.join(path, STATE_FILE)) == "file":
+            found += _by_state_file(storage, file, found)
+        if ledger.is_run(storage, path):
+            found.append(ledger.newest(storage, path))
+        if not found and (files := candidates.candidates(storage, path)):
+            return find(storage, _only(path, files))
+    elif not found and _is_state_file(storage, path):
+        found = latest(storage, path)
+    found = list(dict.fromkeys(found))
+    if not found:
+        raise _nothing_at(storage, path)
+    _only(path, [each.unmistakable(storage, where) for each, where in found])
+    return found[0]
+
+
+def _by_state_file(
+    storage: Storage, file: str, found: list[tuple[Format, str]]
+) -> list[tuple[Format, str]]:
+    if any(format.name == "orbax" for format, _ in found):
+        return []  # Early Orbax has a file of that name too.
+    return formats_at(storage, file) or latest(storage, file)
+
+
+def _only(path: str, choices: list[str]) -> str:
+    if len(choices) > 1:
+        raise AmbiguousError(
+            f"{path} could mean several checkpoints:{bullets(choices)}Pass one of these instead.",
+            path=path,
+            candidates=choices,
+        )
+    return choices[0]
+
+
+def _is_state_file(storage: Storage, path: str) -> bool:
+    """A damaged state file counts too, if it has the usual name."""
+    return storage.kind(path) == "file" and (
+        os.path.basename(path) == STATE_FILE
+        or state_file.looks_like_state(storage.read(path, 4096))
+    )
+
+
+def exactly_at(storage: Storage, path: str) -> list[tuple[Format, str]]:
+    """Return the checkpoints whose own path is `path`. An incomplete one does not count."""
+    with suppress(CorruptCheckpointError, CheckpointNotFoundError):
+        return [(format, where) for format, where in formats_at(storage, path) if where == path]
+    return []
+
+
+def _named(storage: Storage, path: str) -> list[tuple[Format, str]]:
+    """A state file may name a set of V1 shards by its prefix, or by one of them."""
+    with suppress(CorruptCheckpointError, CheckpointNotFoundError):
+        return [(f, at) for f, at in formats_at(storage, path) if at == path or f.name == "tf-v1"]
+    return []
+
+
+def _resolve(storage: Storage, directory: str, written: str) -> str | None:
+    return state_file.resolve(storage, directory, written, lambda path: bool(_named(storage, path)))
+
+
+def latest(storage: Storage, file: str) -> list[tuple[Format, str]]:
+    """Return the checkpoint that a state file names. An older one is never taken in its place."""
+    directory = os.path.dirname(file)
+    try:
+        written = state_file.read_state(storage, file).model_checkpoint_path
+    except CorruptCheckpointError as error:
+        raise CorruptCheckpointError(f"{error}{_nearby(storage, directory)}", path=file) from error
+    if (path := _resolve(storage, directory, written)) is not None:
+        if _in_doubt(storage, directory, written, path):
+            warnings.warn(
+                f"{file!r} names {written!r}, which was taken to mean {path!r}, as in a "
+                "directory that was moved or copied. Pass a checkpoint's own path to be sure.",
+                CheckpointWarning,
+                stacklevel=2,
+            )
+        return _named(storage, path)
+    beside = os.path.join(directory, state_file.path_parts(written)[-1])
+    # A format that finds part of it there explains what is missing.
+    if not formats_at(storage, beside) and storage.kind(beside) == "file":
+        raise _nothing_at(storage, beside)
+    raise CheckpointNotFoundError(
+        f"{file} names {written!r} as the latest checkpoint, but its directory has none of "
+        f"that name in a format that this release reads. Copy the files there."
+        + _nearby(storage, directory),
+        path=file,
+    )
+
+
+def _in_doubt(storage: Storage, directory: str, written: str, path: str) -> bool:
+    """Tell whether the state file may well mean another checkpoint than its neighbour `path`."""
+    literal = os.path.join(directory, written)
+    if storage.canonical(literal) == storage.canonical(path):
+        return False
+    indexes = [index_path(each) for each in (literal, path)]
+    with suppress(CheckpointError):
+        if all(storage.kind(each) == "file" for each in indexes):
+            return len({storage.read(each, 1 << 30) for each in indexes}) > 1
+    # "run/model" is usual for a directory called run. Otherwise a sub-folder may have been lost.
+    folders = state_file.path_parts(written)[:-1]
+    own_name = os.path.basename(os.path.normpath(storage.absolute(directory)))
+    return state_file.is_relative(written) and folders[-1:] not in ([], [own_name])
+
+
+def resolved_state(storage: Storage, file: str) -> CheckpointState:
+    """Return a state file's fields, each path leading to its checkpoint if that is still there."""
+    directory = os.path.dirname(file)
+
+    def resolve(written: str) -> str:
+        path = _resolve(storage, directory, written)
+        if path is None and exactly_at(storage, written):
+            # As written, it would lead the caller to a checkpoint of some other directory.
+            return os.path.join(directory, state_file.path_parts(written)[-1])
+        return written if path is None else path
+
+    fields = state_file.read_state(storage, file)
+    return replace(
+        fields,
+        model_checkpoint_path=resolve(fields.model_checkpoint_path),
+        all_model_checkpoint_paths=list(map(resolve, fields.all_model_checkpoint_paths)),
+    )
+
+
+def _nearby(storage: Storage, directory: str) -> str:
+    found = set[str]()
+    for name in storage.names(directory)[-200:]:
+        child = os.path.join(directory, name)
+        with suppress(CheckpointError):
+            found.update(where for _, where in formats_at(storage, child))
+            if storage.kind(os.path.join(child, STATE_FILE)) == "file":
+                found.add(child)
+    listing = bullets(sorted(found, key=natural_order)[-20:]).rstrip()
+    return f" You can pass one of these, found nearby:{listing}" if found else ""
+
+
+def _nothing_at(storage: Storage, path: str) -> CheckpointError:
+    kind, known = storage.kind(path), ", ".join(format_names())
+    if fragments.is_dcp(storage, path):
+        return fragments.dcp_refusal(path)
+    if kind in ("file", "other"):
+        return diagnosis.unknown(storage, path, known)
+    if kind is None and storage.is_link(path):
+        return diagnosis.missing(storage, path, "this file is missing")
+    if kind is None and format_of_ending(path) not in (None, "tf-bundle"):
+        for ending in (".crdownload", ".part", ".download", ".incomplete"):
+            if storage.kind(path + ending):
+                problem = f"its download has not finished: only {path + ending} is there"
+                return CheckpointNotFoundError(f"{path}: {problem}. Download it again.", path=path)
+    problem = "the directory holds no checkpoint" if kind else "there is no such checkpoint"
+    advice = _nearby(storage, path if kind else os.path.dirname(path))
+    advice = advice or f" Check the path. This release reads {known}."
+    return CheckpointNotFoundError(f"{path}: {problem}.{advice}", path=path)

@@ -1,0 +1,106 @@
+"""Writers whose data comes from several processes.
+
+The coordinator's writer is told in `options.shards` which process has each piece, and gives out a
+`WritePlan` to each. A share's own writer makes its pieces durable, and returns a receipt that says
+where they are and holds their checksums. The coordinator commits once it has every receipt.
+"""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tensorkeep.errors import FailedPreconditionError, InvalidArgumentError
+from tensorkeep.formats.index import Index
+from tensorkeep.formats.storage import Storage
+from tensorkeep.formats.writer import WriteOptions, Writer
+from tensorkeep.origin import Origin
+from tensorkeep.regions import Region
+from tensorkeep.text import bullets
+
+
+@dataclass(frozen=True, slots=True)
+class WritePlan:
+    """What one process is to write. It holds no values and no credentials."""
+
+    index: Index
+    pieces: Mapping[str, Sequence[Region]]
+    compression: str | None
+    #: Makes the writer, given the checkpoint's storage and path as that process spells them.
+    open: Callable[[Storage, str, WritePlan], RankWriter]
+
+
+class RankWriter(Writer):
+    """Its `commit` makes the data durable and sets `receipt`. The coordinator clears up."""
+
+    receipt: Any = None
+
+    def __init__(self, storage: Storage, path: str, share: WritePlan, landmark: str) -> None:
+        """`landmark` is a file that the coordinator has made for this save."""
+        if storage.kind(landmark) != "file":
+            raise FailedPreconditionError(
+                f"{path}: this process cannot see the save that another has begun there. Nothing "
+                "was changed. Give them all the same path, on storage that they share.",
+                path=path,
+            )
+        self._own = share.pieces
+        Writer.__init__(self, path, share.index, WriteOptions(compression=share.compression))
+
+    def pieces(self, key: str) -> Sequence[Region]:
+        return self._own[key]
+
+    def _abort(self) -> None:
+        pass
+
+
+class CoordinatorWriter(Writer):
+    """Takes its values either by `write` or as receipts, never both."""
+
+    @abstractmethod
+    def _opener(self, number: int) -> Callable[[Storage, str, WritePlan], RankWriter]:
+        """Return a function that can be pickled."""
+
+    @abstractmethod
+    def _take(self, receipts: Sequence[Any]) -> None: ...
+
+    @abstractmethod
+    def _indivisible(self, key: str) -> str | None:
+        """Return why the tensor must be stored whole, if it must."""
+
+    def shares(self) -> dict[int, WritePlan]:
+        pieces: dict[int, dict[str, list[Region]]] = defaultdict(lambda: defaultdict(list))
+        problems = {}
+        for key, info in self.index.tensors.items():
+            whole = [Region.whole(info.shape)]
+            declared = self.options.pieces.get(key, whole)
+            declared = [piece for piece in declared if piece.size] or declared[:1]
+            owners = {piece: self.options.shard_of(key, piece) for piece in declared}
+            reason = self._indivisible(key)
+            if reason and len(set(owners.values())) > 1:
+                problems[key] = reason
+            for piece in whole if reason else self.pieces(key):
+                pieces[owners.get(piece, owners[declared[0]])][key].append(piece)
+        if problems:
+            lines = bullets(f"{key!r}: {reason}." for key, reason in problems.items())
+            raise InvalidArgumentError(
+                f"{self.path}: these are spread over several processes, and cannot be stored in "
+                f"pieces:{lines}Nothing was written.",
+                path=self.path,
+                keys=problems,
+            )
+        self._numbers_given = set(pieces)
+        return {n: self._share(n, dict(own)) for n, own in sorted(pieces.items())}
+
+    def _share(self, number: int, pieces: Mapping[str, Sequence[Region]]) -> WritePlan:
+        tensors = {key: self.index.tensors[key] for key in pieces}
+        index = Index(tensors, origin=Origin(ties=self.index.origin.ties))
+        return WritePlan(index, pieces, self.options.compression, self._opener(number))
+
+    def accept(self, receipts: Mapping[int, Any]) -> None:
+        """Take the receipt of every share, after which `commit` may be called."""
+        if receipts.keys() == self._numbers_given and None not in receipts.values():
+            self._take([receipts[number] for number in sorted(receipts)])
+            self._pending.clear()

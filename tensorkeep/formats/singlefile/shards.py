@@ -1,0 +1,204 @@
+"""Several files under a JSON index, as Hugging Face and Keras 3 write them.
+
+{"metadata": {...}, "weight_map": {key: file}}       safetensors and torch
+{"metadata": {...}, "weight_map": {group: [files]}}  Keras 3
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from tensorkeep import tree
+from tensorkeep.dtypes import Array
+from tensorkeep.errors import UnsupportedFormatError
+from tensorkeep.executor import Task
+from tensorkeep.formats import limits
+from tensorkeep.formats.index import Index
+from tensorkeep.formats.reader import Reader, ReadItem, damage
+from tensorkeep.formats.singlefile.seal import SealedReader
+from tensorkeep.formats.singlefile.sources import PinnedFile
+from tensorkeep.formats.storage import Storage
+from tensorkeep.regions import Region
+from tensorkeep.text import counted, decode_edited, natural_order
+
+INDEX_SUFFIX = ".index.json"
+INDEX_ENDINGS = (INDEX_SUFFIX, ".weights.json")
+#: In the metadata of an index that we wrote.
+SAVE_ID = "tensorkeep_save"
+
+_MIXED = "so these files are a mixture of two saves"
+
+
+@dataclass(frozen=True, slots=True)
+class ShardIndex:
+    path: str
+    files_of: Mapping[str, Sequence[str]]
+    save: object
+
+    def paths(self) -> list[str]:
+        names = {name for found in self.files_of.values() for name in found}
+        return [self.path_of(name) for name in sorted(names, key=natural_order)]
+
+    def path_of(self, name: str) -> str:
+        return os.path.join(os.path.dirname(self.path), name)
+
+
+def is_index(path: str, head: bytes) -> bool:
+    named = path.endswith(INDEX_ENDINGS)
+    pattern = r"\s*[\[{]" if named else r'(?s)\s*\{\s*(?=").*"weight_map"'
+    return re.match(pattern, decode_edited(head, "replace")) is not None
+
+
+def read_index(storage: Storage, path: str) -> ShardIndex:
+    file = PinnedFile(storage, path)
+    limits.check_limit(path, "bytes of index", file.size, limits.MAX_HEADER_BYTES)
+    data = file.read(0, file.size)
+    try:
+        document = json.loads(data)
+        files_of = {k: v if isinstance(v, list) else [v] for k, v in document["weight_map"].items()}
+        names = {name for found in files_of.values() for name in found}
+        # Only the text is judged: a Hugging Face cache is all symbolic links to another folder.
+        outside = [name for name in names if _leads_outside(name, path)]
+        save = (document.get("metadata") or {}).get(SAVE_ID)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        problem = f"this index of shards is cut short or malformed ({error!r:.100})"
+        raise damage(path, problem) from error
+    if not names:
+        raise damage(path, "this index names no shards")
+    if outside:
+        raise UnsupportedFormatError(
+            f"{path}: it names the shard {min(outside)!r}, which is outside its folder and was not "
+            "read. Put the shards beside the index, and name them so in it.",
+            path=path,
+        )
+    return ShardIndex(path, files_of, save)
+
+
+def count_in_name(path: str) -> int:
+    """Return the N of a name such as model-00001-of-0000N.bin, and 0 for fold-1-of-5.bin."""
+    name = os.path.basename(path)
+    counts = re.findall(r"(?:[-_]0\d\d+|(?:model|shard)-\d+)-of-0*(\d{1,9})\b", name)
+    return int(counts[-1]) if counts else 0
+
+
+def _leads_outside(name: str, index: str) -> bool:
+    # A shard that is named after its index may have whatever characters the index's name has.
+    stem = os.path.basename(index).removesuffix(INDEX_SUFFIX).removesuffix(".safetensors")
+    if name.startswith(f"{stem}-"):
+        name = name.removeprefix(stem)
+    return re.search(r"\A(/|\w+:|\Z)|(\A|/)\.\.(/|\Z)|[\\\0]|::", name) is not None
+
+
+class ShardedReader(Reader):
+    flat = True
+
+    def __init__(self, listed: ShardIndex, open_shard: Callable[[str], Reader]) -> None:
+        shards = {path: open_shard(path) for path in listed.paths()}
+        _check_one_save(listed, shards)
+        self._shards = list(shards.values())
+        self._holders = _holders(listed, shards)
+        first = self._shards[0]
+        format = next((s.format for s in self._shards if s.format != "hdf5"), "hdf5")
+        super().__init__(format, listed.path, self._joined(listed.path, first))
+        self.checksummed = all(shard.checksummed for shard in self._shards)
+        self.notices = [notice for shard in self._shards for notice in shard.notices]
+        if (count := max(map(count_in_name, shards))) > len(shards):
+            self.notices.append(
+                f"{listed.path!r} names {counted(len(shards), 'shard')}, whose own names say that "
+                f"there are {count}. The others were not read: get the whole index."
+            )
+
+    def _joined(self, path: str, first: Reader) -> Index:
+        tensors = {key: holder.tensors[key] for key, holder in self._holders.items()}
+        if isinstance(first, SealedReader) and (shard := first.seal.shard):
+            if set(shard.keys) != set(tensors):
+                raise damage(path, "its shards do not hold the tensors that were saved")
+            return replace(first.seal.index, tensors={key: tensors[key] for key in shard.keys})
+        origins = [each.index.origin for each in self._shards]
+        attributes: dict[str, dict[str, object]] = defaultdict(dict)
+        for origin in origins:
+            for group, found in origin.attributes.items():
+                attributes[group].update(found)
+        origin = replace(
+            next((each for each in origins if each.framework), origins[0]),
+            order=tuple(dict.fromkeys(key for each in origins for key in each.order)),
+            layer_names={k: name for each in origins for k, name in each.layer_names.items()},
+            ties=tuple(tie for each in origins for tie in each.ties),
+            attributes=dict(attributes),
+        )
+        skeletons = (skeleton for each in self._shards for skeleton in each.index.tree)
+        others = {key: leaf for each in skeletons for key, leaf in tree.other_leaves(each).items()}
+        skeleton = (tree.flat_dict(tensors, others),) if others else ()
+        return Index(tensors, skeleton, first.index.metadata, origin)
+
+    def read_tasks(self, items: Sequence[ReadItem]) -> Iterable[Task]:
+        shares = defaultdict(list)
+        for item in items:
+            shares[self._holders[item.key]].append(item)
+        return (task for shard, share in shares.items() for task in shard.read_tasks(share))
+
+    def check_tasks(self) -> Iterable[Task]:
+        return (task for shard in self._shards for task in shard.check_tasks())
+
+    def check_size(self, key: str, region: Region) -> None:
+        self._holders[key].check_size(key, region)
+
+    def is_sequential(self, key: str) -> bool:
+        return self._holders[key].is_sequential(key)
+
+    def held_bytes(self, key: str) -> int:
+        return self._holders[key].held_bytes(key)
+
+    def nbytes(self, key: str) -> int:
+        return self._holders[key].nbytes(key)
+
+    def stream(self, key: str, regions: Sequence[Region]) -> Iterator[Array]:
+        return self._holders[key].stream(key, regions)
+
+    def close(self) -> None:
+        for shard in self._shards:
+            shard.close()
+
+
+def _check_one_save(listed: ShardIndex, shards: Mapping[str, Reader]) -> None:
+    found = {p: r.seal.shard if isinstance(r, SealedReader) else None for p, r in shards.items()}
+    save = listed.save or next((each.save for each in found.values() if each), None)
+    for path, shard in found.items():
+        if (shard and shard.save) != save:
+            name = os.path.basename(listed.path)
+            raise damage(path, f"it was not saved together with {name}, {_MIXED}")
+        if shard and shard.count != len(shards):
+            raise damage(listed.path, f"it names {len(shards)} shards of {shard.count}")
+
+
+def _holders(listed: ShardIndex, shards: Mapping[str, Reader]) -> dict[str, Reader]:
+    """Return each key's shard. As for the frameworks, a key that the index omits still counts."""
+    having = defaultdict(list)
+    for path, shard in shards.items():
+        for key in shard.tensors:
+            having[key].append(path)
+    # Besides tensors, an index can name Keras's groups and torch's other leaves.
+    known = {
+        path: {
+            *shard.tensors,
+            *shard.index.origin.attributes,
+            *(key for skeleton in shard.index.tree for key in tree.other_leaves(skeleton)),
+        }
+        for path, shard in shards.items()
+    }
+    for key, names in listed.files_of.items():
+        for path in map(listed.path_of, names):
+            if key not in known[path] and key.strip("/") not in known[path]:
+                problem = f"{os.path.basename(listed.path)} lists a key that it lacks, {_MIXED}"
+                raise damage(path, problem, [key])
+    for key, paths in having.items():
+        if len(paths) > 1:
+            paths[:] = map(listed.path_of, listed.files_of.get(key, ()))
+            if len(paths) != 1 or key not in shards[paths[0]].tensors:
+                raise damage(listed.path, f"several of its shards hold one key, {_MIXED}", [key])
+    return {key: shards[paths[0]] for key, paths in having.items()}

@@ -1,0 +1,122 @@
+"""Runs of bytes that tensors are read from: a file here, a member of an archive in `zips`."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+from tensorkeep.errors import CorruptCheckpointError
+from tensorkeep.formats.reader import damage
+from tensorkeep.formats.storage import Storage
+from tensorkeep.formats.storage.local_files import InputFile
+
+
+class ByteSource(Protocol):
+    """Thread-safe. Damage raises `CorruptCheckpointError`, to which `blaming` adds the keys."""
+
+    @property
+    def path(self) -> str: ...
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def in_one_pass(self) -> bool:
+        """Whether one large read is much cheaper than several smaller ones."""
+
+    def read_into(self, offset: int, out: memoryview) -> None: ...
+
+
+class PinnedFile:
+    """A file as it was when first seen. No descriptor is kept between reads.
+
+    Offsets from one file's header would read wrong values from its replacement, and many formats
+    have no checksum to notice that. So every read checks that the file is still the same one.
+    """
+
+    in_one_pass = False
+
+    def __init__(self, storage: Storage, path: str) -> None:
+        self.storage = storage
+        self.path = path
+        try:
+            with storage.open(path) as file:
+                self.size = file.size
+                self._version = file.version()
+                self._first = file
+        except FileNotFoundError as error:
+            raise damage(path, "this file is missing") from error
+
+    @contextmanager
+    def opened(self) -> Iterator[InputFile]:
+        try:
+            with self.storage.reopen(self._first) as file:
+                try:
+                    yield file
+                finally:
+                    if file.version() != self._version:
+                        raise self._changed()
+        except FileNotFoundError as error:
+            raise self._changed() from error
+        except EOFError as error:
+            raise damage(self.path, f"it has {self.size:,} bytes, so it is cut short") from error
+
+    def read(self, offset: int, size: int) -> bytes:
+        with self.opened() as file:
+            return file.read(offset, size)
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        with self.opened() as file:
+            file.read_into(offset, out, None)
+
+    def _changed(self) -> CorruptCheckpointError:
+        problem = "the file was changed, replaced or deleted after it was opened"
+        message = f"{self.path}: {problem}. Open it again."
+        return CorruptCheckpointError(message, path=self.path, problem=problem)
+
+
+@contextmanager
+def blaming(*keys: str) -> Iterator[None]:
+    """Name the tensors that depend on damage which was found without knowing them."""
+    try:
+        yield
+    except CorruptCheckpointError as error:
+        if error.keys or error.path is None:
+            raise
+        raise damage(error.path, error.problem, keys) from error
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, source: ByteSource, start: int, size: int) -> None:
+        self._source = source
+        self._start = start
+        self._size = size
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._size)[whence]
+        if position < 0:
+            raise OSError("a position lies before the start of the file")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        out = memoryview(buffer).cast("B")[: max(self._size - self._position, 0)]
+        if len(out):
+            self._source.read_into(self._start + self._position, out)
+        self._position += len(out)
+        return len(out)
+
+
+def as_file(source: ByteSource, start: int = 0, size: int | None = None) -> io.BufferedReader:
+    """Return part of `source` as a file object, for a library's parser. It needs no closing."""
+    stream = _Stream(source, start, source.size - start if size is None else size)
+    return io.BufferedReader(stream, 64 << 10)

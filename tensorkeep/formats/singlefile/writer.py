@@ -1,0 +1,134 @@
+"""What the writers of single files share: values go to their offsets in a staged file."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+
+from tensorkeep import regions
+from tensorkeep.dtypes import Array, stored_bytes
+from tensorkeep.errors import CheckpointError, CheckpointExistsError, InvalidArgumentError
+from tensorkeep.formats.checksums import crc32c
+from tensorkeep.formats.index import Index
+from tensorkeep.formats.packing import to_span
+from tensorkeep.formats.singlefile.seal import Tiles
+from tensorkeep.formats.singlefile.shards import INDEX_SUFFIX
+from tensorkeep.formats.singlefile.spans import c_strides
+from tensorkeep.formats.storage import Storage
+from tensorkeep.formats.storage.staging import Stage
+from tensorkeep.formats.writer import Block, WriteOptions, Writer, already_exists, refuse_contents
+from tensorkeep.regions import Region
+
+#: A file of such a name stands for the bundle, SavedModel or Orbax tree around it.
+_RESERVED = re.compile(
+    r"(?s).*\.data-\d{5,}-of-\d{5,}|saved_model\.pb(txt)?|(_CHECKPOINT)?_METADATA|manifest\.ocdbt"
+)
+
+
+def check_file(
+    storage: Storage, path: str, format: str, options: WriteOptions, problems: Mapping[str, str]
+) -> None:
+    """Refuse the keys with `problems`, and a path that may not be replaced."""
+    if options.compression is not None:
+        raise InvalidArgumentError(
+            f"{path}: {format} is written uncompressed. Nothing was written. Leave "
+            f"{options.compression!r} off, or use the native format.",
+            path=path,
+        )
+    if _RESERVED.fullmatch(os.path.basename(path)):
+        raise InvalidArgumentError(
+            f"{path}: this name belongs to another format, so the file could not be opened again. "
+            "Nothing was written. Choose another name.",
+            path=path,
+        )
+    refuse_contents(path, format, problems)
+    storage.check_writable(path)
+    kind = storage.kind(path)
+    if kind not in (None, "file") or not os.path.basename(path):
+        problem = "is a directory or a device" if kind else "ends with a slash"
+        raise CheckpointExistsError(
+            f"{path} {problem}, and {format} is a file. Nothing was changed. "
+            "Give the file's own path.",
+            path=path,
+        )
+    if kind and not options.overwrite:
+        raise already_exists(path)
+
+
+class FileWriter(Writer):
+    """A subclass gives each fixed-size tensor a place. Strings wait in memory for the commit."""
+
+    def __init__(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> None:
+        super().__init__(path, index, options)
+        self._storage = storage
+        #: The staged file and the offset in it.
+        self._places: dict[str, tuple[int | str, int]] = {}
+        self._strings: dict[str, Array] = {}
+        self._tiles = {}
+        for key in index.tensors:
+            slabs = self.regions(key)
+            self._tiles[key] = Tiles(slabs[0].shape, [0] * len(slabs))
+        single = path.removesuffix(INDEX_SUFFIX)
+        self._stage = Stage(storage, single, like=(single, single + INDEX_SUFFIX))
+
+    @contextmanager
+    def _beginning(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.abort()
+            raise
+
+    def pieces(self, key: str) -> Sequence[Region]:
+        return [Region.whole(self.index.tensors[key].shape)]
+
+    def _place(self, name: int | str, keys: Iterable[str], offset: int = 0) -> None:
+        """Begin a staged file in which `keys` follow one another."""
+        self._stage.local.create(self._stage.file(name)).close()
+        for key in keys:
+            self._places[key] = name, offset
+            offset += self.index.tensors[key].nbytes or 0
+
+    def _write(self, blocks: Sequence[Block]) -> None:
+        fixed = []
+        for block in blocks:
+            if block.values.dtype == object:
+                values = self._strings[block.key] = block.values.copy()
+                self._tiles[block.key].checksums[0] = crc32c(to_span(values))
+            elif block.values.size:
+                fixed.append(block)
+        for name, group in itertools.groupby(fixed, lambda block: self._places[block.key][0]):
+            with self._stage.local.edit(self._stage.file(name)) as file:
+                for block in group:
+                    shape, tiles = self.index.tensors[block.key].shape, self._tiles[block.key]
+                    offset, number = self._places[block.key][1], 0
+                    if len(tiles.checksums) > 1:
+                        first = sum(map(operator.mul, block.region.start, c_strides(shape)))
+                        offset += first * block.values.itemsize
+                        number = tiles.number(block.region, shape)
+                    file.seek(offset)
+                    tiles.checksums[number] = file.write(stored_bytes(block.values))
+
+    def _spooled(self, offset: int, nbytes: int) -> Iterator[bytes]:
+        """Read back bytes of the staged file "spool", a block at a time."""
+        with self._stage.local.open(self._stage.file("spool")) as file:
+            for start in range(offset, offset + nbytes, regions.BLOCK_BYTES):
+                yield file.read(start, min(regions.BLOCK_BYTES, offset + nbytes - start))
+
+    def _publish(self, name: int | str, path: str) -> None:
+        try:
+            self._stage.publish(name, path, replace=self.options.overwrite)
+        except FileExistsError as error:
+            raise already_exists(path) from error
+
+    def _finish(self) -> None:
+        with suppress(CheckpointError):
+            self._stage.sweep()
+        self._stage.close()
+
+    def _abort(self) -> None:
+        self._stage.close()

@@ -1,0 +1,238 @@
+"""Read the members of a zip archive at any offset, but only once their CRC-32 has passed.
+
+The checksum covers a whole member, so the first read of any part takes a pass over all of it.
+Later reads go straight to the archive or, for a compressed member, to a temporary copy.
+"""
+
+from __future__ import annotations
+
+import struct
+import tempfile
+import threading
+import weakref
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import IO
+
+from tensorkeep.errors import CheckpointError, StorageError, UnsupportedFormatError
+from tensorkeep.formats import limits
+from tensorkeep.formats.reader import damage, unread_bytes
+from tensorkeep.formats.singlefile.sources import PinnedFile, as_file
+
+MAGICS = (b"PK\x03\x04", b"PK\x05\x06")
+
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_END_BYTES, _DESCRIPTOR_BYTES = 22, 24
+#: Room for a ZIP64 field, a descriptor and torch's alignment to 64 bytes, but for no array.
+_USUAL_PADDING = 128
+_STEP_BYTES = 4 << 20
+_MAX_DEFLATE_RATIO = 1040
+_MALFORMED = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, ValueError, OSError)
+
+
+def member_names(file: PinnedFile) -> list[str]:
+    """Return the names in an archive, by which its format is told."""
+    return list(Archive(file).members)
+
+
+class Archive:
+    def __init__(self, file: PinnedFile) -> None:
+        self.file = file
+        with _parsing(file.path, "this zip archive is cut short or damaged"):
+            self._zip = zipfile.ZipFile(as_file(file))
+        entries = [entry for entry in self._zip.infolist() if not entry.filename.endswith("/")]
+        limits.check_limit(file.path, "members", len(entries), limits.MAX_TENSORS)
+        self.members = {entry.filename: Member(file, self._zip, entry) for entry in entries}
+        if len(self.members) < len(entries):
+            raise damage(file.path, "this zip archive has two members of one name")
+        if sum(entry.compress_size for entry in entries) > file.size:
+            raise damage(file.path, "its members declare more bytes than this zip archive has")
+        #: Where the archive begins and ends, which the file may not.
+        self.start = min([self._zip.start_dir, *(e.header_offset for e in self._zip.infolist())])
+        self.end = self._find_end()
+        if self.start < 0:
+            raise damage(file.path, "the directory of this zip archive is damaged")
+
+    def _find_end(self) -> int:
+        """Find the last record, and check its count: a damaged directory can swallow members."""
+        file, length = self.file, _END_BYTES + len(self.comment)
+        at = max(file.size - length, 0)
+        if not file.read(at, min(length, file.size)).startswith(MAGICS[1]):
+            start = max(file.size - _END_BYTES - (1 << 16), 0)
+            at = start + file.read(start, file.size - start).rfind(MAGICS[1])
+        declared = int.from_bytes(file.read(at + 10, 2), "little")
+        if declared not in (len(self._zip.infolist()), 0xFFFF):
+            raise damage(file.path, "the directory of this zip archive is damaged")
+        return at + length
+
+    def notices(self, own_bytes: int = 0) -> list[str]:
+        """Name the bytes that are in no member, but for `own_bytes` just before the directory."""
+        path, found = self.file.path, []
+        entries = sorted(self._zip.infolist(), key=lambda entry: entry.header_offset)
+        stops = [*(entry.header_offset for entry in entries[1:]), self._zip.start_dir - own_bytes]
+        for entry, stop in zip(entries, stops, strict=False):
+            member = self.members.get(entry.filename)
+            # Only a member's own header says how it is padded, and most leave no room to ask.
+            least = entry.header_offset + _LOCAL_HEADER.size + len(entry.filename)
+            if member and stop - least - entry.compress_size > _USUAL_PADDING:
+                end = member.start + entry.compress_size
+                if stop - end > _DESCRIPTOR_BYTES:
+                    found += unread_bytes(path, end, stop, f"after its member {member.name!r}")
+        return [
+            *unread_bytes(path, 0, self.start, "before the zip archive at its end"),
+            *found[:3],
+            *unread_bytes(path, self.end, self.file.size, "after its zip archive"),
+        ]
+
+    @property
+    def comment(self) -> bytes:
+        return self._zip.comment
+
+
+class Member:
+    """A `Source`. Its `path` is the archive's, since that is the file which a user can replace."""
+
+    def __init__(self, file: PinnedFile, archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> None:
+        self.path = file.path
+        self.name = entry.filename
+        self.size = entry.file_size
+        self.checksum = entry.CRC
+        self.is_stored = entry.compress_type == zipfile.ZIP_STORED
+        self._file = file
+        self._archive = archive
+        self._entry = entry
+        self._lock = threading.Lock()
+        self._checked = False
+        self._copy: IO[bytes] | None = None
+        if entry.flag_bits & 1 or not (self.is_stored or entry.compress_type == zlib.DEFLATED):
+            raise UnsupportedFormatError(
+                f"{self.path}: its member {self.name!r} is encrypted, or compressed with something "
+                "other than deflate. Unpack the archive and zip it again.",
+                path=self.path,
+            )
+        if self.size > entry.compress_size * (1 if self.is_stored else _MAX_DEFLATE_RATIO):
+            problem = f"{entry.compress_size:,} bytes cannot hold the {self.size:,} declared"
+            raise damage(self.path, f"{problem} for its member {self.name!r}")
+
+    @property
+    def in_one_pass(self) -> bool:
+        return not self._checked
+
+    @cached_property
+    def start(self) -> int:
+        """Where the member's bytes begin in the archive."""
+        offset = self._entry.header_offset
+        magic, name, extra = _LOCAL_HEADER.unpack(self._file.read(offset, _LOCAL_HEADER.size))
+        # No checksum covers a name, but it is stored twice.
+        own = self._entry.orig_filename.encode(
+            "utf-8" if self._entry.flag_bits & 0x800 else "cp437"
+        )
+        if magic != MAGICS[0] or self._file.read(offset + _LOCAL_HEADER.size, name) != own:
+            raise damage(self.path, f"the header of its member {self.name!r} is damaged")
+        return int(offset + _LOCAL_HEADER.size + name + extra)
+
+    def peek(self, size: int) -> bytes:
+        """Return the first bytes, for an index. They are checked only if they are all there is."""
+        with self._reading() as stream:
+            return stream.read(size)
+
+    def read(self) -> bytes:
+        """Return the whole of a member that holds no tensors."""
+        limits.check_limit(self.path, f"bytes in {self.name!r}", self.size, limits.MAX_HEADER_BYTES)
+        data = bytearray(self.size)
+        self.read_into(0, memoryview(data))
+        return bytes(data)
+
+    def check(self) -> None:
+        """Pass the member's checksum, if no read has yet."""
+        self.read_into(0, memoryview(bytearray()))
+
+    def waive_checksum(self) -> None:
+        """For a format whose writer may leave the checksum out."""
+        self._checked = self._checked or self.is_stored
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        if offset + len(out) > self.size:
+            raise damage(self.path, f"its member {self.name!r} is too short")
+        with self._lock:
+            if not self._checked:
+                (self._read_stored if self.is_stored else self._inflate)(offset, out)
+                return
+            if self._copy is not None:
+                self._copy.seek(offset)
+                self._copy.readinto(out)  # type: ignore[attr-defined]
+                return
+        self._file.read_into(self.start + offset, out)
+
+    def _read_stored(self, offset: int, out: memoryview) -> None:
+        """Read straight into `out`, and the rest of the member only for the checksum."""
+        start, stop, checksum = self.start, offset + len(out), 0
+        spare = memoryview(bytearray(min(self.size - len(out), _STEP_BYTES)))
+        with self._file.opened() as file:
+            for low, high in ((0, offset), (offset, stop), (stop, self.size)):
+                for at in range(low, high, _STEP_BYTES):
+                    size = min(high - at, _STEP_BYTES)
+                    part = out[at - offset :][:size] if offset <= at < stop else spare[:size]
+                    file.read_into(start + at, part, None)
+                    checksum = zlib.crc32(part, checksum)
+        if checksum != self.checksum:
+            raise damage(self.path, f"its member {self.name!r} fails its checksum")
+        self._checked = True
+
+    def _inflate(self, offset: int, out: memoryview) -> None:
+        # A copy is worth its disk space only if more reads are to be expected.
+        copy = None if self.size - len(out) <= _STEP_BYTES else self._new_copy()
+        position = 0
+        with self._reading() as stream:
+            while data := stream.read(_STEP_BYTES):
+                low, high = max(offset, position), min(offset + len(out), position + len(data))
+                if low < high:
+                    wanted = memoryview(data)[low - position : high - position]
+                    out[low - offset : high - offset] = wanted
+                position += len(data)
+                if copy is not None:
+                    with self._copying():
+                        copy.write(data)
+                        copy.flush()
+        if position != self.size:
+            raise damage(self.path, f"its member {self.name!r} is too short")
+        self._copy, self._checked = copy, copy is not None
+
+    def _new_copy(self) -> IO[bytes]:
+        with self._copying():
+            copy = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, copy.close)
+        return copy
+
+    @contextmanager
+    def _copying(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise StorageError(
+                f"{self.path}: could not unpack {self.name!r} to a temporary file: {error}. "
+                "Set TMPDIR to a folder with room for it.",
+                path=self.path,
+                errno=error.errno,
+            ) from error
+
+    @contextmanager
+    def _reading(self) -> Iterator[IO[bytes]]:
+        problem = f"its member {self.name!r} fails its checksum or cannot be unpacked"
+        with _parsing(self.path, problem), self._archive.open(self._entry) as stream:
+            yield stream
+
+
+@contextmanager
+def _parsing(path: str, problem: str) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except (*_MALFORMED, NotImplementedError, OverflowError) as error:
+        if isinstance(error.__context__, CheckpointError):  # zipfile hides a failure to read.
+            raise error.__context__ from None
+        raise damage(path, f"{problem} ({error})") from error

@@ -1,0 +1,3 @@
+"""Fill a template's keys from a source, and report the keys that stay open."""
+
+__all__: list[str] = []

@@ -1,0 +1,56 @@
+"""What a checkpoint records about the model that its tensors came from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Origin:
+    """What the file that first held the tensors said about them, as evidence for mapping keys."""
+
+    format: str | None = None
+    framework: str | None = None
+    #: Keys in the order of the model's layers, where the file records one.
+    order: tuple[str, ...] = ()
+    #: From a key, or a prefix of keys, to the name of its layer.
+    layer_names: Mapping[str, str] = field(default_factory=dict)
+    #: Groups of keys that are one variable.
+    ties: tuple[tuple[str, ...], ...] = ()
+    #: The model's architecture as JSON text, where a file of its own holds that.
+    config: str = ""
+    #: For HDF5, the attributes of every group and of the datasets that have any, by path.
+    attributes: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+
+    #: The tensors of a whole pickled module that its state_dict would leave out.
+    transient: tuple[str, ...] = ()
+    #: By key prefix, the version of each torch model, and of those of its layers that are not at 1.
+    versions: Mapping[str, int] = field(default_factory=dict)
+    #: By a torch optimizer's key prefix, the keys of its parameters in order, or "" where unknown.
+    trained: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+
+    def rekeyed(self, keys: Mapping[str, str]) -> Origin:
+        """Keep only what is said of the old keys in `keys`, under their new ones."""
+        ties = (tuple(keys[key] for key in tie if key in keys) for tie in self.ties)
+        unmoved = all(old == new for old, new in keys.items())
+        names = {keys[key]: name for key, name in self.layer_names.items() if key in keys}
+        return replace(
+            self,
+            order=tuple(keys[key] for key in self.order if key in keys),
+            layer_names=self.layer_names if unmoved else names,
+            ties=tuple(tie for tie in ties if len(tie) > 1),
+            transient=tuple(keys[key] for key in self.transient if key in keys),
+            versions=self.versions if unmoved else {},
+            trained={
+                _moved(prefix, keys): tuple(keys.get(key, key) for key in parameters)
+                for prefix, parameters in self.trained.items()
+            },
+        )
+
+
+def _moved(prefix: str, keys: Mapping[str, str]) -> str:
+    """Return what an optimizer's key prefix has become."""
+    old = next((key for key in keys if key.startswith(f"{prefix}state/")), None)
+    return prefix if old is None else keys[old].removesuffix(old.removeprefix(prefix))

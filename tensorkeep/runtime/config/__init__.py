@@ -1,0 +1,3 @@
+"""The settings of sessions, clusters and the process."""
+
+__all__: list[str] = []

@@ -1,0 +1,56 @@
+"""Rules files on a storage, and the other forms in which rules are given."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+
+from tensorkeep.errors import CheckpointExistsError, InvalidTypeError, RuleError
+from tensorkeep.formats.storage import PathLike, StorageOptions, storage_for
+from tensorkeep.graph_mapping.rules.operations import Rule
+from tensorkeep.graph_mapping.rules.rule_file import parse_rules
+
+Rules = PathLike | Rule | Iterable[Rule]
+
+_MAX_RULES_BYTES = 64 << 20
+
+
+def load_rules(path: PathLike, *, storage_options: StorageOptions = None) -> list[Rule]:
+    """Read a TOML rules file."""
+    storage, text = storage_for(path, storage_options)
+    try:
+        data = storage.read(text, _MAX_RULES_BYTES + 1)
+    except FileNotFoundError as error:
+        raise RuleError(
+            f"{text}: there is no such rules file. Check the path.", path=text
+        ) from error
+    if len(data) > _MAX_RULES_BYTES:
+        raise RuleError(
+            f"{text}: this is over 64 MiB, so no rules file. Check the path.", path=text
+        )
+    return parse_rules(data, text)
+
+
+def write_rules(path: PathLike, text: str, *, overwrite: bool) -> None:
+    """The file may hold a person's edits, so it is replaced only on request or by its equal."""
+    storage, where = storage_for(path)
+    data = text.encode()
+    if storage.kind(where) and not overwrite:
+        if storage.kind(where) == "file" and storage.read(where, len(data) + 1) == data:
+            return
+        raise CheckpointExistsError(
+            f"{where} exists. Choose another path, or replace it with --overwrite.", path=where
+        )
+    storage.make_directories(os.path.dirname(where))
+    storage.replace_file(where, data)
+
+
+def rules_of(rules: Rules | None) -> list[Rule]:
+    if isinstance(rules, str | bytes | os.PathLike):
+        return load_rules(rules)
+    found = [] if rules is None else list(rules) if isinstance(rules, Iterable) else [rules]
+    if strangers := [each for each in found if not isinstance(each, Rule)]:
+        raise InvalidTypeError(
+            f"rules must be a path or a list of rules, not {strangers[0]!r:.60}."
+        )
+    return found

@@ -1,0 +1,184 @@
+"""Find a run's newest checkpoint that passes its checks, and remember those that do not."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import TypeVar
+
+from tensorkeep.errors import (
+    AmbiguousError,
+    CheckpointError,
+    CheckpointNotFoundError,
+    CheckpointWarning,
+    CorruptCheckpointError,
+    LaterReleaseError,
+    UnsupportedFormatError,
+)
+from tensorkeep.formats.discovery import ledger
+from tensorkeep.formats.discovery.ledger import Entry, Ledger
+from tensorkeep.formats.discovery.resolve import open_reader
+from tensorkeep.formats.storage import PathLike, StorageOptions, storage_for
+from tensorkeep.saver.analysis.verify import report_error, verify
+from tensorkeep.saver.distributed.places import address_of
+from tensorkeep.saver.training.runs import entry_at
+from tensorkeep.text import bullets, printable
+
+_T = TypeVar("_T")
+
+#: By step and time of saving, what is wrong with each checkpoint that was read, or None.
+Verdicts = dict[tuple[int, float], str | None]
+
+#: How often a reader begins again because a trainer has deleted or replaced what it was reading.
+_ATTEMPTS = 20
+#: What verifying a damaged step can raise. A flipped bit may look like an unknown format.
+_DAMAGE = (CorruptCheckpointError, CheckpointNotFoundError, UnsupportedFormatError, AmbiguousError)
+
+
+def judged(entry: Entry, verdicts: Verdicts) -> Entry:
+    key = entry.step, entry.time
+    return replace(entry, damaged=verdicts[key] is not None) if key in verdicts else entry
+
+
+class Resumer:
+    """Passes over only damage. A later release's step, a failing disk or a mismatch is raised."""
+
+    def __init__(
+        self, directory: PathLike, options: StorageOptions, read_ledger: Callable[[], Ledger]
+    ) -> None:
+        self.verdicts: Verdicts = {}
+        self._storage, self._directory = storage_for(directory, options)
+        self._written = os.fsdecode(directory)
+        self._options = options
+        self._read_ledger = read_ledger
+
+    def _address(self, entry: Entry) -> str:
+        path = ledger.path_of(self._storage, self._directory, entry)
+        return address_of(self._storage, path, self._written)
+
+    def verify(self, path: str) -> None:
+        """Raise for damage that a load would meet. That never reads the files for zarr."""
+        report = verify(path, raises=False, storage_options=self._options)
+        if any(os.path.basename(each.file) != "zarr.json" for each in report.damage):
+            raise report_error(report)
+
+    def check_release(self) -> None:
+        """Raise if a later release wrote the newest step that opens. Only indexes are read."""
+        for entry in reversed(self._read_ledger().entries):
+            try:
+                if (entry.step, entry.time) not in self.verdicts:
+                    open_reader(self._address(entry), self._options).close()
+                elif self.verdicts[entry.step, entry.time] is not None:
+                    continue
+            except LaterReleaseError:
+                raise
+            except CheckpointError:
+                continue
+            return
+
+    def _version(self, entry: Entry) -> object:
+        """Return a value that changes when the step is saved again."""
+        index = ledger.index_file(self._storage, self._directory, entry)
+        with suppress(OSError), self._storage.open(index) as file:
+            return file.version()
+        return None
+
+    def _take_step(self, read: Callable[[str], _T], step: int) -> _T:
+        attempts = _ATTEMPTS
+        while True:
+            entry = entry_at(self._directory, self._read_ledger().entries, step)
+            version = self._version(entry)
+            try:
+                result = read(self._address(entry))
+            except _DAMAGE:
+                if self._version(entry) == version or not (attempts := attempts - 1):
+                    raise
+            else:
+                self.verdicts[entry.step, entry.time] = None
+                return result
+
+    def latest(self) -> int | None:
+        """Return the step that `take` would, or if none is good the highest. Each is read once."""
+        entries, found = self._search(self.verify, trusting=True)
+        return found[0].step if found else entries[-1].step if entries else None
+
+    def take(self, read: Callable[[str], _T], step: int | None = None) -> _T:
+        """Return what `read` makes of the path of `step`, or else of the newest that is whole."""
+        directory = self._directory
+        if step is not None:
+            return self._take_step(read, step)
+        entries, found = self._search(read, trusting=False)
+        if not entries:
+            raise CheckpointNotFoundError(
+                f"{directory} has no checkpoint of a CheckpointManager. If the run may be new, "
+                "ask first whether latest_step() is None.",
+                path=directory,
+            )
+        passed = [each for each in reversed(entries) if not found or each.step > found[0].step]
+        lines = bullets(f"step {e.step}: {self.verdicts[e.step, e.time]}" for e in passed)
+        if not found:
+            raise CorruptCheckpointError(
+                f"{directory}: none of this run's checkpoints can be read:{lines}Copy one again "
+                "from a backup. To begin afresh instead, choose another directory.",
+                path=directory,
+            )
+        if passed:
+            message = f"{printable(directory)}: took step {found[0].step}, passing over:{lines}"
+            warnings.warn(message.rstrip(), CheckpointWarning, stacklevel=3)
+        assert found[1]
+        return found[1][0]
+
+    def _search(
+        self, read: Callable[[str], _T], *, trusting: bool
+    ) -> tuple[tuple[Entry, ...], tuple[Entry, tuple[_T, ...]] | None]:
+        run = self._read_ledger()
+        ledger.warn_of_newer(self._storage, self._directory, run)
+        entries, attempts = run.entries, _ATTEMPTS
+        waiting = list(entries)
+        while waiting:
+            entry = waiting.pop()
+            key = entry.step, entry.time
+            if self.verdicts.get(key) is not None:
+                continue
+            if trusting and key in self.verdicts:
+                return entries, (entry, ())
+            version = self._version(entry)
+            try:
+                result = read(self._address(entry))
+            except LaterReleaseError:
+                raise
+            except _DAMAGE as error:
+                # The fault may lie in what the caller passed, such as a template.
+                cause = _cause(error) if read == self.verify else self._damage_of(entry)
+                now = self._read_ledger().entries
+                if key in {(e.step, e.time) for e in now} and self._version(entry) == version:
+                    if cause is None:
+                        raise
+                    self.verdicts[key] = cause
+                elif attempts:
+                    entries, waiting, attempts = now, list(now), attempts - 1
+                else:
+                    error.add_note("The trainer replaces checkpoints faster than they can be read.")
+                    raise
+            else:
+                self.verdicts[key] = None
+                return entries, (entry, (result,))
+        return entries, None
+
+    def _damage_of(self, entry: Entry) -> str | None:
+        try:
+            self.verify(self._address(entry))
+        except _DAMAGE as error:
+            return _cause(error)
+        return None
+
+
+def _cause(error: CheckpointError) -> str:
+    if isinstance(error, CorruptCheckpointError):
+        return f"{error.path}: {error.problem}"
+    if isinstance(error, CheckpointNotFoundError):
+        return f"{error.path}: it is missing"
+    return f"{error.path}: it is no longer as it was written"

@@ -1,0 +1,41 @@
+"""Real GPUs. These tests exist only for the installed frameworks that can use one."""
+
+import importlib.util
+
+import numpy as np
+import pytest
+
+import tensorkeep as tk
+from tensorkeep.runtime.devices import backends
+from tests.support import assert_same, random_tensor
+
+WITH_GPU = [
+    name
+    for name in ("torch", "jax")
+    if backends.gpu_backend() is not backends.NUMPY
+    and importlib.util.find_spec(name)
+    and backends.backend_named(name).gpus()
+]
+
+
+@pytest.mark.parametrize("backend", WITH_GPU)
+class TestOnAGpu:
+    __test__ = bool(WITH_GPU)
+
+    @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "bool"])
+    def test_a_restore_lands_on_it_and_saves_from_it(self, tmp_path, backend, dtype):
+        tree = {"large": random_tensor(dtype, (3000, 3000)), "small": random_tensor(dtype, ())}
+        tk.save(tmp_path / "a", tree)
+        with tk.Session(backend=backend) as sess, tk.device("/gpu:0"):
+            made = [tk.Variable(np.zeros_like(value), name=name) for name, value in tree.items()]
+            tk.Saver().restore(sess, tmp_path / "a")
+            assert all("cpu" not in str(each.value().device).lower() for each in made)
+            assert_same(tk.load(tk.Saver().save(sess, tmp_path / "b")), tree)
+
+    def test_a_virtual_device_has_its_limit(self, backend):
+        cut = {"virtual_devices": [{"memory_limit_mb": [1, 4]}]}
+        config = tk.SessionConfig(gpu_options={"visible_device_list": "0", "experimental": cut})
+        with tk.Session(config=config, backend=backend):
+            assert tk.Variable(np.zeros(2 << 20, np.uint8), device="/gpu").device.endswith("GPU:1")
+            with pytest.raises(tk.ResourceExhaustedError):
+                tk.Variable(np.zeros(2 << 20, np.uint8), device="/gpu:0")
