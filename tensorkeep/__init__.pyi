@@ -62,8 +62,7 @@ from .saver.analysis.verify import VerifyReport as VerifyReport
 from .saver.analysis.verify import verify as verify
 from .saver.convert import ConvertReport as ConvertReport
 from .saver.convert import convert as convert
-from .saver.engine.strategy import BaseSaverBuilder as BaseSaverBuilder
-from .saver.engine.strategy import BulkSaverBuilder as BulkSaverBuilder
+from .saver.load import load as load
 from .saver.load_rules import load_rules as load_rules
 from .saver.mapping import MapReport as MapReport
 from .saver.mapping import Match as Match
@@ -73,7 +72,6 @@ from .saver.open import object_graph_key_mapping as object_graph_key_mapping
 from .saver.open import open as open
 from .saver.restore import RestoreReport as RestoreReport
 from .saver.restore import restore as restore
-from .saver.save import load as load
 from .saver.save import save as save
 from .saver.tf_compat.bridge import (
     saver_from_object_based_checkpoint as saver_from_object_based_checkpoint,
@@ -83,6 +81,8 @@ from .saver.tf_compat.history import get_checkpoint_state as get_checkpoint_stat
 from .saver.tf_compat.history import latest_checkpoint as latest_checkpoint
 from .saver.tf_compat.module import Module as Module
 from .saver.tf_compat.restore_status import RestoreStatus as RestoreStatus
+from .saver.tf_compat.saver import BaseSaverBuilder as BaseSaverBuilder
+from .saver.tf_compat.saver import BulkSaverBuilder as BulkSaverBuilder
 from .saver.tf_compat.saver import MultiDeviceSaver as MultiDeviceSaver
 from .saver.tf_compat.saver import Saver as Saver
 from .saver.training.background import save_async as save_async

@@ -1,4 +1,4 @@
-"""The one place where planned work runs: threads, memory budget, progress and cancellation."""
+"""Run planned work on threads, with a memory budget, progress and cancellation."""
 
 from __future__ import annotations
 
@@ -76,6 +76,23 @@ def limited(limits: Limits | None) -> Iterator[None]:
         _LIMITS.reset(token)
 
 
+@contextmanager
+def bounded(limits: Limits | None, path: str, operation: str) -> Iterator[None]:
+    """Run a "save" or a "restore" of `path` under `limits`, whose deadline counts from now."""
+    try:
+        with limited(limits and replace(limits, started=time.monotonic())):
+            yield
+    except DeadlineExceededError as error:
+        if error.path is not None:
+            raise
+        outcome = "changed" if operation == "save" else "restored"
+        raise DeadlineExceededError(
+            f"{path}: the {operation} was stopped: {error}. Nothing was {outcome}. "
+            f"Raise the timeout, and {operation} again.",
+            path=path,
+        ) from None
+
+
 @dataclass(frozen=True, slots=True)
 class Task:
     """Work for one thread. It can be stopped between steps, and holds `memory_bytes` meanwhile."""
@@ -133,7 +150,7 @@ def by_tensor(
     size_of: Callable[[str], int],
     batch_bytes: int,
 ) -> Iterator[Task]:
-    """Give `plan(items)`, planned so that each task knows its tensor if a limit needs that."""
+    """Plan `items` with `plan`, so that each task names its tensor if a limit needs that."""
     limits = current_limits()
     if not limits.inter_op and not limits.intra_op:
         yield from plan(items)

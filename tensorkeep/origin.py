@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -30,6 +30,11 @@ class Origin:
     versions: Mapping[str, int] = field(default_factory=dict)
     #: By a torch optimizer's key prefix, the keys of its parameters in order, or "" where unknown.
     trained: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+
+    def tie_leaders(self, keys: Container[str]) -> dict[str, str]:
+        """Return, for each of `keys` that is tied, the first of its group among them."""
+        groups = ([key for key in tie if key in keys] for tie in self.ties)
+        return {key: group[0] for group in groups for key in group}
 
     def rekeyed(self, keys: Mapping[str, str]) -> Origin:
         """Keep only what is said of the old keys in `keys`, under their new ones."""

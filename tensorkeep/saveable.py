@@ -1,11 +1,14 @@
-"""What the saver needs of a variable, whoever owns it."""
+"""A live tensor as the saver sees it, whoever owns it and wherever it lies.
+
+A `Saveable` describes the whole tensor, and has a `Piece` for each region that this process can
+reach: one for a plain array, and one for each partition of a variable or each local shard.
+"""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol
 
 from tensorkeep.dtypes import Array
 from tensorkeep.executor import Limits
@@ -13,64 +16,118 @@ from tensorkeep.regions import Region
 from tensorkeep.tensors import TensorInfo
 
 
-class Saveable(Protocol):
-    """Holds `region` of the tensor that `info` describes: all of it, unless it is a partition."""
-
-    @property
-    def info(self) -> TensorInfo: ...
-
-    @property
-    def region(self) -> Region: ...
-
-    @property
-    def device(self) -> str: ...
-
-    def read(self) -> Array:
-        """Return the value, which the caller will not change."""
-
-    def assign(self, value: Array) -> None:
-        """Take `value`, of the right dtype and shape, which the caller will not use again."""
-
-
-#: Takes a new value as slabs in C order, whose regions count from the variable's own origin.
-Fill = Callable[[Iterable[tuple[Region, Array]]], None]
-
-
-class Room(Protocol):
+class MemoryBudget(Protocol):
     def require(self, names: list[str], nbytes: int) -> None:
         """Raise ResourceExhaustedError unless `nbytes` are free."""
 
 
 @dataclass(frozen=True, slots=True)
-class Need:
-    """Memory that an assignment takes for good or, if `passing`, only while it lasts."""
+class MemoryNeed:
+    """Memory that an assignment takes for good or, if `is_temporary`, only while it lasts."""
 
-    room: Room
-    name: str
+    budget: MemoryBudget
     nbytes: int
-    passing: bool = False
+    is_temporary: bool = False
 
 
-class Resident(ABC):
-    """What more the saver needs of a `Saveable` that lives on a session's device."""
+class Memory(NamedTuple):
+    """Where the elements of a strided tensor lie. Strides are in bytes."""
 
-    @abstractmethod
-    def limits(self) -> Limits | None:
-        """Return its session's limits, for an operation that begins now."""
+    device: str
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    itemsize: int
 
-    @abstractmethod
-    def needs(self, value: Array | None) -> list[Need]:
-        """Return the memory that taking `value` would add. None is a value not yet read."""
 
-    def streams(self) -> bool:
-        """Tell whether it is outside NumPy's memory, and so should be restored by `filler`."""
-        return False
+class Piece:
+    """Reads and assigns one region of a tensor, by the two functions or in a subclass."""
 
-    def filler(self) -> Fill:
-        """Get ready for a new value, and return what takes it."""
+    device = ""
+    #: Whether `read` copies the values, and so should wait until they are needed.
+    copies = False
+    #: Whether it is outside NumPy's memory, and takes a large value in slabs through `fill`.
+    streams = False
+    #: Its session's bounds on the threads and the time of a save or a restore.
+    limits: Limits | None = None
+    #: If it lives in a cluster's task, what stands for it in a call to that task.
+    handle: Any = None
+
+    def __init__(
+        self,
+        read: Callable[[], Array] | None = None,
+        assign: Callable[[Array], object] | None = None,
+        *,
+        copies: bool = False,
+    ) -> None:
+        self._read, self._assign, self.copies = read, assign, copies
+
+    @staticmethod
+    def of(values: Array) -> Piece:
+        """Return a piece that only gives `values`."""
+        return Piece(lambda: values)
+
+    def read(self) -> Array:
+        """Return the values, which the caller will not change."""
+        assert self._read
+        return self._read()
+
+    def assign(self, values: Array) -> None:
+        """Take `values`, of the right dtype and shape, which the caller will not use again."""
+        assert self._assign
+        self._assign(values)
+
+    def fill(self, slabs: Iterable[tuple[Region, Array]]) -> None:
+        """Take a new value as slabs in C order, whose regions count from the piece's own origin."""
         raise NotImplementedError
 
+    def needs(self, values: Array | None) -> list[MemoryNeed]:
+        """Return the memory that assigning `values` would add. None is a value not yet read."""
+        return []
 
-def limits_of(saveables: Iterable[object]) -> Limits | None:
+    def lend(self) -> Piece:
+        """Return a piece for one save to read. Unless that takes a copy, it is read now."""
+        return self if self.copies else Piece.of(self.read())
+
+
+@dataclass(slots=True, kw_only=True)
+class Saveable:
+    """One tensor of a live object."""
+
+    info: TensorInfo
+    pieces: Mapping[Region, Piece] = field(default_factory=dict)
+    #: Gives a new tensor of the same kind on the same devices, from an array for each piece.
+    make: Callable[..., object] | None = None
+    #: Why it has no values, why it cannot change in place, and why there is no `make`.
+    cannot_read: str = ""
+    cannot_assign: str = ""
+    cannot_make: str = "it is a variable. Use tensorkeep.restore"
+    #: Whether it only holds a place in its tree, so that even a restore in place makes it anew.
+    is_placeholder: bool = False
+    #: Whether other processes of a job hold the rest of it.
+    is_sharded: bool = False
+    #: Equal for the saveables that are one variable.
+    identity: Hashable = None
+    #: Where it is a view, which another tensor's elements may share.
+    memory: Memory | None = None
+    framework: str | None = None
+
+    def __post_init__(self) -> None:
+        self.pieces = self.pieces or {Region.whole(self.info.shape): Piece()}
+
+    @staticmethod
+    def whole(info: TensorInfo, piece: Piece, **fields: Any) -> Saveable:
+        """Return a tensor that is all in one piece."""
+        return Saveable(info=info, pieces={Region.whole(info.shape): piece}, **fields)
+
+    @property
+    def in_tasks(self) -> bool:
+        return any(piece.handle for piece in self.pieces.values())
+
+    def lend(self) -> Saveable:
+        return replace(self, pieces={at: piece.lend() for at, piece in self.pieces.items()})
+
+
+def limits_of(saveables: Iterable[Saveable]) -> Limits | None:
     """Return the limits of the first session that any of them was made in."""
-    return next(filter(None, (s.limits() for s in saveables if isinstance(s, Resident))), None)
+    return next((p.limits for each in saveables for p in each.pieces.values() if p.limits), None)

@@ -1,4 +1,4 @@
-"""Split a tree of containers into its tensors and a skeleton, and join them again.
+"""Walk trees of containers, split one into its tensors and a skeleton, and join them again.
 
 The skeleton is plain JSON (docs/format.md lists its nodes). Joining imports nothing and calls no
 class that the skeleton names, so a checkpoint cannot run code through it.
@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import base64
 import collections
+import copy
 import math
 import re
 import struct
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -73,13 +74,40 @@ def flatten(
     return skeleton, flattener.tensors
 
 
-def is_plain(tree: object, depth: int = 0) -> bool:
+def children(container: Any) -> Iterable[tuple[Any, Any]]:
+    """Give the name and the value of each child of a dict, a list or a tuple."""
+    if isinstance(container, Mapping):
+        return container.items()
+    return zip(getattr(container, "_fields", range(len(container))), container, strict=True)
+
+
+def rebuild(container: Any, new: Iterable[Any]) -> Any:
+    """Return a container of the same kind and names, with the children `new`."""
+    if isinstance(container, dict):
+        result = copy.copy(container)  # A state_dict has attributes besides its items.
+        for name, child in zip(container, new, strict=True):
+            result[name] = child
+        return result
+    return list(new) if isinstance(container, list) else tuple.__new__(type(container), new)
+
+
+def leaves(root: object, opens: Callable[[Any], bool] = is_container) -> Iterator[Any]:
+    """Give the leaves of a tree in no set order, looking once into each node that `opens`."""
+    waiting: list[Any] = [[root]]
+    seen = set()
+    for node in waiting:
+        for child in node.values() if isinstance(node, dict) else node:
+            if type(child) is np.ndarray or not opens(child):
+                yield child
+            elif id(child) not in seen:
+                seen.add(id(child))
+                waiting.append(child)
+
+
+def is_plain(tree: object) -> bool:
     """Tell whether a tree is only containers, values and NumPy's own arrays and scalars."""
-    if not is_container(tree):
-        return type(tree) is np.ndarray or isinstance(tree, np.generic) or is_value(tree)
-    children: Any = tree.values() if isinstance(tree, dict) else tree
-    rest = [child for child in children if type(child) is not np.ndarray]
-    return depth < MAX_DEPTH and all(is_plain(child, depth + 1) for child in rest)
+    rest = (leaf for leaf in leaves(tree) if type(leaf) is not np.ndarray)
+    return all(isinstance(leaf, np.generic) or is_value(leaf) for leaf in rest)
 
 
 def flatten_values(tree: object, *, where: str) -> Skeleton:
@@ -119,11 +147,11 @@ class _Flattener:
             return self._refuse(path, f"it is nested over {MAX_DEPTH} deep. Flatten it.")
         self._ancestors.add(id(node))
         if kind not in _TAGS:
-            items = self._items(zip(kind._fields, node, strict=True), path)
+            items = self._items(children(node), path)
             origin = {"module": kind.__module__, "name": kind.__qualname__}
             skeleton: Skeleton = {"named_tuple": {**origin, "items": items}}
         elif isinstance(node, dict):
-            skeleton = {_TAGS[kind]: self._items(node.items(), path)}
+            skeleton = {_TAGS[kind]: self._items(children(node), path)}
         else:
             skeleton = {_TAGS[kind]: [self.visit(x, (*path, i)) for i, x in enumerate(node)]}
         self._ancestors.remove(id(node))
@@ -215,7 +243,7 @@ def _subscripts(path: Path) -> str:
 
 
 def _value(value: Any) -> Skeleton:
-    """Keep as it is whatever every JSON parser returns exactly, and tag the rest."""
+    """Return the skeleton of a value, tagged unless every JSON parser returns it exactly."""
     if isinstance(value, int) and abs(value) > 2**53:
         return {"int": hex(value)}
     if isinstance(value, float) and not math.isfinite(value):
@@ -322,7 +350,7 @@ def _typed_strings(array: Array, dtype: str) -> Array:
     return np.array(items, dtype).reshape(array.shape)
 
 
-def _leaves(skeleton: Skeleton, keys: list[str]) -> Iterator[tuple[Path, str, Skeleton]]:
+def _skeleton_leaves(skeleton: Skeleton, keys: list[str]) -> Iterator[tuple[Path, str, Skeleton]]:
     """Give the path, the tag and the node of each leaf. Plain tensors may only join `keys`."""
     pending: list[tuple[Skeleton, Path]] = [(skeleton, ())]
     for node, path in pending:
@@ -342,7 +370,11 @@ def _leaves(skeleton: Skeleton, keys: list[str]) -> Iterator[tuple[Path, str, Sk
 
 def other_leaves(skeleton: Skeleton) -> dict[str, Skeleton]:
     """Return the leaves that are not tensors, which only a tree can hold, by key."""
-    found = ((path, node) for path, tag, node in _leaves(skeleton, []) if tag not in _TENSOR_TAGS)
+    found = (
+        (path, node)
+        for path, tag, node in _skeleton_leaves(skeleton, [])
+        if tag not in _TENSOR_TAGS
+    )
     return {key_of(path): node for path, node in found}
 
 
@@ -388,7 +420,7 @@ def flat_dict(keys: Iterable[str], others: Mapping[str, Skeleton]) -> Skeleton:
 def check_skeleton(skeleton: Skeleton, keys: Container[str]) -> None:
     """Raise if a skeleton from a file is malformed, or needs a tensor that is not in `keys`."""
     needed: list[str] = []
-    for _, tag, node in _leaves(skeleton, needed):
+    for _, tag, node in _skeleton_leaves(skeleton, needed):
         if tag in _TENSOR_TAGS:
             needed.append(node[tag][0] if tag == "strings" else node[tag])
         else:

@@ -21,6 +21,15 @@ DATA = ROOT / "tests" / "data"
 CORPUS = Path(os.environ.get("TENSORKEEP_CORPUS", ROOT.parent / "shared" / "corpus"))
 AT = "/.ATTRIBUTES/VARIABLE_VALUE"
 GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
+#: What each format's checkpoint is called in a step's folder. Stored runs depend on these names.
+RUN_FILES = {
+    "native": "",
+    "tf-bundle": "model.ckpt",
+    "safetensors": "model.safetensors",
+    "npz": "model.npz",
+    "hdf5": "model.h5",
+    "keras-weights-h5": "model.weights.h5",
+}
 
 
 @dataclass

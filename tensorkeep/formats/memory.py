@@ -1,8 +1,8 @@
-"""Arrays in memory as a reader, so that a save is the same copy as a conversion."""
+"""Live tensors as a reader, so that a save is the same copy as a conversion."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -12,92 +12,84 @@ from tensorkeep.executor import Task
 from tensorkeep.formats.index import Index
 from tensorkeep.formats.reader import Reader, ReadItem, scatter
 from tensorkeep.regions import Region
-
-#: A region of a tensor, with its values or a function that fetches them for each use.
-Part = tuple[Region, Array | Callable[[], Array]]
-#: What makes up a tensor, or as much of it as will be read.
-Parts = Sequence[Part]
+from tensorkeep.saveable import Piece, Saveable, limits_of
 
 
 class MemoryReader(Reader):
-    """Lends the arrays to the writer without a copy, unless a region spans several parts.
+    """Lends the values to a writer without a copy, unless a region spans several pieces.
 
-    A tensor that is on a device is given as a function, or as a function for each part. Those
-    in `arrays` are whole and at hand, and need no `parts`.
+    Each tensor is in `saveables` or, if it is a whole array that is at hand, in `arrays`.
     """
 
     def __init__(
         self,
         index: Index,
-        parts: Mapping[str, Parts | Callable[[], Array]],
+        saveables: Mapping[str, Saveable],
         arrays: Mapping[str, Array] | None = None,
     ) -> None:
         super().__init__("memory", "<memory>", index)
-        self._arrays = arrays or {}
-        self._parts: dict[str, Parts] = {
-            key: [(Region.whole(index.tensors[key].shape), found)] if callable(found) else found
-            for key, found in parts.items()
-            if key in index.tensors
-        }
+        self.saveables, self._arrays = saveables, arrays or {}
 
-    def _parts_of(self, key: str) -> Parts:
-        array = self._arrays.get(key)
-        return self._parts[key] if array is None else [(Region.whole(array.shape), array)]
+    @classmethod
+    def lending(cls, index: Index, saveables: Mapping[str, Saveable]) -> MemoryReader:
+        """Return a reader for one save, which runs under the limits of the saveables' session."""
+        reader = cls(index, {key: each.lend() for key, each in saveables.items()})
+        reader.session_limits = limits_of(saveables.values())
+        return reader
+
+    def pieces(self, key: str) -> Mapping[Region, Piece]:
+        if (array := self._arrays.get(key)) is None:
+            return self.saveables[key].pieces
+        return {Region.whole(array.shape): Piece.of(array)}
 
     def nbytes(self, key: str) -> int:
         if (nbytes := self.tensors[key].nbytes) is not None:
             return nbytes
-        return sum(a.nbytes + sum(map(len, a.flat)) for _, a in map(_fetched, self._parts_of(key)))
+        local = (piece.read() for piece in self.pieces(key).values() if not piece.handle)
+        return sum(each.nbytes + sum(map(len, each.flat)) for each in local)
 
     def is_sequential(self, key: str) -> bool:
-        return any(callable(values) for _, values in self._parts_of(key))
+        return any(piece.copies for piece in self.pieces(key).values())
 
     def held_bytes(self, key: str) -> int:
         if key in self._arrays:
             return 0
-        lazy = sum(region.size for region, values in self._parts_of(key) if callable(values))
-        return lazy and self.nbytes(key) * lazy // self.tensors[key].size
+        copied = sum(region.size for region, piece in self.pieces(key).items() if piece.copies)
+        return copied and self.nbytes(key) * copied // self.tensors[key].size
 
     def read_tasks(self, items: Sequence[ReadItem]) -> Iterable[Task]:
+        def fill(region: Region, piece: Piece, item: ReadItem) -> None:
+            scatter(piece.read(), region, [item])
+
         for item in items:
-            held = self.held_bytes(item.key)
-            yield from (Task.of(partial(_fill, p, item), 0, held) for p in self._parts_of(item.key))
+            held, pieces = self.held_bytes(item.key), self.pieces(item.key).items()
+            yield from (Task.of(partial(fill, *each, item), 0, held) for each in pieces)
 
     def borrow(self, keys: Sequence[str]) -> list[Array]:
-        return [
-            self._arrays[key]
-            if key in self._arrays
-            else _lend([*map(_fetched, self._parts_of(key))], Region.whole(self.tensors[key].shape))
-            for key in keys
-        ]
+        return [self._arrays[key] if key in self._arrays else self._whole(key) for key in keys]
+
+    def _whole(self, key: str) -> Array:
+        values = {region: piece.read() for region, piece in self.pieces(key).items()}
+        return _lend(values, Region.whole(self.tensors[key].shape))
 
     def stream(self, key: str, regions: Sequence[Region]) -> Iterator[Array]:
-        """A part is fetched when a region meets it, and kept for as long as the next ones do."""
-        parts, held = self._parts_of(key), dict[int, tuple[Region, Array]]()
+        """Give each region in turn, keeping a piece's values while the next regions meet it."""
+        pieces, held = self.pieces(key), dict[Region, Array]()
         for wanted in regions:
-            meeting = [n for n, (region, _) in enumerate(parts) if region.intersect(wanted)] or [0]
-            held = {n: held[n] for n in meeting if n in held}
-            held |= {n: _fetched(parts[n]) for n in meeting if n not in held}
-            yield _lend(list(held.values()), wanted)
+            meeting = [region for region in pieces if region.intersect(wanted)] or [*pieces][:1]
+            held = {region: held[region] for region in meeting if region in held}
+            held |= {region: pieces[region].read() for region in meeting if region not in held}
+            yield _lend(held, wanted)
 
 
-def _fetched(part: Part) -> tuple[Region, Array]:
-    region, values = part
-    return region, values() if callable(values) else values
-
-
-def _fill(part: Part, item: ReadItem) -> None:
-    region, values = _fetched(part)
-    scatter(values, region, [item])
-
-
-def _lend(parts: Sequence[tuple[Region, Array]], wanted: Region) -> Array:
-    for region, array in parts:
+def _lend(values: Mapping[Region, Array], wanted: Region) -> Array:
+    """Return a view of the one array that holds `wanted`, or else gather it from several."""
+    for region, array in values.items():
         if region == wanted:
             return array
         if region.intersect(wanted) == wanted:
             return wanted.view(array, region)
-    item = ReadItem("", wanted, np.empty(wanted.shape, parts[0][1].dtype.newbyteorder("=")))
-    for region, array in parts:
+    item = ReadItem("", wanted, np.empty(wanted.shape, array.dtype.newbyteorder("=")))
+    for region, array in values.items():
         scatter(array, region, [item])
     return item.out

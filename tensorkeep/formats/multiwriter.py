@@ -1,8 +1,8 @@
 """Writers whose data comes from several processes.
 
-The coordinator's writer is told in `options.shards` which process has each piece, and gives out a
-`WritePlan` to each. A share's own writer makes its pieces durable, and returns a receipt that says
-where they are and holds their checksums. The coordinator commits once it has every receipt.
+The coordinator's writer is told in `options.shards` which process has each piece, and gives a
+`WritePlan` to each. That process's `RankWriter` makes its pieces durable, and its result says where
+they are and holds their checksums. The coordinator commits once it has every result.
 """
 
 from __future__ import annotations
@@ -21,6 +21,9 @@ from tensorkeep.origin import Origin
 from tensorkeep.regions import Region
 from tensorkeep.text import bullets
 
+#: What a rank's writer tells the coordinator's. Only the format looks into it.
+WriteResult = Any
+
 
 @dataclass(frozen=True, slots=True)
 class WritePlan:
@@ -34,20 +37,23 @@ class WritePlan:
 
 
 class RankWriter(Writer):
-    """Its `commit` makes the data durable and sets `receipt`. The coordinator clears up."""
+    """Writes one plan. Its `commit` makes the data durable and sets `result`."""
 
-    receipt: Any = None
+    result: WriteResult = None
 
-    def __init__(self, storage: Storage, path: str, share: WritePlan, landmark: str) -> None:
-        """`landmark` is a file that the coordinator has made for this save."""
-        if storage.kind(landmark) != "file":
+    def __init__(self, storage: Storage, path: str, plan: WritePlan, marker: str) -> None:
+        """`marker` is a file that the coordinator has made for this save."""
+        self._storage, self._marker = storage, marker
+        self._own = plan.pieces
+        Writer.__init__(self, path, plan.index, WriteOptions(compression=plan.compression))
+
+    def _create_files(self) -> None:
+        if self._storage.kind(self._marker) != "file":
             raise FailedPreconditionError(
-                f"{path}: this process cannot see the save that another has begun there. Nothing "
-                "was changed. Give them all the same path, on storage that they share.",
-                path=path,
+                f"{self.path}: this process cannot see the save that another has begun there. "
+                "Nothing was changed. Give them all the same path, on storage that they share.",
+                path=self.path,
             )
-        self._own = share.pieces
-        Writer.__init__(self, path, share.index, WriteOptions(compression=share.compression))
 
     def pieces(self, key: str) -> Sequence[Region]:
         return self._own[key]
@@ -57,20 +63,20 @@ class RankWriter(Writer):
 
 
 class CoordinatorWriter(Writer):
-    """Takes its values either by `write` or as receipts, never both."""
+    """A writer that can share its work. It takes values by `write` or as results, never both."""
 
     @abstractmethod
     def _opener(self, number: int) -> Callable[[Storage, str, WritePlan], RankWriter]:
-        """Return a function that can be pickled."""
+        """Return what makes the writer of a plan. It must be able to be pickled."""
 
     @abstractmethod
-    def _take(self, receipts: Sequence[Any]) -> None: ...
+    def _take(self, results: Sequence[WriteResult]) -> None: ...
 
     @abstractmethod
     def _indivisible(self, key: str) -> str | None:
         """Return why the tensor must be stored whole, if it must."""
 
-    def shares(self) -> dict[int, WritePlan]:
+    def plans(self) -> dict[int, WritePlan]:
         pieces: dict[int, dict[str, list[Region]]] = defaultdict(lambda: defaultdict(list))
         problems = {}
         for key, info in self.index.tensors.items():
@@ -91,16 +97,16 @@ class CoordinatorWriter(Writer):
                 path=self.path,
                 keys=problems,
             )
-        self._numbers_given = set(pieces)
-        return {n: self._share(n, dict(own)) for n, own in sorted(pieces.items())}
+        self._plan_count = len(pieces)
+        return {n: self._plan(n, dict(own)) for n, own in sorted(pieces.items())}
 
-    def _share(self, number: int, pieces: Mapping[str, Sequence[Region]]) -> WritePlan:
+    def _plan(self, number: int, pieces: Mapping[str, Sequence[Region]]) -> WritePlan:
         tensors = {key: self.index.tensors[key] for key in pieces}
         index = Index(tensors, origin=Origin(ties=self.index.origin.ties))
         return WritePlan(index, pieces, self.options.compression, self._opener(number))
 
-    def accept(self, receipts: Mapping[int, Any]) -> None:
-        """Take the receipt of every share, after which `commit` may be called."""
-        if receipts.keys() == self._numbers_given and None not in receipts.values():
-            self._take([receipts[number] for number in sorted(receipts)])
+    def accept(self, results: Sequence[WriteResult]) -> None:
+        """Take the result of every plan, in their order, after which `commit` may be called."""
+        if len(results) == self._plan_count and None not in results:
+            self._take(results)
             self._pending.clear()

@@ -1,4 +1,4 @@
-"""The reading half of the narrow waist."""
+"""The interface by which every format is read."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from tensorkeep import regions
 from tensorkeep.allocation import new_array
@@ -19,13 +21,15 @@ from tensorkeep.errors import (
     ResourceExhaustedError,
     UnintelligibleError,
 )
-from tensorkeep.executor import INLINE, Executor, Task, by_tensor
+from tensorkeep.executor import INLINE, Executor, Limits, Task, by_tensor
 from tensorkeep.formats.index import Index
-from tensorkeep.formats.storage import Storage
 from tensorkeep.lazy import np
 from tensorkeep.regions import Region
 from tensorkeep.tensors import TensorInfo
 from tensorkeep.text import counted, quoted
+
+if TYPE_CHECKING:
+    from tensorkeep.formats.registry import Location
 
 
 @dataclass(slots=True)  # Not frozen, which would treble the cost of making one.
@@ -51,7 +55,11 @@ class Reader(ABC):
     #: How many threads suit its storage, if that is remote.
     threads = 0
     #: Where it was opened, if it has files.
-    storage: Storage | None = None
+    location: Location | None = None
+    #: If it lends a session's variables, that session's bounds on the threads and time of a save.
+    session_limits: Limits | None = None
+    #: The damage of each shard that was left out, if it was opened with `allow_missing`.
+    lost_shards: Sequence[CorruptCheckpointError] = ()
     #: Sentences on what its files hold or lack beyond its tensors. Opening warns of each.
     notices: Sequence[str] = ()
 
@@ -68,7 +76,7 @@ class Reader(ABC):
         """Plan the checks of whatever reading every tensor would leave unchecked."""
         return ()
 
-    def check_size(self, key: str, region: Region) -> None:  # noqa: B027
+    def check_size(self, key: str, region: Region) -> None:
         """Raise if the files cannot hold what the index declares. Called before allocating."""
 
     def is_sequential(self, key: str) -> bool:
@@ -83,8 +91,15 @@ class Reader(ABC):
         """Return what tells this save from another at its path, or None if nothing stored does."""
         return None
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """Release any open files."""
+
+    @cached_property
+    def save_version(self) -> object:
+        """A value that tells this checkpoint from one that has replaced it, on any machine."""
+        if (found := self.save_id()) is not None or self.location is None:
+            return found
+        return int(self.location.storage.modified(self.path) * 1e6), len(self.tensors)
 
     @property
     def tensors(self) -> Mapping[str, TensorInfo]:
@@ -146,7 +161,7 @@ class Reader(ABC):
         return ReadItem(key, region, out)
 
     def keyed_tasks(self, items: Sequence[ReadItem]) -> Iterable[Task]:
-        """As `read_tasks`, with each task naming its tensor where a limit on threads needs that."""
+        """Plan the reading of `items`, each task naming its tensor if a thread limit needs that."""
         return by_tensor(self.read_tasks, items, lambda i: i.key, self.nbytes, regions.BLOCK_BYTES)
 
     def fill(self, items: Sequence[ReadItem], executor: Executor = INLINE) -> list[Array]:

@@ -6,16 +6,20 @@ import os
 import pkgutil
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import cache
+from typing import Literal
 
 from tensorkeep.errors import (
+    InvalidArgumentError,
     UnsupportedFormatError,
 )
 from tensorkeep.formats.index import Index
 from tensorkeep.formats.reader import Reader
-from tensorkeep.formats.storage import Storage
+from tensorkeep.formats.storage import Storage, staging
 from tensorkeep.formats.writer import WriteOptions, Writer
+from tensorkeep.text import quoted
 
 #: Other packages add formats here: the entry point's name is the format's, its object a `Format`.
 ENTRY_POINT_GROUP = "tensorkeep.formats"
@@ -35,18 +39,6 @@ _BUILT_IN = {
     "orbax": "tensorkeep.formats.orbax:ORBAX",
 }
 
-#: The ending of a target chooses its format, the first match first. An ending whose format cannot
-#: be written is refused: a native directory called model.pt would mislead whoever met it next.
-_ENDINGS = {
-    r"\.safetensors(\.index\.json)?": "safetensors",
-    r"\.npz": "npz",
-    r"\.weights\.h5": "keras-weights-h5",
-    r"\.h5|\.hdf5": "hdf5",
-    r"\.ckpt(-\d+)?": "tf-bundle",
-    r"\.pt|\.pth|\.bin": "torch",
-    r"\.keras": "keras-zip",
-}
-
 
 #: These promise a file of some other kind. They choose no format, so they get the native one.
 _FOREIGN_ENDING = re.compile(
@@ -57,10 +49,25 @@ _FOREIGN_ENDING = re.compile(
 
 
 class Format(ABC):
-    """Detects, opens, creates and deletes its own files."""
+    """A kind of checkpoint: it finds, opens, creates and deletes its own files.
+
+    Nothing outside a format knows what it can do. It says so in the attributes below.
+    """
 
     name: str
     writable = False
+    #: The endings of a target that choose it, in lower case. If it cannot be written, such a target
+    #: is refused: a native directory called model.pt would mislead whoever met it next.
+    endings: Sequence[str] = ()
+    #: Its checkpoint's name in a step's folder, or "" for the folder. With None it serves no run.
+    run_file: str | None = None
+    #: The values of `compression` that it takes besides None. With None, its `check` decides.
+    compressions: Sequence[str] | None = None
+    #: Whether `max_shard_size` cuts it into several files.
+    has_shards = False
+    #: The keys of a Keras model: those of TensorFlow's "objects", or of its "hdf5" file. "any"
+    #: takes the second unless that has no room for all of the model's state.
+    key_style: Literal["any", "objects", "hdf5"] = "any"
 
     @abstractmethod
     def locate(self, storage: Storage, path: str) -> list[str]:
@@ -81,15 +88,49 @@ class Format(ABC):
         """Return the format that a reader will find, once `index` is written in this one."""
         return self.name
 
+    def ending_of(self, path: str) -> str:
+        """Return the longest of its endings that `path` has, or ""."""
+        return max(filter(path.endswith, self.endings), key=len, default="")
+
+    def commit_file(self, path: str) -> str:
+        """Return the file whose arrival commits the checkpoint at `path`."""
+        return path
+
     def saved_at(self, storage: Storage, path: str) -> float:
         """Return when the checkpoint was committed, in seconds since 1970."""
-        return storage.modified(path)
+        return storage.modified(self.commit_file(path))
+
+    def unchecked(self, storage: Storage, path: str, *, is_inside: bool) -> Sequence[str]:
+        """Return sentences on the parts of a checkpoint that reading it does not check.
+
+        `is_inside` says that the user named a folder around it, and not the checkpoint itself.
+        """
+        return ()
+
+    def why_one_writer(self, storage: Storage) -> str | None:
+        """Return why only one process can write it, or None if `create` gives a coordinator."""
+        return f"{self.name} is one file"
+
+    def check_options(self, path: str, options: WriteOptions) -> None:
+        """Refuse a compression or a shard size that the format does not declare."""
+        if self.compressions is not None and options.compression not in (None, *self.compressions):
+            problem = f"{self.name} has no compression {options.compression!r}"
+            advice = f"use {quoted(self.compressions)}" if self.compressions else "use native"
+        elif options.max_shard_bytes is not None and not self.has_shards:
+            others = " or ".join(each.name for each in all_formats() if each.has_shards)
+            problem = f"a shard size is for {others}, and this would be {self.name}"
+            advice = "choose another ending"
+        else:
+            return
+        raise InvalidArgumentError(
+            f"{path}: {problem}. Nothing was written. Leave it out, or {advice}.", path=path
+        )
 
     def check(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> None:
         """Raise what `create` would raise about its arguments, changing nothing."""
         raise self._read_only(path)
 
-    def announce(self, storage: Storage, path: str) -> None:  # noqa: B027
+    def announce(self, storage: Storage, path: str) -> None:
         """Help other programs to find a checkpoint that was written on its own, not by a saver."""
 
     def create(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> Writer:
@@ -100,8 +141,31 @@ class Format(ABC):
         """Delete the checkpoint at `path`, and nothing else."""
         raise self._read_only(path)
 
+    def discard(self, storage: Storage, path: str) -> None:
+        """Delete what a save to `path` wrote, whether it is whole, damaged or half written."""
+        if storage.kind(self.commit_file(path)):
+            self.delete(storage, path)
+        staging.delete_stages(storage, path)
+
+    def clear_unfinished(self, storage: Storage, path: str) -> None:
+        """Delete what is at `path` if it is only what killed first saves left there."""
+
     def _read_only(self, path: str) -> UnsupportedFormatError:
         return UnsupportedFormatError(f"{path}: {self.name} can only be read.", path=path)
+
+
+@dataclass(frozen=True, slots=True)
+class Location:
+    """Where a checkpoint is. It can be pickled, with its storage's options, for another process."""
+
+    storage: Storage
+    path: str
+    format: Format
+
+    def open(self) -> Reader:
+        reader = self.format.open(self.storage, self.path)
+        reader.location, reader.threads = self, self.storage.threads
+        return reader
 
 
 @cache
@@ -121,32 +185,52 @@ def get_format(name: str) -> Format:
     return found
 
 
-def formats_at(storage: Storage, path: str) -> list[tuple[Format, str]]:
-    """Return what every format makes of `path`."""
+def all_formats() -> list[Format]:
+    return list(map(get_format, format_names()))
 
-    def ask(names: Iterable[str]) -> list[tuple[Format, str]]:
-        return [(each, at) for each in map(get_format, names) for at in each.locate(storage, path)]
+
+def default_format() -> Format:
+    """Return the format of a target whose ending chooses none."""
+    return get_format("native")
+
+
+def format_named(name: object) -> Format | None:
+    return get_format(str(name)) if name in list(_BUILT_IN) or name in format_names() else None
+
+
+def formats_at(storage: Storage, path: str) -> list[Location]:
+    """Return every checkpoint that `path` could mean, asking each format."""
+
+    def ask(names: Iterable[str]) -> list[Location]:
+        formats = map(get_format, names)
+        return [
+            Location(storage, at, each) for each in formats for at in each.locate(storage, path)
+        ]
 
     # Finding entry points reads every installed package's metadata, so they come second.
     return ask(_BUILT_IN) or ask(_plugins())
 
 
-def format_of_ending(path: str) -> str | None:
-    stem = path.rstrip(os.sep).lower()
-    return next((v for k, v in _ENDINGS.items() if re.search(rf"(?:{k})\Z", stem)), None)
+def format_of_ending(path: str) -> Format | None:
+    """Return the format with the longest ending that `path` has. A built-in one comes first."""
+    name = os.path.basename(path.rstrip(os.sep)).lower()
+
+    def ask(names: Iterable[str]) -> Format | None:
+        claims = {found: each for each in map(get_format, names) if (found := each.ending_of(name))}
+        return claims[max(claims, key=len)] if claims else None
+
+    return (ask(_BUILT_IN) or ask(_plugins())) if "." in name else None
 
 
 def format_for_target(path: str, name: str | None = None) -> Format:
     """Return the format called `name`, or else the one that the ending of `path` stands for."""
-    reason = ""
-    if name is None:
-        name = format_of_ending(path) or "native"
-        reason = ", which this ending stands for"
-    if (name in list(_BUILT_IN) or name in format_names()) and get_format(name).writable:
-        return get_format(name)
-    writable = [each for each in format_names() if get_format(each).writable]
+    found = (format_of_ending(path) or default_format()) if name is None else format_named(name)
+    if found and found.writable:
+        return found
+    what = f"{found.name!r}, which this ending stands for" if found and not name else repr(name)
+    writable = [each.name for each in all_formats() if each.writable]
     raise UnsupportedFormatError(
-        f"{path}: this release does not write the format {name!r}{reason}. "
+        f"{path}: this release does not write the format {what}. "
         f"Choose another ending, or give one of these as the format: {', '.join(writable)}.",
         path=path,
     )

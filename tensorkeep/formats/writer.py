@@ -1,4 +1,4 @@
-"""The writing half of the narrow waist."""
+"""The interface by which every format is written."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Block:
 
 
 class Writer(ABC):
-    """A checkpoint in the making, which nobody sees until `commit`.
+    """Writes one checkpoint, which nobody sees until `commit`.
 
     Its tensors are declared when it is made. Each is then written as the regions that `regions`
     gives, every one exactly once. As a context manager it aborts unless it was committed.
@@ -77,6 +77,18 @@ class Writer(ABC):
     @abstractmethod
     def _abort(self) -> None:
         """Remove what was written, unless a failed `_commit` has already made it the checkpoint."""
+
+    def begin(self) -> Self:
+        """Make the files that the writes will fill. A failure leaves nothing behind."""
+        try:
+            self._create_files()
+        except BaseException:
+            self.abort()
+            raise
+        return self
+
+    def _create_files(self) -> None:
+        """Do the work of `begin`. `_abort` must be able to follow it at any point."""
 
     def pieces(self, key: str) -> Sequence[Region]:
         """Return the parts in which the tensor is stored."""

@@ -1,27 +1,168 @@
-"""Find the tensors that have equal keys, object paths or names, and tell how far that is proof.
+"""Match tensors by equal keys, object paths or names, and refuse what does not match.
 
-Automatic names shift between models, and positions between library versions, so equal text can
-point at the wrong tensor.
+`Saver`, `Checkpoint`, `restore`, `diff` and templates all match here. Nothing here is inferred.
 """
 
 from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from functools import cache, cached_property, lru_cache
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, TypeVar
 
-from tensorkeep.graph_mapping import optimizers, slot_links, words
+from tensorkeep.errors import Mismatch, MismatchError, MissingVariablesError
+from tensorkeep.graph_mapping import optimizers, slot_links
 from tensorkeep.graph_mapping.builder import DraftNode
-from tensorkeep.graph_mapping.table import Item, Table
-from tensorkeep.regions import Shape
+from tensorkeep.graph_mapping.table import Item, Recipe, Table
+from tensorkeep.tensors import GRAPH_KEY, TensorInfo
+from tensorkeep.text import bullets, counted, nearest_hint, quoted
 
-_POSITIONAL = re.compile(r"(\A|/)(layer(_with_weights)?-\d+/|_(operations|layers)\w*/|vars/\d+\Z)")
-#: For each numbered block, the sorted sides of its tensors by the rest of their keys.
-_Series = dict[str, dict[tuple[str, ...], Shape]]
+_L = TypeVar("_L")
+_R = TypeVar("_R", bound=Hashable)
 
 
-def by_path(source: Table, template: Table) -> dict[Item, list[Item]]:
+@dataclass(frozen=True, slots=True)
+class KeyMatch:
+    """The one stored key of each name that has one, and the reasons why the others have none."""
+
+    keys: Mapping[str, str]
+    mismatches: Sequence[Mismatch]
+    #: What no name asked for, by its own name where it has one.
+    unused: Sequence[str]
+
+    def require(self, path: str, advice: str, others: Sequence[Mismatch] = ()) -> None:
+        """Raise if there are mismatches, here or in `others`, with `advice` on what to do."""
+        if found := [*others, *self.mismatches]:
+            count = counted(len({each.name for each in found}), "variable")
+            unused = self.unused if any(each.kind == "missing" for each in found) else ()
+            advice = f"Nothing was restored. {advice}"
+            raise refusal(path, f"{count} cannot be restored", found, advice, unused)
+
+
+def match_keys(
+    wanted: Mapping[str, TensorInfo | None],
+    candidates: Mapping[str, Sequence[str]],
+    stored: Mapping[str, TensorInfo] | None = None,
+    *,
+    reshape: bool = False,
+) -> KeyMatch:
+    """Give each wanted name its one key among `candidates`, or say why it has none.
+
+    With `stored`, that tensor must be there, and have the wanted dtype and shape or, with
+    `reshape`, as many elements.
+    """
+    known = stored or dict.fromkeys(key for keys in candidates.values() for key in keys)
+    asked = {key for name in wanted for key in candidates.get(name, ())} | {GRAPH_KEY}
+    labels = {keys[0]: name for name, keys in candidates.items() if len(keys) == 1}
+    unused = [label for key in known if key not in asked and (label := labels.get(key, key))]
+    matches, mismatches = {}, list[Mismatch]()
+    for name, info in wanted.items():
+        keys = tuple(candidates.get(name, ()))
+        if len(keys) > 1:
+            message = f"{name!r} is ambiguous: it could be any of the keys {quoted(keys, 20)}"
+            mismatches.append(Mismatch("ambiguous", name, keys, message))
+        elif not keys or (stored is not None and keys[0] not in stored):
+            hint = nearest_hint(name, unused, len(mismatches))
+            message = f"{name!r} is missing from the checkpoint{hint}"
+            mismatches.append(Mismatch("missing", name, keys or (name,), message))
+        elif stored and info and (found := _misfits(name, keys[0], stored[keys[0]], info, reshape)):
+            mismatches += found
+        else:
+            matches[name] = keys[0]
+    return KeyMatch(matches, mismatches, unused)
+
+
+def _misfits(
+    name: str, key: str, stored: TensorInfo, wanted: TensorInfo, reshape: bool
+) -> list[Mismatch]:
+    if reshape and stored.size == wanted.size:
+        stored = replace(stored, shape=wanted.shape)
+    label = repr(name) if name == key else f"{name!r} (key {key!r})"
+    kinds: tuple[Literal["shape", "dtype"], ...] = ("shape", "dtype")
+    return [
+        Mismatch(kind, name, (key,), f"{label} is stored with {kind} {a}, but the variable has {b}")
+        for kind in kinds
+        if (a := getattr(stored, kind)) != (b := getattr(wanted, kind))
+    ]
+
+
+def refusal(
+    path: str,
+    heading: str,
+    mismatches: Sequence[Mismatch],
+    advice: str,
+    unused: Sequence[str] = (),
+    *,
+    lines: Sequence[str] | None = None,
+    is_missing: bool | None = None,
+) -> MismatchError:
+    """Return the error that lists `mismatches`, or else the `lines` that sum them up."""
+    if is_missing is None:
+        is_missing = any(each.kind == "missing" for each in mismatches)
+    listed = bullets(lines or [each.message for each in mismatches])
+    spare = f"\nUnused in the checkpoint: {quoted(unused, 20)}." if unused else ""
+    return (MissingVariablesError if is_missing else MismatchError)(
+        f"{path}: {heading}:{listed}{advice}{spare}", path=path, mismatches=mismatches
+    )
+
+
+def walk_together(
+    starts: Iterable[tuple[_L, _R]],
+    left_edges: Callable[[_L], Mapping[str, _L]],
+    right_edges: Callable[[_R], Iterable[tuple[str, _R]]],
+) -> list[tuple[_L, _R]]:
+    """Return `starts` and the pairs of nodes that the same edges lead to in two graphs."""
+    pairs = list(starts)
+    seen = {(id(left), right) for left, right in pairs}
+    for left, right in pairs:
+        edges = left_edges(left)
+        for name, child in right_edges(right):
+            if name in edges and (id(edges[name]), child) not in seen:
+                seen.add((id(edges[name]), child))
+                pairs.append((edges[name], child))
+    return pairs
+
+
+@dataclass(frozen=True, slots=True)
+class Equals:
+    """For each item of a template, the source's items that have its path, and its name."""
+
+    paths: Mapping[Item, list[Item]]
+    names: Mapping[Item, list[Item]]
+
+    @staticmethod
+    def between(source: Table, template: Table) -> Equals:
+        return Equals(_by_path(source, template), _by_name(source, template))
+
+    def of(self, item: Item, by_path: bool = True, by_name: bool = True) -> list[Item]:
+        """Return an item's candidates. Where a path and a name both give one, they must agree."""
+        paths = self.paths.get(item, []) if by_path else []
+        named = self.names.get(item, []) if by_name else []
+        # A name that several carry is no evidence, but it does not speak against a path.
+        return paths if paths and len(named) > 1 else list(dict.fromkeys(paths + named))
+
+    def settle(self, candidates: Mapping[Item, list[Item]]) -> Iterator[tuple[Item, Recipe | str]]:
+        """Give each item that has candidates its recipe, or else the reason for doubt."""
+        takers = defaultdict(list)
+        for item, found in candidates.items():
+            for each in found:
+                takers[each].append(item)
+        for item, found in ((item, found) for item, found in candidates.items() if found):
+            rivals = [each for each in takers[found[0]] if each is not item]
+            if len(found) > 1:
+                yield item, "its path and its name do not lead to one tensor"
+            elif rivals and any(self.paths.get(each) != found for each in takers[found[0]]):
+                yield item, f"that also fits {quoted(each.key for each in rivals)}"
+            else:
+                way = "path" if found == self.paths.get(item) else "name"
+                yield (
+                    item,
+                    Recipe((found[0],), f"equal {'key' if item.key == found[0].key else way}"),
+                )
+
+
+def _by_path(source: Table, template: Table) -> dict[Item, list[Item]]:
     found: dict[Item, list[Item]] = defaultdict(list)
     if source.root is not None and template.root is not None:
         roots, at = (template.root, source.root), defaultdict(list)
@@ -29,7 +170,7 @@ def by_path(source: Table, template: Table) -> dict[Item, list[Item]]:
             at[item.node, item.attribute, item.suffix].append(item)
 
         def matches(skip: Container[DraftNode]) -> Iterator[tuple[Item, Item]]:
-            counterparts = _walk_together(*roots, skip)
+            counterparts = _counterparts(*roots, skip)
             for item in template.items:
                 for node in counterparts.get(item.node, []) if item.node else []:
                     yield from ((item, each) for each in at[node, item.attribute, item.suffix])
@@ -60,32 +201,26 @@ def by_path(source: Table, template: Table) -> dict[Item, list[Item]]:
     return found
 
 
-def _walk_together(
+def _counterparts(
     ours: DraftNode, theirs: DraftNode, skip: Container[DraftNode]
 ) -> dict[DraftNode, list[DraftNode]]:
     """Return, for each of our nodes, their nodes that the same edges and slots lead to."""
-    pairs = [(ours, theirs)]
-    seen = set(pairs)
-    for left, right in pairs:
-        for edge, child in left.children.items():
-            if (
-                child not in skip
-                and edge in right.children
-                and (pair := (child, right.children[edge])) not in seen
-            ):
-                seen.add(pair)
-                pairs.append(pair)
+    pairs = walk_together(
+        [(theirs, ours)],
+        lambda node: node.children,
+        lambda node: (edge for edge in node.children.items() if edge[1] not in skip),
+    )
     found = defaultdict(list)
-    for left, right in pairs:
+    for right, left in pairs:
         found[left].append(right)
-    for left, right in pairs:
+    for right, left in pairs:
         for (variable, name), slot in left.slots.items():
             others = (right.slots.get((each, name)) for each in found.get(variable, []))
             found[slot] += filter(None, others)
     return found
 
 
-def by_name(source: Table, template: Table) -> dict[Item, list[Item]]:
+def _by_name(source: Table, template: Table) -> dict[Item, list[Item]]:
     def name_of(item: Item) -> str:
         if item.node is None:
             return item.key
@@ -104,95 +239,3 @@ def by_name(source: Table, template: Table) -> dict[Item, list[Item]]:
         for item in template.items
         if (name := name_of(item)) and not (both_graphs and counts[name] > 1)
     }
-
-
-class Numbering:
-    """The names that each side has in each scope, from its tensors' shapes by their keys."""
-
-    def __init__(self, *sides: Callable[[], Mapping[str, Shape]]) -> None:
-        self._shapes = [cache(side) for side in sides]
-        self._are_alike = cache(self._compare)
-
-    def _compare(self, scope: tuple[str, ...], stem: str) -> bool:
-        ours, theirs = (side.get(scope, {}).get(stem) for side in self._sides)
-        return ours == theirs and (scope, stem) not in self._reordered
-
-    @cached_property
-    def _sides(self) -> list[dict[tuple[str, ...], dict[str, set[str]]]]:
-        return [_scopes(shapes()) for shapes in self._shapes]
-
-    @cached_property
-    def _reordered(self) -> set[tuple[tuple[str, ...], str]]:
-        """The series in which blocks of one number have other shapes, and fit other blocks."""
-        ours, theirs = (_blocks(shapes()) for shapes in self._shapes)
-        return {each for each in ours.keys() & theirs if _is_reordered(ours[each], theirs[each])}
-
-    def is_proof(self, text: str) -> bool:
-        """Tell whether a person chose all of `text`, and its numbers count alike on both sides."""
-        if _POSITIONAL.search(text):
-            return False
-        is_torch = "." in text.rpartition("/")[2]  # There people type every name.
-        for scope, part in _steps(text):
-            ours = self._sides[0].get(scope, {}).get(_stem(part))
-            is_leaf = text.endswith(part) and not part.startswith("Variable")
-            if (ours and not self._are_alike(scope, _stem(part))) or (
-                words.is_automatic(part) and not (is_leaf or is_torch)
-            ):
-                return False
-        return True
-
-    def is_unchanged(self, text: str) -> bool:
-        """A weaker test, for models that differ: a series that a person numbered may be longer."""
-        is_torch = "." in text.rpartition("/")[2]
-        for scope, part in _steps(text):
-            ours, theirs = self._siblings(scope, part)
-            is_automatic = words.is_automatic(part) and not (is_torch and ours == theirs)
-            if is_automatic or _POSITIONAL.search(f"{'/'.join(scope[-1:])}/{part}/"):
-                if self._sides[0].get(scope) != self._sides[1].get(scope):
-                    return False
-            elif not (ours <= theirs or theirs <= ours) or (scope, _stem(part)) in self._reordered:
-                return False
-        return True
-
-    def _siblings(self, scope: tuple[str, ...], part: str) -> list[set[str]]:
-        return [side.get(scope, {}).get(_stem(part), set()) for side in self._sides]
-
-
-@lru_cache(maxsize=1 << 14)
-def _stem(part: str) -> str:
-    return re.sub(r"[_-]?[0-9]+\Z", "", part)
-
-
-def _steps(text: str) -> Iterator[tuple[tuple[str, ...], str]]:
-    parts = words.components(re.sub(r":[0-9]+\Z", "", text))
-    return ((tuple(parts[:depth]), part) for depth, part in enumerate(parts))
-
-
-def _scopes(texts: Iterable[str]) -> dict[tuple[str, ...], dict[str, set[str]]]:
-    found: dict[tuple[str, ...], dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
-    for text in texts:
-        for scope, part in _steps(text):
-            found[scope][_stem(part)].add(part)
-    return found
-
-
-def _blocks(shapes: Mapping[str, Shape]) -> dict[tuple[tuple[str, ...], str], _Series]:
-    found: dict[tuple[tuple[str, ...], str], _Series] = defaultdict(dict)
-    for text, shape in shapes.items():
-        parts = tuple(words.components(text))
-        for depth, part in enumerate(parts[:-1]):
-            if part != _stem(part):
-                block = found[parts[:depth], _stem(part)].setdefault(part, {})
-                block[parts[depth + 1 :]] = tuple(sorted(shape))
-    return found
-
-
-def _is_reordered(ours: _Series, theirs: _Series) -> bool:
-    left, right = ({n: frozenset(x.items()) for n, x in side.items()} for side in (ours, theirs))
-    both = set(left.values()) & set(right.values())
-    return any(
-        theirs[name].get(key, shape) != shape
-        for name in ours.keys() & theirs
-        if {left[name], right[name]} <= both
-        for key, shape in ours[name].items()
-    )

@@ -18,8 +18,6 @@ from tensorkeep.lazy import np
 from tensorkeep.regions import Region
 from tensorkeep.tensors import TensorInfo
 
-InputName = Literal["source", "template"]
-
 
 @dataclass(frozen=True, slots=True)
 class Stored:
@@ -27,7 +25,8 @@ class Stored:
 
     info: TensorInfo
     key: str
-    side: InputName = "source"
+    #: The name of the checkpoint that it is in. A conversion has a "source" and a "template".
+    side: str = "source"
     #: As the input of a slice of a stack: the only part of it to read.
     region: Region | None = None
 
@@ -42,7 +41,7 @@ class Computed:
     function: Callable[..., Array] = field(compare=False)
     #: In the notation that `expressions` reads. Each {} stands for the inputs.
     description: str
-    #: Whether any region of the result follows from the same region of the one input.
+    #: Whether any region of the result follows from the same region of each input.
     elementwise: bool = False
 
     def __str__(self) -> str:

@@ -1,11 +1,11 @@
-"""A session's devices, as its settings and the process's lay them out, and the choice of one."""
+"""Lay out a session's devices by its settings and the process's, and choose one for a value."""
 
 from __future__ import annotations
 
 import sys
 from collections import Counter
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from tensorkeep.dtypes import Array
 from tensorkeep.errors import FailedPreconditionError, InvalidArgumentError, InvalidTypeError
@@ -18,49 +18,69 @@ from tensorkeep.runtime.devices.memory import MB, Site, size_of
 from tensorkeep.runtime.devices.spec import Device, DeviceSpec
 from tensorkeep.text import printable, quoted
 
-if TYPE_CHECKING:
-    from tensorkeep.runtime.cluster.remote_devices import Tasks
-
 #: The share of a GPU that is taken at once when growth has been turned off and no limit is set.
 _WHOLE_GPU = 0.9
 _Shares = list[LogicalDeviceConfiguration]
 
 
+class RemoteDevices(Protocol):
+    """The devices of a cluster's tasks."""
+
+    def devices(self) -> list[Device]:
+        """Return each task's first CPU, without contacting any."""
+
+    def sites(self, spec: DeviceSpec) -> list[Site]:
+        """Return every device of the tasks that `spec` allows."""
+
+
 class DeviceLayout:
-    """GPUs are looked for only when one is asked for, since that imports a framework."""
+    """A session's devices. GPUs are looked for only on request, since that imports a framework."""
+
+    def __init__(
+        self,
+        config: SessionConfig,
+        backend: backends.Backend | None,
+        limits: Limits | None,
+        tasks: RemoteDevices | None,
+    ) -> None:
+        self._config, self._backend, self._limits, self._tasks = config, backend, limits, tasks
+        self._process = settings.PROCESS
+        self._cpus: list[Site] = []
+        self._gpus: list[Site] | None = None
 
     @staticmethod
-    def start(cause: str, config: SessionConfig, backend: str | None = None) -> DeviceLayout:
-        """Lay out devices and, if that succeeds, fix the process's settings for good."""
+    def start(
+        cause: str,
+        config: SessionConfig | None,
+        backend: str | None = None,
+        tasks: RemoteDevices | None = None,
+    ) -> DeviceLayout:
+        """Lay out devices and, if that succeeds, fix the process's settings for good.
+
+        Without a `config`, saves and restores follow whatever limits the process has by then.
+        """
         with settings.LOCK:
-            layout = DeviceLayout(config, backend)
+            chosen = None if backend is None else backends.backend_named(backend)
+            limits = session_limits(config) if config else None
+            layout = DeviceLayout(config or SessionConfig(), chosen, limits, tasks)
+            layout._lay_out()
             settings.PROCESS.started_by = settings.PROCESS.started_by or cause
         return layout
 
     @staticmethod
     def of_process(cause: str) -> DeviceLayout:
+        """Return the devices of the variables that are made outside any session."""
         with settings.LOCK:
             if settings.PROCESS.layout is None:
-                layout = settings.PROCESS.layout = DeviceLayout.start(cause, SessionConfig())
-                for site in layout._cpus:
-                    site.bounds = None
-                layout._bounds = None
-            return settings.PROCESS.layout
+                settings.PROCESS.layout = DeviceLayout.start(cause, None)
+            layout: DeviceLayout = settings.PROCESS.layout
+        return layout
 
-    def __init__(self, config: SessionConfig, backend: str | None) -> None:
-        self._config = config
-        self._process = settings.PROCESS
-        self._backend = None if backend is None else backends.backend_named(backend)
-        self._bounds: Limits | None = _bounds(config)
+    def _lay_out(self) -> None:
         self._cpus = self._cpu_sites()
-        self._gpus: list[Site] | None = None
-        self._tasks: Tasks | None = None
-        if config.cluster_def is not None:
-            from tensorkeep.runtime.cluster import remote_devices
-
-            self._tasks = remote_devices.Tasks(config, backend, self._bounds)
+        if self._tasks:
             return  # The GPU options may be meant for the tasks alone.
-        options = config.gpu_options
+        options = self._config.gpu_options
         if (
             options.visible_device_list
             or options.experimental.virtual_devices
@@ -77,7 +97,7 @@ class DeviceLayout:
         return self._cpus + self._gpus
 
     def all_sites(self) -> list[Site]:
-        """As `sites`, followed by those of every task."""
+        """Return this process's devices, followed by those of every task."""
         return self.sites() + (self._tasks.sites(DeviceSpec()) if self._tasks else [])
 
     def choose(self, spec: DeviceSpec, value: Array, name: str) -> Site:
@@ -135,7 +155,7 @@ class DeviceLayout:
         backend = self._backend or backends.NUMPY
         limits += [None] * (count - len(limits))
         return [
-            Site(Device("CPU", n, memory_limit_bytes=limits[n]), backend, unit, 0, self._bounds)
+            Site(Device("CPU", n, memory_limit_bytes=limits[n]), backend, unit, 0, self._limits)
             for n, unit in enumerate(backend.cpus(count))
         ]
 
@@ -179,7 +199,7 @@ class DeviceLayout:
                     unified=options.unified,
                 )
         return [
-            Site(Device("GPU", n, memory_limit_bytes=limit), backend, unit, priority, self._bounds)
+            Site(Device("GPU", n, memory_limit_bytes=limit), backend, unit, priority, self._limits)
             for n, (_, priority, limit, unit) in enumerate(sorted(found, key=lambda each: each[0]))
         ]
 
@@ -202,7 +222,7 @@ class DeviceLayout:
         return options.visible or [n for n in range(count) if physical("GPU", n) not in hidden]
 
     def _shares(self, visible: list[int]) -> list[_Shares]:
-        """The session's virtual devices, or else the process's. With none, a GPU stays whole."""
+        """Return each GPU's virtual devices, the session's or else the process's. None is whole."""
         options = self._config.gpu_options
         virtual = options.experimental.virtual_devices
         if virtual and len(virtual) != len(visible):
@@ -225,7 +245,8 @@ def _limit(share: LogicalDeviceConfiguration) -> int | None:
     return None if share.memory_limit is None else int(share.memory_limit * MB)
 
 
-def _bounds(config: SessionConfig) -> Limits:
+def session_limits(config: SessionConfig) -> Limits:
+    """Return the bounds on the threads and the time of a session's saves and restores."""
     inter = config.inter_op_parallelism_threads or process_limits().inter_op
     intra = config.intra_op_parallelism_threads or process_limits().intra_op
     if inter < 0:  # TensorFlow's way to ask for the caller's thread.

@@ -9,12 +9,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tensorkeep import dtypes
 from tensorkeep.dtypes import Array
 from tensorkeep.errors import InvalidArgumentError
 from tensorkeep.regions import Region
 from tensorkeep.runtime.devices.spec import Device, DeviceSpec
-from tensorkeep.runtime.session import current_session
+from tensorkeep.runtime.session import current_store
 from tensorkeep.runtime.variable import Variable, own_copy
+from tensorkeep.saveable import Saveable
+from tensorkeep.tensors import TensorInfo
 
 
 class PartitionedVariable:
@@ -49,13 +52,13 @@ class PartitionedVariable:
                 region = Region(tuple(start), sides)
                 label = f"{name}/part_{number}"
                 made.append(Variable(region.view(value), name=label, device=next(places)))
-                made[-1]._part_of = (self, region)
+                made[-1].part_of = (self, region)
                 start[axis] += length
         except BaseException:
             for part in made:
-                part._lease.resize(0)
-                if (session := current_session()) is not None:
-                    session._disown(part)
+                part.buffer.reserve(0)
+                if (store := current_store()) is not None:
+                    store.remove(part)
             raise
         self.parts = tuple(made)
 
@@ -75,10 +78,25 @@ class PartitionedVariable:
 
     def numpy(self) -> Array:
         """Return a copy of the whole value."""
-        return np.concatenate([part._read() for part in self.parts], self.axis)
+        return np.concatenate([part.buffer.read() for part in self.parts], self.axis)
 
     def __iter__(self) -> Iterator[Variable]:
         return iter(self.parts)
 
     def __repr__(self) -> str:
         return f"<PartitionedVariable {self.name!r} {self.shape} in {len(self.parts)} parts>"
+
+
+def saveable_of(variable: Variable | PartitionedVariable, *, alone: bool = False) -> Saveable:
+    """Return a variable as the saver sees it.
+
+    One part of a partitioned variable is a piece of that whole, unless it is to stand `alone`.
+    """
+    parts = variable.parts if isinstance(variable, PartitionedVariable) else [variable]
+    pieces = {}
+    for part in parts:
+        place = None if alone and part is variable else part.part_of
+        whole, region = place or (part, Region.whole(part.shape))
+        pieces[region] = part.buffer
+    info = TensorInfo(str(dtypes.dtype_name(whole.dtype)), whole.shape)
+    return Saveable(info=info, pieces=pieces, identity=id(variable))

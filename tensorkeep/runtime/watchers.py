@@ -14,7 +14,7 @@ from typing import Protocol
 
 
 class Watcher(Protocol):
-    def before_use(self, variable: object) -> None: ...
+    def before_use(self, buffer: object) -> None: ...
 
 
 _WATCHERS: list[weakref.ref[Watcher]] = []
@@ -35,7 +35,7 @@ def unwatch(watcher: Watcher) -> None:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Be the only watcher at work, and use variables without announcing it."""
+    """Keep other watchers out, and let this thread use variables without announcing it."""
     with _LOCK:
         before, _THREAD.quiet = is_quiet(), True
         try:
@@ -48,10 +48,10 @@ def is_quiet() -> bool:
     return getattr(_THREAD, "quiet", False)
 
 
-def notify(variable: object) -> None:
+def notify(buffer: object) -> None:
     if _WATCHERS and not is_quiet():
         with quietly():
             _WATCHERS[:] = [ref for ref in _WATCHERS if ref() is not None]
             for watcher in [ref() for ref in _WATCHERS]:
                 if watcher is not None:
-                    watcher.before_use(variable)
+                    watcher.before_use(buffer)

@@ -14,19 +14,18 @@ from tensorkeep.executor import Executor, Progress
 from tensorkeep.formats import Reader
 from tensorkeep.formats.discovery.resolve import open_reader
 from tensorkeep.formats.reader import damage
+from tensorkeep.formats.registry import default_format
 from tensorkeep.formats.storage import PathLike, StorageOptions
 from tensorkeep.graph_mapping.rules import rekeying
 from tensorkeep.graph_mapping.rules.operations import Rule, apply_rules
 from tensorkeep.graph_mapping.table import Table
 from tensorkeep.graph_mapping.values import Stored, Value, stored_in
-from tensorkeep.saver.analysis.remains import open_remains
 from tensorkeep.saver.analysis.verify import damaged_keys
-from tensorkeep.saver.distributed.places import Place, Reopener
-from tensorkeep.saver.engine.computed import DerivedReader, reader_of, table_of
-from tensorkeep.saver.engine.write import Target, announce, batched, copy, one_by_one, write_options
+from tensorkeep.saver.engine.computed import ComputedReader, read_graph, reader_of, table_of
+from tensorkeep.saver.engine.strategy import Strategy
+from tensorkeep.saver.engine.write import ONE_WRITER, Target, write
 from tensorkeep.saver.load_rules import Rules, rules_of
 from tensorkeep.saver.mapping import MapReport, plan_mapping, without_collections
-from tensorkeep.saver.open import read_graph
 from tensorkeep.tensors import GRAPH_KEY, TensorInfo
 from tensorkeep.text import quoted
 
@@ -94,51 +93,43 @@ def convert(
         )
     if partial and like is None:
         raise InvalidArgumentError("--partial is about a template: add --like, or leave it out.")
-    chosen = rules_of(rules)
-    options = write_options(overwrite, compression, max_shard_size)
+    chosen = rules_of(rules, storage_options)
     if target_storage_options is None:
         target_storage_options = storage_options
-    destination = Target.at(target, format, options, target_storage_options)
+    destination = Target.at(
+        target, format, target_storage_options, overwrite, compression, max_shard_size
+    )
     with ExitStack() as stack:
-        lost, skipped = dict[str, str](), dict[str, str]()
-        if skip_damaged:
-            opened, errors = open_remains(source, storage_options, stack)
-            lost = {key: error.problem for error in errors for key in error.keys}
-            skipped = damaged_keys(opened, Executor(progress=progress))
-        edits = skipped, chosen, keys, ambiguous, save_counter, partial
         with without_collections():
-            if not skip_damaged:
-                opened = stack.enter_context(closing(open_reader(source, storage_options)))
-            inputs = [opened]
-            if like is not None:
-                inputs.append(stack.enter_context(closing(open_reader(like, storage_options))))
-            reader, (whole, mapping) = _derived(*edits, *inputs)
+            inputs = [
+                stack.enter_context(closing(open_reader(path, storage_options, allow_missing=lax)))
+                for path, lax in ((source, skip_damaged), (like, False))
+                if path is not None
+            ]
+            opened = inputs[0]
+            lost = {key: error.problem for error in opened.lost_shards for key in error.keys}
+            skipped = damaged_keys(opened, Executor(progress=progress)) if skip_damaged else {}
+            derive = functools.partial(
+                _derived, skipped, chosen, keys, ambiguous, save_counter, partial
+            )
+            reader, (whole, mapping) = derive(*inputs)
         if mapping is not None and mapping.open and not mapping.matches.keys() & reader.tensors:
             message = (
                 f"No tensor of the template {mapping.template!r} has a source in {opened.path!r}, "
                 "so the result has only the template's own values. See `tensorkeep map`."
             )
             warnings.warn(message, CheckpointWarning, stacklevel=2)
+        group = ONE_WRITER
         if scheduler is not None:
-            from tensorkeep.saver.distributed import workers
+            from tensorkeep.saver.distributed.workers import WorkerGroup
 
-            workers.require_native(destination)
+            _require_default_format(destination)
+            group = WorkerGroup(scheduler, inputs, derive)
         if dry_run:
             destination.check(reader.index)
         else:
-            if scheduler is None:
-                planner = one_by_one if skip_damaged else batched
-                written = copy(reader, destination, Executor(progress=progress), planner)
-            else:
-                places = (Place(each, storage_options) for each in (source, like) if each)
-                again = list(map(Reopener.of, inputs, places))
-                derive = functools.partial(_derived, *edits)
-                place = Place(target, target_storage_options)
-                written = workers.copy(
-                    scheduler, reader, again, derive, destination, place, progress
-                )
-            announce(destination)
-            destination = replace(destination, path=written)
+            strategy = Strategy(per_tensor=skip_damaged, progress=progress)
+            destination = replace(destination, path=write(reader, destination, strategy, group))
     return replace(_report(whole, reader, destination, mapping), skipped=lost | skipped)
 
 
@@ -155,7 +146,7 @@ def _derived(
     """Return a reader of the result, with that of the source's whole tensors and any mapping."""
     whole = _without(opened, skipped) if skipped else opened
     if template is not None:
-        mapped = plan_mapping(whole, template, rules=rules, partial=True)
+        mapped = plan_mapping(whole, template, rules=rules)
         mapped.refuse(partial=partial)
         return mapped.reader, (whole, mapped.report)
     if not (rules or keys or save_counter):
@@ -171,6 +162,15 @@ def _derived(
     if save_counter:
         rekeying.add_save_counter(table, opened.path)
     return reader_of(table, {"source": whole}), (whole, None)
+
+
+def _require_default_format(target: Target) -> None:
+    if target.format is not default_format():
+        raise InvalidArgumentError(
+            f"{target.path}: workers convert to the native format only, and this would be "
+            f"{target.format.name}. Choose another ending, or leave the scheduler out.",
+            path=target.path,
+        )
 
 
 def _check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
@@ -196,7 +196,7 @@ def _report(
     source: Reader, result: Reader, target: Target, mapping: MapReport | None
 ) -> ConvertReport:
     values: Mapping[str, Value] = {key: Stored(info, key) for key, info in source.tensors.items()}
-    if isinstance(result, DerivedReader) and result is not source:
+    if isinstance(result, ComputedReader) and result is not source:
         values = result.values
     used = {s.key for value in values.values() for s in stored_in(value) if s.side == "source"}
     before, after = source.index.other_leaves(), result.index.other_leaves()

@@ -1,4 +1,4 @@
-"""Rules files on a storage, and the other forms in which rules are given."""
+"""Read and write rules files."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def load_rules(path: PathLike, *, storage_options: StorageOptions = None) -> lis
 
 
 def write_rules(path: PathLike, text: str, *, overwrite: bool) -> None:
-    """The file may hold a person's edits, so it is replaced only on request or by its equal."""
+    """Write a rules file. One that differs may hold a person's edits, so it needs `overwrite`."""
     storage, where = storage_for(path)
     data = text.encode()
     if storage.kind(where) and not overwrite:
@@ -45,9 +45,10 @@ def write_rules(path: PathLike, text: str, *, overwrite: bool) -> None:
     storage.replace_file(where, data)
 
 
-def rules_of(rules: Rules | None) -> list[Rule]:
+def rules_of(rules: Rules | None, options: StorageOptions = None) -> list[Rule]:
+    """Return the rules of a `rules` argument: a path or a URL, a rule, or several."""
     if isinstance(rules, str | bytes | os.PathLike):
-        return load_rules(rules)
+        return load_rules(rules, storage_options=options)
     found = [] if rules is None else list(rules) if isinstance(rules, Iterable) else [rules]
     if strangers := [each for each in found if not isinstance(each, Rule)]:
         raise InvalidTypeError(

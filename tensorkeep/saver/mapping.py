@@ -12,26 +12,27 @@ from functools import cache
 from itertools import product
 from typing import TYPE_CHECKING, Any
 
-from tensorkeep.errors import CheckpointError, Mismatch, MismatchError, MissingVariablesError
+from tensorkeep.errors import CheckpointError, Mismatch
 from tensorkeep.formats import Reader
 from tensorkeep.formats.discovery.resolve import open_reader
 from tensorkeep.formats.storage import PathLike, StorageOptions
 from tensorkeep.graph_mapping import customs
-from tensorkeep.graph_mapping.inference.evidence import Evidence
-from tensorkeep.graph_mapping.inference.sides import Side
+from tensorkeep.graph_mapping.match import refusal
 from tensorkeep.graph_mapping.rules.expressions import KEEP
 from tensorkeep.graph_mapping.rules.operations import apply_rules
 from tensorkeep.graph_mapping.rules.rule_file import fill_rule
-from tensorkeep.graph_mapping.template.fill import fill_template
+from tensorkeep.graph_mapping.table import Table
+from tensorkeep.graph_mapping.template.outcome import Outcome
 from tensorkeep.graph_mapping.template.questions import Question
 from tensorkeep.graph_mapping.values import stored_in
 from tensorkeep.keras_layout import TRAINED, texts, trained
-from tensorkeep.saver.engine.computed import DerivedReader, reader_of, table_of
+from tensorkeep.saver.engine.computed import ComputedReader, reader_of, table_of
 from tensorkeep.saver.load_rules import rules_of
 from tensorkeep.tensors import GRAPH_KEY
-from tensorkeep.text import bullets, counted, printable, quoted
+from tensorkeep.text import counted, printable, quoted
 
 if TYPE_CHECKING:
+    from tensorkeep.graph_mapping.inference.sides import Side
     from tensorkeep.saver.load_rules import Rules
 
 #: How much a refusal spells out. `map` lists it all.
@@ -52,7 +53,7 @@ class Match:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class MapReport:
-    """Each of the template's keys is in `matches`, `open` or `kept`. `str` gives it as text."""
+    """How a source fills a template. Each of its keys is in `matches`, `open` or `kept`."""
 
     source: str
     template: str
@@ -108,9 +109,9 @@ class MapReport:
 
 @dataclass(frozen=True, slots=True)
 class Mapped:
-    """`reader` has the template's keys. Those that are open or kept have the template's values."""
+    """A filled template, whose open and kept keys have the template's own values."""
 
-    reader: DerivedReader
+    reader: ComputedReader
     report: MapReport
     mismatches: Mapping[str, Mismatch]
 
@@ -120,20 +121,16 @@ class Mapped:
         refused = {key: each for key, each in self.mismatches.items() if each.kind not in tolerated}
         if not refused:
             return
-        report, lines = self.report, summed_up(self.report, refused.values())
-        missing = any(each.kind == "missing" for each in refused.values())
-        offered = {key for each in refused.values() if each.kind != "missing" for key in each.keys}
-        unused = [key for key in report.unused if key not in offered]
-        spare = f"\nUnused in the source: {quoted(unused, 20)}." if unused else ""
-        raise (MissingVariablesError if missing else MismatchError)(
-            f"{report.source}: {counted(len(refused), 'key')} of the template cannot be filled:"
-            f"{bullets(lines)}Nothing was written. `tensorkeep map --out` writes a rules file in "
-            "which to settle them; other rules rename, transform, cast or exclude the source's "
-            "tensors. With --partial, a key with no source or no certain one keeps the template's "
-            f"value.{spare}",
-            path=report.source,
-            mismatches=refused.values(),
+        report, found = self.report, list(refused.values())
+        offered = {key for each in found if each.kind != "missing" for key in each.keys}
+        advice = (
+            "Nothing was written. `tensorkeep map --out` writes a rules file in which to settle "
+            "them; other rules rename, transform, cast or exclude the source's tensors. With "
+            "--partial, a key with no source or no certain one keeps the template's value."
         )
+        heading = f"{counted(len(found), 'key')} of the template cannot be filled"
+        unused = [key for key in report.unused if key not in offered]
+        raise refusal(report.source, heading, found, advice, unused, lines=summed_up(report, found))
 
 
 def summed_up(report: MapReport, problems: Iterable[Mismatch]) -> list[str]:
@@ -167,8 +164,9 @@ def _inline(key: str, value: str) -> str:
 def _settings(reader: Reader) -> dict[str, Mapping[str, Any]]:
     """Read the files of settings in a checkpoint's folder. One that is not JSON says nothing."""
     found: dict[str, Mapping[str, Any]] = {}
-    if (storage := reader.storage) is None:
+    if reader.location is None:
         return found
+    storage = reader.location.storage
     inside = [reader.path] * (storage.kind(reader.path) == "directory")
     for folder, name in product([*inside, os.path.dirname(reader.path)], customs.SETTINGS_FILES):
         path = storage.join(folder, name)
@@ -180,6 +178,9 @@ def _settings(reader: Reader) -> dict[str, Mapping[str, Any]]:
 
 
 def _side(reader: Reader, *, reads: bool) -> Side:
+    from tensorkeep.graph_mapping.inference.evidence import Evidence
+    from tensorkeep.graph_mapping.inference.sides import Side
+
     origin = reader.index.origin
     config = origin.config or "".join(texts(origin.attributes, "", "model_config"))
     evidence = Evidence(
@@ -214,20 +215,30 @@ def plan_mapping(
     template: Reader,
     *,
     rules: Rules | None = None,
-    partial: bool = False,
     infer: bool = True,
     taken: Set[str] = frozenset(),
 ) -> Mapped:
-    """Read no values. Without `infer`, only rules and equal keys that nothing contradicts count.
+    """Work out how a source fills a template, by rules, equal keys and inference.
 
-    `taken` has the keys, after the rules, that the caller carries over by other means.
+    Without `infer`, inference only doubts equal keys and offers candidates. `taken` has the keys,
+    after the rules, that the caller carries over by other means.
     """
+    # A restore by equal keys does without the mapper, and need not load it.
+    from tensorkeep.graph_mapping.template.fill import fill_template
+
     ours, theirs = _side(source, reads=infer), _side(template, reads=infer)
     stored = {item: item.key for item in ours.table.items if item.value is None}
     apply_rules(ours.table, rules_of(rules), source.path)
     leaves = {item.key: stored[item] for item in ours.table.items if item in stored}
     outcome = fill_template(ours, theirs, infer=infer, where=source.path, taken=taken)
-    reader = reader_of(theirs.table, {"source": source, "template": template})
+    return mapped_of(source, template, theirs.table, outcome, leaves)
+
+
+def mapped_of(
+    source: Reader, template: Reader, filled: Table, outcome: Outcome, leaves: Mapping[str, str]
+) -> Mapped:
+    """Describe a filled template. `leaves` has the stored key of each leaf that is no tensor."""
+    reader = reader_of(filled, {"source": source, "template": template})
     matches = {}
     for key, (keys, transform, reason) in outcome.matches.items():
         if key in reader.values:
@@ -247,10 +258,7 @@ def plan_mapping(
         warnings=tuple(outcome.warnings),
         questions=tuple(outcome.questions),
     )
-    mapped = Mapped(reader, report, outcome.open)
-    if not partial:
-        mapped.refuse(partial=False)
-    return mapped
+    return Mapped(reader, report, outcome.open)
 
 
 def infer_mapping(
@@ -266,4 +274,4 @@ def infer_mapping(
         closing(open_reader(source, storage_options)) as opened,
         closing(open_reader(like, storage_options)) as template,
     ):
-        return plan_mapping(opened, template, rules=rules, partial=True).report
+        return plan_mapping(opened, template, rules=rules_of(rules, storage_options)).report

@@ -1,4 +1,4 @@
-"""An open checkpoint, as users see it."""
+"""Open a checkpoint, to list its tensors and read them on request."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from functools import cached_property
 from types import MappingProxyType
 from typing import Any, Self
 
-from tensorkeep import dtypes, tree
+from tensorkeep import tree
 from tensorkeep.dtypes import Array
 from tensorkeep.errors import (
     CheckpointError,
@@ -20,11 +20,12 @@ from tensorkeep.errors import (
 )
 from tensorkeep.executor import Executor
 from tensorkeep.formats.discovery.resolve import open_reader
-from tensorkeep.formats.reader import Reader, damage
+from tensorkeep.formats.reader import Reader
 from tensorkeep.formats.storage import PathLike, StorageOptions
 from tensorkeep.graph_mapping import KeyMapping, ObjectGraph
 from tensorkeep.graph_mapping.names import describe_ambiguity, variable_names
 from tensorkeep.regions import Region, bounding_box
+from tensorkeep.saver.engine.computed import read_graph
 from tensorkeep.tensors import GRAPH_KEY, TensorInfo
 
 
@@ -118,16 +119,6 @@ def open(path: PathLike, *, storage_options: StorageOptions = None) -> OpenCheck
     For a URL, `storage_options` are the arguments of its fsspec file system.
     """
     return OpenCheckpoint(open_reader(path, storage_options))
-
-
-def read_graph(reader: Reader) -> ObjectGraph | None:
-    if reader.tensors.get(GRAPH_KEY) != TensorInfo(dtypes.STRING, ()):
-        return None
-    data = reader.read(GRAPH_KEY).item()
-    try:
-        return ObjectGraph.from_bytes(data)
-    except ValueError as error:
-        raise damage(reader.path, f"the object graph is invalid: {error}", [GRAPH_KEY]) from error
 
 
 def read_key_mapping(path: PathLike, storage_options: StorageOptions) -> tuple[str, KeyMapping]:

@@ -13,9 +13,8 @@ from tensorkeep.errors import (
     CheckpointWarning,
 )
 from tensorkeep.formats.discovery.resolve import open_reader
-from tensorkeep.formats.storage import PathLike, StorageOptions, storage_for
-from tensorkeep.saver.distributed.places import reading, version_of
-from tensorkeep.saver.distributed.ranks import group_of, require_one_checkpoint
+from tensorkeep.formats.storage import PathLike, StorageOptions
+from tensorkeep.saver.distributed.ranks import group_of
 from tensorkeep.saver.load_rules import Rules, rules_of
 from tensorkeep.saver.mapping import MapReport
 from tensorkeep.saver.state import assign
@@ -90,21 +89,10 @@ def restore(
     If `into` is sharded over a torch.distributed job, every process must make this call. Each reads
     its own shards, and none changes anything until all have checked theirs.
     """
-    return _restore(path, into, rules, partial, infer, storage_options, in_place=True)[1]()
+    return fill_tree(path, into, rules, partial, infer, storage_options, in_place=True)[1]()
 
 
-def load_like(
-    path: PathLike,
-    like: object,
-    rules: Rules | None,
-    partial: bool,
-    infer: bool,
-    options: StorageOptions,
-) -> Any:
-    return _restore(path, like, rules, partial, infer, options, in_place=False)[0]
-
-
-def _restore(
+def fill_tree(
     path: PathLike,
     root: object,
     rules: Rules | None,
@@ -114,42 +102,34 @@ def _restore(
     *,
     in_place: bool,
 ) -> tuple[Any, Callable[[], RestoreReport]]:
-    """Return the tree, and what makes the report."""
-    with (
-        group_of(root) as group,
-        reading(path, options),
-        closing(open_reader(path, options)) as reader,
-    ):
-
-        def agree() -> None:
-            if group is not None:
-                group.round(version, functools.partial(require_one_checkpoint, reader.path))
-
-        version = group and version_of(reader, storage_for(path, options)[0])
-        source = Source(reader, rules_of(rules))
+    """Restore `root` or build a tree like it. Return that tree, and what makes the report."""
+    with group_of(root) as group, closing(open_reader(path, options)) as reader:
+        source = Source.of(reader, rules_of(rules, options))
         found = fit(source, root, in_place=in_place, partial=partial, infer=infer)
         _warn_of_gaps(found, partial)
-        restored = assign.carry_out(found, agree)
+        group.agree(reader)
+        restored = assign.assign_tree(found, group)
         result = assign.result(found.view)
-        agree()
+        group.agree()
     return result, functools.partial(_report, found, restored)
 
 
 def _warn_of_gaps(found: Fit, partial: bool) -> None:
     """Warn of a restore that would pass for a success, though it leaves out what it was for."""
     view, source = found.view, found.view.source
-    wanted = view.cells.keys() - {GRAPH_KEY}
-    if wanted.isdisjoint(found.reader.tensors) and (wanted or not view.taken):
+    wanted = view.saveables.keys() - {GRAPH_KEY}
+    if wanted.isdisjoint(found.reader.tensors) and (wanted or not view.restoring.taken):
+        what = "tensor" if view.restoring.taken else "value"
         stored = quoted([key for key in found.report.unused if key != GRAPH_KEY], 5)
         warnings.warn(
-            f"{view.where!r} sets no {'tensor' if view.taken else 'value'} of this tree, for none "
-            f"has a counterpart among its keys ({stored}). Check the path, or rename with rules.",
+            f"{view.where!r} sets no {what} of this tree, for none has a counterpart among its "
+            f"keys ({stored}). Check the path, or rename with rules.",
             CheckpointWarning,
             stacklevel=4,
         )
-    elif view.hollow and not partial:
+    elif view.empty and not partial:
         left = set(source.made_only_of(set(found.report.unused)))
-        keys = [key_of(path) for path in view.hollow if left.intersection(source.keys_under(path))]
+        keys = [key_of(path) for path in view.empty if left.intersection(source.keys_under(path))]
         if keys:
             warnings.warn(
                 f"{view.where!r} has tensors under {quoted(keys)}, which cannot take them, being "
@@ -161,8 +141,12 @@ def _warn_of_gaps(found: Fit, partial: bool) -> None:
 
 def _report(found: Fit, restored: list[str]) -> RestoreReport:
     view, report, done = found.view, found.report, set(restored)
-    kept = view.optional | dict(report.kept) | {each.name: each.message for each in found.open}
-    taken = set(view.taken)
+    kept = (
+        view.restoring.optional
+        | dict(report.kept)
+        | {each.name: each.message for each in found.open}
+    )
+    taken = set(view.restoring.taken)
 
     def is_used(key: str) -> bool:
         return "" in taken or any(key[:at] in taken for at, c in enumerate(f"{key}/") if c == "/")

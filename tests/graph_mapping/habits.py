@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorkeep import Region, TensorInfo
+from tensorkeep import TensorInfo
 from tensorkeep.formats import Index, Origin
 from tensorkeep.formats.memory import MemoryReader
 from tensorkeep.saver.mapping import plan_mapping
@@ -49,8 +49,7 @@ class Layer:
 def reader(arrays, **origin):
     arrays = {key: np.asarray(value) for key, value in arrays.items()}
     tensors = {key: TensorInfo(value.dtype.name, value.shape) for key, value in arrays.items()}
-    parts = {key: [(Region.whole(value.shape), value)] for key, value in arrays.items()}
-    return MemoryReader(Index(tensors, origin=Origin(**origin)), parts)
+    return MemoryReader(Index(tensors, origin=Origin(**origin)), {}, arrays)
 
 
 def counted(layers, spell):
@@ -109,7 +108,7 @@ def written(layers, framework, habit):
 
 def outcome(source, answer, **options):
     """Map onto the keys of `answer`, see that no value is wrong, and return the report."""
-    mapped = plan_mapping(source, answer, partial=True, **options)
+    mapped = plan_mapping(source, answer, **options)
     for key, match in mapped.report.matches.items():
         assert np.array_equal(mapped.reader.read(key), answer.read(key)), (key, match)
     return mapped.report

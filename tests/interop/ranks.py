@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import tensorkeep as tk
-from tensorkeep.formats.native.chunks import DirectChunks
+from tensorkeep.formats.native.chunks import Chunks
 from tests.support import assert_same, flip_bit, random_tensor, snapshot
 
 TABLE = random_tensor("float32", (600, 256))
@@ -20,14 +20,14 @@ TABLE = random_tensor("float32", (600, 256))
 @contextmanager
 def counting(method):
     """Give a list of the sizes of the chunks that this process reads or writes."""
-    sizes, original = [], getattr(DirectChunks, method)
+    sizes, original = [], getattr(Chunks, method)
 
     def counted(self, cell, data):
         sizes.append(len(data))
         return original(self, cell, data)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(DirectChunks, method, counted)
+        patch.setattr(Chunks, method, counted)
         yield sizes
 
 
@@ -122,7 +122,7 @@ def torch_saves(folder, rank, size):
     for failing in range(size):
         with pytest.MonkeyPatch.context() as patch:
             if rank == failing:
-                patch.setattr(DirectChunks, "write", lambda *_: 1 / 0)
+                patch.setattr(Chunks, "write", lambda *_: 1 / 0)
             with pytest.raises(ZeroDivisionError):
                 tk.save(folder / "tables", tree, overwrite=True)
     with pytest.raises(tk.InvalidTypeError, match=r"Use tensorkeep\.save"):
@@ -156,7 +156,7 @@ def torch_saves(folder, rank, size):
     assert sum(sizes) == TABLE.nbytes // 2
 
     if rank == 1:
-        DirectChunks.write = lambda *_: os._exit(0)
+        Chunks.write = lambda *_: os._exit(0)
     with pytest.raises(tk.FailedPreconditionError, match="has died"):
         tk.save(folder / "tables", tree, overwrite=True)
     assert snapshot(folder / "tables") == before

@@ -15,8 +15,8 @@ import numpy as np
 import pytest
 
 import tensorkeep as tk
-from tensorkeep.formats import Storage
 from tensorkeep.formats.native.writer import _GrowingArray
+from tensorkeep.formats.storage.local import LocalStorage
 from tensorkeep.runtime.cluster import rpc
 from tests import servers
 from tests.formats.conformance import partly_written
@@ -173,7 +173,7 @@ def test_a_task_frees_what_is_dropped_and_a_late_variable_is_restored(cluster, t
         root = tk.Checkpoint(a=tk.Variable(0, device=PS[0]))
         root.read(tmp_path / "a")
         root.b = tk.Variable(0, device=PS[0])
-    link = root.a._held.link
+    link = root.a.buffer.handle.link
     assert (root.a.numpy(), root.b.numpy(), link.call(count_held)) == (1, 2, 2)
     del root
     gc.collect()
@@ -243,9 +243,9 @@ def test_a_task_lost_during_a_save_loses_nothing(cluster, tmp_path, task, number
         path = tk.Saver().save(sess, tmp_path / "a")
         before = snapshot(tmp_path)
         w.parts[0].assign(np.ones(4))
-        link = w.parts[1]._held.link
+        link = w.parts[1].buffer.handle.link
         link.call(signal_after_a_chunk, number)
-        link._line._patience = 2  # Dask's own setting cannot be this low.
+        link._connection._patience = 2  # Dask's own setting cannot be this low.
         with pytest.raises(tk.FailedPreconditionError, match=r"nothing was saved.*doomed.*lost"):
             tk.Saver().save(sess, path)
         assert snapshot(tmp_path) == before
@@ -260,20 +260,20 @@ def test_a_task_lost_during_a_save_loses_nothing(cluster, tmp_path, task, number
 
 
 def slow_once(guest):
-    create = Storage.create
+    create = LocalStorage.create
 
     def slow(*arguments):
-        Storage.create = create
+        LocalStorage.create = create
         time.sleep(1)
         return create(*arguments)
 
-    Storage.create = slow
+    LocalStorage.create = slow
 
 
 def test_a_timeout_stops_the_tasks(cluster, tmp_path):
     with session(cluster, operation_timeout_in_ms=300) as sess:
         w = tk.Variable(1, device=PS[0])
-        w._held.link.call(slow_once)
+        w.buffer.handle.link.call(slow_once)
         with pytest.raises(tk.DeadlineExceededError, match="Nothing was changed"):
             tk.Saver().save(sess, tmp_path / "a")
         assert w.numpy() == 1

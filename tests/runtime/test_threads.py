@@ -7,7 +7,7 @@ import pytest
 
 import tensorkeep as tk
 from tensorkeep import executor
-from tensorkeep.formats.native.chunks import DirectChunks
+from tensorkeep.formats.native.chunks import Chunks
 from tensorkeep.formats.storage.tensorstore import tensorstore_for
 from tests.support import assert_same, snapshot
 
@@ -22,11 +22,11 @@ class Peaks:
     def __init__(self, monkeypatch, method, expected):
         self.tensors = self.threads = 0
         running, lock, full = Counter(), threading.Lock(), threading.Event()
-        original = getattr(DirectChunks, method)
+        original = getattr(Chunks, method)
 
         def counted(chunks, *arguments):
             with lock:
-                running[chunks._array.name] += 1
+                running[chunks.array.name] += 1
                 self.tensors = max(self.tensors, len(+running))
                 self.threads = max(self.threads, *running.values())
                 if running.total() >= expected:
@@ -35,10 +35,10 @@ class Peaks:
             full.set()
             time.sleep(0.0005)
             with lock:
-                running[chunks._array.name] -= 1
+                running[chunks.array.name] -= 1
             return original(chunks, *arguments)
 
-        monkeypatch.setattr(DirectChunks, method, counted)
+        monkeypatch.setattr(Chunks, method, counted)
 
 
 def zeros():
@@ -91,13 +91,13 @@ def test_tensorstore_is_held_to_the_intra_op_limit(tmp_path):
 
 @pytest.mark.parametrize("method", ["read", "write"])
 def test_a_timeout_stops_the_work_and_changes_nothing(saved, monkeypatch, method):
-    original, calls, before = getattr(DirectChunks, method), [], snapshot(saved)
+    original, calls, before = getattr(Chunks, method), [], snapshot(saved)
 
     def slow(*arguments):
         calls.append(time.sleep(0.05))
         return original(*arguments)
 
-    monkeypatch.setattr(DirectChunks, method, slow)
+    monkeypatch.setattr(Chunks, method, slow)
     with tk.Session(config=tk.SessionConfig(operation_timeout_in_ms=100)) as sess:
         variables, saver = zeros(), tk.Saver()
         with pytest.raises(TimeoutError, match=r"saved.*operation_timeout_in_ms, 100") as caught:
@@ -111,7 +111,7 @@ def test_a_timeout_stops_the_work_and_changes_nothing(saved, monkeypatch, method
 def test_a_timeout_does_not_wait_for_a_stuck_read(saved, monkeypatch):
     released, returned = threading.Event(), []
     monkeypatch.setattr(executor, "_GRACE_SECONDS", 0)
-    monkeypatch.setattr(DirectChunks, "read", lambda *_: returned.append(released.wait(30)))
+    monkeypatch.setattr(Chunks, "read", lambda *_: returned.append(released.wait(30)))
     with tk.Session(config=tk.SessionConfig(operation_timeout_in_ms=100)) as sess:
         zeros()
         with pytest.raises(TimeoutError):

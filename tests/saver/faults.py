@@ -44,7 +44,7 @@ def watching(before):
         return lambda *arguments: (before(name, *arguments[:count]), real(*arguments))[1]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tensorkeep.formats.storage.io", SimpleNamespace(FileIO=File))
+        patch.setattr("tensorkeep.formats.storage.local.io", SimpleNamespace(FileIO=File))
         patch.setattr(os, "open", noting_open)
         patch.setattr(os, "fsync", lambda descriptor: before("fsync", opened[descriptor]))
         for name, count in {"mkdir": 1, "rmdir": 1, "unlink": 1, "replace": 2, "link": 2}.items():

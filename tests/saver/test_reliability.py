@@ -27,7 +27,7 @@ def state(n):
 @pytest.fixture
 def quick(monkeypatch, small_blocks):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
-    monkeypatch.setattr("tensorkeep.formats.storage._SYNC_THREADS", 1)
+    monkeypatch.setattr("tensorkeep.formats.storage.local._SYNC_THREADS", 1)
 
 
 def strikes(kind, start, save):

@@ -15,7 +15,7 @@ import tensorkeep as tk
 from tensorkeep.formats.discovery import ledger
 from tests.saver.analysis.test_verify import TENSORS, spoil
 from tests.saver.training.test_resumer import train
-from tests.support import AT, assert_same, case, flip_bit
+from tests.support import AT, RUN_FILES, assert_same, case, flip_bit
 from tests.tools.commands import cli
 
 NAMES = ["m", "m.ckpt", "m.safetensors", "m.npz", "m.h5"]
@@ -30,10 +30,10 @@ def verify_all(path, status=0):
     return verdicts, report["unchecked"]
 
 
-@pytest.mark.parametrize("format", ledger.FILES)
+@pytest.mark.parametrize("format", RUN_FILES)
 def test_only_all_checks_the_older_steps_of_a_run(tmp_path, format):
     train(tmp_path, [1, 2, 3], format=format)
-    steps = [f"step-{n}/{ledger.FILES[format]}".rstrip("/") for n in (1, 2, 3)]
+    steps = [f"step-{n}/{RUN_FILES[format]}".rstrip("/") for n in (1, 2, 3)]
     assert verify_all(tmp_path) == (dict.fromkeys(steps, True), [])
     shutil.rmtree(tmp_path / "step-1")
     needle = np.full(40, 2, np.float32).tobytes()

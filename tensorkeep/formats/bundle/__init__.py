@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import re
+from collections.abc import Sequence
 
 from tensorkeep.formats.bundle import locate
 from tensorkeep.formats.discovery import state_file
@@ -27,8 +29,11 @@ class _SavedModel(Format):
     def unmistakable(self, storage: Storage, path: str) -> str:
         return locate.index_path(path) if storage.kind(path) else path
 
-    def saved_at(self, storage: Storage, path: str) -> float:
-        return storage.modified(locate.index_path(path))
+    def commit_file(self, path: str) -> str:
+        return locate.index_path(path)
+
+    def unchecked(self, storage: Storage, path: str, *, is_inside: bool) -> Sequence[str]:
+        return ["Only its variables were checked, and not saved_model.pb or its assets."]
 
     def open(self, storage: Storage, path: str) -> Reader:
         from tensorkeep.formats.bundle.reader import BundleReader
@@ -41,6 +46,24 @@ class _Bundle(_SavedModel):
 
     name = "tf-bundle"
     writable = True
+    endings = (".ckpt",)
+    run_file = "model.ckpt"
+    compressions = ()
+    key_style = "objects"
+
+    def ending_of(self, path: str) -> str:
+        return super().ending_of(re.sub(r"-\d+\Z", "", path))  # As in model.ckpt-1000.
+
+    def unchecked(self, storage: Storage, path: str, *, is_inside: bool) -> Sequence[str]:
+        return unchecked_graph(storage, path)
+
+    def why_one_writer(self, storage: Storage) -> str | None:
+        return "a bundle at a URL is made on one machine" if storage.remote else None
+
+    def discard(self, storage: Storage, path: str) -> None:
+        for file in (locate.index_path(path), *locate.data_files(storage, path)):
+            storage.remove(file)
+        super().discard(storage, path)
 
     def check(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> None:
         from tensorkeep.formats.bundle.writer import check
@@ -50,7 +73,8 @@ class _Bundle(_SavedModel):
     def create(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> Writer:
         from tensorkeep.formats.bundle.writer import BundleWriter
 
-        return BundleWriter(storage, path, index, options)
+        self.check(storage, path, index, options)
+        return BundleWriter(storage, path, index, options).begin()
 
     def delete(self, storage: Storage, path: str) -> None:
         from tensorkeep.formats.bundle.writer import delete
@@ -71,6 +95,12 @@ class _Bundle(_SavedModel):
             and locate.format_name(storage, path) == self.name
         ):
             state_file.write_state(storage, file, [name], comment=_FOLLOWING)
+
+
+def unchecked_graph(storage: Storage, prefix: str) -> list[str]:
+    """Return a sentence on any graph that TensorFlow 1 saved beside a checkpoint."""
+    graph = f"{prefix}.meta"
+    return [f"Its graph, {graph}, was not checked."] if storage.kind(graph) else []
 
 
 BUNDLE = _Bundle()

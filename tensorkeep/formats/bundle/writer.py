@@ -19,7 +19,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from tensorkeep import protos
 from tensorkeep.dtypes import stored_bytes
@@ -30,7 +29,7 @@ from tensorkeep.formats.bundle.reader import BundleReader
 from tensorkeep.formats.bundle.table import build_table, read_table
 from tensorkeep.formats.checksums import masked
 from tensorkeep.formats.index import Index
-from tensorkeep.formats.multiwriter import CoordinatorWriter, RankWriter, WritePlan
+from tensorkeep.formats.multiwriter import CoordinatorWriter, RankWriter, WritePlan, WriteResult
 from tensorkeep.formats.storage import Storage, staging
 from tensorkeep.formats.storage.local_files import OutputFile
 from tensorkeep.formats.storage.staging import Stage
@@ -58,8 +57,6 @@ def check(storage: Storage, prefix: str, index: Index, options: WriteOptions) ->
             problems[key] = f"TensorFlow has no {info.dtype}. Cast it."
         elif key[:1] in ("", "\0") or not protos.survives(key):
             problems[key] = "it cannot be a TensorFlow key. Rename it."
-    if options.compression is not None:
-        problems[options.compression] = "a bundle has no compression. Leave it off."
     refuse_contents(prefix, "tf-bundle", problems)
     storage.check_writable(prefix)
     with storage.remembering():
@@ -143,16 +140,16 @@ class _BundleDataWriter(Writer):
 
 class _BundleRankWriter(RankWriter, _BundleDataWriter):
     def __init__(
-        self, shard: int, staged: str, storage: Storage, prefix: str, share: WritePlan
+        self, shard: int, staged: str, storage: Storage, prefix: str, plan: WritePlan
     ) -> None:
         file = os.path.join(os.path.dirname(prefix), staged)
-        super().__init__(storage, prefix, share, file)
+        super().__init__(storage, prefix, plan, file)
         self._shard = shard
         self._begin(storage, [file])
 
     def _commit(self) -> None:
         self._local.sync(self._files)
-        self.receipt = {
+        self.result = {
             key: [replace(piece, shard=self._shard) for piece in found]
             for key, found in self._written().items()
         }
@@ -160,7 +157,6 @@ class _BundleRankWriter(RankWriter, _BundleDataWriter):
 
 class BundleWriter(CoordinatorWriter, _BundleDataWriter):
     def __init__(self, storage: Storage, prefix: str, index: Index, options: WriteOptions) -> None:
-        check(storage, prefix, index, options)
         super().__init__(prefix, index, options)
         self._storage = storage
         self._directory = os.path.dirname(prefix)
@@ -170,15 +166,14 @@ class BundleWriter(CoordinatorWriter, _BundleDataWriter):
         self._placed: list[str] = []
         self._placed_count = 0
         self._index_sent = False
-        self._stage = stage = Stage(storage, prefix, like=[locate.index_path(prefix)])
-        try:
-            count = max(options.shards.values(), default=0) + 1
-            self._begin(stage.local, [stage.file(shard) for shard in range(count)])
-            for file in self._files:
-                stage.local.create(file).close()
-        except BaseException:
-            self.abort()
-            raise
+        self._stage = stage = Stage(storage, prefix)
+        count = max(options.shards.values(), default=0) + 1
+        self._begin(stage.local, [stage.file(shard) for shard in range(count)])
+
+    def _create_files(self) -> None:
+        self._stage.open(like=[locate.index_path(self.path)])
+        for file in self._files:
+            self._local.create(file).close()
 
     def pieces(self, key: str) -> Sequence[Region]:
         if self._indivisible(key):
@@ -196,9 +191,9 @@ class BundleWriter(CoordinatorWriter, _BundleDataWriter):
         folder, name = os.path.split(self._files[number])
         return partial(_BundleRankWriter, number, os.path.join(os.path.basename(folder), name))
 
-    def _take(self, receipts: Sequence[Any]) -> None:
+    def _take(self, results: Sequence[WriteResult]) -> None:
         for key in self.index.tensors:
-            found = (piece for receipt in receipts for piece in receipt.get(key, ()))
+            found = (piece for result in results for piece in result.get(key, ()))
             self._taken[key] = sorted(found, key=lambda piece: piece.region.start)
 
     def _commit(self) -> None:

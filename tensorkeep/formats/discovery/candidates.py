@@ -60,7 +60,7 @@ def checkpoints_among(storage: Storage, directory: str, names: Iterable[str]) ->
 
 def _meanings(storage: Storage, path: str) -> list[str]:
     try:
-        return [where for _, where in formats_at(storage, path)]
+        return [each.path for each in formats_at(storage, path)]
     except ValueError:  # Part of a checkpoint. Opening it will say what is wrong.
         return [path]
 
@@ -68,5 +68,5 @@ def _meanings(storage: Storage, path: str) -> list[str]:
 def _is_shard(storage: Storage, path: str) -> bool:
     with suppress(ValueError):
         found = formats_at(storage, path) if fragments.is_shard_name(storage, path) else []
-        return any(format.name != "tf-v1" for format, _ in found)
+        return any(each.format.name != "tf-v1" for each in found)
     return False

@@ -11,12 +11,11 @@ from __future__ import annotations
 
 import json
 import math
-import os
 import re
 import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from tensorkeep.errors import (
@@ -27,27 +26,22 @@ from tensorkeep.errors import (
     LaterReleaseError,
     StorageError,
 )
-from tensorkeep.formats.bundle.locate import index_path
 from tensorkeep.formats.checksums import crc32c
 from tensorkeep.formats.limits import MAX_HEADER_BYTES
-from tensorkeep.formats.native import folders
-from tensorkeep.formats.native.manifest import ARRAY_NAME, FOLDER_NAME
 from tensorkeep.formats.reader import needs_upgrade
-from tensorkeep.formats.registry import Format, formats_at
+from tensorkeep.formats.registry import (
+    Format,
+    Location,
+    format_named,
+    format_names,
+    formats_at,
+    get_format,
+)
 from tensorkeep.formats.storage import Storage
 from tensorkeep.text import quoted
 
 LEDGER = "tensorkeep-run.json"
 VERSION = 1
-#: What each format's checkpoint is called inside its step's folder.
-FILES = {
-    "native": "",
-    "tf-bundle": "model.ckpt",
-    "safetensors": "model.safetensors",
-    "npz": "model.npz",
-    "hdf5": "model.h5",
-    "keras-weights-h5": "model.weights.h5",
-}
 MAX_STEP = 2**63 - 1
 
 _STEP_FOLDER = re.compile(r"step-(0|[1-9][0-9]{0,18})")
@@ -55,6 +49,8 @@ _STEP_FOLDER = re.compile(r"step-(0|[1-9][0-9]{0,18})")
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Entry:
+    """One step of a run."""
+
     step: int
     format: str = "native"
     #: When it was saved, in seconds since 1970.
@@ -71,10 +67,12 @@ class Entry:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Ledger:
+    """The list of a run's steps."""
+
     #: In order of their steps.
     entries: tuple[Entry, ...] = ()
     #: Being written or being deleted. Nothing is ever deleted that was not first noted here.
-    unwanted: tuple[Entry, ...] = ()
+    pending_delete: tuple[Entry, ...] = ()
     #: From when `keep_checkpoint_every_n_hours` counts.
     began: float = 0.0
     #: The last writer's retention settings.
@@ -87,17 +85,20 @@ def step_folder(storage: Storage, directory: str, step: int) -> str:
     return storage.join(directory, f"step-{step}")
 
 
+def location_of(storage: Storage, directory: str, entry: Entry) -> Location:
+    folder, format = step_folder(storage, directory, entry.step), get_format(entry.format)
+    path = storage.join(folder, format.run_file) if format.run_file else folder
+    return Location(storage, path, format)
+
+
 def path_of(storage: Storage, directory: str, entry: Entry) -> str:
-    folder, file = step_folder(storage, directory, entry.step), FILES[entry.format]
-    return storage.join(folder, file) if file else folder
+    return location_of(storage, directory, entry).path
 
 
-def index_file(storage: Storage, directory: str, entry: Entry) -> str:
-    """Return the file whose replacement commits a step."""
-    path = path_of(storage, directory, entry)
-    if entry.format == "native":
-        return storage.join(path, folders.MANIFEST)
-    return index_path(path) if entry.format == "tf-bundle" else path
+def run_format(name: object) -> Format | None:
+    """Return the format of that name, if there is one and a run can be kept in it."""
+    found = format_named(name)
+    return found if found and found.run_file is not None else None
 
 
 def is_run(storage: Storage, directory: str) -> bool:
@@ -107,20 +108,18 @@ def is_run(storage: Storage, directory: str) -> bool:
 def write(storage: Storage, directory: str, ledger: Ledger) -> None:
     document = {
         "version": VERSION,
-        **_as_dict(ledger),
         "entries": list(map(_entry_json, ledger.entries)),
-        "unwanted": list(map(_entry_json, ledger.unwanted)),
+        "unwanted": list(map(_entry_json, ledger.pending_delete)),
+        "began": ledger.began,
+        "policy": ledger.policy,
+        "writer": ledger.writer,
     }
     body = json.dumps(document, separators=(",", ":"), allow_nan=False).encode() + b"}\n"
     storage.replace_file(storage.join(directory, LEDGER), _envelope(body) + body)
 
 
-def _as_dict(record: Entry | Ledger) -> dict[str, Any]:
-    return {each.name: getattr(record, each.name) for each in fields(record)}
-
-
 def _entry_json(entry: Entry) -> dict[str, Any]:
-    return {**_as_dict(entry), "metrics": metrics_json(entry.metrics)}
+    return {**asdict(entry), "metrics": metrics_json(entry.metrics)}
 
 
 def metrics_json(metrics: Mapping[str, float]) -> dict[str, float | str]:
@@ -145,8 +144,9 @@ def read(storage: Storage, directory: str) -> Ledger | None:
             problem = f"it has version {version!r}, and this release reads version {VERSION}"
             raise needs_upgrade(file, problem)
         for entry in (*document["entries"], *document["unwanted"]):
-            if entry["format"] not in FILES:
-                raise needs_upgrade(file, f"a step has the unknown format {entry['format']!r:.60}")
+            if not run_format(name := entry["format"]):
+                problem = f"a step has the unknown format {name!r:.60}, which may be a plug-in's"
+                raise needs_upgrade(file, problem)
         return _ledger(document)
     except FileNotFoundError:
         return None
@@ -157,13 +157,15 @@ def read(storage: Storage, directory: str) -> Ledger | None:
 
 
 def _ledger(document: Any) -> Ledger:
-    entries, unwanted = (tuple(map(_entry, document[name])) for name in ("entries", "unwanted"))
+    entries, pending_delete = (
+        tuple(map(_entry, document[name])) for name in ("entries", "unwanted")
+    )
     steps = [each.step for each in entries]
-    if steps != sorted(set(steps) - {each.step for each in unwanted}):
+    if steps != sorted(set(steps) - {each.step for each in pending_delete}):
         raise ValueError("its steps are repeated or out of order")
     return Ledger(
         entries=entries,
-        unwanted=unwanted,
+        pending_delete=pending_delete,
         began=_seconds(document["began"]),
         policy=dict(document["policy"]),
         writer=str(document["writer"]),
@@ -190,7 +192,7 @@ def _seconds(value: Any) -> float:
 
 
 def read_or_rebuild(storage: Storage, directory: str) -> Ledger | None:
-    """As `read`, but where the ledger is lost or damaged, warn and list the folders instead.
+    """Return the ledger or, with a warning if it is lost or damaged, one made from the folders.
 
     Nothing then says who wrote them or what was pinned, so all of them are pinned.
     """
@@ -225,17 +227,32 @@ def step_folders(storage: Storage, directory: str) -> list[int]:
 
 
 def _scan(storage: Storage, directory: str, steps: Iterable[int]) -> tuple[Entry, ...]:
+    """Return a pinned entry for each of the steps whose folder has a checkpoint, even a damaged."""
     entries = []
     for step in steps:
-        folder = step_folder(storage, directory, step)
-        names = storage.names(folder)
-        found = [name for name, file in FILES.items() if {file, f"{file}.index"} & set(names)]
-        if folders.MANIFEST in names or folders.data_folders(storage, folder):
-            found = ["native"]
-        if found:
-            time = storage.modified(folder)
-            entries.append(Entry(step=step, format=found[0], time=time, pinned=True))
+        time = storage.modified(step_folder(storage, directory, step))
+        names = filter(run_format, format_names())
+        guesses = (Entry(step=step, format=name, time=time, pinned=True) for name in names)
+        with storage.remembering():
+            entries += [e for e in guesses if _exists(location_of(storage, directory, e))][:1]
     return tuple(entries)
+
+
+def _exists(at: Location) -> bool:
+    try:
+        return bool(
+            at.storage.kind(at.format.commit_file(at.path)) or at.format.locate(at.storage, at.path)
+        )
+    except CheckpointError as error:
+        return isinstance(error, CorruptCheckpointError)
+
+
+def marking_lost(storage: Storage, directory: str, entries: Iterable[Entry]) -> list[Entry]:
+    """Return the entries, with those whose folders are gone marked as damaged."""
+    steps = set(step_folders(storage, directory))
+    if storage.remote and not steps:  # A web server may not list its files.
+        return list(entries)
+    return [each if each.step in steps else replace(each, damaged=True) for each in entries]
 
 
 def warn_of_newer(storage: Storage, directory: str, run: Ledger) -> None:
@@ -243,8 +260,8 @@ def warn_of_newer(storage: Storage, directory: str, run: Ledger) -> None:
 
     def beyond(known: Ledger, steps: Iterable[int]) -> list[int]:
         last = known.entries[-1].step if known.entries else -1
-        unwanted = {each.step for each in known.unwanted}
-        return [step for step in steps if step > last and step not in unwanted]
+        pending_delete = {each.step for each in known.pending_delete}
+        return [step for step in steps if step > last and step not in pending_delete]
 
     newer = []
     with suppress(StorageError, CorruptCheckpointError):  # Not everyone who can read may list.
@@ -269,7 +286,7 @@ def warn_of_newer(storage: Storage, directory: str, run: Ledger) -> None:
     )
 
 
-def newest(storage: Storage, directory: str) -> tuple[Format, str]:
+def newest(storage: Storage, directory: str) -> Location:
     """Return the run's newest checkpoint, passing over only those that it notes as damaged."""
     run = read_or_rebuild(storage, directory) or Ledger()
     warn_of_newer(storage, directory, run)
@@ -293,37 +310,10 @@ def newest(storage: Storage, directory: str) -> tuple[Format, str]:
 
 def delete_step(storage: Storage, directory: str, entry: Entry) -> None:
     """Delete what saving `entry` writes, whole, damaged or half written. Anything else stays."""
-    folder, file = step_folder(storage, directory, entry.step), re.escape(FILES[entry.format])
+    folder, at = step_folder(storage, directory, entry.step), location_of(storage, directory, entry)
     if storage.is_link(folder) or storage.kind(folder) == "file":
         return
-    if not file:
-        storage.remove(folders.manifest_path(folder))
-    for name in storage.names(folder):
-        path = storage.join(folder, name)
-        if not file and FOLDER_NAME.fullmatch(name):
-            folders.delete_folder(storage, path)
-        elif file and re.fullmatch(rf"{file}(\.index|\.data-\d+-of-\d+)?", name):
-            storage.remove(path)
-        elif file and re.fullmatch(rf"\.{file}\.staging-[0-9a-f]{{16}}", name):
-            _delete_stage(storage, path)
+    at.format.discard(storage, at.path)
     storage.remove_if_empty(folder)
-    if not storage.remote and _is_hollow(storage, folder):
+    if not storage.remote and storage.kind(folder) and not storage.names(folder):
         raise StorageError(f"{folder}: could not delete this empty folder.", path=folder)
-
-
-def _is_hollow(storage: Storage, folder: str, depth: int = 2) -> bool:
-    """Tell whether this is a folder that holds nothing but empty folders of ours."""
-    return storage.kind(folder) == "directory" and all(
-        depth
-        and (FOLDER_NAME if depth == 2 else ARRAY_NAME).fullmatch(name)
-        and _is_hollow(storage, os.path.join(folder, name), depth - 1)
-        for name in storage.names(folder)
-    )
-
-
-def _delete_stage(storage: Storage, stage: str) -> None:
-    if not storage.is_link(stage):
-        for name in storage.names(stage):
-            with suppress(CheckpointError):
-                storage.remove(os.path.join(stage, name))
-        storage.remove_if_empty(stage)

@@ -64,7 +64,7 @@ def _visit(storage: Storage, folder: str, found: Listing) -> list[str]:
     if storage.kind(state_file := storage.join(folder, STATE_FILE)) == "file":
         known.add(STATE_FILE)
         try:
-            found.checkpoints.append(resolve.find(storage, state_file)[1])
+            found.checkpoints.append(resolve.find(storage, state_file).path)
             listed = resolve.resolved_state(storage, state_file).all_model_checkpoint_paths
             found.others += (path for path in listed if not resolve.exactly_at(storage, path))
         except CheckpointError as error:
@@ -94,6 +94,6 @@ def _visit_run(storage: Storage, folder: str, found: Listing) -> list[str]:
         found.failures[storage.join(folder, ledger.LEDGER)] = error
         return []
     found.checkpoints += (ledger.path_of(storage, folder, entry) for entry in run.entries)
-    unwanted = (ledger.step_folder(storage, folder, entry.step) for entry in run.unwanted)
-    found.others += filter(storage.kind, unwanted)
-    return [f"step-{entry.step}" for entry in (*run.entries, *run.unwanted)]
+    unfinished = (ledger.step_folder(storage, folder, entry.step) for entry in run.pending_delete)
+    found.others += filter(storage.kind, unfinished)
+    return [f"step-{entry.step}" for entry in (*run.entries, *run.pending_delete)]

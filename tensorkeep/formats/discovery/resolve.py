@@ -1,4 +1,4 @@
-"""From a path to the one checkpoint that it means, by way of any state file or ledger."""
+"""Resolve a path to the one checkpoint that it means, by way of any state file or ledger."""
 
 from __future__ import annotations
 
@@ -13,38 +13,103 @@ from tensorkeep.errors import (
     CheckpointNotFoundError,
     CheckpointWarning,
     CorruptCheckpointError,
+    FailedPreconditionError,
 )
 from tensorkeep.formats import diagnosis
-from tensorkeep.formats.bundle.locate import index_path
 from tensorkeep.formats.discovery import candidates, fragments, ledger, state_file
 from tensorkeep.formats.discovery.state_file import STATE_FILE, CheckpointState
-from tensorkeep.formats.reader import Reader
-from tensorkeep.formats.registry import Format, format_names, format_of_ending, formats_at
+from tensorkeep.formats.reader import Reader, damage
+from tensorkeep.formats.registry import (
+    Location,
+    format_names,
+    format_of_ending,
+    formats_at,
+    get_format,
+)
+from tensorkeep.formats.singlefile import shards
 from tensorkeep.formats.storage import PathLike, Storage, StorageOptions, storage_for
 from tensorkeep.text import bullets, natural_order
 
 
-def open_reader(path: PathLike, options: StorageOptions = None) -> Reader:
+def open_reader(
+    path: PathLike, options: StorageOptions = None, *, allow_missing: bool = False
+) -> Reader:
+    """Open the checkpoint that `path` means, and warn of whatever it passes over.
+
+    With `allow_missing`, a checkpoint that has lost some of the shards under its JSON index opens
+    without them. Any other damage that keeps it from opening is raised.
+    """
     storage, text = storage_for(path, options)
     try:
         with storage.remembering():
-            format, where = find(storage, text)
-            if format.name == "torch" and where.endswith(fragments.DCP_ENDING):
-                raise fragments.dcp_refusal(where)
-            reader = format.open(storage, where)
+            at = find(storage, text)
+            if at.format.name == "torch" and at.path.endswith(fragments.DCP_ENDING):
+                raise fragments.dcp_refusal(at.path)
+            reader = at.open()
             reader.notices = [*fragments.notices(storage, reader), *reader.notices]
     except CorruptCheckpointError as error:
         is_data = error.path and os.path.basename(error.path) != STATE_FILE
-        if is_data and (better := diagnosis.stand_in(storage, error.path or "", error.keys)):
+        better = diagnosis.stand_in(storage, error.path or "", error.keys) if is_data else None
+        if allow_missing and (rest := _open_rest(storage, text, better or error)):
+            return rest
+        if better:
             raise better from error
         raise
-    reader.threads, reader.storage = storage.threads, storage
     for notice in reader.notices:
         warnings.warn(notice, CheckpointWarning, stacklevel=3)
     return reader
 
 
-def find(storage: Storage, path: str) -> tuple[Format, str]:
+def _open_rest(storage: Storage, path: str, failure: CorruptCheckpointError) -> Reader | None:
+    """Open the shards that are left, if `failure` is a shard's under the one index at `path`."""
+
+    def open_shard(shard: str) -> Reader:
+        if shard == failure.path and diagnosis.stand_in(storage, shard):
+            raise failure
+        if storage.kind(shard) != "file":
+            raise failure if shard == failure.path else damage(shard, "this shard is missing")
+        if not (found := formats_at(storage, shard)):
+            raise damage(shard, "this shard is of no known format, so it is cut short or damaged")
+        opened.append(found[0])
+        return found[0].open()
+
+    opened: list[Location] = []
+    files = [path, path + shards.INDEX_SUFFIX]
+    if storage.kind(path) == "directory":
+        files = [os.path.join(path, name) for name in storage.names(path)]
+    indexes = []
+    for file in files:
+        with suppress(CheckpointError):
+            if file.endswith(shards.INDEX_ENDINGS) and storage.kind(file) == "file":
+                indexes.append(shards.read_index(storage, file))
+    if len(naming := [each for each in indexes if failure.path in each.paths()]) != 1:
+        return None
+    reader = shards.open_sharded(naming[0], open_shard, allow_missing=True)
+    reader.threads = storage.threads
+    reader.location = replace(opened[0], path=reader.path) if opened else None
+    return reader if reader.lost_shards else None
+
+
+def reopen(at: Location, version: object) -> Reader:
+    """Open, in another process, the checkpoint whose reader had this location and version."""
+    with at.storage.remembering():
+        if not exactly_at(at.storage, at.path):
+            raise CheckpointNotFoundError(
+                f"{at.path} cannot be seen from every process. Nothing was changed. Put it on "
+                "storage that they share.",
+                path=at.path,
+            )
+        if (reader := at.open()).save_version == version:
+            return reader
+    reader.close()
+    raise FailedPreconditionError(
+        f"{at.path} is not the checkpoint that was opened: it has been replaced since, or this "
+        "machine has another of that name. Nothing was changed. Try again.",
+        path=at.path,
+    )
+
+
+def find(storage: Storage, path: str) -> Location:
     found = formats_at(storage, path)
     if storage.kind(path) == "directory":
         if storage.kind(file := os.path.join(path, STATE_FILE)) == "file":
@@ -58,14 +123,18 @@ def find(storage: Storage, path: str) -> tuple[Format, str]:
     found = list(dict.fromkeys(found))
     if not found:
         raise _nothing_at(storage, path)
-    _only(path, [each.unmistakable(storage, where) for each, where in found])
+    _only(path, [each.format.unmistakable(storage, each.path) for each in found])
     return found[0]
 
 
-def _by_state_file(
-    storage: Storage, file: str, found: list[tuple[Format, str]]
-) -> list[tuple[Format, str]]:
-    if any(format.name == "orbax" for format, _ in found):
+def is_foreign_run(storage: Storage, directory: str) -> bool:
+    """Tell whether a directory holds a training run of TensorFlow's or Orbax's."""
+    has_state_file = storage.kind(storage.join(directory, STATE_FILE)) == "file"
+    return has_state_file or bool(get_format("orbax").locate(storage, directory))
+
+
+def _by_state_file(storage: Storage, file: str, found: list[Location]) -> list[Location]:
+    if any(each.format.name == "orbax" for each in found):
         return []  # Early Orbax has a file of that name too.
     return formats_at(storage, file) or latest(storage, file)
 
@@ -81,24 +150,25 @@ def _only(path: str, choices: list[str]) -> str:
 
 
 def _is_state_file(storage: Storage, path: str) -> bool:
-    """A damaged state file counts too, if it has the usual name."""
+    """Tell whether a file is a state file. A damaged one counts if it has the usual name."""
     return storage.kind(path) == "file" and (
         os.path.basename(path) == STATE_FILE
         or state_file.looks_like_state(storage.read(path, 4096))
     )
 
 
-def exactly_at(storage: Storage, path: str) -> list[tuple[Format, str]]:
+def exactly_at(storage: Storage, path: str) -> list[Location]:
     """Return the checkpoints whose own path is `path`. An incomplete one does not count."""
     with suppress(CorruptCheckpointError, CheckpointNotFoundError):
-        return [(format, where) for format, where in formats_at(storage, path) if where == path]
+        return [each for each in formats_at(storage, path) if each.path == path]
     return []
 
 
-def _named(storage: Storage, path: str) -> list[tuple[Format, str]]:
-    """A state file may name a set of V1 shards by its prefix, or by one of them."""
+def _named(storage: Storage, path: str) -> list[Location]:
+    """Return the checkpoints that a state file means by `path`: for V1, perhaps a set of shards."""
     with suppress(CorruptCheckpointError, CheckpointNotFoundError):
-        return [(f, at) for f, at in formats_at(storage, path) if at == path or f.name == "tf-v1"]
+        found = formats_at(storage, path)
+        return [each for each in found if each.path == path or each.format.name == "tf-v1"]
     return []
 
 
@@ -106,7 +176,7 @@ def _resolve(storage: Storage, directory: str, written: str) -> str | None:
     return state_file.resolve(storage, directory, written, lambda path: bool(_named(storage, path)))
 
 
-def latest(storage: Storage, file: str) -> list[tuple[Format, str]]:
+def latest(storage: Storage, file: str) -> list[Location]:
     """Return the checkpoint that a state file names. An older one is never taken in its place."""
     directory = os.path.dirname(file)
     try:
@@ -139,7 +209,7 @@ def _in_doubt(storage: Storage, directory: str, written: str, path: str) -> bool
     literal = os.path.join(directory, written)
     if storage.canonical(literal) == storage.canonical(path):
         return False
-    indexes = [index_path(each) for each in (literal, path)]
+    indexes = [get_format("tf-bundle").commit_file(each) for each in (literal, path)]
     with suppress(CheckpointError):
         if all(storage.kind(each) == "file" for each in indexes):
             return len({storage.read(each, 1 << 30) for each in indexes}) > 1
@@ -173,7 +243,7 @@ def _nearby(storage: Storage, directory: str) -> str:
     for name in storage.names(directory)[-200:]:
         child = os.path.join(directory, name)
         with suppress(CheckpointError):
-            found.update(where for _, where in formats_at(storage, child))
+            found.update(each.path for each in formats_at(storage, child))
             if storage.kind(os.path.join(child, STATE_FILE)) == "file":
                 found.add(child)
     listing = bullets(sorted(found, key=natural_order)[-20:]).rstrip()
@@ -188,7 +258,7 @@ def _nothing_at(storage: Storage, path: str) -> CheckpointError:
         return diagnosis.unknown(storage, path, known)
     if kind is None and storage.is_link(path):
         return diagnosis.missing(storage, path, "this file is missing")
-    if kind is None and format_of_ending(path) not in (None, "tf-bundle"):
+    if kind is None and format_of_ending(path) not in (None, get_format("tf-bundle")):
         for ending in (".crdownload", ".part", ".download", ".incomplete"):
             if storage.kind(path + ending):
                 problem = f"its download has not finished: only {path + ending} is there"

@@ -22,6 +22,9 @@ _CONTAINERS = ("safetensors", "npz", "keras-zip", "torch")
 class _Hdf5(FileFormat):
     name = keras_layout.PLAIN
     writable = True
+    endings: tuple[str, ...] = (".h5", ".hdf5")
+    run_file: str | None = "model.h5"
+    key_style = "hdf5"
 
     def recognises(self, storage: Storage, path: str, head: bytes) -> bool:
         if not any(head.startswith(_MAGIC, at) for at in (512, 1024, 2048)):
@@ -51,10 +54,11 @@ class _Hdf5(FileFormat):
 
 
 class _KerasHdf5(_Hdf5):
-    """Only h5py can tell a layout, so the plain format finds these files and then names them."""
+    """One of Keras's layouts. Only h5py can tell them, so the plain format finds their files."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, *endings: str) -> None:
+        self.name, self.endings = name, endings
+        self.run_file = f"model{endings[0]}" if endings else None
 
     def locate(self, storage: Storage, path: str) -> list[str]:
         return []
@@ -65,6 +69,7 @@ class _KerasHdf5(_Hdf5):
 
 class _KerasZip(FileFormat):
     name = "keras-zip"
+    endings = (".keras",)
 
     def recognises(self, storage: Storage, path: str, head: bytes) -> bool:
         if not head.startswith(b"PK\x03\x04"):
@@ -83,5 +88,5 @@ class _KerasZip(FileFormat):
 
 HDF5 = _Hdf5()
 KERAS_H5 = _KerasHdf5(keras_layout.KERAS_2)
-KERAS_WEIGHTS_H5 = _KerasHdf5(keras_layout.KERAS_3)
+KERAS_WEIGHTS_H5 = _KerasHdf5(keras_layout.KERAS_3, ".weights.h5")
 KERAS_ZIP = _KerasZip()

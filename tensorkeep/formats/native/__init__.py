@@ -6,6 +6,7 @@ import os
 
 from tensorkeep.formats.index import Index
 from tensorkeep.formats.native import folders
+from tensorkeep.formats.native.codec import CODECS
 from tensorkeep.formats.reader import Reader, damage
 from tensorkeep.formats.registry import Format
 from tensorkeep.formats.storage import Storage
@@ -17,6 +18,8 @@ __all__: list[str] = []
 class _Native(Format):
     name = "native"
     writable = True
+    run_file = ""
+    compressions = tuple(CODECS)
 
     def locate(self, storage: Storage, path: str) -> list[str]:
         folder, name = os.path.split(path)
@@ -32,6 +35,12 @@ class _Native(Format):
     def unmistakable(self, storage: Storage, path: str) -> str:
         return folders.manifest_path(path)
 
+    def commit_file(self, path: str) -> str:
+        return folders.manifest_path(path)
+
+    def why_one_writer(self, storage: Storage) -> str | None:
+        return None
+
     def saved_at(self, storage: Storage, path: str) -> float:
         return storage.modified(folders.manifest_path(path) if storage.remote else path)
 
@@ -41,17 +50,23 @@ class _Native(Format):
         return NativeReader(storage, path)
 
     def check(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> None:
-        from tensorkeep.formats.native.writer import check
-
-        check(storage, path, options)
+        storage.check_writable(path)
+        folders.check_target(storage, path, overwrite=options.overwrite)
 
     def create(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> Writer:
         from tensorkeep.formats.native.writer import NativeWriter
 
-        return NativeWriter(storage, path, index, options)
+        self.check(storage, path, index, options)
+        return NativeWriter(storage, path, index, options).begin()
 
     def delete(self, storage: Storage, path: str) -> None:
         folders.delete_checkpoint(storage, path)
+
+    def discard(self, storage: Storage, path: str) -> None:
+        folders.discard(storage, path)
+
+    def clear_unfinished(self, storage: Storage, path: str) -> None:
+        folders.clear_unfinished(storage, path)
 
 
 NATIVE = _Native()

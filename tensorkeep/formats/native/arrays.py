@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorkeep.dtypes import ITEM_SIZES
+from tensorkeep.formats.native.codec import CODECS
 from tensorkeep.regions import Region, Shape
 from tensorkeep.text import printable
 
 METADATA_FILE = "zarr.json"
-COMPRESSIONS = (None, "zstd")
-ZSTD_LEVEL = 3
+COMPRESSIONS = (None, *CODECS)
 #: tensorstore's limit.
 MAX_RANK = 32
 #: A chunk is read whole, so this bounds what a manifest can make us allocate.
@@ -66,8 +66,7 @@ class ZarrArray:
     def metadata(self) -> dict[str, Any]:
         codecs: list[Any] = [{"name": "bytes", "configuration": {"endian": "little"}}]
         if self.compression:
-            settings = {"level": ZSTD_LEVEL, "checksum": False}
-            codecs.append({"name": "zstd", "configuration": settings})
+            codecs.append(CODECS[self.compression].metadata())
         zero: Any = {"bool": False, "complex64": [0, 0], "complex128": [0, 0]}.get(self.dtype, 0)
         return {
             "zarr_format": 3,

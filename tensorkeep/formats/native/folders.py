@@ -12,10 +12,10 @@ from __future__ import annotations
 import os
 import re
 
-from tensorkeep.errors import CheckpointError, CheckpointExistsError
+from tensorkeep.errors import CheckpointError, CheckpointExistsError, StorageError
 from tensorkeep.formats.native import manifest
 from tensorkeep.formats.native.manifest import ARRAY_NAME, FOLDER_NAME
-from tensorkeep.formats.storage import Storage, is_staging_name
+from tensorkeep.formats.storage.base import Storage, is_staging_name
 from tensorkeep.formats.writer import already_exists
 from tensorkeep.text import quoted
 
@@ -143,7 +143,7 @@ def delete_folder(storage: Storage, folder: str) -> None:
 
 
 def folder_to_replace(storage: Storage, path: str) -> str | None:
-    """As `live_folder`, but a damaged manifest names nothing."""
+    """Return the folder that the manifest names, or None if it is absent or damaged."""
     try:
         return live_folder(storage, path)
     except CheckpointError:
@@ -157,3 +157,23 @@ def delete_checkpoint(storage: Storage, path: str) -> None:
         storage.sync([path])
         sweep(storage, path, replaced)
         storage.remove_if_empty(path)
+
+
+def discard(storage: Storage, path: str) -> None:
+    """Delete the manifest and every data folder, locked or not. The caller is the only writer."""
+    storage.remove(manifest_path(path))
+    for name in data_folders(storage, path):
+        delete_folder(storage, os.path.join(path, name))
+    storage.remove_if_empty(path)
+    if not storage.remote and _is_hollow(storage, path):
+        raise StorageError(f"{path}: could not delete this empty folder.", path=path)
+
+
+def _is_hollow(storage: Storage, folder: str, depth: int = 2) -> bool:
+    """Tell whether this is a folder that holds nothing but empty folders of ours."""
+    return storage.kind(folder) == "directory" and all(
+        depth
+        and (FOLDER_NAME if depth == 2 else ARRAY_NAME).fullmatch(name)
+        and _is_hollow(storage, os.path.join(folder, name), depth - 1)
+        for name in storage.names(folder)
+    )

@@ -17,7 +17,7 @@ from tensorkeep.formats import packing
 from tensorkeep.formats.checksums import crc32c
 from tensorkeep.formats.native import folders, manifest
 from tensorkeep.formats.native.arrays import METADATA_FILE, ZarrArray
-from tensorkeep.formats.native.chunks import BadChunkError, check_file_size, chunk_path, chunks_of
+from tensorkeep.formats.native.chunks import BadChunkError, Chunks, check_file_size, chunk_path
 from tensorkeep.formats.native.manifest import NativePiece, Packed
 from tensorkeep.formats.reader import Reader, ReadItem, damage, describe_damage, filling, scatter
 from tensorkeep.formats.storage import Storage
@@ -137,7 +137,7 @@ class NativeReader(Reader):
 
     def _read_chunk(self, array: ZarrArray, cell: Shape, out: Array, keys: Sequence[str]) -> None:
         with self._blaming(array, cell, keys):
-            checksum = chunks_of(self._storage, self._folder, array).read(cell, byte_view(out))
+            checksum = Chunks(self._storage, self._folder, array).read(cell, byte_view(out))
             if checksum != self._manifest.arrays[array.name].chunk_checksums[array.number(cell)]:
                 raise BadChunkError("this chunk is not the one that was saved here")
 
@@ -180,7 +180,7 @@ class NativeReader(Reader):
         stop = max(packed.offset + packed.nbytes for packed, _ in members)
         data = np.empty(stop - start, np.uint8).data
         with self._blaming(array, (0,), keys):
-            chunks_of(self._storage, self._folder, array).read_span((0,), start, data)
+            Chunks(self._storage, self._folder, array).read_span((0,), start, data)
         wrong = [
             item.key
             for packed, item in members

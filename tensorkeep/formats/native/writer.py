@@ -14,18 +14,17 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import cached_property, partial
-from typing import Any
 
 from tensorkeep.dtypes import ITEM_SIZES, stored_bytes
-from tensorkeep.errors import CheckpointError, CheckpointWarning, InvalidArgumentError
+from tensorkeep.errors import CheckpointError, CheckpointWarning
 from tensorkeep.executor import batches
 from tensorkeep.formats import packing
 from tensorkeep.formats.checksums import crc32c
 from tensorkeep.formats.index import Index
-from tensorkeep.formats.multiwriter import CoordinatorWriter, RankWriter, WritePlan
+from tensorkeep.formats.multiwriter import CoordinatorWriter, RankWriter, WritePlan, WriteResult
 from tensorkeep.formats.native import arrays, folders, manifest
 from tensorkeep.formats.native.arrays import ZarrArray
-from tensorkeep.formats.native.chunks import chunk_path, chunks_of
+from tensorkeep.formats.native.chunks import Chunks, chunk_path
 from tensorkeep.formats.native.manifest import Location, Manifest, NativePiece, Packed, StoredArray
 from tensorkeep.formats.native.ties import Ties
 from tensorkeep.formats.reader import damage
@@ -37,15 +36,6 @@ from tensorkeep.regions import Region, Shape, slab_shape
 PACK_BELOW_BYTES = 256 << 10
 _PACK_BYTES = 4 << 20
 _ALIGNMENT = 64
-
-
-def check(storage: Storage, path: str, options: WriteOptions) -> None:
-    if options.compression not in arrays.COMPRESSIONS:
-        raise InvalidArgumentError(
-            f"{path}: {options.compression!r} is not a compression. Use 'zstd' or None.", path=path
-        )
-    storage.check_writable(path)
-    folders.check_target(storage, path, overwrite=options.overwrite)
 
 
 class _NativeDataWriter(Writer):
@@ -180,10 +170,8 @@ class _NativeDataWriter(Writer):
 
 
 class _NativeRankWriter(RankWriter, _NativeDataWriter):
-    def __init__(
-        self, name: str, first: int, storage: Storage, path: str, share: WritePlan
-    ) -> None:
-        super().__init__(storage, path, share, folders.manifest_path(os.path.join(path, name)))
+    def __init__(self, name: str, first: int, storage: Storage, path: str, plan: WritePlan) -> None:
+        super().__init__(storage, path, plan, folders.manifest_path(os.path.join(path, name)))
         self._begin(storage, name, first)
 
     def _is_whole(self, key: str) -> bool:
@@ -192,28 +180,29 @@ class _NativeRankWriter(RankWriter, _NativeDataWriter):
     def _commit(self) -> None:
         stored, written = self._finish()
         self._storage.sync([*written, self._folder])
-        self.receipt = stored, self._locations
+        self.result = stored, self._locations
 
 
 class NativeWriter(CoordinatorWriter, _NativeDataWriter):
     def __init__(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> None:
-        check(storage, path, options)
         super().__init__(path, index, options)
         self._begin(storage, f"data-{os.urandom(16).hex()}")
         #: The arrays that other processes wrote.
         self._taken: dict[str, StoredArray] = {}
         self._locks = ExitStack()
         self._publishing = self._refused = False
+        #: The directories that this save made, and the data folder that it replaces.
+        self._made: list[str] = []
+        self._old: str | None = None
+
+    def _create_files(self) -> None:
+        storage, path = self._storage, self.path
         self._made = storage.make_directories(path)
-        try:
-            storage.claim_directory(self._folder, self._locks)
-            self._old = None if storage.remote else folders.folder_to_replace(storage, path)
-            if self._old is not None:
-                storage.copy_permissions(os.path.join(path, self._old), self._folder)
-            storage.create(folders.manifest_path(self._folder)).close()
-        except BaseException:
-            self.abort()
-            raise
+        storage.claim_directory(self._folder, self._locks)
+        self._old = None if storage.remote else folders.folder_to_replace(storage, path)
+        if self._old is not None:
+            storage.copy_permissions(os.path.join(path, self._old), self._folder)
+        storage.create(folders.manifest_path(self._folder)).close()
 
     def _indivisible(self, key: str) -> str | None:
         if not self._is_packed(key):
@@ -225,9 +214,9 @@ class NativeWriter(CoordinatorWriter, _NativeDataWriter):
     def _opener(self, number: int) -> Callable[[Storage, str, WritePlan], RankWriter]:
         return partial(_NativeRankWriter, self._name, 2 * len(self._numbers) * number)
 
-    def _take(self, receipts: Sequence[Any]) -> None:
+    def _take(self, results: Sequence[WriteResult]) -> None:
         self._locations = {}
-        for stored, locations in receipts:
+        for stored, locations in results:
             self._taken |= stored
             for key, location in locations.items():
                 earlier = self._locations.get(key)
@@ -297,13 +286,13 @@ class _GrowingArray:
                 with self._storage.create(os.path.join(directory, arrays.METADATA_FILE)) as file:
                     file.write(self._metadata)
                 self.paths += [file.path, directory]
-        checksum = chunks_of(self._storage, self._folder, self.zarr).write(cell, data)
+        checksum = Chunks(self._storage, self._folder, self.zarr).write(cell, data)
         with self._lock:
             self._checksums[self.zarr.number(cell)] = checksum
             self.paths.append(chunk_path(self._folder, self.zarr, cell))
 
     def read(self, cell: Shape, out: memoryview) -> None:
-        checksum = chunks_of(self._storage, self._folder, self.zarr).read(cell, out)
+        checksum = Chunks(self._storage, self._folder, self.zarr).read(cell, out)
         if checksum != self._checksums[self.zarr.number(cell)]:
             raise damage(chunk_path(self._folder, self.zarr, cell), "it changed during the save")
 

@@ -15,6 +15,8 @@ __all__: list[str] = []
 class _Npz(FileFormat):
     name = "npz"
     writable = True
+    endings = (".npz",)
+    run_file = "model.npz"
 
     def recognises(self, storage: Storage, path: str, head: bytes) -> bool:
         if head.startswith(b"PK\x03\x04"):  # By the first member, which a cut file still has.

@@ -18,6 +18,9 @@ class _Orbax(Format):
     def locate(self, storage: Storage, path: str) -> list[str]:
         return locate.trees(storage, path)
 
+    def unchecked(self, storage: Storage, path: str, *, is_inside: bool) -> list[str]:
+        return ["Orbax's JSON items and the step's own metadata were not checked."] * is_inside
+
     def saved_at(self, storage: Storage, path: str) -> float:
         return max(storage.modified(os.path.join(path, name)) for name in locate.TREE_FILES)
 

@@ -39,6 +39,7 @@ def _layout(head: bytes) -> str | None:
 
 class TorchFormat(FileFormat):
     name = "torch"
+    endings = (".pt", ".pth", ".bin")
 
     def recognises(self, storage: Storage, path: str, head: bytes) -> bool:
         if (layout := _layout(head)) != "zip":

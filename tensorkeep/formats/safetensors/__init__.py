@@ -21,6 +21,9 @@ __all__: list[str] = []
 class _Safetensors(FileFormat):
     name = "safetensors"
     writable = True
+    endings = (".safetensors", f".safetensors{INDEX_SUFFIX}")
+    run_file = "model.safetensors"
+    has_shards = True
 
     def recognises(self, storage: Storage, path: str, head: bytes) -> bool:
         # By the header's first entry, so that a file with a false length is still known.

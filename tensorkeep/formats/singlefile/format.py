@@ -16,6 +16,8 @@ HEAD_BYTES = 4096
 
 
 class FileFormat(Format):
+    compressions = ()
+
     @abstractmethod
     def recognises(self, storage: Storage, path: str, head: bytes) -> bool:
         """Tell whether a file is of this format, whole or damaged. Load nothing heavy."""
@@ -46,7 +48,7 @@ class FileFormat(Format):
                 raise diagnosis.missing(storage, shard, "this shard is missing")
             return self.open_file(PinnedFile(storage, shard))
 
-        return shards.ShardedReader(shards.read_index(storage, path), open_shard)
+        return shards.open_sharded(shards.read_index(storage, path), open_shard)
 
     def delete(self, storage: Storage, path: str) -> None:
         if not self.writable:
@@ -54,6 +56,10 @@ class FileFormat(Format):
         for found in self.locate(storage, path):
             for file in files_of(storage, found):
                 storage.remove(file)
+
+    def discard(self, storage: Storage, path: str) -> None:
+        storage.remove(path)
+        super().discard(storage, path)
 
 
 def files_of(storage: Storage, path: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""Several files under a JSON index, as Hugging Face and Keras 3 write them.
+"""Checkpoints that are several files under a JSON index, as Hugging Face and Keras 3 write them.
 
 {"metadata": {...}, "weight_map": {key: file}}       safetensors and torch
 {"metadata": {...}, "weight_map": {group: [files]}}  Keras 3
@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 
 from tensorkeep import tree
 from tensorkeep.dtypes import Array
-from tensorkeep.errors import UnsupportedFormatError
+from tensorkeep.errors import CorruptCheckpointError, UnsupportedFormatError
 from tensorkeep.executor import Task
 from tensorkeep.formats import limits
 from tensorkeep.formats.index import Index
@@ -94,47 +94,80 @@ def _leads_outside(name: str, index: str) -> bool:
     return re.search(r"\A(/|\w+:|\Z)|(\A|/)\.\.(/|\Z)|[\\\0]|::", name) is not None
 
 
+def open_sharded(
+    listed: ShardIndex, open_shard: Callable[[str], Reader], *, allow_missing: bool = False
+) -> Reader:
+    """Open the shards under an index as one checkpoint, having checked that they are of one save.
+
+    With `allow_missing`, a shard that cannot be opened is left out and noted in `lost_shards`.
+    """
+    shards, lost = dict[str, Reader](), []
+    for path in listed.paths():
+        try:
+            shards[path] = open_shard(path)
+        except CorruptCheckpointError as error:
+            if not allow_missing:
+                raise
+            keys = [k for k, names in listed.files_of.items() if path in map(listed.path_of, names)]
+            lost.append(damage(path, error.problem, keys))
+    _check_one_save(listed, shards)
+    found, holders = list(shards.values()), _holders(listed, shards)
+    if lost:
+        tensors = {key: holder.tensors[key] for key, holder in holders.items()}
+        index = replace(found[0].index, tensors=tensors, tree=()) if found else Index({})
+    else:
+        index = _joined(listed.path, found, holders)
+    reader = ShardedReader(listed.path, index, found, holders)
+    reader.lost_shards = lost
+    if not lost and (count := max(map(count_in_name, shards))) > len(shards):
+        reader.notices = [
+            *reader.notices,
+            f"{listed.path!r} names {counted(len(shards), 'shard')}, whose own names say that "
+            f"there are {count}. The others were not read: get the whole index.",
+        ]
+    return reader
+
+
+def _joined(path: str, shards: Sequence[Reader], holders: Mapping[str, Reader]) -> Index:
+    """Return the index of the whole checkpoint."""
+    first = shards[0]
+    tensors = {key: holder.tensors[key] for key, holder in holders.items()}
+    if isinstance(first, SealedReader) and (shard := first.seal.shard):
+        if set(shard.keys) != set(tensors):
+            raise damage(path, "its shards do not hold the tensors that were saved")
+        return replace(first.seal.index, tensors={key: tensors[key] for key in shard.keys})
+    origins = [each.index.origin for each in shards]
+    attributes: dict[str, dict[str, object]] = defaultdict(dict)
+    for origin in origins:
+        for group, found in origin.attributes.items():
+            attributes[group].update(found)
+    origin = replace(
+        next((each for each in origins if each.framework), origins[0]),
+        order=tuple(dict.fromkeys(key for each in origins for key in each.order)),
+        layer_names={k: name for each in origins for k, name in each.layer_names.items()},
+        ties=tuple(tie for each in origins for tie in each.ties),
+        attributes=dict(attributes),
+    )
+    skeletons = (skeleton for each in shards for skeleton in each.index.tree)
+    others = {key: leaf for each in skeletons for key, leaf in tree.other_leaves(each).items()}
+    skeleton = (tree.flat_dict(tensors, others),) if others else ()
+    return Index(tensors, skeleton, first.index.metadata, origin)
+
+
 class ShardedReader(Reader):
+    """Passes each request to the shard that holds its key."""
+
     flat = True
 
-    def __init__(self, listed: ShardIndex, open_shard: Callable[[str], Reader]) -> None:
-        shards = {path: open_shard(path) for path in listed.paths()}
-        _check_one_save(listed, shards)
-        self._shards = list(shards.values())
-        self._holders = _holders(listed, shards)
-        first = self._shards[0]
-        format = next((s.format for s in self._shards if s.format != "hdf5"), "hdf5")
-        super().__init__(format, listed.path, self._joined(listed.path, first))
-        self.checksummed = all(shard.checksummed for shard in self._shards)
-        self.notices = [notice for shard in self._shards for notice in shard.notices]
-        if (count := max(map(count_in_name, shards))) > len(shards):
-            self.notices.append(
-                f"{listed.path!r} names {counted(len(shards), 'shard')}, whose own names say that "
-                f"there are {count}. The others were not read: get the whole index."
-            )
-
-    def _joined(self, path: str, first: Reader) -> Index:
-        tensors = {key: holder.tensors[key] for key, holder in self._holders.items()}
-        if isinstance(first, SealedReader) and (shard := first.seal.shard):
-            if set(shard.keys) != set(tensors):
-                raise damage(path, "its shards do not hold the tensors that were saved")
-            return replace(first.seal.index, tensors={key: tensors[key] for key in shard.keys})
-        origins = [each.index.origin for each in self._shards]
-        attributes: dict[str, dict[str, object]] = defaultdict(dict)
-        for origin in origins:
-            for group, found in origin.attributes.items():
-                attributes[group].update(found)
-        origin = replace(
-            next((each for each in origins if each.framework), origins[0]),
-            order=tuple(dict.fromkeys(key for each in origins for key in each.order)),
-            layer_names={k: name for each in origins for k, name in each.layer_names.items()},
-            ties=tuple(tie for each in origins for tie in each.ties),
-            attributes=dict(attributes),
-        )
-        skeletons = (skeleton for each in self._shards for skeleton in each.index.tree)
-        others = {key: leaf for each in skeletons for key, leaf in tree.other_leaves(each).items()}
-        skeleton = (tree.flat_dict(tensors, others),) if others else ()
-        return Index(tensors, skeleton, first.index.metadata, origin)
+    def __init__(
+        self, path: str, index: Index, shards: Sequence[Reader], holders: Mapping[str, Reader]
+    ) -> None:
+        # A Keras shard that holds no layer looks like plain HDF5.
+        formats = sorted((shard.format for shard in shards), key="hdf5".__eq__)
+        super().__init__(formats[0] if formats else "unknown", path, index)
+        self._shards, self._holders = shards, holders
+        self.checksummed = all(shard.checksummed for shard in shards)
+        self.notices = [notice for shard in shards for notice in shard.notices]
 
     def read_tasks(self, items: Sequence[ReadItem]) -> Iterable[Task]:
         shares = defaultdict(list)
@@ -168,12 +201,13 @@ class ShardedReader(Reader):
 def _check_one_save(listed: ShardIndex, shards: Mapping[str, Reader]) -> None:
     found = {p: r.seal.shard if isinstance(r, SealedReader) else None for p, r in shards.items()}
     save = listed.save or next((each.save for each in found.values() if each), None)
+    count = len(listed.paths())
     for path, shard in found.items():
         if (shard and shard.save) != save:
             name = os.path.basename(listed.path)
             raise damage(path, f"it was not saved together with {name}, {_MIXED}")
-        if shard and shard.count != len(shards):
-            raise damage(listed.path, f"it names {len(shards)} shards of {shard.count}")
+        if shard and shard.count != count:
+            raise damage(listed.path, f"it names {count} shards of {shard.count}")
 
 
 def _holders(listed: ShardIndex, shards: Mapping[str, Reader]) -> dict[str, Reader]:
@@ -193,12 +227,12 @@ def _holders(listed: ShardIndex, shards: Mapping[str, Reader]) -> dict[str, Read
     }
     for key, names in listed.files_of.items():
         for path in map(listed.path_of, names):
-            if key not in known[path] and key.strip("/") not in known[path]:
+            if path in known and known[path].isdisjoint([key, key.strip("/")]):
                 problem = f"{os.path.basename(listed.path)} lists a key that it lacks, {_MIXED}"
                 raise damage(path, problem, [key])
     for key, paths in having.items():
         if len(paths) > 1:
             paths[:] = map(listed.path_of, listed.files_of.get(key, ()))
-            if len(paths) != 1 or key not in shards[paths[0]].tensors:
+            if len(paths) != 1 or key not in getattr(shards.get(paths[0]), "tensors", ()):
                 raise damage(listed.path, f"several of its shards hold one key, {_MIXED}", [key])
     return {key: shards[paths[0]] for key, paths in having.items()}

@@ -73,7 +73,9 @@ class FileWriter(Writer):
             slabs = self.regions(key)
             self._tiles[key] = Tiles(slabs[0].shape, [0] * len(slabs))
         single = path.removesuffix(INDEX_SUFFIX)
-        self._stage = Stage(storage, single, like=(single, single + INDEX_SUFFIX))
+        self._stage = Stage(storage, single)
+        with self._beginning():
+            self._stage.open(like=(single, single + INDEX_SUFFIX))
 
     @contextmanager
     def _beginning(self) -> Iterator[None]:

@@ -19,12 +19,12 @@ from email.utils import parsedate_to_datetime
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
+from tensorkeep.formats.storage.base import Stat
 from tensorkeep.formats.storage.object_store import (
     CONTACT_SECONDS,
     DIRECTORY,
     HiddenError,
     ObjectStore,
-    Stat,
 )
 from tensorkeep.formats.storage.url import Url
 

@@ -14,10 +14,9 @@ import re
 import threading
 from collections.abc import Callable, Coroutine
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from tensorkeep.errors import (
     CheckpointError,
@@ -25,7 +24,7 @@ from tensorkeep.errors import (
     StorageError,
     UnsupportedFormatError,
 )
-from tensorkeep.formats.storage import staging_name
+from tensorkeep.formats.storage.base import Stat, staging_name
 from tensorkeep.formats.storage.url import Url
 
 _T = TypeVar("_T")
@@ -40,15 +39,6 @@ _READ_TRIES = 10
 
 #: By process, since a forked child may inherit a lock that is held.
 _turns: dict[int, threading.RLock] = {}
-
-
-@dataclass(frozen=True, slots=True)
-class Stat:
-    kind: Literal["file", "directory"]
-    size: int = 0
-    modified: float = 0
-    #: Changes with the contents.
-    tag: object = None
 
 
 DIRECTORY = Stat("directory")

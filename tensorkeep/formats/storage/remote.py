@@ -1,4 +1,4 @@
-"""`Storage` over remote objects, which have no locks or links, and often no directories."""
+"""Storage that is reached by a URL, through fsspec. docs/storage.md says what each kind can do."""
 
 from __future__ import annotations
 
@@ -6,17 +6,22 @@ import errno
 import posixpath
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
-from tensorkeep.errors import CheckpointError, StorageError
-from tensorkeep.formats.storage import Storage
+from tensorkeep.errors import CheckpointError, InvalidTypeError, StorageError
+from tensorkeep.formats.storage.base import Stat, Storage
+from tensorkeep.formats.storage.gcs import GcsStore
+from tensorkeep.formats.storage.http import HttpStore
+from tensorkeep.formats.storage.local import LocalStorage
 from tensorkeep.formats.storage.local_files import InputFile, OutputFile
-from tensorkeep.formats.storage.object_store import DIRECTORY, HiddenError, ObjectStore, Stat
+from tensorkeep.formats.storage.object_store import DIRECTORY, HiddenError, MemoryStore, ObjectStore
 from tensorkeep.formats.storage.remote_files import RemoteInput, RemoteOutput, Seen
+from tensorkeep.formats.storage.s3 import S3Store
 from tensorkeep.formats.storage.tensorstore import tensorstore_for, tensorstore_usable
+from tensorkeep.formats.storage.url import Url
 
 _T = TypeVar("_T")
 
@@ -27,21 +32,37 @@ _LANDMARKS = (
     *("model.safetensors", "model.safetensors.index.json"),
     *("pytorch_model.bin", "pytorch_model.bin.index.json", "_METADATA", "default/_METADATA"),
 )
+_KINDS: dict[str, type[ObjectStore]] = {
+    **dict.fromkeys(["s3", "s3a"], S3Store),
+    **dict.fromkeys(["gs", "gcs"], GcsStore),
+    **dict.fromkeys(["http", "https"], HttpStore),
+    "memory": MemoryStore,
+}
 _HEAD_BYTES = 4096
 #: tensorstore has no limit of its own for a connection that goes silent.
 _DRIVER_SECONDS = 120
 
 
+def remote_storage(text: str, options: Mapping[str, Any] | None) -> RemoteStorage:
+    """Return the storage for a URL. It keeps the URL's secrets, and connects on first use."""
+    if options is not None and not isinstance(options, Mapping):
+        raise InvalidTypeError(f"storage_options must be a dict, not {type(options).__name__}.")
+    url = Url(text)
+    kind = ObjectStore if url.chained else _KINDS.get(url.scheme, ObjectStore)
+    return RemoteStorage(kind(url, dict(options or {})), dict(options or {}))
+
+
 class RemoteStorage(Storage):
-    """Answers only for paths of one scheme, and one bucket or server. Any other is absent."""
+    """The objects of one bucket or server. A path outside it counts as absent."""
 
     remote = True
     threads = 16
 
-    def __init__(self, objects: ObjectStore) -> None:
+    def __init__(self, objects: ObjectStore, options: Mapping[str, Any] | None = None) -> None:
+        self._options = options
         self._objects = objects
-        self._url = objects.url
-        self._entry = self._url.inner(self._url.path)
+        self.url = objects.url
+        self._entry = self.url.inner(self.url.path)
         self._thread = threading.local()
         self._drivers: list[Any] = []
         self._lock = threading.Lock()
@@ -56,26 +77,29 @@ class RemoteStorage(Storage):
             raise self._objects.failure(action, path, error) from None
 
     def _inner(self, path: str) -> str | None:
-        inner = self._url.inner(path)
-        if inner is None or (self._objects.rooted and inner.split("/")[0] != self._url.host):
+        inner = self.url.inner(path)
+        if inner is None or (self._objects.rooted and inner.split("/")[0] != self.url.host):
             return None
         return inner
 
     def _key(self, path: str) -> str:
         if (inner := self._inner(path)) is None:
-            raise FileNotFoundError(f"it is outside {self._url.spell(self._url.host)}")
+            raise FileNotFoundError(f"it is outside {self.url.spell(self.url.host)}")
         return self._objects.key(inner)
 
-    def absolute(self, path: str) -> str:
-        return path
+    def __reduce__(self) -> tuple[Any, ...]:
+        return remote_storage, (self.url.written, self._options)  # A copy connects for itself.
+
+    def address(self, path: str) -> str:
+        return path.replace("://", f"://{self.url.userinfo}", 1) + self.url.tail
 
     def canonical(self, path: str) -> str:
-        inner = self._url.inner(path)
-        return path if inner is None else self._url.spell(inner)
+        inner = self.url.inner(path)
+        return path if inner is None else self.url.spell(inner)
 
     def join(self, directory: str, *names: str) -> str:
         # os.path leaves "memory:" as the directory of memory://model.
-        top = directory + "//" == self._url.spell("")
+        top = directory + "//" == self.url.spell("")
         return posixpath.join(directory + "//" if top else directory, *names)
 
     @contextmanager
@@ -100,7 +124,7 @@ class RemoteStorage(Storage):
         answer: _T = answers[question, inner]
         return answer
 
-    def _look(self, path: str) -> Stat | None:
+    def stat(self, path: str) -> Stat | None:
         if (inner := self._inner(path)) is None or self._known_absent(inner):
             return None
         with self._doing("look at it", path):
@@ -121,7 +145,7 @@ class RemoteStorage(Storage):
         return self._known_absent(parent)
 
     def _list(self, inner: str) -> list[str] | None:
-        with self._doing("list it", self._url.spell(inner)):
+        with self._doing("list it", self.url.spell(inner)):
             return self._once("list", inner, lambda: self._objects.names(self._objects.key(inner)))
 
     def _ask_stat(self, inner: str) -> Stat | None:
@@ -152,21 +176,6 @@ class RemoteStorage(Storage):
         files = (f"{self._entry}", f"{self._entry}.index")
         return any(map(self._is_readable, files)) or bool(self._landmarks)
 
-    def kind(self, path: str) -> Literal["file", "directory", "other"] | None:
-        stat = self._look(path)
-        return stat.kind if stat else None
-
-    def is_link(self, path: str) -> bool:
-        return False
-
-    def size(self, path: str) -> int | None:
-        stat = self._look(path)
-        return stat.size if stat else None
-
-    def modified(self, path: str) -> float:
-        stat = self._look(path)
-        return stat.modified if stat else 0
-
     def names(self, directory: str) -> list[str]:
         if (inner := self._inner(directory)) is None or self._known_absent(inner):
             return []
@@ -183,7 +192,7 @@ class RemoteStorage(Storage):
             return self._objects.get(self._key(path), start, stop)
 
     def open(self, path: str) -> InputFile:
-        stat = self._look(path)
+        stat = self.stat(path)
         if stat is None or stat.kind != "file":
             raise FileNotFoundError(path)
         seen = self._once("seen", self.canonical(path), lambda: Seen(stat))
@@ -243,7 +252,7 @@ class RemoteStorage(Storage):
             self.remove(staged)
 
     def scratch(self, directory: str) -> tuple[Storage, str]:
-        return Storage(), tempfile.gettempdir()
+        return LocalStorage(), tempfile.gettempdir()
 
     def take(self, staged: str, path: str, *, replace: bool) -> None:
         self._put_whole(path, partial(self._objects.upload, local=staged), replace=replace)
@@ -260,29 +269,6 @@ class RemoteStorage(Storage):
         with suppress(StorageError), self._changing("delete it", directory) as key:
             self._objects.prune(key)
 
-    def copy_permissions(self, source: str, target: str) -> None:
-        pass
-
-    def link(self, source: str, target: str) -> bool:
-        return False
-
-    def claim_directory(self, path: str, locks: ExitStack) -> None:
-        pass
-
-    def make_directory(self, path: str) -> None:
-        pass
-
-    def make_directories(self, path: str) -> list[str]:
-        self.check_writable(self._url.path)
-        return []
-
-    def sync(self, paths: Iterable[str]) -> None:
-        pass
-
-    @contextmanager
-    def lock(self, directory: str, *, wait: bool) -> Iterator[bool]:
-        yield False
-
     def kvstore(self, directory: str) -> dict[str, Any] | None:
         with self._doing("reach it", directory):
             return self._objects.kvstore(self._key(directory))
@@ -298,7 +284,7 @@ class RemoteStorage(Storage):
         try:
             with self._lock:
                 if not self._drivers:
-                    spec = self.kvstore(self._url.spell(self._url.host))
+                    spec = self.kvstore(self.url.spell(self.url.host))
                     self._drivers.append(spec and tensorstore_for(path).KvStore.open(spec).result())
             if (driver := self._drivers[0]) is None:
                 return None
@@ -311,16 +297,18 @@ class RemoteStorage(Storage):
             if future is not None:
                 future.cancel()
 
-    def read_chunk(self, path: str, limit: int) -> bytes:
-        """As `read`, for a file of a zarr array."""
+    def open_chunk(self, path: str, limit: int) -> InputFile:
+        """Fetch the file in one request, so a failure of the network is never taken for damage."""
         found = self._drive(path, lambda driver, key: driver.read(key))
-        if found is None:
-            return self._get(path, 0, limit)[0]
-        if found.state != "value":
+        if found is not None and found.state != "value":
             raise FileNotFoundError(path)
-        return bytes(found.value[:limit])
+        data: Any = memoryview(self._get(path, 0, limit)[0] if found is None else found.value)
+        stat = Stat("file", len(data))
+        return RemoteInput(path, Seen(stat), lambda start, stop: (data[start:stop], stat))
 
-    def write_chunk(self, path: str, data: bytes) -> None:
-        """As `replace_file`, for a file of a zarr array."""
-        if self._drive(path, lambda driver, key: driver.write(key, data)) is None:
-            self.replace_file(path, data)
+    def create_chunk(self, path: str) -> OutputFile:
+        def put(data: bytes) -> None:
+            if self._drive(path, lambda driver, key: driver.write(key, data)) is None:
+                self.replace_file(path, data)
+
+        return RemoteOutput(path, b"", put)

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tensorkeep.formats.checksums import Bytes, crc32c
+from tensorkeep.formats.storage.base import Stat
 from tensorkeep.formats.storage.local_files import InputFile, OutputFile
-from tensorkeep.formats.storage.object_store import Stat
 
 _REQUEST_BYTES = 16 << 20
 #: A read below this size that follows on from another fetches more than it needs.

@@ -8,13 +8,13 @@ import threading
 import weakref
 from typing import Any
 
+from tensorkeep.formats.storage.base import Stat
 from tensorkeep.formats.storage.object_store import (
     CONTACT_SECONDS,
     DIRECTORY,
     DRIVER_RETRIES,
     HiddenError,
     ObjectStore,
-    Stat,
 )
 
 _PART_BYTES = 8 << 20

@@ -9,35 +9,37 @@ from contextlib import ExitStack, suppress
 
 from tensorkeep.errors import CheckpointError
 from tensorkeep.formats.limits import MAX_HEADER_BYTES
-from tensorkeep.formats.storage import Storage, is_staging_name, permissions, staging_name
+from tensorkeep.formats.storage import permissions
+from tensorkeep.formats.storage.base import Storage, is_staging_name, staging_name
 
 _STAGED_FILE = re.compile(r"\d+|link|index|spool|journal")
 
 
 class Stage:
-    """Lies beside `path`, or in the temporary folder if that is remote. `local` reaches its files.
+    """A hidden folder beside `path`, or in the temporary folder if that is remote.
 
-    It is locked while in use, so a later save can tell what a killed one left behind. While it
-    replaces the files `like`, it is closed to those who may not read them.
+    `local` reaches its files. It is locked while in use, so a later save can tell what a killed one
+    left behind.
     """
 
-    def __init__(self, storage: Storage, path: str, like: Iterable[str] = ()) -> None:
+    def __init__(self, storage: Storage, path: str) -> None:
         directory, base = os.path.split(path)
         self._storage = storage
         self._path = path
         self._locks = ExitStack()
-        self._made = storage.make_directories(directory)
+        self._made: list[str] = []
         self.local, parent = storage.scratch(directory)
         self._folder = os.path.join(parent, staging_name(base))
-        try:
-            self.local.claim_directory(self._folder, self._locks)
-            if storage.remote:  # Everyone shares the temporary folder.
-                os.chmod(self._folder, 0o700)
-            for file in () if storage.remote else like:
-                permissions.hide(storage.absolute(self._folder), storage.absolute(file))
-        except BaseException:
-            self.close()
-            raise
+
+    def open(self, like: Iterable[str]) -> None:
+        """Make the folder, closed to whoever may not read the files `like` that it will replace."""
+        storage = self._storage
+        self._made = storage.make_directories(os.path.dirname(self._path))
+        self.local.claim_directory(self._folder, self._locks)
+        if storage.remote:  # Everyone shares the temporary folder.
+            os.chmod(self._folder, 0o700)
+        for file in () if storage.remote else like:
+            permissions.hide(storage.absolute(self._folder), storage.absolute(file))
 
     def file(self, name: int | str) -> str:
         assert _STAGED_FILE.fullmatch(str(name)), "only files of these names are cleared away"
@@ -83,6 +85,14 @@ def sweep(storage: Storage, path: str) -> None:
     """Delete the stages that killed saves to `path` left behind."""
     for local, folder in _abandoned(storage, path):
         _delete(local, folder)
+
+
+def delete_stages(storage: Storage, path: str) -> None:
+    """Delete every stage beside `path`, locked or not. The caller must be its only writer."""
+    directory, base = os.path.split(path)
+    for name in storage.names(directory):
+        if is_staging_name(name, base):
+            _delete(storage, os.path.join(directory, name))
 
 
 def _abandoned(storage: Storage, path: str) -> Iterator[tuple[Storage, str]]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 import re
 
+from tensorkeep.formats.bundle import unchecked_graph
 from tensorkeep.formats.bundle.locate import index_path
 from tensorkeep.formats.reader import Reader
 from tensorkeep.formats.registry import Format
@@ -85,6 +86,9 @@ class _V1(Format):
         if any(_is_v1(storage, file) for file in _files(storage, pattern)[:2]):
             return [pattern]
         return [each for each in _sets_with_prefix(storage, match[1]) if each == pattern]
+
+    def unchecked(self, storage: Storage, path: str, *, is_inside: bool) -> list[str]:
+        return unchecked_graph(storage, path)
 
     def saved_at(self, storage: Storage, path: str) -> float:
         return max(map(storage.modified, _files(storage, path)))

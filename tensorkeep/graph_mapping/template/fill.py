@@ -9,18 +9,18 @@ from dataclasses import replace
 from functools import partial
 
 from tensorkeep.errors import RuleError
-from tensorkeep.graph_mapping import match
 from tensorkeep.graph_mapping.inference import cautions, layers, training, weights
 from tensorkeep.graph_mapping.inference.answers import KEPT, Doubt, reshaped
 from tensorkeep.graph_mapping.inference.sides import Side, counters
 from tensorkeep.graph_mapping.inference.training_state import STEP
+from tensorkeep.graph_mapping.match import Equals
+from tensorkeep.graph_mapping.numbering import Numbering
 from tensorkeep.graph_mapping.roles import is_optional
 from tensorkeep.graph_mapping.rules import fills
 from tensorkeep.graph_mapping.table import Item, Recipe
-from tensorkeep.graph_mapping.template.outcome import FRESH, Outcome, Recipes, name_of
+from tensorkeep.graph_mapping.template.outcome import FRESH, Outcome, Recipes, lost_slots, name_of
 from tensorkeep.graph_mapping.values import Stored, cast
 from tensorkeep.regions import Shape
-from tensorkeep.text import counted, quoted
 
 _UNLINKED = "nothing shows which state of which variable it is"
 _NUMBERED = ". Keras 3 only numbers slots: save that model with tensorkeep.save, which lists them"
@@ -31,7 +31,7 @@ def fill_template(
 ) -> Outcome:
     """Give the template's items their values. Those that have no source keep their own."""
     source.refresh()
-    return _Mapper(source, template, where, infer).outcome(taken)
+    return _Mapper(source, template, where, infer).run(taken)
 
 
 class _Mapper:
@@ -42,21 +42,19 @@ class _Mapper:
         self._doubts: dict[Item, Doubt] = {}
         self._warnings: list[str] = []
         self._labels = template.table.labels()
-        self._paths = match.by_path(source.table, template.table)
-        self._names = match.by_name(source.table, template.table)
-        self._equal = {item: self._equals(item, True, True) for item in template.table.items}
+        self._equals = Equals.between(source.table, template.table)
+        self._equal = {item: self._equals.of(item) for item in template.table.items}
+        self._ruled: set[Item] = set()
+        self._weights = weights.Weights({})
+
+    def run(self, taken: Set[str]) -> Outcome:
         self._cast_where_needed()
         self._follow_rules()
         self._ruled = set(self._recipes)
         self._fill_weights()
         self._fill_others()
         self._fill_optimizers()
-
-    def _equals(self, item: Item, by_path: bool, by_name: bool) -> list[Item]:
-        paths = self._paths.get(item, []) if by_path else []
-        named = self._names.get(item, []) if by_name else []
-        # A name that several carry is no evidence, but it does not speak against a path.
-        return paths if paths and len(named) > 1 else list(dict.fromkeys(paths + named))
+        return self._outcome(taken)
 
     def _cast_where_needed(self) -> None:
         """Cast a counter or setting after all, if its place has the dtype that a cast gave."""
@@ -71,7 +69,7 @@ class _Mapper:
                     )
 
     def _follow_rules(self) -> None:
-        """The first rule for a key counts. A later one for that key alone is a mistake."""
+        """Apply the `fill` rules. The first for a key counts; a later one for it alone is wrong."""
         for filling in self._source.table.fills:
             try:
                 found = fills.recipes(filling, self._template.table.names, self._recipes)
@@ -87,31 +85,15 @@ class _Mapper:
                 ) from error
 
     def _take_equal(self, candidates: dict[Item, list[Item]]) -> None:
-        """Where a path and a name both give an answer they must agree."""
-        takers = defaultdict(list)
-        for item, found in candidates.items():
-            for each in found:
-                takers[each].append(item)
-        for item, found in candidates.items():
-            if not found or item in self._recipes:
+        """Give the items that are still open their one candidate, or else a doubt."""
+        for item, found in self._equals.settle(candidates):
+            if item in self._recipes:
                 continue
-            rivals = [each for each in takers[found[0]] if each is not item]
-            is_tied = all(self._paths.get(each) == found for each in takers[found[0]])
-            choices = tuple(Recipe((each,), "") for each in found)
-            if len(found) > 1:
-                self._doubts[item] = Doubt(
-                    "its path and its name do not lead to one tensor", choices
-                )
-            elif rivals and not is_tied:
-                self._doubts[item] = Doubt(
-                    f"that also fits {quoted(i.key for i in rivals)}", choices
-                )
-            else:
-                reason = "equal path" if found == self._paths.get(item) else "equal name"
-                self._recipes[item] = Recipe(
-                    (found[0],), "equal key" if item.key == found[0].key else reason
-                )
+            if isinstance(found, Recipe):
+                self._recipes[item] = found
                 self._doubts.pop(item, None)
+            else:
+                self._doubts[item] = Doubt(found, tuple(Recipe((i,), "") for i in candidates[item]))
 
     def _fill_weights(self) -> None:
         source, template = self._source, self._template
@@ -119,9 +101,8 @@ class _Mapper:
         is_same = self._is_same_model(items)
         if is_same and not (source.renamed or self._ruled or template.optimizers or self._spare()):
             self._take_equal({item: self._equal[item] for item in items})
-            self._weights = weights.Weights({})
             return
-        numbering = match.Numbering(*(partial(_shapes, side) for side in (source, template)))
+        numbering = Numbering(*(partial(_shapes, side) for side in (source, template)))
 
         def sure(item: Item) -> list[Item]:
             if (
@@ -130,8 +111,10 @@ class _Mapper:
                 or any(each in source.renamed for each in self._equal[item])
             ):
                 return self._equal[item]
-            is_one = len(self._names.get(item, ())) == 1  # Layers may still tell several apart.
-            return self._equals(
+            is_one = (
+                len(self._equals.names.get(item, ())) == 1
+            )  # Layers may still tell several apart.
+            return self._equals.of(
                 item,
                 numbering.is_proof(self._labels[item]),
                 is_one and numbering.is_proof(item.called),
@@ -169,7 +152,7 @@ class _Mapper:
         return set(extras).difference(*self._equal.values()) if self._infer else set()
 
     def _follow_tie(self, tie: Sequence[Item], *, is_pinned: bool) -> None:
-        """The names of one variable share the recipe, or else the doubt, that any of them has."""
+        """Give every name of one variable the recipe, or else the doubt, that any of them has."""
         for item in tie if is_pinned and not self._infer else ():
             if item in self._recipes and not self._is_exact(item, self._recipes[item]):
                 del self._recipes[item]
@@ -201,7 +184,7 @@ class _Mapper:
         return found
 
     def _follow_topics(self) -> None:
-        """A rule that picks one candidate of a doubt picks the same for the others of its topic."""
+        """Repeat a rule's choice for one doubt in the other doubts of its topic."""
         picks: dict[object, dict[int, Item]] = defaultdict(dict)
         for item in self._ruled:
             if isinstance(doubt := self._weights.answers.get(item), Doubt) and doubt.topic:
@@ -242,7 +225,7 @@ class _Mapper:
         return described(self._source, theirs) == described(self._template, items)
 
     def _reconcile(self, item: Item, pinned: Recipe, derived: Recipe) -> None:
-        """A rule gave a tensor the template's key, and did not say how it is to lie."""
+        """Decide whether a tensor that a rule renamed still needs a transpose."""
         if derived.items != pinned.items or derived.build is None:
             return
         if self._try.misfit(item, pinned):
@@ -254,15 +237,15 @@ class _Mapper:
             why = "a rule renames it, and its shape fits with or without the change of layout"
             self._doubts[item] = Doubt(why, (derived, pinned))
 
-    def _fill_leftovers(self, items: list[Item], numbering: match.Numbering) -> None:
-        """Between models that differ, trust equal text if its neighbours are the same too."""
+    def _fill_leftovers(self, items: list[Item], numbering: Numbering) -> None:
+        """Take equal keys between models that differ, where their neighbours are equal too."""
         used = {each for recipe in self._recipes.values() for each in recipe.items}
         candidates = {}
         for item in items:
             doubt = self._doubts.get(item)
             if item in self._recipes or not self._equal[item] or (doubt and not doubt.is_uneven):
                 continue
-            found = self._equals(
+            found = self._equals.of(
                 item,
                 numbering.is_unchanged(self._labels[item]),
                 numbering.is_unchanged(item.called),
@@ -300,7 +283,7 @@ class _Mapper:
             self._recipes[ours] = training.counted_as(ours, theirs, "the count of steps")
 
     def _fill_moved(self, items: list[Item]) -> None:
-        """A scalar or an integer table whose scope has changed is known by its own name alone.
+        """Match a scalar or an integer table whose scope has changed, by its own name alone.
 
         If the name differs too, the only one of its kind that is left is offered.
         """
@@ -386,12 +369,12 @@ class _Mapper:
             or (is_copy and set(recipe.items) <= set(self._equal[item]))
         )
 
-    def outcome(self, taken: Set[str]) -> Outcome:
+    def _outcome(self, taken: Set[str]) -> Outcome:
         answers: dict[Item, Recipe | Doubt] = {**self._doubts, **self._recipes}
         for item, recipe in () if self._infer else self._recipes.items():
             is_sure = recipe.keeps or self._try.misfit(item, recipe) or self._is_exact(item, recipe)
             if not is_sure:
-                doubt = Doubt("it takes inference", (recipe,))
+                doubt = Doubt("it has no exact match. Pass infer=True to use that", (recipe,))
                 answers[item] = Recipe((), FRESH) if is_optional(item) else doubt
         warnings = list(self._cautions(taken))
         result = self._try.apply(answers, self._weights.layers, infer=self._infer)
@@ -405,10 +388,8 @@ class _Mapper:
         yield from self._warnings
         used = {each for recipe in self._recipes.values() for each in recipe.items}
         lost = (source.state & source.present) - used
-        if slots := [i for i in lost if i.value and i.value.info.shape and i.key not in taken]:
-            has_slots = any(optimizer.slots for optimizer in template.optimizers)
-            cause = "" if has_slots else ": the template has no slots for them"
-            yield f"{counted(len(slots), 'tensor')} of optimizer state cannot be carried{cause}."
+        slots = [i for i in lost if i.value and i.value.info.shape and i.key not in taken]
+        yield from lost_slots(len(slots), has_slots=any(each.slots for each in template.optimizers))
 
 
 def _shape(item: Item) -> Shape:

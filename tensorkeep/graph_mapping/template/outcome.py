@@ -6,22 +6,25 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 from tensorkeep.errors import Mismatch
-from tensorkeep.graph_mapping.inference.answers import Doubt
 from tensorkeep.graph_mapping.names import object_path
 from tensorkeep.graph_mapping.roles import is_optional
 from tensorkeep.graph_mapping.rules.expressions import KEEP
 from tensorkeep.graph_mapping.table import Item, Recipe, Table, Values
 from tensorkeep.graph_mapping.template.questions import Question, questions
-from tensorkeep.text import nearest_hint, quoted
+from tensorkeep.text import counted, nearest_hint, quoted
+
+if TYPE_CHECKING:
+    from tensorkeep.graph_mapping.inference.answers import Doubt
 
 FRESH = "bookkeeping with no source"
 
 
 @dataclass
 class Outcome:
-    """By the template's keys. Each is in one of `matches`, `kept` and `open`."""
+    """What became of a template's keys. Each is in one of `matches`, `kept` and `open`."""
 
     #: The source's keys, how the value is made from them, and why.
     matches: dict[str, tuple[tuple[str, ...], str, str]] = field(default_factory=dict)
@@ -142,6 +145,14 @@ class Recipes:
         misfits = {key: () for key, each in result.open.items() if each.kind in ("shape", "dtype")}
         names = self._source.names, self._template.names
         return questions(reasons, followers, result.candidates | misfits, *names)
+
+
+def lost_slots(count: int, *, has_slots: bool) -> list[str]:
+    """Return the warning, if `count` is not 0, for optimizer state that has no place to go."""
+    cause = "" if has_slots else ": the template has no slots for them"
+    return [f"{counted(count, 'tensor')} of optimizer state cannot be carried{cause}."] * bool(
+        count
+    )
 
 
 @lru_cache(maxsize=1 << 8)

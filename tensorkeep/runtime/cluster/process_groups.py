@@ -13,15 +13,21 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
+from tensorkeep import tree
 from tensorkeep.errors import FailedPreconditionError
 from tensorkeep.runtime.cluster.failures import arisen_in, portable
+from tensorkeep.runtime.frameworks import dtensor, jax, torch
+from tensorkeep.runtime.frameworks.adapter import has_state_dict
 
 #: JAX has no timeout of its own to follow. This is torch's default.
 JAX_TIMEOUT_MS = 30 * 60 * 1000
 
 
 class ProcessGroup(ABC):
-    """As a context manager, it tells the others at their next round of a failure in the block."""
+    """The ranks of one job, which decide together in rounds.
+
+    As a context manager, it tells the others at their next round of a failure in the block.
+    """
 
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
@@ -107,7 +113,7 @@ class TorchGroup(ProcessGroup):
 
 
 class JaxGroup(ProcessGroup):
-    """Uses the job's key-value store, which unlike a collective has a timeout."""
+    """A JAX job's processes. They meet in its key-value store, which has a timeout."""
 
     _rounds = itertools.count()
 
@@ -138,3 +144,28 @@ class JaxGroup(ProcessGroup):
         for rank in range(1, len(answers)):
             self._store.key_value_set_bytes(f"{self._prefix}to-{rank}", answers[rank])
         return answers[0] if answers else self._take(f"to-{self.rank}")
+
+
+def process_group_of(root: object) -> ProcessGroup | None:
+    """Return the job's processes if a tree has tensors that are sharded over them.
+
+    This raises nothing about the tree, so that a process whose tree is refused can tell the others.
+    """
+    waiting = [root] if TorchGroup.is_running() or JaxGroup.is_running() else []
+    seen = set()
+    for each in waiting:
+        for node in tree.leaves(each, lambda node: isinstance(node, dict | list | tuple)):
+            if dtensor.is_dtensor(node) and TorchGroup.is_running():
+                return TorchGroup()
+            if jax.is_spread(node) and JaxGroup.is_running():
+                return JaxGroup()
+            if id(node) not in seen and not isinstance(node, type):
+                seen.add(id(node))
+                waiting.append(_contents(node))
+    return None
+
+
+def _contents(node: Any) -> object:
+    if torch.is_optimizer(node):  # A new one has no state yet.
+        return node.param_groups
+    return node.state_dict() if has_state_dict(node) else jax.tree_leaves(node)

@@ -1,11 +1,7 @@
-"""Devices in other processes. For each session, a task lays out devices and holds real variables.
-
-The functions that take a `WorkerState` run in the task.
-"""
+"""The devices of a cluster's tasks. For each session, a task lays out devices and holds buffers."""
 
 from __future__ import annotations
 
-import itertools
 import threading
 from dataclasses import replace
 from typing import Any
@@ -14,55 +10,40 @@ import numpy as np
 
 from tensorkeep.dtypes import Array
 from tensorkeep.errors import InvalidArgumentError
-from tensorkeep.executor import Limits
-from tensorkeep.runtime.cluster.rpc import Link, WorkerState
+from tensorkeep.runtime.cluster.rpc import Handle, Link
 from tensorkeep.runtime.config.session_config import SessionConfig
 from tensorkeep.runtime.devices.backends import Backend, Blocks
+from tensorkeep.runtime.devices.buffer import Buffer
 from tensorkeep.runtime.devices.memory import Site
 from tensorkeep.runtime.devices.spec import Device, DeviceSpec
-from tensorkeep.runtime.layout import DeviceLayout
-from tensorkeep.runtime.variable import Variable
-
-_NUMBERS = itertools.count()
-
-
-class Handle:
-    """Stands for something that a task keeps, which is freed by the next call after this is."""
-
-    def __init__(self, link: Link) -> None:
-        self.link, self.number = link, next(_NUMBERS)
-
-    def __del__(self) -> None:
-        self.link.unwanted.append(self.number)
+from tensorkeep.runtime.layout import DeviceLayout, session_limits
 
 
 class _Remote(Backend):
-    """A unit is the number of one of the task's devices, and what is held is a `Handle`."""
+    """The backend of one device in a task. What it holds is the handle of a buffer there."""
 
     name = "cluster"
     remote = True
     in_place = True  # The task finds room for any passing copy.
 
-    def __init__(self, link: Link, unit: int) -> None:
-        self._link, self._unit = link, unit
+    def __init__(self, sites: Handle, number: int) -> None:
+        self._link, self._site = sites.link, (sites, number)
         self._refusals: dict[np.dtype[Any], str | None] = {}
 
     def refusal(self, dtype: np.dtype[Any]) -> str | None:
         if dtype not in self._refusals:
-            self._refusals[dtype] = self._link.call(_refusal, self._unit, dtype)
+            self._refusals[dtype] = self._link.call(_refusal, *self._site, dtype)
         return self._refusals[dtype]
 
     def put(self, array: Array, unit: Any) -> Handle:
-        held = Handle(self._link)
-        self._link.call(_put, held.number, unit, array)
-        return held
+        return self._link.keep(_put, *self._site, array)
 
     def get(self, held: Handle) -> Array:
-        return self._link.call(_get, held.number)
+        return self._link.call(Buffer.read, held)
 
     def fill(self, held: Handle, blocks: Blocks, unit: Any) -> Handle:
         ((_, whole),) = blocks  # A restore does not come this way.
-        self._link.call(_assign, held.number, whole)
+        self._link.call(Buffer.assign, held, whole)
         return held
 
     def lend(self, held: Handle) -> Array:
@@ -71,32 +52,35 @@ class _Remote(Backend):
         return values
 
 
-class Tasks:
+class TaskDevices:
     """A session's view of its cluster. A task is first contacted when its devices are needed."""
 
-    def __init__(self, config: SessionConfig, backend: str | None, bounds: Limits | None) -> None:
-        assert config.cluster_def is not None
-        self._cluster = cluster = config.cluster_def
+    def __init__(self, links: dict[Device, Link], config: SessionConfig, backend: str | None):
+        self._links, self._limits = links, session_limits(config)
+        self._settings = replace(config, cluster_def=None).to_bytes(), backend
+        self._sites: dict[Device, list[Site]] = {}
+        self._lock = threading.Lock()
+
+    @classmethod
+    def of(cls, config: SessionConfig, backend: str | None) -> TaskDevices:
+        cluster = config.cluster_def
+        assert cluster is not None
         if "localhost" in cluster.jobs:
             raise InvalidArgumentError(
                 "A session's own devices are the job 'localhost'. Give the cluster's another name."
             )
-        self._links = {
-            each: Link(f"/job:{each.job}/task:{each.task}", address)
+        links = {
+            each: Link(
+                f"/job:{each.job}/task:{each.task}", cluster.task_address(each.job, each.task)
+            )
             for each in cluster.devices()
-            for address in [cluster.task_address(each.job, each.task)]
         }
-        self._settings = replace(config, cluster_def=None).to_bytes(), backend
-        self._bounds = bounds
-        self._sites: dict[Device, list[Site]] = {}
-        self._lock = threading.Lock()
+        return cls(links, config, backend)
 
     def devices(self) -> list[Device]:
-        """Return each task's first CPU, without contacting any."""
         return list(self._links)
 
     def sites(self, spec: DeviceSpec) -> list[Site]:
-        """Return every device of the tasks that `spec` allows."""
         tasks = replace(spec, device_type=None, index=None).matching(self._links)
         with self._lock:
             for task in tasks:
@@ -106,31 +90,29 @@ class Tasks:
 
     def _lay_out(self, task: Device) -> list[Site]:
         link = self._links[task]
+        sites = link.keep(_open, *self._settings)
         return [
-            Site(replace(d, job=task.job, task=task.task), _Remote(link, n), n, p, self._bounds)
-            for n, (d, p) in enumerate(link.call(_open, *self._settings))
+            Site(replace(device, job=task.job, task=task.task), backend, None, rank, self._limits)
+            for number, (device, rank) in enumerate(link.call(_described, sites))
+            for backend in [_Remote(sites, number)]
         ]
 
 
-def _open(guest: WorkerState, config: bytes, backend: str | None) -> list[tuple[Device, int]]:
-    layout = DeviceLayout.start("a Session connected", SessionConfig.from_bytes(config), backend)
-    guest["sites"] = layout.sites()
-    return [(site.device, site.priority) for site in guest["sites"]]
+# These run in the task.
 
 
-def _refusal(guest: WorkerState, unit: int, dtype: np.dtype[Any]) -> str | None:
-    site: Site = guest["sites"][unit]
-    return site.backend.refusal(dtype)
+def _open(config: bytes, backend: str | None) -> list[Site]:
+    settings = SessionConfig.from_bytes(config)
+    return DeviceLayout.start("a Session connected", settings, backend).sites()
 
 
-def _put(guest: WorkerState, number: int, unit: int, value: Array) -> None:
-    guest[number] = Variable._at(guest["sites"][unit], value)
+def _described(sites: list[Site]) -> list[tuple[Device, int]]:
+    return [(site.device, site.priority) for site in sites]
 
 
-def _get(guest: WorkerState, number: int) -> Array:
-    variable: Variable = guest[number]
-    return variable._read()
+def _refusal(sites: list[Site], number: int, dtype: np.dtype[Any]) -> str | None:
+    return sites[number].backend.refusal(dtype)
 
 
-def _assign(guest: WorkerState, number: int, value: Array) -> None:
-    guest[number]._write(value)
+def _put(sites: list[Site], number: int, values: Array) -> Buffer:
+    return Buffer.holding(values, sites[number], "Variable")

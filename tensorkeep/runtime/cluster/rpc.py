@@ -13,6 +13,7 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import importlib
+import itertools
 import os
 import pickle
 import threading
@@ -20,6 +21,7 @@ import time
 import weakref
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, TypeVar
@@ -35,8 +37,9 @@ _ALIVE, _READY, _STOP = "alive", "ready", "stop"
 #: How long a call that was told to stop is waited for.
 _GRACE_SECONDS = 2
 
-#: What one connection keeps in a worker. It is the first argument of every function called there.
-WorkerState = dict[Any, Any]
+#: In a worker, the objects that the calling connection keeps there, by their handles' numbers.
+_WORKER_STATE: ContextVar[dict[int, Any]] = ContextVar("worker_state")
+_NUMBERS = itertools.count()
 Call = tuple["Link", Callable[..., Any], tuple[Any, ...]]
 
 
@@ -124,24 +127,60 @@ class Link:
     def __init__(self, name: str, address: str) -> None:
         endpoint(address)
         self.name = f"{name} at {address}"
-        #: Keys that the guest no longer needs. The collector appends here, at any moment.
-        self.unwanted: list[object] = []
-        self._line = _Line(self.name, address)
+        #: The numbers of freed handles. The garbage collector appends here, at any moment.
+        self.freed: list[int] = []
+        self._connection = _ClientEnd(self.name, address)
         self._process = os.getpid()
-        self.close = weakref.finalize(self, self._line.close, _loop(self._process))
+        self.close = weakref.finalize(self, self._connection.close, _loop(self._process))
 
     def call(self, function: Callable[..., _T], *arguments: Any) -> _T:
         result: _T = call_all([(self, function, arguments)])[0]
         return result
 
-    def _begin(self, call: Call, stop: threading.Event) -> concurrent.futures.Future[Any]:
+    def keep(self, function: Callable[..., object], *arguments: Any) -> Handle:
+        """Call a function in the worker, and leave its result there."""
+        handle = Handle(self)
+        call_all([handle.call_to_set(function, *arguments)])
+        return handle
+
+    def begin(self, call: Call, stop: threading.Event) -> concurrent.futures.Future[Any]:
         if self._process != os.getpid():
             raise FailedPreconditionError(f"A forked process cannot reach {self.name}.")
         limits = current_limits()
         bounds = limits.inter_op, limits.intra_op, limits.timeout_ms
         spent = time.monotonic() - limits.started
-        unwanted = [self.unwanted.pop() for _ in range(len(self.unwanted))]
-        return _start(self._line.call(pickle.dumps((*call[1:], unwanted, bounds, spent)), stop))
+        freed = [self.freed.pop() for _ in range(len(self.freed))]
+        return _start(self._connection.call(pickle.dumps((*call[1:], freed, bounds, spent)), stop))
+
+
+class Handle:
+    """Stands for an object that a worker keeps. In a call to that worker, it arrives as the object.
+
+    The object is freed by the first call after its handle is.
+    """
+
+    def __init__(self, link: Link) -> None:
+        self.link, self._number = link, next(_NUMBERS)
+
+    def call_to_set(self, function: Callable[..., object], *arguments: Any) -> Call:
+        """Return the call that makes this stand for the result of `function`."""
+        return self.link, _keep, (self._number, function, *arguments)
+
+    def free(self) -> None:
+        self.link.freed.append(self._number)
+
+    __del__ = free
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _kept, (self._number,)
+
+
+def _keep(number: int, function: Callable[..., object], *arguments: Any) -> None:
+    _WORKER_STATE.get()[number] = function(*arguments)
+
+
+def _kept(number: int) -> Any:
+    return _WORKER_STATE.get()[number]
 
 
 def outcomes(calls: Sequence[Call], on_done: Callable[[int], None] | None = None) -> list[Any]:
@@ -151,7 +190,7 @@ def outcomes(calls: Sequence[Call], on_done: Callable[[int], None] | None = None
     caller clears up. They run under the current limits.
     """
     limits, stop = current_limits(), threading.Event()
-    futures = [call[0]._begin(call, stop) for call in calls]
+    futures = [call[0].begin(call, stop) for call in calls]
     waiting = set(futures)
     try:
         while waiting:
@@ -171,15 +210,15 @@ def outcomes(calls: Sequence[Call], on_done: Callable[[int], None] | None = None
 
 
 def call_all(calls: Sequence[Call], on_done: Callable[[int], None] | None = None) -> list[Any]:
-    """As `outcomes`, but raise the failure that stopped the others."""
+    """Make the calls side by side and return their results, or raise the first failure."""
     results = outcomes(calls, on_done)
     if errors := [each for each in results if isinstance(each, BaseException)]:
         raise min(errors, key=lambda error: isinstance(error, _StoppedError))
     return results
 
 
-class _Line:
-    """The client's end. It lives on the event loop, and does not keep its `Link` alive."""
+class _ClientEnd:
+    """The client's end of a link. It lives on the event loop, and does not keep the link alive."""
 
     def __init__(self, name: str, address: str) -> None:
         self._name, self._address = name, address
@@ -256,13 +295,13 @@ class _Line:
 
 
 def _enclosed(data: bytes) -> dict[str, Any]:
-    """A frame of its own has no limit of size."""
+    """Wrap `data` as a message with a frame of its own, which has no limit of size."""
     return {"data": dask().protocol.to_serialize(data)}
 
 
 @dataclass(frozen=True, slots=True)
 class _Stoppable(Limits):
-    """Work stops at the same points as it does for a deadline."""
+    """Limits that also stop work on request, at the same points as for a deadline."""
 
     stop: threading.Event = field(default_factory=threading.Event)
 
@@ -279,8 +318,8 @@ def _install(dask_worker: Any = None) -> bool:
 
 
 async def _serve(comm: Any) -> None:
-    """The worker's end."""
-    guest: WorkerState = {}
+    """Answer one connection's calls in the worker, until it closes."""
+    state: dict[int, Any] = {}
     stop = threading.Event()
 
     async def beat() -> None:
@@ -290,7 +329,7 @@ async def _serve(comm: Any) -> None:
                 await comm.write(_ALIVE)
 
     async def answer(data: bytes, stop: threading.Event) -> None:
-        reply = await asyncio.to_thread(_carry_out, guest, data, stop)
+        reply = await asyncio.to_thread(_run_call, state, data, stop)
         with suppress(OSError):
             await comm.write(_READY)
             await comm.write(_enclosed(reply))
@@ -306,17 +345,18 @@ async def _serve(comm: Any) -> None:
                     running["call"] = asyncio.create_task(answer(message.pop("data"), stop))
     finally:
         stop.set()
-        guest.clear()
+        state.clear()
         for task in running.values():
             task.cancel()
 
 
-def _carry_out(guest: WorkerState, data: bytes, stop: threading.Event) -> bytes:
+def _run_call(state: dict[int, Any], data: bytes, stop: threading.Event) -> bytes:
+    _WORKER_STATE.set(state)
     try:
-        function, arguments, unwanted, (inter, intra, timeout), spent = pickle.loads(data)
-        for key in unwanted:
-            guest.pop(key, None)
+        function, arguments, freed, (inter, intra, timeout), spent = pickle.loads(data)
+        for key in freed:
+            state.pop(key, None)
         with limited(_Stoppable(inter, intra, timeout, time.monotonic() - spent, stop)):
-            return pickle.dumps((False, function(guest, *arguments)))
+            return pickle.dumps((False, function(*arguments)))
     except BaseException as error:
         return pickle.dumps((True, portable(error)))

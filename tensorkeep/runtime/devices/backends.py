@@ -43,7 +43,7 @@ class Backend(ABC):
         """Return each GPU's unit and memory in bytes."""
         return []
 
-    def prepare(self, unit: Any, *, growth: bool, reserve_bytes: int, unified: bool) -> None:  # noqa: B027
+    def prepare(self, unit: Any, *, growth: bool, reserve_bytes: int, unified: bool) -> None:
         """Apply a GPU's settings, or raise for one that cannot be honoured."""
 
     def refusal(self, dtype: np.dtype[Any]) -> str | None:

@@ -1,4 +1,4 @@
-"""A device at work: its backend, and the account of its memory."""
+"""Account for the memory of a session's devices."""
 
 from __future__ import annotations
 
@@ -7,8 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from time import monotonic
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from tensorkeep.dtypes import Array
@@ -23,26 +22,25 @@ MB = 1 << 20
 
 
 def size_of(value: Array) -> int:
-    """A string counts as its bytes and the pointer to them."""
+    """Return an array's size in bytes. A string counts as its bytes and the pointer to them."""
     return value.nbytes + (sum(map(len, value.flat)) if value.dtype == object else 0)
 
 
 @dataclass(eq=False)
 class Site:
+    """One device of one session, with its backend and the memory in use."""
+
     device: Device
     backend: Backend = NUMPY
     unit: Any = None
     #: Among devices that would do, the lowest number that has room is chosen.
     priority: int = 0
     #: Its session's bounds on saves and restores. None leaves them to the process.
-    bounds: Limits | None = None
+    limits: Limits | None = None
     _used: int = 0
     #: The collector can free a variable in the middle of anything, so it only appends here.
     _freed: deque[int] = field(default_factory=deque)
     _lock: threading.RLock = field(default_factory=threading.RLock)
-
-    def limits(self) -> Limits | None:
-        return self.bounds and replace(self.bounds, started=monotonic())
 
     @property
     def used_bytes(self) -> int:
@@ -70,6 +68,9 @@ class Site:
             self.require([name], nbytes)
             self._used = self.used_bytes + nbytes
 
+    def release(self, nbytes: int) -> None:
+        self._freed.append(nbytes)
+
     @contextmanager
     def allocating(self, name: str, nbytes: int) -> Iterator[None]:
         """Report the backend's own lack of memory, which others may have used up, as ours."""
@@ -95,21 +96,6 @@ class Site:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return bool, ()  # It means nothing in another process, and is unpickled as False.
-
-
-class Lease:
-    """One variable's share of a device's memory, which goes back when the variable is freed."""
-
-    def __init__(self, site: Site, name: str, nbytes: int) -> None:
-        self._site, self._name, self.nbytes = site, name, 0
-        self.resize(nbytes)
-
-    def resize(self, nbytes: int) -> None:
-        self._site.take(self._name, nbytes - self.nbytes)
-        self.nbytes = nbytes
-
-    def __del__(self) -> None:
-        self._site._freed.append(self.nbytes)
 
 
 def _size(nbytes: int) -> str:

@@ -1,1 +1,3 @@
-"""One small adapter for each framework. Each is found in `sys.modules`, and never imported."""
+"""An adapter for each framework. A framework is found in `sys.modules`, and never imported."""
+
+__all__: list[str] = []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,11 +15,14 @@ from tensorkeep import dtypes
 from tensorkeep.dtypes import Array
 from tensorkeep.regions import Region
 from tensorkeep.runtime.frameworks import arrays
-from tensorkeep.runtime.frameworks.cells import SPREAD, Branch, Cell
+from tensorkeep.runtime.frameworks.adapter import Adapter, Branch
+from tensorkeep.runtime.frameworks.restoring import Restoring
+from tensorkeep.saveable import Piece, Saveable
 from tensorkeep.tensors import TensorInfo
+from tensorkeep.tree import Path
 
 
-def cell_of(leaf: Any) -> Cell | None:
+def saveable_of(leaf: Any) -> Saveable | None:
     abstract = arrays.is_instance(leaf, "jax", "ShapeDtypeStruct")
     if not abstract and (not arrays.is_jax(leaf) or is_variable(leaf)):
         return None
@@ -46,19 +49,19 @@ def cell_of(leaf: Any) -> Cell | None:
             return arrays.to_jax(values, placement)
         return jax.device_put(jax.random.wrap_key_data(values, impl=impl), placement)
 
-    read: Callable[[], Array] | str = fetch
-    if abstract or leaf.is_deleted():
-        read = "it has no values: it only describes an array, or was donated. Give a real array"
-    narrowed = jax.dtypes.canonicalize_dtype(data.dtype) != data.dtype
-    cell = Cell(
-        info=TensorInfo(name, tuple(map(int, data.shape))),
-        read=read,
-        store="a JAX array cannot change. Use tensorkeep.load(path, like=tree)",
-        make=f"JAX would narrow {name}. Turn on jax_enable_x64" if narrowed else make,
-        copies=abstract or [d.platform for d in leaf.sharding.device_set] != ["cpu"],
+    saveable = Saveable.whole(
+        TensorInfo(name, tuple(map(int, data.shape))),
+        Piece(fetch, copies=abstract or [d.platform for d in leaf.sharding.device_set] != ["cpu"]),
+        make=make if jax.dtypes.canonicalize_dtype(data.dtype) == data.dtype else None,
+        cannot_make=f"JAX would narrow {name}. Turn on jax_enable_x64",
+        cannot_assign="a JAX array cannot change. Use tensorkeep.load(path, like=tree)",
         framework="jax",
     )
-    return _sharded(cell, leaf, impl) if is_spread(leaf) else cell
+    if abstract or leaf.is_deleted():
+        saveable.cannot_read = (
+            "it has no values: it only describes an array, or was donated. Give a real array"
+        )
+    return _sharded(saveable, leaf, impl) if is_spread(leaf) else saveable
 
 
 def is_spread(leaf: Any) -> bool:
@@ -72,8 +75,8 @@ def is_spread(leaf: Any) -> bool:
     return sharding is not None and not sharding.is_fully_addressable
 
 
-def _sharded(cell: Cell, leaf: Any, impl: Any) -> Cell:
-    jax, sharding, shape = sys.modules["jax"], leaf.sharding, cell.info.shape
+def _sharded(whole: Saveable, leaf: Any, impl: Any) -> Saveable:
+    jax, sharding, shape = sys.modules["jax"], leaf.sharding, whole.info.shape
     regions = {}
     for device, index in sharding.addressable_devices_indices_map(leaf.shape).items():
         # The integers behind a random key add axes, which are never cut.
@@ -91,18 +94,16 @@ def _sharded(cell: Cell, leaf: Any, impl: Any) -> Cell:
         twin = jax.make_array_from_single_device_arrays(data.shape, data.sharding, [data])
         return np.asarray(twin)
 
-    def make(values: Mapping[Region, Array]) -> Any:
+    pieces = {region: Piece(partial(fetch, d), copies=True) for d, region in regions.items()}
+
+    def make(*shards: Array) -> Any:
+        values = dict(zip(pieces, shards, strict=True))
         parts = [arrays.to_jax(values[region], device) for device, region in regions.items()]
         if impl is not None:
             parts = [jax.random.wrap_key_data(each, impl=impl) for each in parts]
         return jax.make_array_from_single_device_arrays(leaf.shape, sharding, parts)
 
-    return replace(
-        cell,
-        read=SPREAD if callable(cell.read) else cell.read,
-        make=make if callable(cell.make) else cell.make,
-        shards={region: partial(fetch, device) for device, region in regions.items()},
-    )
+    return replace(whole, pieces=pieces, make=whole.make and make, is_sharded=True)
 
 
 def _key_form(keys: Any) -> tuple[Any, Any]:
@@ -120,11 +121,12 @@ def is_variable(node: object) -> bool:
     return arrays.is_instance(node, "flax.nnx", "Variable")
 
 
-def is_model(node: object) -> bool:
-    return any(arrays.is_instance(node, "flax.nnx", name) for name in ("Module", "Optimizer"))
+def tree_leaves(node: object) -> list[Any]:
+    """Return the leaves of a pytree, or none if JAX is not loaded."""
+    return sys.modules["jax.tree_util"].tree_leaves(node) if "jax.tree_util" in sys.modules else []
 
 
-def branch_of(node: Any) -> Branch | None:
+def _branch_of(node: Any) -> Branch | None:
     """Open one level of a registered pytree."""
     tree_util = sys.modules.get("jax.tree_util")
     if tree_util is None or isinstance(node, collections.defaultdict):
@@ -142,10 +144,27 @@ def branch_of(node: Any) -> Branch | None:
     def load(new: Mapping[Any, Any]) -> None:
         node.update_from_state(build(new))
 
-    return Branch(children=children, build=build, load=load if is_variable(node) else None)
+    is_model = any(arrays.is_instance(node, "flax.nnx", name) for name in ("Module", "Optimizer"))
+    return Branch(
+        children=children,
+        build=build,
+        load=load if is_variable(node) else None,
+        is_model=is_model,
+        has_optimizer=is_model and hasattr(node, "opt_state"),
+    )
 
 
 def _name(entry: Any) -> Any:
     return next(
         (getattr(entry, a) for a in ("key", "name", "idx") if hasattr(entry, a)), str(entry)
     )
+
+
+class JaxAdapter(Adapter):
+    def saveable(self, leaf: Any) -> Saveable | None:
+        return saveable_of(leaf)
+
+    def branch(
+        self, node: Any, path: Path, as_objects: bool, restoring: Restoring | None
+    ) -> Branch | None:
+        return _branch_of(node)

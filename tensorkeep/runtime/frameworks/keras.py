@@ -1,60 +1,141 @@
-"""Keras models, under the keys and attributes of the HDF5 file that each version would write."""
+"""The adapter for Keras: a model has the keys of its HDF5 file, or is a graph of objects."""
 
 from __future__ import annotations
 
 import json
-import re
 import sys
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from collections.abc import Callable, Hashable, Mapping, Set
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-import numpy as np
-
-from tensorkeep import dtypes
-from tensorkeep.dtypes import Array
-from tensorkeep.runtime.frameworks import arrays, jax, tensorflow
-from tensorkeep.runtime.frameworks.cells import Cell, Layout
-from tensorkeep.tensors import TensorInfo
-from tensorkeep.text import natural_order
-
-#: The groups of a whole-model file of Keras 2.
-_WEIGHTS, _OPTIMIZER = "model_weights", "optimizer_weights/"
+from tensorkeep import keras_layout
+from tensorkeep.origin import Origin
+from tensorkeep.runtime.frameworks import keras_keys, tensorflow
+from tensorkeep.runtime.frameworks.adapter import Adapter, Branch
+from tensorkeep.runtime.frameworks.keras_keys import Layout, is_version_2, is_version_3
+from tensorkeep.runtime.frameworks.restoring import Matching, Restoring
+from tensorkeep.runtime.frameworks.stored import StoredTree
+from tensorkeep.saveable import Saveable
+from tensorkeep.tree import Path, key_of
 
 
-def is_version_3(node: object) -> bool:
-    return arrays.is_instance(node, "keras.src.saving.keras_saveable", "KerasSaveable")
+class KerasAdapter(Adapter):
+    def variable(self, leaf: Any) -> Saveable | None:
+        return keras_keys.saveable_of(leaf)
+
+    def branch(
+        self, node: Any, path: Path, as_objects: bool, restoring: Restoring | None
+    ) -> Branch | None:
+        if not (is_version_3(node) or is_version_2(node)):
+            return None
+        prefix, is_compiled = key_of((*path, "")), hasattr(node, "compile")
+        if is_compiled and not node.built and not node.weights:
+            raise ValueError("this model has no weights yet. Build it, or call it once")
+        if is_compiled and restoring and _has_slots_for(restoring.stored, prefix):
+            _build_optimizer(node)
+        if as_objects and tensorflow.is_trackable(node):
+            return None
+        if is_version_3(node):
+            layout = keras_keys.layout_3(node)
+        elif restoring is None:
+            layout = keras_keys.layout_2(node, whole=None)
+        else:
+            stored = restoring.stored
+            keys = [key.removeprefix(prefix) for key in stored.tensors if key.startswith(prefix)]
+            layout = keras_keys.layout_2_like(node, keys, with_optimizer=stored.has_slots)
+            layout.hooks.append(partial(_set_rate, node, stored, path, set(layout.extras)))
+        for key, kind in layout.extras.items() if restoring else ():
+            assert restoring
+            is_absent = prefix + key not in restoring.stored.tensors
+            if is_absent and (kind == "metric" or not restoring.stored.optimizer_keys):
+                restoring.optional[prefix + key] = f"the checkpoint has no {kind} state"
+                del layout.saveables[key]
+        has_optimizer = getattr(node, "optimizer", None) is not None
+        return KerasBranch(
+            children={key: replace(s, framework="keras") for key, s in layout.saveables.items()},
+            layout=layout,
+            is_model=True,
+            is_table=True,
+            has_objects=True,
+            prefers_objects=is_version_2(node),
+            has_optimizer=has_optimizer or hasattr(node, "apply_gradients"),
+            hooks=[*layout.hooks, partial(_finalize, node)],
+        )
+
+    def among_objects(self, found: list[Any], restoring: Restoring | None) -> Branch | None:
+        extras = {"metric": [each for each in found if hasattr(each, "update_state")]}
+        if restoring and not restoring.stored.optimizer_keys:
+            models = (each for each in found if hasattr(each, "compile"))
+            extras["optimizer"] = [getattr(model, "optimizer", None) for model in models]
+        return Branch(
+            has_optimizer=any(hasattr(each, "apply_gradients") for each in found),
+            hooks=[partial(_finalize, each) for each in found if hasattr(each, "finalize_state")],
+            extras=extras,
+        )
 
 
-def is_version_2(node: object) -> bool:
-    return not is_version_3(node) and any(
-        arrays.is_instance(node, package, "Model") for package in ("tf_keras", "keras")
-    )
+@dataclass(kw_only=True, eq=False)
+class KerasBranch(Branch):
+    layout: Layout
+
+    def origin(self, prefix: str, key_of: Callable[[Hashable], str]) -> Origin:
+        groups = {group: dict(found) for group, found in self.layout.attributes.items()}
+        for group, identities in self.layout.trained.items():
+            if identities:
+                keys = [key_of(each) or None for each in identities]
+                groups[group][keras_layout.TRAINED] = json.dumps(keys)
+        attributes = {group: _attributes(found) for group, found in groups.items()}
+        own = keras_layout.origin_of(self.children, attributes)
+        return replace(
+            own,
+            order=tuple(prefix + key for key in own.order),
+            layer_names={prefix + key: name for key, name in own.layer_names.items()},
+            attributes={(prefix + group).rstrip("/"): x for group, x in attributes.items()},
+            config=self.layout.config,
+        )
+
+    def review(self, path: Path, matching: Matching) -> None:
+        """Check that a Keras 3 optimizer, whose slots go by position, trains what it trained."""
+        sources = matching.sources
+        for name, identities in self.layout.trained.items():
+            group = key_of((*path, name))
+            stored = keras_layout.trained(matching.stored.origin.attributes, group)
+            slots = (
+                k for k in sources if k.startswith(f"{group}/") and matching.saveables[k].info.shape
+            )
+            if not any(sources[key] == (key,) for key in slots):
+                continue
+            for key, theirs in zip(map(matching.key_of, identities), stored, strict=False):
+                if theirs and key in sources and theirs not in sources[key]:
+                    why = (
+                        f"{group!r} keeps its slots by position, and those of {theirs!r} would go "
+                        f"to {key!r}. Freeze the layers that were frozen, or restore before "
+                        "compiling"
+                    )
+                    matching.conflict(group, [group], why)
+                    break
 
 
-def cell_of(variable: Any) -> Cell | None:
-    if not arrays.is_instance(variable, "keras", "Variable"):
-        return None
-    jax.cell_of(variable.value)  # This refuses an array that several processes hold.
-    info = TensorInfo(variable.dtype, tuple(map(int, variable.shape)))
-    return Cell(
-        info=info,
-        read=lambda: np.asarray(variable.numpy(), info.numpy_dtype),
-        store=variable.assign,
-        identity=id(variable),
-        copies=True,
-        framework="keras",
-    )
+def _attributes(found: Mapping[str, str | list[str]]) -> dict[str, list[Any]]:
+    """Return HDF5 attributes as `keras_layout` keeps them."""
+    return {
+        name: ["text", [], [value]] if isinstance(value, str) else ["text", [len(value)], value]
+        for name, value in found.items()
+    }
 
 
-def require_built(model: Any) -> None:
-    if hasattr(model, "compile") and not model.built and not model.weights:
-        raise ValueError("this model has no weights yet. Build it, or call it once")
+def _has_slots_for(stored: StoredTree, prefix: str) -> bool:
+    """Tell whether a model's optimizer was built when it was saved. Others beside it may be."""
+    own = f"{prefix}optimizer/"
+    keys = [
+        key for key in stored.tensors if key.startswith(own) or f"/.OPTIMIZER_SLOT/{own}" in key
+    ]
+    return stored.has_slots and (not keys or any(stored.tensors[key].shape for key in keys))
 
 
-def build_optimizer(model: Any) -> None:
+def _build_optimizer(model: Any) -> None:
     """Give a compiled model's optimizer its slots, as the first step of training would."""
     optimizer: Any = getattr(model, "optimizer", None)
     if is_version_3(optimizer):
@@ -66,197 +147,20 @@ def build_optimizer(model: Any) -> None:
             build(model.trainable_variables)
 
 
-def _config_of(model: Any) -> str:
-    """Return the architecture as JSON, or nothing: a custom layer need not describe itself."""
-    with suppress(Exception):
-        return str(model.to_json())
-    return ""
-
-
-def finalize(model: Any) -> None:
+def _finalize(model: Any, changed: Set[str]) -> None:
     """Let layers such as Normalization work out again what they derive from their weights."""
     for layer in getattr(model, "_flatten_layers", tuple)():
         if hasattr(layer, "finalize_state") and layer.built:
             layer.finalize_state()
 
 
-def layout_3(model: Any) -> Layout:
-    keras, layout = sys.modules["keras"], Layout(config=_config_of(model))
-    for path, each in _saveables(model, (), set()):
-        if not hasattr(each, "save_own_variables"):
-            continue
-        group = "/".join((*path, "vars"))
-        if isinstance(getattr(each, "name", None), str):
-            layout.attributes[group] = {"name": each.name}
-        store: dict[str, Any] = {}
-        if isinstance(each, keras.Optimizer):  # Its own method would copy every slot at once.
-            store = {str(number): variable for number, variable in enumerate(each.variables)}
-            layout.trained[group] = list(map(id, each._trainable_variables))
-        else:
-            each.save_own_variables(store)
-        keys = _add_store(layout, group, each, store)
-        if each is not model and isinstance(each, keras.Optimizer | keras.Metric):
-            kind = "metric" if isinstance(each, keras.Metric) else "optimizer"
-            layout.extras.update(dict.fromkeys(keys, kind))
-    return layout
-
-
-def _saveables(node: Any, path: tuple[str, ...], seen: set[int]) -> Iterator[tuple[Any, Any]]:
-    """Walk as Keras does: by attribute, and in containers by class name and count."""
-    if id(node) in seen:
-        return
-    seen.add(id(node))
-    if is_version_3(node):
-        yield path, node
-        children = list(sys.modules["keras.src.saving.saving_lib"]._walk_saveable(node))
-    else:
-        children, counts = [], Counter[str]()
-        for child in filter(_is_walked, node.values() if isinstance(node, dict) else node):
-            name = _snake_case(child) if is_version_3(child) else "container"
-            children.append((f"{name}_{counts[name]}" if counts[name] else name, child))
-            counts[name] += 1
-    for name, child in children:
-        if _is_walked(child):
-            yield from _saveables(child, (*path, name), seen)
-    if not is_version_3(node):
-        seen.remove(id(node))  # A property's list is short-lived, so its id may come again.
-
-
-def _is_walked(node: object) -> bool:
-    return isinstance(node, list | dict | tuple) or is_version_3(node)
-
-
-def _snake_case(layer: object) -> str:
-    name = re.sub("(.)([A-Z][a-z]+)", r"\1_\2", re.sub(r"\W+", "", type(layer).__name__))
-    return re.sub("([a-z])([A-Z])", r"\1_\2", name).lower()
-
-
-def _add_store(layout: Layout, group: str, layer: Any, store: dict[str, Any]) -> list[str]:
-    """A layer may save values that are not its variables, such as a kernel with LoRA merged in."""
-    taken: dict[str, Array] = {}
-
-    def computed(name: str) -> Cell:
-        values = np.asarray(sys.modules["keras"].ops.convert_to_numpy(store[name]))
-        info = TensorInfo(str(dtypes.dtype_name(values.dtype)), values.shape)
-        values = dtypes.as_strings(values) if info.dtype == dtypes.STRING else values
-        return Cell(info=info, read=lambda: values, store=lambda new: taken.update({name: new}))
-
-    variables = {name: cell_of(value) for name, value in store.items()}
-    cells = {name: cell or computed(name) for name, cell in variables.items()}
-    keys = [f"{group}/{name}" for name in cells]
-    layout.cells.update(zip(keys, cells.values(), strict=True))
-
-    def load(changed: Set[str]) -> None:
-        if not changed.isdisjoint(keys):
-            now = {n: c.read() for n, c in cells.items() if callable(c.read) and n not in taken}
-            layer.load_own_variables(now | taken)
-
-    if not all(variables.values()) or not layer.load_own_variables.__module__.startswith("keras."):
-        layout.hooks.append(load)
-    return keys
-
-
-def layout_2(model: Any, *, whole: bool | None, rename: Callable[[str], str] = str) -> Layout:
-    """`whole` is the layout of `model.save`, and by default is used if there is optimizer state."""
-    package = sys.modules["tf_keras" if arrays.is_instance(model, "tf_keras", "Model") else "keras"]
-    state = getattr(model.optimizer, "variables", ())
-    state = list(state() if callable(state) else state)
-    if whole is None:
-        whole = any(variable.shape.rank for variable in state)
-    root, layout = f"{_WEIGHTS}/" if whole else "", Layout(config=_config_of(model))
-    stamp = {"backend": "tensorflow", "keras_version": str(package.__version__)}
-
-    def add(group: str, weights: Sequence[Any]) -> list[str]:
-        names: dict[str, None] = {}
-        for weight in weights:
-            if not tensorflow.is_variable(weight) or not (cell := tensorflow.cell_of(weight)):
-                raise ValueError(f"{group!r} has state that is not in variables. Use Keras for it")
-            name = rename(weight.name)
-            name = f"{name}_{len(names)}" if name in names else name  # Keras reads by position.
-            names[name], layout.cells[f"{group}/{name}"] = None, cell
-        layout.attributes[group] = {"weight_names": list(names)}
-        return [f"{group}/{name}" for name in names]
-
-    layers = [rename(layer.name) for layer in model.layers]
-    layout.attributes[root.rstrip("/")] = {"layer_names": layers, **stamp}
-    for name, layer in zip(layers, model.layers, strict=True):
-        add(root + name, layer.trainable_weights + layer.non_trainable_weights)
-    add(f"{root}top_level_model_weights", model._trainable_weights + model._non_trainable_weights)
-    if whole:
-        layout.attributes[""] = stamp | _descriptions(package, model)
-        if state:
-            layout.extras.update(dict.fromkeys(add(_OPTIMIZER.rstrip("/"), state), "optimizer"))
-    return layout
-
-
-def _descriptions(package: Any, model: Any) -> dict[str, str]:
-    """Return what `load_model` needs besides the weights, if the model can describe itself."""
-    legacy = f"{package.__name__}.src.saving.legacy"
-    with suppress(Exception):
-        found = sys.modules[f"{legacy}.saving_utils"].model_metadata(model, True)
-        default = sys.modules[f"{legacy}.saved_model.json_utils"].get_json_type
-        return {k: json.dumps(v, default=default) for k, v in found.items() if isinstance(v, dict)}
-    return {}
-
-
-def set_learning_rate(model: Any, training_config: str) -> None:
-    """Keras 2 keeps the rate in a file's description of the training, not among its tensors."""
-    with suppress(ValueError, LookupError, TypeError, RecursionError):
-        rate = json.loads(training_config)["optimizer_config"]["config"]["learning_rate"]
+def _set_rate(
+    model: Any, stored: StoredTree, path: Path, state: Set[str], changed: Set[str]
+) -> None:
+    """Restore the learning rate, which Keras 2 keeps in a file's description of the training."""
+    with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        text = keras_layout.texts(stored.origin.attributes, key_of(path), "training_config")
+        rate = json.loads("".join(text))["optimizer_config"]["config"]["learning_rate"]
         own = model.optimizer.get_config()["learning_rate"]
-        if type(rate) is float and not isinstance(own, dict):  # A dict is a schedule.
+        if state & changed and type(rate) is float and not isinstance(own, dict):  # Or a schedule.
             model.optimizer.learning_rate = rate
-
-
-def layout_2_like(model: Any, stored: Sequence[str], *, with_optimizer: bool) -> Layout:
-    """Return the layout with the `stored` keys, if they differ from its own only by chance.
-
-    Keras itself goes by position, so a name is replaced only where the positions agree as well.
-    """
-    whole = with_optimizer or any(key.startswith(f"{_WEIGHTS}/") for key in stored)
-    layout = layout_2(model, whole=whole)
-    ours = [key for key in layout.cells if key not in layout.extras]
-    theirs = [key for key in stored if not key.startswith(_OPTIMIZER)]
-    rename = _renumbering(model, ours, theirs)
-    if ours != theirs and list(map(rename, ours)) == theirs:
-        layout = replace(layout_2(model, whole=whole, rename=rename), config="")
-
-    # A slot's name begins with whichever scopes were open when it was made.
-    theirs = [key for key in stored if key.startswith(_OPTIMIZER)]
-    pairs = list(zip(layout.extras, theirs, strict=False))
-    if len(theirs) == len(layout.extras) and all(_same_but_for_scope(*pair) for pair in pairs):
-        cells = [layout.cells.pop(key) for key in layout.extras]
-        layout.cells.update(zip(theirs, cells, strict=True))
-        if theirs:
-            names = [key.removeprefix(_OPTIMIZER) for key in theirs]
-            layout.attributes[_OPTIMIZER.rstrip("/")] = {"weight_names": names}
-        return replace(layout, extras=dict.fromkeys(theirs, "optimizer"))
-    return layout
-
-
-def _same_but_for_scope(*keys: str) -> bool:
-    short, long = sorted((key.removeprefix(_OPTIMIZER) for key in keys), key=len)
-    return f"/{long}".endswith(f"/{short}")
-
-
-def _renumbering(model: Any, own: Iterable[str], stored: Iterable[str]) -> Callable[[str], str]:
-    """Return how to give names the automatic numbers that the `stored` keys have.
-
-    Keras 2 counts on from one model to the next, so the same code makes `dense_2` and `dense_3`
-    where it made `dense` and `dense_1`. A class's layers are paired in the order of their making.
-    """
-    classes = {_snake_case(layer) for layer in model._flatten_layers()} | {"model"}
-    classes |= {f"{way}_{name}" for name in classes for way in ("forward", "backward")}
-
-    def numbered(keys: Iterable[str]) -> dict[str, list[str]]:
-        found = defaultdict(list)
-        for part in sorted({part for key in keys for part in key.split("/")}, key=natural_order):
-            if (stem := re.sub(r"_\d+\Z", "", part)) in classes:
-                found[stem].append(part)
-        return found
-
-    theirs, names = numbered(stored), dict[str, str]()
-    for stem, ours in numbered(own).items():
-        if len(ours) == len(theirs[stem]):
-            names.update(zip(ours, theirs[stem], strict=True))
-    return lambda name: "/".join(names.get(part, part) for part in name.split("/"))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import lru_cache, partial
 from typing import Any
 
@@ -11,24 +11,24 @@ import numpy as np
 
 from tensorkeep import dtypes, tree
 from tensorkeep.dtypes import Array
-from tensorkeep.runtime.frameworks.cells import Cell, Memory
+from tensorkeep.saveable import Memory, Piece, Saveable
 from tensorkeep.tensors import TensorInfo
 
 
-def cell_of(leaf: Any, stored: Array) -> Cell:
-    """`stored` is `leaf` as a checkpoint holds it: an array, with any text as bytes."""
-    make = partial(_like, leaf)
-    store: Callable[[Array], None] | str = partial(_store, leaf)
+def saveable_of(leaf: Any, stored: Array) -> Saveable:
+    """Return an array or a scalar. `stored` is as a checkpoint holds it, with any text as bytes."""
+    refusal = ""
     if not leaf.flags.writeable or (leaf.size > 1 and 0 in leaf.strides and _repeats(leaf)):
-        store = "it is read-only. Give a copy, or use tensorkeep.load(path, like=tree)"
+        refusal = "it is read-only. Give a copy, or use tensorkeep.load(path, like=tree)"
     elif leaf.dtype.kind in "SU":
-        store = "its fixed width could cut the text. Use tensorkeep.load(path, like=tree)"
+        refusal = "its fixed width could cut the text. Use tensorkeep.load(path, like=tree)"
     memory = _memory(leaf)
-    return Cell(
-        info=info_of(stored.dtype, stored.shape),
-        read=lambda: stored,
-        store=store,
-        make=make,
+    return Saveable.whole(
+        info_of(stored.dtype, stored.shape),
+        Piece(lambda: stored, partial(_store, leaf)),
+        make=partial(_like, leaf),
+        cannot_assign=refusal,
+        is_placeholder=isinstance(leaf, np.generic),
         identity=memory and (memory, leaf.dtype),
         memory=memory,
     )

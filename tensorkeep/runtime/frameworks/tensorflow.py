@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -11,8 +11,9 @@ import numpy as np
 
 from tensorkeep import dtypes
 from tensorkeep.dtypes import Array
+from tensorkeep.runtime.frameworks.adapter import Adapter
 from tensorkeep.runtime.frameworks.arrays import is_instance
-from tensorkeep.runtime.frameworks.cells import Cell
+from tensorkeep.saveable import Piece, Saveable
 from tensorkeep.tensors import TensorInfo
 
 
@@ -24,7 +25,7 @@ def is_variable(node: object) -> bool:
     return is_instance(node, "tensorflow", "Variable")
 
 
-def cell_of(leaf: Any) -> Cell | None:
+def saveable_of(leaf: Any) -> Saveable | None:
     if not is_variable(leaf) and not is_instance(leaf, "tensorflow", "Tensor"):
         return None
     tf = sys.modules["tensorflow"]
@@ -45,48 +46,44 @@ def cell_of(leaf: Any) -> Cell | None:
         with tf.device(leaf.device or None):
             return tf.identity(tf.constant(values, leaf.dtype))
 
-    if not is_variable(leaf):
-        store = "a tf.Tensor cannot change. Use tensorkeep.load(path, like=tree)"
-        return Cell(
-            info=info, read=read, store=store, make=tensor, copies=True, framework="tensorflow"
-        )
-    return Cell(
-        info=info,
-        read=read,
-        store=lambda values: leaf.assign(tensor(values)),
-        identity=id(leaf),
-        copies=True,
-        framework="tensorflow",
-    )
+    piece = Piece(read, lambda values: leaf.assign(tensor(values)), copies=bool(info.itemsize))
+    if is_variable(leaf):
+        return Saveable.whole(info, piece, identity=id(leaf), framework="tensorflow")
+    refusal = "a tf.Tensor cannot change. Use tensorkeep.load(path, like=tree)"
+    return Saveable.whole(info, piece, make=tensor, cannot_assign=refusal, framework="tensorflow")
 
 
 def _held_as(values: Any, info: TensorInfo) -> Array:
     return np.asarray(values).view(info.numpy_dtype)
 
 
-def name_of(variable: Any) -> str:
-    return str(getattr(variable, "_shared_name", variable.name)).removesuffix(":0")
+class TensorFlowAdapter(Adapter):
+    def saveable(self, leaf: Any) -> Saveable | None:
+        return saveable_of(leaf)
 
+    def variable(self, leaf: Any) -> Saveable | None:
+        return saveable_of(leaf) if is_variable(leaf) else None
 
-def edges_of(holder: Any) -> dict[str, object]:
-    tf = sys.modules["tensorflow"]
-    saveables = sys.modules["tensorflow.python.training.saving.saveable_object_util"]
-    if saveables.saveable_objects_from_trackable(holder):
-        raise ValueError(
-            f"it holds a {type(holder).__name__}, whose state is not in variables. Leave that out, "
-            "or use tf.train.Checkpoint"
-        )
-    if isinstance(holder, tf.train.Checkpoint):
-        view = holder._saver._graph_view  # Only this knows the edges of a `root`.
-        return {edge.name: edge.ref for edge in view.list_children(view.root)}
-    return dict(tf.train.TrackableView.children(holder))
+    def is_object(self, node: Any) -> bool:
+        return is_trackable(node)
 
+    def edges(self, holder: Any) -> dict[str, object]:
+        tf = sys.modules["tensorflow"]
+        saveables = sys.modules["tensorflow.python.training.saving.saveable_object_util"]
+        if saveables.saveable_objects_from_trackable(holder):
+            raise ValueError(
+                f"it holds a {type(holder).__name__}, whose state is not in variables. Leave "
+                "that out, or use tf.train.Checkpoint"
+            )
+        if isinstance(holder, tf.train.Checkpoint):
+            view = holder._saver._graph_view  # Only this knows the edges of a `root`.
+            return {edge.name: edge.ref for edge in view.list_children(view.root)}
+        return dict(tf.train.TrackableView.children(holder))
 
-def slots_of(holder: Any, variables: Iterable[object]) -> Iterator[tuple[object, str, object]]:
-    """Give the variable, the name and the value of each slot that `holder` has for `variables`."""
-    if "get_slot_names" in dir(holder):
-        for name in holder.get_slot_names():
-            for variable in filter(is_variable, variables):
-                with suppress(KeyError, AttributeError):
-                    if (slot := holder.get_slot(variable, name)) is not None:
-                        yield variable, name, slot
+    def slots(self, holder: Any, others: list[Any]) -> Iterator[tuple[object, str, object]]:
+        if "get_slot_names" in dir(holder):
+            for name in holder.get_slot_names():
+                for variable in filter(is_variable, others):
+                    with suppress(KeyError, AttributeError):
+                        if (slot := holder.get_slot(variable, name)) is not None:
+                            yield variable, name, slot

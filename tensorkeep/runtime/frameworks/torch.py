@@ -1,9 +1,9 @@
-"""torch tensors."""
+"""Describe torch tensors, plain and sharded, as saveables."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 
 from tensorkeep.dtypes import Array
-from tensorkeep.regions import Region
 from tensorkeep.runtime.frameworks import arrays, dtensor
-from tensorkeep.runtime.frameworks.cells import SPREAD, Cell, Memory
+from tensorkeep.saveable import Memory, Piece, Saveable
 from tensorkeep.tensors import TensorInfo
 
 
@@ -29,59 +28,53 @@ def is_lazy(node: object) -> bool:
     return arrays.is_instance(node, "torch.nn.parameter", "UninitializedTensorMixin")
 
 
-def cell_of(tensor: Any) -> Cell | None:
-    if not arrays.is_torch(tensor):
-        return None
-    return sharded_cell(tensor) if dtensor.is_dtensor(tensor) else _plain_cell(tensor)
+def saveable_of(tensor: Any) -> Saveable:
+    return _sharded(tensor) if dtensor.is_dtensor(tensor) else _plain(tensor)
 
 
-def _plain_cell(tensor: Any) -> Cell:
-    info = arrays.torch_info(tensor)
-    read: Callable[[], Array] | str = partial(arrays.from_torch, tensor)
-    store: Callable[[Array], None] | str = partial(_store, tensor)
-    memory = _memory(tensor)
+def _plain(tensor: Any) -> Saveable:
+    info, memory = arrays.torch_info(tensor), _memory(tensor)
+    read, on_host = partial(arrays.from_torch, tensor), tensor.device.type == "cpu"
+    cannot_read = cannot_assign = ""
     is_subclass = (
         type(tensor).__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__
     )
     if tensor.is_meta:
-        read = store = "it is on the meta device, and has no values. Call to_empty(device=...)"
-    elif is_subclass or (info.size and not memory and tensor.device.type == "cpu"):
-        read = _failure(tensor, partial(arrays.from_torch, tensor)) or read
+        cannot_read = "it is on the meta device, and has no values. Call to_empty(device=...)"
+        cannot_assign = cannot_read
+    elif is_subclass or (info.size and not memory and on_host):
         zeros = np.zeros(info.shape, info.numpy_dtype)
-        store = _failure(tensor, lambda: _store(tensor.detach().clone(), zeros)) or store
+        cannot_read = _failure(tensor, read)
+        cannot_assign = _failure(tensor, lambda: _store(tensor.detach().clone(), zeros))
     elif any(n > 1 and not step for n, step in zip(info.shape, tensor.stride(), strict=True)):
-        store = "it is expanded, so its elements share memory. Give a contiguous copy"
-    return Cell(
-        info=info,
-        read=read,
-        store=store,
+        cannot_assign = "it is expanded, so its elements share memory. Give a contiguous copy"
+    return Saveable.whole(
+        info,
+        Piece(read, partial(_store, tensor), copies=not on_host),
         make=partial(_like, tensor),
+        cannot_read=cannot_read,
+        cannot_assign=cannot_assign,
         identity=identity(tensor),
         memory=memory,
-        copies=tensor.device.type != "cpu",
         framework="torch",
     )
 
 
-def sharded_cell(tensor: Any) -> Cell:
+def _sharded(tensor: Any) -> Saveable:
     region, local = dtensor.region_of(tensor), dtensor.local(tensor)
-    own = _plain_cell(local)
+    own = _plain(local)
 
-    def store(values: Mapping[Region, Array]) -> None:
-        _store(local, values[region])
-
-    def make(values: Mapping[Region, Array]) -> Any:
-        shard = arrays.to_torch(values[region], None if local.is_meta else local.device)
+    def make(values: Array) -> Any:
+        shard = arrays.to_torch(values, None if local.is_meta else local.device)
         return _as_trainable(tensor, dtensor.around(shard, tensor))
 
     return replace(
         own,
         info=TensorInfo(own.info.dtype, tuple(tensor.shape)),
-        read=SPREAD if callable(own.read) else own.read,
-        store=store if callable(own.store) else own.store,
+        pieces=dict(zip([region], own.pieces.values(), strict=True)),
         make=make,
         identity=identity(tensor),
-        shards={region: partial(arrays.from_torch, local)},
+        is_sharded=True,
     )
 
 
@@ -96,7 +89,7 @@ def identity(tensor: Any) -> Hashable:
 
 
 def _memory(tensor: Any) -> Memory | None:
-    """Lazy and XLA tensors and wrappers have no storage, and give 0 plus their offset, or raise."""
+    """Return where a tensor's elements lie, or None for lazy and XLA tensors and wrappers."""
     try:
         if is_lazy(tensor) or not tensor.numel() or not tensor.untyped_storage().data_ptr():
             return None

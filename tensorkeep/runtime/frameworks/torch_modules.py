@@ -1,4 +1,4 @@
-"""torch modules. Plain ones are overwritten in place, and others load their state themselves."""
+"""Open torch modules. Plain ones are overwritten in place, and others load their own state."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import inspect
 import itertools
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -16,43 +16,47 @@ from typing import Any
 import numpy as np
 
 from tensorkeep import dtypes
+from tensorkeep.origin import Origin
 from tensorkeep.runtime.frameworks import arrays, dtensor, torch
-from tensorkeep.runtime.frameworks.cells import Branch, Cell
+from tensorkeep.runtime.frameworks.adapter import Branch
+from tensorkeep.runtime.frameworks.restoring import Matching, Restoring
+from tensorkeep.runtime.frameworks.stored import ABSENT
+from tensorkeep.saveable import Saveable
 from tensorkeep.tensors import TensorInfo
 from tensorkeep.text import quoted
+from tensorkeep.tree import Path, Ref, key_of
 
 #: The load code of these does no more than a copy into the module's tensors would.
 _PLAIN_METHODS, _PLAIN_HOOKS = "torch.nn.modules.", "torch.distributed."
 
 
-class ModuleState:
+class ModuleBranch(Branch):
     """A module's state_dict. Scopes are the prefixes of its names, such as "" and "blocks.0."."""
 
-    def __init__(self, module: Any) -> None:
-        self._module = module
-        self._state = _call(module.state_dict, keep_vars=True)
+    def __init__(self, module: Any, state: Mapping[str, Any]) -> None:
+        super().__init__(children=dict(state), is_model=True)
+        self._module, self._state = module, state
         self._metadata = getattr(self._state, "_metadata", {})
         own = set(map(id, itertools.chain(module.parameters(), module.buffers())))
         #: The parameters and buffers. What else the module saves, only it can load.
-        self.tensors = {name: each for name, each in self._state.items() if id(each) in own}
+        self._tensors = {name: each for name, each in self._state.items() if id(each) in own}
         #: The version of each layer's stored state, by scope, where that is known.
-        self.stored_versions: dict[str, int] = {}
+        self._stored_versions: dict[str, int] = {}
         #: What the module's own code has to make fit: each tensor's stored shape, or None.
-        self.unfitting: dict[str, tuple[int, ...] | None] = {}
-        #: The tensors that the module's own code was given, and chose to leave as they were.
-        self.passed_over: list[str] = []
+        self._unfitting: dict[str, tuple[int, ...] | None] = {}
         self._before: dict[str, Any] = {}
 
     def parameters(self) -> Iterable[Any]:
         return list(self._module.parameters())
 
-    def versions(self) -> dict[str, int]:
-        """Return the version of the model, and of those of its layers that are not at 1."""
+    def origin(self, prefix: str, key_of: Callable[[Hashable], str]) -> Origin:
+        """Record the version of the model, and of those of its layers that are not at 1."""
         found = ((name, facts.get("version")) for name, facts in self._metadata.items())
-        return {_scope(name): n for name, n in found if type(n) is int and (n != 1 or not name)}
+        kept = {_scope(name): n for name, n in found if type(n) is int and (n != 1 or not name)}
+        return Origin(versions={prefix + scope: n for scope, n in kept.items()})
 
     @cached_property
-    def converting_scopes(self) -> tuple[str, ...]:
+    def _converting_scopes(self) -> tuple[str, ...]:
         """The scopes whose own code sees a state before it is loaded, and may convert it."""
         return tuple(
             _scope(name)
@@ -62,33 +66,77 @@ class ModuleState:
             or (not name and _is_custom([layer.load_state_dict], _PLAIN_METHODS))
         )
 
-    def branch(self, *, restoring: bool = False) -> Branch:
-        is_custom = restoring and self._is_custom()
-        children = dict(self._state)
-        for name, tensor in self.tensors.items():
-            with suppress(ValueError):  # It is refused under its own key.
-                children[name] = _cell(tensor, is_custom)
-        if not is_custom:
-            return Branch(children=children)
-        return Branch(children=children, load=self._load, back_up=self._back_up, is_custom=True)
+    @staticmethod
+    def of(module: Any, path: Path, restoring: Restoring | None) -> ModuleBranch:
+        branch = ModuleBranch(module, _call(module.state_dict, keep_vars=True))
+        branch._open(path, restoring)
+        return branch
 
-    def _is_custom(self) -> bool:
+    def _open(self, path: Path, restoring: Restoring | None) -> None:
+        self.is_custom = restoring is not None and self._has_load_code()
+        for name, tensor in self._tensors.items():
+            with suppress(ValueError):  # It is refused under its own key.
+                self.children[name] = _saveable(tensor, self.is_custom)
+        if restoring and self.is_custom:
+            self.load, self.back_up = self._load, self._back_up
+            if restoring.attempt.other_shapes:
+                self._take_stored_form(path, restoring)
+
+    def _take_stored_form(self, path: Path, restoring: Restoring) -> None:
+        """Hand the module's own code its extra state, and with `other_keys` its keys, as stored."""
+        children, scopes = self.children, self._converting_scopes
+        stored = restoring.stored.names_in(path)
+        restoring.torch_paths.update((*path, name) for name in stored if name != "_extra_state")
+        for name in children.keys() - self._tensors.keys():
+            if (state := restoring.stored.subtree((*path, name))) is not ABSENT:
+                children[name] = restoring.shaped(children[name], state, (*path, name))
+        if restoring.attempt.other_keys and stored:
+            for name in (n for n in stored if n not in children and n.startswith(scopes)):
+                children[name] = restoring.stand_in(Ref(name), (*path, name))
+                restoring.converted.append(key_of((*path, name)))
+            for name in self._tensors.keys() - set(stored):
+                if name.startswith(scopes) and self._tensors[name].is_floating_point():
+                    key = key_of((*path, name))
+                    restoring.optional[key] = "its module's own code sets it"
+                    restoring.taken.append(key)
+                    restoring.converted.append(key)
+                    self._unfitting[name] = None
+
+    def resized(self, rest: Path, saveable: Saveable, stored: TensorInfo) -> Saveable | None:
+        if len(rest) != 1 or (name := str(rest[0])) not in self._tensors:
+            return super().resized(rest, saveable, stored)
+        if not name.startswith(self._converting_scopes):
+            return saveable
+        self._unfitting[name] = stored.shape
+        return replace(saveable, info=stored, pieces={}, memory=None)
+
+    def review(self, path: Path, matching: Matching) -> None:
+        """Note which versions of its layers wrote the tensors that the module will be given."""
+        if not ((versions := matching.stored.origin.versions) and self._converting_scopes):
+            return
+        for name in self._tensors.keys() | set(matching.stored.names_in(path)):
+            for stored in matching.sources.get(key_of((*path, name)), ())[:1]:
+                for scope in _scopes(name) if any(s in versions for s in _scopes(stored)) else ():
+                    if stored.endswith(rest := name.removeprefix(scope)):
+                        self._stored_versions[scope] = versions.get(stored.removesuffix(rest), 1)
+
+    def _has_load_code(self) -> bool:
         after = (each._load_state_dict_post_hooks.values() for each in self._module.modules())
         return (
-            len(self.tensors) < len(self._state)
+            len(self._tensors) < len(self._state)
             or any(_is_custom(hooks, _PLAIN_HOOKS) for hooks in after)
-            or bool(self.converting_scopes)
+            or bool(self._converting_scopes)
         )
 
     def _load(self, children: Mapping[str, Any]) -> None:
-        """Load what is not still a `Cell`, and check that the module made the rest fit."""
-        state = {name: each for name, each in children.items() if not isinstance(each, Cell)}
+        """Load what is not still a `Saveable`, and check that the module made the rest fit."""
+        state = {name: each for name, each in children.items() if not isinstance(each, Saveable)}
         # Code that passes over what does not fit raises nothing, but leaves these marks.
-        marked = [name for name in self.unfitting if _mark(self.tensors[name])]
-        is_converted = None in self.unfitting.values() or not state.keys() <= self._state.keys()
-        result = self._hand_over(state, self.stored_versions, strict=is_converted)
+        marked = [name for name in self._unfitting if _mark(self._tensors[name])]
+        is_converted = None in self._unfitting.values() or not state.keys() <= self._state.keys()
+        result = self._hand_over(state, self._stored_versions, strict=is_converted)
         now = self._module.state_dict()
-        for name, shape in self.unfitting.items():
+        for name, shape in self._unfitting.items():
             is_resized = now[name].shape == shape and now[name].dtype == state[name].dtype
             if not is_resized and (name not in marked or now[name].isnan().any()):
                 raise ValueError(f"it did not set all of {name!r}")
@@ -103,7 +151,7 @@ class ModuleState:
         unknown = set[str]()
         if not _is_custom([self._module.load_state_dict], _PLAIN_METHODS):
             unknown = {*result.missing_keys, *result.unexpected_keys}.intersection(unset)
-        if lost := unknown - self.tensors.keys():
+        if lost := unknown - self._tensors.keys():
             raise ValueError(f"it saves {quoted(sorted(lost))}, but does not load that")
         self._overwrite({name: state[name] for name in unknown})
         self.passed_over = [name for name in unset if name not in unknown]
@@ -120,13 +168,13 @@ class ModuleState:
 
     def _overwrite(self, values: Mapping[str, Any]) -> None:
         for name, value in values.items():
-            tensor = self.tensors.get(name)
+            tensor = self._tensors.get(name)
             if tensor is not None and tensor.shape == value.shape:
                 torch.overwrite(tensor, value)
 
     def _back_up(self) -> Callable[[], None]:
         self._before = before = {
-            name: _copy(each, name in self.tensors)
+            name: _copy(each, name in self._tensors)
             for name, each in self._state.items()
             if not torch.is_lazy(each)
         }
@@ -142,6 +190,10 @@ class ModuleState:
 
 def _scope(name: str) -> str:
     return f"{name}." if name else ""
+
+
+def _scopes(key: str) -> list[str]:
+    return ["", *(key[: at + 1] for at, char in enumerate(key) if char in "./")]
 
 
 def _call(method: Any, *arguments: Any, **option: Any) -> Any:
@@ -164,25 +216,19 @@ def _is_custom(functions: Iterable[Any], plain: str) -> bool:
     return any(not str(getattr(each, "__module__", "")).startswith(plain) for each in functions)
 
 
-def _cell(tensor: Any, is_handed: bool) -> Cell:
-    """A value that is handed to the module stays on the host, lest a device hold it twice."""
+def _saveable(tensor: Any, is_handed: bool) -> Saveable:
+    """Describe a parameter or a buffer, which `is_handed` to load code or else is overwritten."""
     if is_handed and torch.is_lazy(tensor):
         info = TensorInfo(str(tensor.dtype).removeprefix("torch."), (0,))
-        return Cell(
-            info=info,
-            read="",
-            store="",
-            make=arrays.to_torch,
-            identity=id(tensor),
-            framework="torch",
+        own = Saveable(info=info, is_placeholder=True, identity=id(tensor), framework="torch")
+    else:
+        own = torch.saveable_of(tensor)
+    if not is_handed or own.cannot_assign:
+        return replace(
+            own, make=None, cannot_make=own.cannot_assign if is_handed else "it is a parameter"
         )
-    cell = torch.cell_of(tensor)
-    assert cell is not None
-    if not is_handed:
-        return replace(cell, make="it is a parameter")
-    if isinstance(cell.store, str):
-        return replace(cell, make=cell.store)
-    return cell if cell.shards else replace(cell, make=arrays.to_torch)
+    # A value that is handed to the module stays on the host, lest a device hold it twice.
+    return own if own.is_sharded else replace(own, make=arrays.to_torch)
 
 
 def _mark(tensor: Any) -> bool:

@@ -1,13 +1,13 @@
-"""What a stored state_dict must be like to fit a torch optimizer."""
+"""Check a stored state_dict against a torch optimizer, and lay it out for that optimizer."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from tensorkeep.runtime.frameworks import arrays, dtensor, torch
-from tensorkeep.runtime.frameworks.cells import Cell
+from tensorkeep.saveable import Saveable
 from tensorkeep.text import quoted
 
 #: The state that has a value for each element of its parameter.
@@ -34,7 +34,7 @@ def parameters_of(optimizer: Any) -> list[Any]:
 
 
 def without_tensors(option: Any) -> Any:
-    """An option that is a tensor is replaced whole by `load_state_dict`, as a number is."""
+    """Return an option with None for any tensor, which `load_state_dict` replaces whole."""
     if type(option) is tuple:
         return tuple(map(without_tensors, option))
     return None if arrays.is_torch(option) else option
@@ -72,9 +72,7 @@ def reordered(stored: Any, orders: Sequence[Sequence[int]] | None) -> Any:
     return {**stored, "param_groups": groups}
 
 
-def problems(
-    optimizer: Any, stored: Any, shape_of: Callable[[object], tuple[int, ...] | None]
-) -> Iterator[str]:
+def problems(optimizer: Any, stored: Any) -> Iterator[str]:
     """Say why a stored state_dict, whose state goes by position, is not this optimizer's."""
     if (groups := groups_of(stored)) is None:
         yield "what is stored there is not the state of a torch optimizer"
@@ -94,34 +92,39 @@ def problems(
         for number, parameter in zip(theirs.get("params", ()), ours["params"], strict=True):
             state = {} if torch.is_lazy(parameter) else stored.get("state", {}).get(number, {})
             for name, value in state.items():
-                if name in _ELEMENTWISE and shape_of(value) not in (None, tuple(parameter.shape)):
+                shape = value.info.shape if isinstance(value, Saveable) else None
+                if name in _ELEMENTWISE and shape not in (None, tuple(parameter.shape)):
                     yield (
-                        f"the stored {name!r} of parameter {number} has shape {shape_of(value)}, "
+                        f"the stored {name!r} of parameter {number} has shape {shape}, "
                         f"but the parameter has {tuple(parameter.shape)}"
                     )
 
 
 def sharded_state(
     optimizer: Any, stored: Any, own: Mapping[Any, Any]
-) -> Iterator[tuple[Any, str, Cell | None]]:
-    """Give the number, the name and a cell for each stored tensor that belongs to a DTensor.
+) -> Iterator[tuple[Any, str, Saveable | None]]:
+    """Give the number, the name and a saveable for each stored tensor that belongs to a DTensor.
 
     It is laid out as the optimizer's `own` state has it, or else as its parameter. If neither can
-    tell, the cell is None.
+    tell, the saveable is None.
     """
     parameters = parameters_of(optimizer)
     numbers = [each for group in stored["param_groups"] for each in group.get("params", ())]
     for place, (number, parameter) in enumerate(zip(numbers, parameters, strict=True)):
         state = stored.get("state", {}).get(number, {}) if dtensor.is_dtensor(parameter) else {}
-        for name, cell in state.items():
-            if not isinstance(cell, Cell) or name == "step":
+        for name, saveable in state.items():
+            if not isinstance(saveable, Saveable) or name == "step":
                 continue
             known = (own.get(place, {}).get(name), parameter)
             like = next(
-                (t for t in known if arrays.is_torch(t) and t.shape == cell.info.shape), None
+                (t for t in known if arrays.is_torch(t) and t.shape == saveable.info.shape), None
             )
             if dtensor.is_dtensor(like):
-                found = torch.sharded_cell(like.detach())  # type: ignore[union-attr]
-                yield number, name, replace(cell, make=found.make, shards=found.shards)
-            elif like is None and cell.info.shape:
+                found = torch.saveable_of(like.detach())  # type: ignore[union-attr]
+                yield (
+                    number,
+                    name,
+                    replace(saveable, make=found.make, pieces=found.pieces, is_sharded=True),
+                )
+            elif like is None and saveable.info.shape:
                 yield number, name, None

@@ -1,4 +1,4 @@
-"""Write the mean of several checkpoints. It is a reader like any other, given to the one copy."""
+"""Write the weighted mean of several checkpoints."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,19 +24,20 @@ from tensorkeep.errors import (
     Mismatch,
     MismatchError,
 )
-from tensorkeep.executor import Executor, Progress
+from tensorkeep.executor import Progress
 from tensorkeep.formats import Reader
+from tensorkeep.formats.discovery import ledger
 from tensorkeep.formats.discovery.resolve import exactly_at, open_reader, resolved_state
 from tensorkeep.formats.discovery.state_file import STATE_FILE
 from tensorkeep.formats.storage import PathLike, StorageOptions, storage_for
 from tensorkeep.graph_mapping import roles
 from tensorkeep.graph_mapping.names import object_path
+from tensorkeep.graph_mapping.values import Computed, Stored, Value
 from tensorkeep.saver.analysis.arithmetic import is_exact, runs
 from tensorkeep.saver.analysis.inspect import plain_values
-from tensorkeep.saver.analysis.lockstep import LockstepReader
-from tensorkeep.saver.engine.computed import table_of
-from tensorkeep.saver.engine.write import Target, announce, copy, write_options
-from tensorkeep.saver.training.runs import checkpoints_of
+from tensorkeep.saver.engine.computed import ComputedReader, table_of
+from tensorkeep.saver.engine.strategy import Strategy
+from tensorkeep.saver.engine.write import Target, write
 from tensorkeep.text import bullets, counted, quoted
 
 #: What a count of training steps is called, the most telling first.
@@ -94,10 +96,11 @@ def average(
     last. A failure changes nothing.
     """
     paths = _paths(sources, last, storage_options)
-    options = write_options(overwrite, compression, max_shard_size)
     if target_storage_options is None:
         target_storage_options = storage_options
-    destination = Target.at(target, format, options, target_storage_options)
+    destination = Target.at(
+        target, format, target_storage_options, overwrite, compression, max_shard_size
+    )
     with ExitStack() as stack:
         readers, spellings = list[Reader](), dict[str, PathLike]()
         for path in paths:
@@ -117,16 +120,17 @@ def average(
         # A weight of 0 leaves a checkpoint out, even where 0 times its infinity would be NaN.
         counting = [reader for reader, factor in zip(readers, factors, strict=True) if factor]
         mean = _Mean([factor for factor in factors if factor])
-        inputs = {
-            key: [(each, key) for each in (counting if key in averaged else [newest])]
-            for key in newest.tensors
-        }
+        inputs = {"newest": newest} | {str(number): each for number, each in enumerate(counting)}
+        values: dict[str, Value] = {}
+        for key, info in newest.tensors.items():
+            terms = tuple(Stored(info, key, side) for side in list(inputs)[1:])
+            of_all = Computed(info, terms, partial(mean.of, key), "mean({})", elementwise=True)
+            values[key] = of_all if key in averaged else Stored(info, key, "newest")
         origin = newest.index.origin  # Tensors stay tied only if they are in every source.
         ties = tuple(t for t in origin.ties if all(t in r.index.origin.ties for r in counting))
         index = replace(newest.index, origin=replace(origin, ties=ties))
-        result = LockstepReader(newest.format, newest.path, index, inputs, mean.of)
-        written = copy(result, destination, Executor(progress=progress))
-        announce(destination)
+        result = ComputedReader(index, values, inputs)
+        written = write(result, destination, Strategy(progress=progress))
     if mean.with_nan:
         message = f"{written!r}: the average has NaN in {quoted(sorted(mean.with_nan))}. "
         advice = "Find the source of it with `inspect --stats`."
@@ -165,10 +169,10 @@ def _paths(sources: Any, last: int | None, options: StorageOptions) -> list[Path
 def _run(directory: PathLike, options: StorageOptions) -> tuple[str, list[str]]:
     """Return a run's path and its checkpoints, oldest first."""
     storage, path = storage_for(directory, options)
-    try:
-        return path, [each.path for each in checkpoints_of(directory, options)]
-    except CheckpointNotFoundError:
-        pass
+    if (run := ledger.read_or_rebuild(storage, path)) is not None:
+        ledger.warn_of_newer(storage, path, run)
+        entries = ledger.marking_lost(storage, path, run.entries)
+        return path, [ledger.path_of(storage, path, each) for each in entries if not each.damaged]
     if storage.kind(state_file := os.path.join(path, STATE_FILE)) == "file":
         state = resolved_state(storage, state_file)
         listed = [p for p in state.all_model_checkpoint_paths if p != state.model_checkpoint_path]
@@ -202,7 +206,7 @@ def _factors(weights: Iterable[float] | None, count: int) -> list[float]:
 
 
 def _newest(readers: Sequence[Reader]) -> Reader:
-    """A shell lists ckpt-10 before ckpt-9, so the order given is the last resort."""
+    """Return the newest checkpoint. A shell lists ckpt-10 before ckpt-9, so order counts last."""
     counters = [dict(_counters(reader)) for reader in readers]
     ranks: list[Any] = [[] for _ in readers]
     for name in (name for name in _STEP_KEYS if all(name in each for each in counters)):
@@ -222,7 +226,7 @@ def _counters(reader: Reader) -> Iterator[tuple[str, int]]:
 
 
 def _averaged_keys(reader: Reader) -> dict[str, None]:
-    """Counters are left alone. So are a lookup table's values, whose order follows its keys."""
+    """Return the float tensors, less counters and the values of lookup tables."""
     counters = {
         item.key
         for item, purpose in roles.classify(table_of(reader)).items()
@@ -273,7 +277,7 @@ class _Mean:
         self.with_nan: set[str] = set()
         self._factors = factors
 
-    def of(self, key: str, blocks: list[Array]) -> Array:
+    def of(self, key: str, *blocks: Array) -> Array:
         if len(blocks) == 1:
             return blocks[0]
         out = np.empty(blocks[0].shape, blocks[0].dtype.newbyteorder("="))

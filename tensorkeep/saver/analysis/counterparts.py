@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 
 from tensorkeep.formats import Reader
 from tensorkeep.graph_mapping import ObjectGraph
-from tensorkeep.graph_mapping.names import object_path
+from tensorkeep.graph_mapping.match import match_keys
+from tensorkeep.graph_mapping.names import keys_by_name, object_path
 from tensorkeep.graph_mapping.values import Stored
 from tensorkeep.saver.analysis import describe
 from tensorkeep.saver.analysis.describe import TensorEntry
-from tensorkeep.saver.analysis.lockstep import LockstepReader
-from tensorkeep.saver.open import read_graph
+from tensorkeep.saver.engine.computed import ComputedReader, read_graph
 from tensorkeep.tensors import GRAPH_KEY, TensorInfo
 
 if TYPE_CHECKING:
@@ -92,7 +92,7 @@ def _stored(old: DiffSide, key: str) -> Pair:
 
 
 def _same_scheme(old: DiffSide, new: DiffSide) -> bool:
-    """Within one scheme a new key is a new tensor, whatever old one it could be mapped from."""
+    """Tell whether two checkpoints share most keys, so that a new key means a new tensor."""
 
     def shared(role: str | None) -> bool:
         ours, theirs = (
@@ -110,15 +110,8 @@ def _by_name(old: DiffSide, new: DiffSide) -> dict[str, Pair]:
     if (old.graph is None) == (new.graph is None):
         return {}
     named, objects = (old, new) if old.graph is None else (new, old)
-    names = Counter(entry.name for entry in objects.entries.values())
-    called = {
-        key: entry.name if entry.name and names[entry.name] == 1 else object_path(key)
-        for key, entry in objects.entries.items()
-    }
-    counts = Counter(called.values())
-    links = {
-        key: name for key, name in called.items() if name in named.entries and counts[name] == 1
-    }
+    found = match_keys(dict.fromkeys(named.entries), keys_by_name(objects.graph, objects.entries))
+    links = {key: name for name, key in found.keys.items()}
     for side, linked in ((objects, links.keys()), (named, set(links.values()))):
         if any(e.role == "weights" and key not in linked for key, e in side.entries.items()):
             return {}
@@ -176,7 +169,7 @@ def _is_copy(mapped: Mapped, key: str) -> bool:
 
 
 def _pair_backwards(old: DiffSide, new: DiffSide, found: Counterparts) -> None:
-    """Evidence that one side holds may settle only the mapping that starts from that side."""
+    """Add the pairs that only a mapping from the new side to the old can settle."""
     mapped = _mapped(new, old, None)
     used = {source for pair in found.pairs.values() for source in pair.sources}
     for key, match in mapped.report.matches.items():
@@ -185,12 +178,10 @@ def _pair_backwards(old: DiffSide, new: DiffSide, found: Counterparts) -> None:
 
 
 def _mapped(old: DiffSide, new: DiffSide, rules: Rules | None) -> Mapped:
-    """The mapper leaves a key of another dtype open, so it is asked again with the old dtypes."""
-    from tensorkeep.saver.load_rules import rules_of
+    """Map the old side onto the new, whatever their dtypes."""
     from tensorkeep.saver.mapping import plan_mapping
 
-    rules = rules_of(rules)
-    mapped = plan_mapping(old.reader, new.reader, rules=rules, partial=True)
+    mapped = plan_mapping(old.reader, new.reader, rules=rules)
     recast = {
         key: replace(old.entries[problem.keys[0]].info, shape=new.entries[key].info.shape)
         for key, problem in mapped.mismatches.items()
@@ -199,6 +190,6 @@ def _mapped(old: DiffSide, new: DiffSide, rules: Rules | None) -> Mapped:
     if not recast:
         return mapped
     index = replace(new.reader.index, tensors={**new.reader.tensors, **recast})
-    inputs = {key: [(new.reader, key)] for key in index.tensors}
-    template = LockstepReader(new.reader.format, new.reader.path, index, inputs)
-    return plan_mapping(old.reader, template, rules=rules, partial=True)
+    values = {key: Stored(info, key) for key, info in index.tensors.items()}
+    template = ComputedReader(index, values, {"source": new.reader})
+    return plan_mapping(old.reader, template, rules=rules)

@@ -7,6 +7,7 @@ import numbers
 from collections.abc import Iterable, Mapping
 from contextlib import closing
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from tensorkeep.dtypes import Array
@@ -15,14 +16,15 @@ from tensorkeep.executor import Executor, Progress
 from tensorkeep.formats import Index, Reader
 from tensorkeep.formats.discovery.resolve import open_reader
 from tensorkeep.formats.storage import PathLike, StorageOptions
+from tensorkeep.graph_mapping.values import Computed, Stored
 from tensorkeep.regions import Region
 from tensorkeep.saver.analysis.counterparts import Counterparts, DiffSide, find_counterparts
 from tensorkeep.saver.analysis.describe import Role, TensorEntry
 from tensorkeep.saver.analysis.diff_stats import Change, DiffStats
 from tensorkeep.saver.analysis.inspect import as_json, plain_values
-from tensorkeep.saver.analysis.lockstep import LockstepReader
 from tensorkeep.saver.analysis.selection import Patterns, Selection
-from tensorkeep.saver.engine.write import move_task, plan_moves
+from tensorkeep.saver.engine.computed import ComputedReader
+from tensorkeep.saver.engine.moves import move_task, plan_moves
 from tensorkeep.tensors import TensorInfo
 from tensorkeep.text import natural_order
 
@@ -107,6 +109,10 @@ def diff(
         raise InvalidArgumentError(f"match is {match!r}, and must be 'auto', 'keys' or 'mapper'.")
     if match == "keys" and rules is not None:
         raise InvalidArgumentError("Rules are for the mapper: leave out --match keys.")
+    if rules is not None:
+        from tensorkeep.saver.load_rules import rules_of
+
+        rules = rules_of(rules, storage_options)
     selection = Selection(include, exclude, role)
     with (
         closing(open_reader(a, storage_options)) as first,
@@ -156,22 +162,26 @@ def _changes(
 ) -> dict[str, Change]:
     gaps = {key: DiffStats(second.tensors[key].size, rtol, atol) for key in keys}
 
-    def compare(key: str, blocks: list[Array]) -> Array:
-        gaps[key].add(*blocks)
-        return blocks[1]
+    def compare(key: str, old: Array, new: Array) -> Array:
+        gaps[key].add(old, new)
+        return new
 
-    inputs = {key: [(found.pairs[key].reader, found.pairs[key].key), (second, key)] for key in keys}
-    index = Index({key: second.tensors[key] for key in keys})
-    both = LockstepReader(second.format, second.path, index, inputs, compare)
+    readers, values = {"new": second}, {}
+    for key in keys:
+        pair, info = found.pairs[key], second.tensors[key]
+        readers[side := str(id(pair.reader))] = pair.reader
+        inputs = Stored(pair.info, pair.key, side), Stored(info, key, "new")
+        values[key] = Computed(info, inputs, partial(compare, key), "a comparison", True)
+    both = ComputedReader(Index({key: second.tensors[key] for key in keys}), values, readers)
 
     def runs_of(key: str) -> list[list[Region]]:
         whole = Region.whole(second.tensors[key].shape)
         both.check_size(key, whole)
-        widest = max(reader.tensors[own].itemsize or 0 for reader, own in inputs[key])
+        widest = max(each.info.itemsize or 0 for each in values[key].inputs)
         return [whole.slabs(widest or None)]
 
     moves = plan_moves(both, keys, runs_of, in_order=False)
-    run.run(move_task(both, move, lambda blocks: None) for move in moves)
+    run.run((move_task(both, move, lambda blocks: None) for move in moves), waiting=both.threads)
     changes = [(key, change) for key in keys if (change := gaps[key].result())]
     return dict(sorted(changes, key=lambda each: (-(each[1].max_abs or 0), natural_order(each[0]))))
 

@@ -16,7 +16,7 @@ from tensorkeep.formats.discovery.resolve import open_reader
 from tensorkeep.formats.storage import PathLike, StorageOptions
 from tensorkeep.regions import Region, Shape, bounding_box
 from tensorkeep.saver.analysis import describe
-from tensorkeep.saver.open import read_graph
+from tensorkeep.saver.engine.computed import read_graph
 from tensorkeep.tensors import TensorInfo
 from tensorkeep.text import bullets, nearest_hint
 

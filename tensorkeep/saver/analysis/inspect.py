@@ -19,7 +19,7 @@ from tensorkeep.saver.analysis import describe
 from tensorkeep.saver.analysis.describe import ROLES, Role, TensorEntry
 from tensorkeep.saver.analysis.selection import Patterns, Selection
 from tensorkeep.saver.analysis.verify import Damage, findings
-from tensorkeep.saver.open import read_graph
+from tensorkeep.saver.engine.computed import read_graph
 from tensorkeep.text import natural_order, tensors_and_size
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from tensorkeep.errors import CorruptCheckpointError
 from tensorkeep.executor import Executor, Steps, Task
 from tensorkeep.formats import Block, Reader
 from tensorkeep.regions import Region
-from tensorkeep.saver.engine.write import Move, move_task, plan_moves
+from tensorkeep.saver.engine.moves import Move, move_task, plan_moves
 
 #: A damaged tensor's other damaged files are sought by reading evenly spread elements. Each can
 #: cost a pass over a slice, so a large tensor gets fewer.
@@ -18,7 +18,7 @@ _FEWEST_PROBES, _MOST_PROBES, _PROBE_BYTES = 32, 512, 64 << 20
 
 
 class Scan:
-    """Gives each block to `deliver`, from any thread.
+    """Reads tensors, giving each block to `deliver` from any thread, and notes the damage.
 
     Blocks of a tensor that ends up in `unreadable` may have been delivered, and may be wrong.
     """
@@ -34,7 +34,7 @@ class Scan:
 
     def read(self, keys: Iterable[str], executor: Executor) -> None:
         moves = plan_moves(self._reader, keys, self._runs, in_order=False)
-        executor.run(map(self._task, moves))
+        executor.run(map(self._task, moves), waiting=self._reader.threads)
 
     def check(self, tasks: Iterable[Task], executor: Executor) -> None:
         """Run further checks, noting what they find."""
@@ -43,7 +43,8 @@ class Scan:
             with self._noting():
                 yield from task.steps
 
-        executor.run(replace(task, steps=steps(task)) for task in tasks)
+        noted = (replace(task, steps=steps(task)) for task in tasks)
+        executor.run(noted, waiting=self._reader.threads)
 
     def probes(self) -> Iterator[Task]:
         """Plan a search for more damaged files, since a read stops at a tensor's first."""

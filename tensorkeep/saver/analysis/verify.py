@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,15 +13,14 @@ from tensorkeep.errors import CheckpointError, CorruptCheckpointError
 from tensorkeep.executor import Executor, Progress, Task
 from tensorkeep.formats import Reader
 from tensorkeep.formats.discovery.listing import Listing, contents_of
+from tensorkeep.formats.discovery.resolve import open_reader
 from tensorkeep.formats.discovery.state_file import STATE_FILE
 from tensorkeep.formats.reader import DAMAGE_ADVICE, damage, describe_damage
 from tensorkeep.formats.storage import PathLike, Storage, StorageOptions, storage_for
 from tensorkeep.graph_mapping.builder import VARIABLE
 from tensorkeep.graph_mapping.table import Table
-from tensorkeep.saver.analysis.remains import open_remains
 from tensorkeep.saver.analysis.scan import Scan
-from tensorkeep.saver.distributed.places import address_of
-from tensorkeep.saver.open import read_graph
+from tensorkeep.saver.engine.computed import read_graph
 from tensorkeep.tensors import GRAPH_KEY
 from tensorkeep.text import bullets, counted, quoted
 
@@ -85,8 +84,7 @@ def verify(
     the one checkpoint that `load` would take, and the report's `unchecked` names the rest.
     """
     outside: list[str] = []
-    with ExitStack() as stack:
-        reader, lost = open_remains(path, storage_options, stack)
+    with closing(open_reader(path, storage_options, allow_missing=True)) as reader:
         scan = Scan(reader)
         scan.read(reader.tensors, Executor(progress=progress))
         graph = Task.of(lambda: _check_graph(reader, outside))
@@ -97,7 +95,7 @@ def verify(
         tensor_count=len(reader.tensors),
         nbytes=sum(map(reader.nbytes, reader.tensors)),
         checksummed=reader.checksummed,
-        damage=findings(lost + scan.errors),
+        damage=findings([*reader.lost_shards, *scan.errors]),
         outside_graph=tuple(outside),
         is_salvageable=bool(reader.tensors.keys() - {GRAPH_KEY, *scan.unreadable}),
         unchecked=(*reader.notices, *_unchecked(*storage_for(path, storage_options), reader)),
@@ -121,7 +119,7 @@ def verify_all(
     for each in contents.checkpoints or [text] * (not results):
         try:
             results[each] = verify(
-                address_of(storage, each, path) if storage.remote else each,
+                storage.address(each) if storage.remote else each,
                 raises=False,
                 progress=progress,
                 storage_options=storage_options,
@@ -144,12 +142,11 @@ def _folder_listed_by(storage: Storage, path: str) -> str:
 def _unchecked(storage: Storage, given: str, reader: Reader) -> Iterator[str]:
     """Name what lies in the folder that was given, or beside the checkpoint, and was not read."""
     own = storage.canonical(reader.path)
-    if reader.format == "saved-model":
-        yield "Only its variables were checked, and not saved_model.pb or its assets."
-    elif reader.format in ("tf-bundle", "tf-v1") and storage.kind(f"{reader.path}.meta"):
-        yield f"Its graph, {reader.path}.meta, was not checked."
     given = _folder_listed_by(storage, given)
-    if storage.kind(given) != "directory" or storage.canonical(given) == own:
+    is_inside = storage.kind(given) == "directory" and storage.canonical(given) != own
+    if reader.location is not None:
+        yield from reader.location.format.unchecked(storage, reader.path, is_inside=is_inside)
+    if not is_inside:
         return
     contents = contents_of(storage, given)
     if others := [each for each in contents.checkpoints if storage.canonical(each) != own]:
@@ -158,8 +155,6 @@ def _unchecked(storage: Storage, given: str, reader: Reader) -> Iterator[str]:
             f"{counted(len(others), 'other checkpoint')} in {given} went unchecked: {names}. "
             "`tensorkeep verify --all` checks every one."
         )
-    if reader.format == "orbax":
-        yield "Orbax's JSON items and the step's own metadata were not checked."
 
 
 def damaged_keys(reader: Reader, executor: Executor) -> dict[str, str]:

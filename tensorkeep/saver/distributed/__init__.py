@@ -1,3 +1,3 @@
-"""Checkpoints that several processes write and read together."""
+"""Carry the plans and results of a save or a restore between processes."""
 
 __all__: list[str] = []

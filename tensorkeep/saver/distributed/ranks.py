@@ -1,25 +1,30 @@
-"""Save a tree whose tensors are sharded over the processes of a torch.distributed or JAX job."""
+"""Save and restore a tree that is sharded over the processes of a torch.distributed or JAX job.
+
+Every rank makes the same call. Rank 0 coordinates, and all go on or all raise.
+"""
 
 from __future__ import annotations
 
-import sys
 import warnings
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 from tensorkeep import dtypes
 from tensorkeep.errors import CheckpointWarning, InvalidArgumentError
-from tensorkeep.formats import Index
+from tensorkeep.formats import Reader
 from tensorkeep.formats.checksums import crc32c
-from tensorkeep.formats.memory import MemoryReader, Part, Parts
+from tensorkeep.formats.memory import MemoryReader
+from tensorkeep.formats.multiwriter import WritePlan, WriteResult
 from tensorkeep.regions import Region
-from tensorkeep.runtime.cluster.process_groups import JaxGroup, ProcessGroup, TorchGroup
-from tensorkeep.runtime.frameworks import dtensor, jax, torch
-from tensorkeep.saver.distributed.sharing import Owners, Plan, coordinating, write_share
-from tensorkeep.saver.engine.write import Target, announce
+from tensorkeep.runtime.cluster.process_groups import ProcessGroup, process_group_of
+from tensorkeep.saveable import Piece, Saveable
+from tensorkeep.saver.distributed.tasks import TASKS, TaskGroup
+from tensorkeep.saver.engine.coordinator import Coordinator, coordinating, write_plan
+from tensorkeep.saver.engine.strategy import Strategy
+from tensorkeep.saver.engine.write import Target
 from tensorkeep.tensors import TensorInfo
 from tensorkeep.text import quoted
 
@@ -27,40 +32,19 @@ from tensorkeep.text import quoted
 _COMPARED_BYTES = 64 << 10
 
 
-def group_of(tree: object) -> AbstractContextManager[ProcessGroup | None]:
-    """Give the job's processes if the tree has sharded tensors, and otherwise None.
-
-    This comes before any check, so that a process which fails one can tell the others.
-    """
-    if TorchGroup.is_running() or JaxGroup.is_running():
-        for leaf in _leaves(tree):
-            if dtensor.is_dtensor(leaf) and TorchGroup.is_running():
-                return TorchGroup()
-            if jax.is_spread(leaf) and JaxGroup.is_running():
-                return JaxGroup()
-    return nullcontext()
-
-
-def _leaves(root: object) -> Iterator[object]:
-    waiting: list[Any] = [root]
-    seen: dict[int, object] = {}
-    while waiting:
-        if id(node := waiting.pop()) in seen or isinstance(node, type):
-            continue
-        yield seen.setdefault(id(node), node)
-        if isinstance(node, dict | list | tuple):
-            waiting += node.values() if isinstance(node, dict) else node
-        elif torch.is_optimizer(node):  # A new one has no state yet.
-            waiting.append(node.param_groups)
-        elif all(callable(getattr(node, m, None)) for m in ("state_dict", "load_state_dict")):
-            waiting.append(node.state_dict())
-        elif "jax.tree_util" in sys.modules:
-            waiting += sys.modules["jax.tree_util"].tree_leaves(node)
+@contextmanager
+def group_of(tree: object) -> Iterator[TaskGroup]:
+    """Give the processes that hold a tree. A failure in the block reaches all of them."""
+    if (processes := process_group_of(tree)) is None:
+        yield TASKS
+    else:
+        with processes:
+            yield RankGroup(processes)
 
 
 @dataclass(frozen=True, slots=True)
 class _Holdings:
-    """What one process tells the first."""
+    """What one rank tells the coordinator of its tree."""
 
     tensors: Mapping[str, TensorInfo]
     #: For each key, its regions here, each with its checksum if it is small.
@@ -68,50 +52,62 @@ class _Holdings:
     values: Mapping[str, str]
 
 
-def save(
-    group: ProcessGroup,
-    cleanup: ExitStack,
-    target: Target,
-    index: Index,
-    parts: Mapping[str, Parts],
-    sharded: Sequence[str],
-    values: Mapping[str, object],
-) -> None:
-    """`cleanup` must outlast the group's block, so that nothing is removed while others write."""
-    plans: list[Plan] = []
-    differing: list[str] = []
+class RankGroup(TaskGroup):
+    """The ranks of a job. Each writes and reads its own shards."""
 
-    def begin(found: list[_Holdings]) -> list[Any]:
-        _require_alike(target.path, found)
-        differing.extend(_differing(found))
-        owners = _dealt(index, found, set(sharded))
-        plans.append(cleanup.enter_context(coordinating(target, index, owners)))
-        return [plans[0].shares.get(rank) for rank in range(group.size)]
+    def __init__(self, processes: ProcessGroup) -> None:
+        self._processes = processes
 
-    def commit(receipts: list[Any]) -> list[None]:
-        plans[0].commit(dict(enumerate(receipts)))
-        announce(target)
-        return [None] * group.size
+    def reaches(self, saveable: Saveable) -> bool:
+        return not saveable.in_tasks
 
-    regions = {k: {p[0]: _checksum(index.tensors[k], p) for p in own} for k, own in parts.items()}
-    texts = {key: repr(value) for key, value in values.items()}
-    share = group.round(_Holdings(index.tensors, regions, texts), begin)
-    reader = MemoryReader(index, parts)
-    group.round(share and write_share(target.storage, target.path, share, reader), commit)
-    if differing:
-        warnings.warn(
-            f"{target.path}: {quoted(differing)} differ between processes that each have them, and "
-            "one process's were stored. To keep them all, gather them into a list first.",
-            CheckpointWarning,
-            stacklevel=3,
-        )
+    def write(self, reader: Reader, target: Target, strategy: Strategy) -> str:
+        assert isinstance(reader, MemoryReader)
+        processes, index = self._processes, reader.index
+        begun: list[Coordinator] = []
+        differing: list[str] = []
+
+        def begin(found: list[_Holdings]) -> list[WritePlan | None]:
+            _require_alike(target.path, found)
+            differing.extend(_differing(found))
+            holders: dict[str, dict[Region, list[int]]] = defaultdict(lambda: defaultdict(list))
+            for key, saveable in reader.saveables.items():  # A plain tensor is taken from rank 0.
+                for rank, each in enumerate(found if saveable.is_sharded else found[:1]):
+                    for region in each.regions[key]:
+                        holders[key][region].append(rank)
+            begun.append(cleanup.enter_context(coordinating(target, index, holders)))
+            return [begun[0].plans.get(rank) for rank in range(processes.size)]
+
+        def commit(results: list[WriteResult]) -> list[str]:
+            return [begun[0].commit(dict(enumerate(results)))] * processes.size
+
+        # After a failure the ranks meet before the clean-up, so that none is still writing.
+        with ExitStack() as cleanup, processes:
+            regions = {
+                key: {at: _checksum(each.info, at, piece) for at, piece in each.pieces.items()}
+                for key, each in reader.saveables.items()
+            }
+            values = {key: repr(leaf) for key, leaf in index.other_leaves().items()}
+            plan = processes.round(_Holdings(index.tensors, regions, values), begin)
+            path: str = processes.round(plan and write_plan(plan, reader, target, strategy), commit)
+        if differing:
+            warnings.warn(
+                f"{target.path}: {quoted(differing)} differ between processes that each have them, "
+                "and one process's were stored. To keep them all, gather them into a list first.",
+                CheckpointWarning,
+                stacklevel=4,
+            )
+        return path
+
+    def agree(self, reader: Reader | None = None) -> None:
+        require = partial(_require_one_checkpoint, reader.path) if reader else list
+        self._processes.round(reader and reader.save_version, require)
 
 
-def _checksum(info: TensorInfo, part: Part) -> int | None:
-    region, values = part
+def _checksum(info: TensorInfo, region: Region, piece: Piece) -> int | None:
     if not info.itemsize or not 0 < region.size * info.itemsize <= _COMPARED_BYTES:
         return None
-    return crc32c(dtypes.stored_bytes(values() if callable(values) else values))
+    return crc32c(dtypes.stored_bytes(piece.read()))
 
 
 def _require_alike(path: str, found: Sequence[_Holdings]) -> None:
@@ -138,26 +134,7 @@ def _differing(found: Sequence[_Holdings]) -> list[str]:
     return list({key: None for (key, _), versions in seen.items() if len(versions) > 1})
 
 
-def _dealt(index: Index, found: Sequence[_Holdings], sharded: set[str]) -> Owners:
-    """A replica goes to the holder with the least to write, and a plain tensor to the first."""
-    leaders = {key: tie[0] for tie in index.origin.ties for key in tie}
-    owners: dict[str, dict[Region, int]] = {key: {} for key in index.tensors}
-    loads = Counter[int]()
-    for key, info in index.tensors.items():
-        holders = defaultdict(list)
-        for rank, each in enumerate(found if key in sharded else found[:1]):
-            for region in each.regions[key]:
-                holders[region].append(rank)
-        for region, ranks in holders.items():
-            tied = owners.get(leaders.get(key, key), {}).get(region)
-            owners[key][region] = owner = (
-                tied if tied in ranks else min(ranks, key=loads.__getitem__)
-            )
-            loads[owner] += region.size * (info.itemsize or 1)
-    return owners
-
-
-def require_one_checkpoint(path: str, versions: list[object]) -> list[object]:
+def _require_one_checkpoint(path: str, versions: list[object]) -> list[object]:
     if others := [rank for rank, each in enumerate(versions) if each != versions[0]]:
         raise InvalidArgumentError(
             f"{path}: processes 0 and {others[0]} have opened different checkpoints. Nothing was "

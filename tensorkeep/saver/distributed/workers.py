@@ -3,88 +3,72 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tensorkeep import regions
-from tensorkeep.errors import FailedPreconditionError, InvalidArgumentError
-from tensorkeep.executor import Progress
+from tensorkeep.errors import FailedPreconditionError
 from tensorkeep.formats import Reader
-from tensorkeep.formats.multiwriter import WritePlan
+from tensorkeep.formats.discovery.resolve import reopen
+from tensorkeep.formats.multiwriter import WritePlan, WriteResult
+from tensorkeep.formats.registry import Location
 from tensorkeep.regions import Region
-from tensorkeep.runtime.cluster.rpc import Link, LostError, WorkerState, call_all, workers_of
-from tensorkeep.saver.distributed.places import Place, Reopener
-from tensorkeep.saver.distributed.sharing import Owners, coordinating, write_share
-from tensorkeep.saver.engine.computed import DerivedReader
-from tensorkeep.saver.engine.write import Target
+from tensorkeep.runtime.cluster.rpc import Link, workers_of
+from tensorkeep.saver.distributed.tasks import call_workers
+from tensorkeep.saver.engine.computed import ComputedReader
+from tensorkeep.saver.engine.coordinator import coordinating, write_plan
+from tensorkeep.saver.engine.strategy import Strategy
+from tensorkeep.saver.engine.write import Target, WriteGroup
 
 #: Makes the reader of the result from those of the inputs. It must be able to be pickled.
 Derive = Callable[..., tuple[Reader, Any]]
 
 
-def require_native(target: Target) -> None:
-    if target.format.name != "native":
-        raise InvalidArgumentError(
-            f"{target.path}: workers convert to the native format only, and this would be "
-            f"{target.format.name}. Choose another ending, or leave the scheduler out.",
-            path=target.path,
-        )
+@dataclass(frozen=True)
+class WorkerGroup(WriteGroup):
+    """A scheduler's workers, which write the reader that `derive` makes of the `inputs`."""
 
+    scheduler: str
+    inputs: Sequence[Reader]
+    derive: Derive
 
-def copy(
-    scheduler: str,
-    reader: Reader,
-    inputs: Sequence[Reopener],
-    derive: Derive,
-    target: Target,
-    place: Place,
-    progress: Progress | None,
-) -> str:
-    """As `transfer.copy`, where `reader` is what `derive` makes of the `inputs`."""
-    for key, info in reader.tensors.items():
-        reader.check_size(key, Region.whole(info.shape))
-    if not (addresses := workers_of(scheduler)):
-        raise FailedPreconditionError(f"The scheduler at {scheduler} has no workers. Start some.")
-    owners, loads = _dealt(reader, len(addresses))
-    done = []
-    with coordinating(target, reader.index, owners) as plan:
-        numbers, job = list(plan.shares), (inputs, derive, place.portable(), target.path)
-        calls = [
-            (Link("the worker", addresses[n]), _write, (*job, share, _recipes(reader, share)))
-            for n, share in plan.shares.items()
-        ]
-
-        def note(call: int) -> None:
-            done.append(loads[numbers[call]])
-            if progress is not None:
-                progress(sum(done), sum(loads))
-
-        try:
-            receipts = call_all(calls, note)
-        except LostError as error:
+    def write(self, reader: Reader, target: Target, strategy: Strategy) -> str:
+        if not (addresses := workers_of(self.scheduler)):
             raise FailedPreconditionError(
-                f"{target.path}: nothing was changed, because {error}", path=target.path
-            ) from None
-        return plan.commit(dict(zip(numbers, receipts, strict=True)))
+                f"The scheduler at {self.scheduler} has no workers. Start some."
+            )
+        everyone = range(len(addresses))
+        holders = {
+            key: dict.fromkeys(_cut(reader, key, len(addresses)), everyone)
+            for key in sorted(reader.tensors, key=reader.nbytes, reverse=True)
+        }
+        sources = [(each.location, each.save_version) for each in self.inputs]
+        job = sources, self.derive, target, replace(strategy, progress=None)
+        with coordinating(target, reader.index, holders) as coordinator:
+            plans, done = coordinator.plans, []
+            calls = [
+                (Link("the worker", addresses[n]), _write, (*job, plan, _recipes(reader, plan)))
+                for n, plan in plans.items()
+            ]
+            loads = [
+                sum(
+                    reader.nbytes(k) * len(own) // len(holders[k]) for k, own in plan.pieces.items()
+                )
+                for plan in plans.values()
+            ]
 
+            def note(call: int) -> None:
+                done.append(loads[call])
+                if strategy.progress is not None:
+                    strategy.progress(sum(done), sum(loads))
 
-def _dealt(reader: Reader, count: int) -> tuple[Owners, list[int]]:
-    """Give each piece, the largest first, to the worker with the least. Tied keys stay together."""
-    leaders = {key: tie[0] for tie in reader.index.origin.ties for key in tie}
-    owners: dict[str, dict[Region, int]] = {key: {} for key in reader.tensors}
-    chosen: dict[tuple[str, Region], int] = {}
-    loads = [0] * count
-    for key in sorted(owners, key=lambda key: -reader.nbytes(key)):
-        pieces = _cut(reader, key, count)
-        for piece in pieces:
-            least = loads.index(min(loads))
-            owners[key][piece] = owner = chosen.setdefault((leaders.get(key, key), piece), least)
-            loads[owner] += reader.nbytes(key) // len(pieces) + 1
-    return owners, loads
+            results = call_workers(calls, target.path, "changed", note)
+            return coordinator.commit(dict(zip(plans, results, strict=True)))
 
 
 def _cut(reader: Reader, key: str, count: int) -> list[Region]:
-    """A tensor stays whole if it is small, or if a part of it costs as much to read as all."""
+    """Cut a tensor into pieces, unless it is small or a part costs as much to read as all."""
     info = reader.tensors[key]
     whole = Region.whole(info.shape)
     count = min(count, (info.nbytes or 0) // (2 * regions.BLOCK_BYTES))
@@ -96,30 +80,26 @@ def _cut(reader: Reader, key: str, count: int) -> list[Region]:
     return list(whole.tiles(tuple(sides)))
 
 
-def _recipes(reader: Reader, share: WritePlan) -> list[object]:
-    values = reader.values if isinstance(reader, DerivedReader) else {}
-    return [(reader.tensors.get(key), str(values.get(key))) for key in share.pieces]
+def _recipes(reader: Reader, plan: WritePlan) -> list[object]:
+    values = reader.values if isinstance(reader, ComputedReader) else {}
+    return [(reader.tensors.get(key), str(values.get(key))) for key in plan.pieces]
 
 
 def _write(
-    guest: WorkerState,
-    inputs: Sequence[Reopener],
+    sources: Sequence[tuple[Location, object]],
     derive: Derive,
-    place: Place,
-    path: str,
-    share: WritePlan,
+    target: Target,
+    strategy: Strategy,
+    plan: WritePlan,
     recipes: list[object],
-) -> Any:
+) -> WriteResult:
+    """Write one plan in a worker, having checked that it planned the same conversion."""
     with ExitStack() as stack:
-        opened = []
-        for each in inputs:
-            opened.append(each.open())
-            stack.callback(opened[-1].close)
-        reader, _ = derive(*opened)
-        if _recipes(reader, share) != recipes:
+        reader, _ = derive(*(stack.enter_context(closing(reopen(*each))) for each in sources))
+        if _recipes(reader, plan) != recipes:
             raise FailedPreconditionError(
-                f"{path}: a worker planned another conversion. Nothing was changed. Install the "
-                "same release of tensorkeep everywhere.",
-                path=path,
+                f"{target.path}: a worker planned another conversion. Nothing was changed. Install "
+                "the same release of tensorkeep everywhere.",
+                path=target.path,
             )
-        return write_share(place.storage(), path, share, reader)
+        return write_plan(plan, reader, target, strategy)

@@ -1,4 +1,4 @@
-"""A reader of the tensors that a conversion's plan describes."""
+"""Readers of tensors that are computed from other readers', and tables that describe them."""
 
 from __future__ import annotations
 
@@ -7,92 +7,99 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
-
-from tensorkeep import dtypes, tree
+from tensorkeep import dtypes, regions, tree
 from tensorkeep.dtypes import Array
 from tensorkeep.executor import Task
 from tensorkeep.formats import Index, Reader, ReadItem
-from tensorkeep.formats.reader import scatter
+from tensorkeep.formats.reader import damage, scatter
+from tensorkeep.graph_mapping import ObjectGraph
 from tensorkeep.graph_mapping.table import Table
 from tensorkeep.graph_mapping.values import (
     Computed,
-    InputName,
     Stored,
     Value,
     evaluate,
     is_local,
     stored_in,
 )
+from tensorkeep.lazy import np
 from tensorkeep.regions import Region
-from tensorkeep.saver.open import read_graph
 from tensorkeep.tensors import GRAPH_KEY, TensorInfo
 
 
-class DerivedReader(Reader):
-    """Copies and casts stream. Any other change holds its whole inputs while it is being read."""
+class ComputedReader(Reader):
+    """Gives each key the `Value` that it has in `values`, over the tensors of `inputs`.
+
+    A value that is computed element by element streams. Any other holds its whole inputs while it
+    is being read.
+    """
 
     def __init__(
-        self, index: Index, values: Mapping[str, Value], readers: Mapping[InputName, Reader]
+        self, index: Index, values: Mapping[str, Value], inputs: Mapping[str, Reader]
     ) -> None:
-        super().__init__(readers["source"].format, readers["source"].path, index)
-        self.values = values
-        self._readers = readers
-        self.threads, self.storage = readers["source"].threads, readers["source"].storage
+        first = next(iter(inputs.values()))
+        super().__init__(first.format, first.path, index)
+        self.values, self._inputs = values, inputs
+        self.threads = max(each.threads for each in inputs.values())
+        self.location = first.location
+
+    def _leaves(self, key: str) -> list[tuple[Reader, Stored]]:
+        return [(self._inputs[each.side], each) for each in stored_in(self.values[key])]
 
     def is_sequential(self, key: str) -> bool:
-        value = self.values[key]
-        inputs = stored_in(value)
-        return not is_local(value) or self._readers[inputs[0].side].is_sequential(inputs[0].key)
+        is_any = any(reader.is_sequential(each.key) for reader, each in self._leaves(key))
+        return is_any or not _is_elementwise(self.values[key])
 
     def held_bytes(self, key: str) -> int:
-        value = self.values[key]
-        return 0 if is_local(value) else self.nbytes(key) + self._input_bytes(value)
+        if not _is_elementwise(self.values[key]):
+            return self.nbytes(key) + sum(self._input_sizes(key))
+        leaves = self._leaves(key)
+        blocks = min(max(self._input_sizes(key)), regions.BLOCK_BYTES) * (len(leaves) - 1)
+        return blocks + sum(reader.held_bytes(each.key) for reader, each in leaves)
 
     def nbytes(self, key: str) -> int:
         nbytes = self.tensors[key].nbytes
-        return self._input_bytes(self.values[key]) if nbytes is None else nbytes
+        return sum(self._input_sizes(key)) if nbytes is None else nbytes
 
-    def _input_bytes(self, value: Value) -> int:
-        return sum(
-            each.region.size * (each.info.itemsize or 0)
-            if each.region and each.info.itemsize
-            else self._readers[each.side].nbytes(each.key)
-            for each in stored_in(value)
-        )
+    def _input_sizes(self, key: str) -> Iterator[int]:
+        for reader, each in self._leaves(key):
+            size = each.info.itemsize
+            yield each.region.size * size if each.region and size else reader.nbytes(each.key)
 
     def check_size(self, key: str, region: Region) -> None:
-        for each in stored_in(self.values[key]):
-            self._readers[each.side].check_size(each.key, Region.whole(each.info.shape))
+        for reader, each in self._leaves(key):
+            reader.check_size(each.key, Region.whole(reader.tensors[each.key].shape))
 
     def borrow(self, keys: Sequence[str]) -> list[Array]:
-        wanted: dict[InputName, dict[str, None]] = defaultdict(dict)
-        for key in keys:
-            for each in stored_in(self.values[key]):
-                if each.region is None:
-                    wanted[each.side][each.key] = None
+        wanted: dict[Reader, dict[str, None]] = defaultdict(dict)
+        for reader, each in (leaf for key in keys for leaf in self._leaves(key)):
+            if each.region is None:
+                wanted[reader][each.key] = None
         arrays = {
-            side: dict(zip(found, self._readers[side].borrow(list(found)), strict=True))
-            for side, found in wanted.items()
+            reader: dict(zip(found, reader.borrow(list(found)), strict=True))
+            for reader, found in wanted.items()
         }
 
         def read(stored: Stored) -> Array:
+            reader = self._inputs[stored.side]
             if stored.region is None:
-                return arrays[stored.side][stored.key]
-            return self._readers[stored.side].read(stored.key, stored.region)
+                return arrays[reader][stored.key]
+            return reader.read(stored.key, stored.region)
 
         return [evaluate(self.values[key], read) for key in keys]
 
     def stream(self, key: str, regions: Sequence[Region]) -> Iterator[Array]:
-        value = self.values[key]
-        if not is_local(value):
+        value, leaves = self.values[key], self._leaves(key)
+        if not _is_elementwise(value):
             (whole,) = self.borrow([key])
             yield from (region.view(whole) for region in regions)
             return
-        (stored,) = stored_in(value)
-        source = self._readers[stored.side]
-        for block in source.stream(stored.key, regions):
-            yield evaluate(value, lambda _: block)  # noqa: B023
+        streams = [reader.stream(each.key, regions) for reader, each in leaves]
+        # A sequential reader may find damage only as its stream ends, so each is run to its end.
+        for blocks in zip(*streams, strict=True):
+            yield evaluate(
+                value, dict(zip((s for _, s in leaves), blocks, strict=True)).__getitem__
+            )
 
     def read_tasks(self, items: Sequence[ReadItem]) -> Iterable[Task]:
         return (Task.of(partial(self._fill, item), item.out.nbytes) for item in items)
@@ -102,14 +109,33 @@ class DerivedReader(Reader):
             scatter(values, item.region, [item])
 
 
+def _is_elementwise(value: Value) -> bool:
+    """Tell whether a region of `value` needs only the same region of each stored tensor."""
+    return isinstance(value, Stored) or (
+        value.elementwise and all(map(_is_elementwise, value.inputs))
+    )
+
+
+def read_graph(reader: Reader) -> ObjectGraph | None:
+    """Return a checkpoint's object graph, or None if it has none."""
+    if reader.tensors.get(GRAPH_KEY) != TensorInfo(dtypes.STRING, ()):
+        return None
+    data = reader.read(GRAPH_KEY).item()
+    try:
+        return ObjectGraph.from_bytes(data)
+    except ValueError as error:
+        raise damage(reader.path, f"the object graph is invalid: {error}", [GRAPH_KEY]) from error
+
+
 def table_of(reader: Reader) -> Table:
+    """Return a checkpoint's contents as a table that rules can edit."""
     index = reader.index
     return Table(index.tensors, read_graph(reader), index.other_leaves(), index.origin.transient)
 
 
-def reader_of(table: Table, readers: Mapping[InputName, Reader]) -> DerivedReader:
+def reader_of(table: Table, readers: Mapping[str, Reader]) -> ComputedReader:
     """Return a reader of what `table` has become."""
-    side: InputName = "template" if "template" in readers else "source"
+    side: str = "template" if "template" in readers else "source"
     layout = readers[side].index
     values: dict[str, Value] = {}
     if table.root is not None:
@@ -148,4 +174,4 @@ def reader_of(table: Table, readers: Mapping[InputName, Reader]) -> DerivedReade
         # There the entry "format" names the framework whose layout the weights no longer have.
         entries = {k: v for k, v in (tree.unflatten(metadata, {}) or {}).items() if k != "format"}
         metadata = tree.flatten_values(entries, where="") if entries else None
-    return DerivedReader(Index(tensors, skeleton, metadata, origin), values, readers)
+    return ComputedReader(Index(tensors, skeleton, metadata, origin), values, readers)

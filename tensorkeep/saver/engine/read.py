@@ -1,241 +1,216 @@
-"""Restore variables all or nothing: find every mismatch, check every value, then assign."""
+"""Assign a checkpoint's values to live tensors, all or nothing: the one pipeline of every restore.
+
+Every value is read and checked, and so is the memory for it, before any is assigned. A tensor that
+is too large to wait in memory is read twice: once to check it, and once to assign it.
+"""
 
 from __future__ import annotations
 
+import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Literal
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 
 from tensorkeep import regions
 from tensorkeep.dtypes import Array
-from tensorkeep.errors import (
-    DeadlineExceededError,
-    InterruptedRestoreError,
-    Mismatch,
-    MismatchError,
-    MissingVariablesError,
-    ResourceExhaustedError,
-)
-from tensorkeep.executor import batches, current_limits, limited
+from tensorkeep.errors import DeadlineExceededError, InterruptedRestoreError, ResourceExhaustedError
+from tensorkeep.executor import Steps, Task, batches, bounded, current_limits, lane
 from tensorkeep.formats import Reader
-from tensorkeep.saveable import Need, Resident, Room, Saveable, limits_of
-from tensorkeep.saver.engine.strategy import Strategy, is_remote
-from tensorkeep.saver.streaming import STAGING_BYTES, checking, filling, streams
-from tensorkeep.tensors import GRAPH_KEY, TensorInfo
-from tensorkeep.text import bullets, counted, nearest_hint, printable, quoted
+from tensorkeep.regions import Region, Shape
+from tensorkeep.saveable import MemoryBudget, MemoryNeed, Piece, Saveable
+from tensorkeep.saver.engine.strategy import BULK, Strategy
+from tensorkeep.text import printable, quoted
+
+#: The most of the small tensors that waits on the host for a device.
+_DEVICE_STAGING_BYTES = 64 << 20
 
 #: The names of the variables that have been assigned, each with whether that was finished.
 Changes = dict[str, bool]
+#: Assigns values that have been checked, and notes each in its argument.
+Assign = Callable[[Changes], None]
+#: What would take back the changes made so far, the first change first.
+UndoLog = list[Callable[[], object]]
 
 
 @dataclass(frozen=True, slots=True)
 class Assignment:
+    """`piece` is to get `region` of the stored tensor `key`, seen as having `shape`."""
+
     name: str
     key: str
-    target: Saveable
-    #: Whether the stored tensor has the target's elements in another shape.
-    reshaped: bool = False
-
-    def value_from(self, stored: Array) -> Array:
-        if not self.reshaped:
-            return stored
-        return self.target.region.view(stored.reshape(self.target.info.shape)).copy()
+    shape: Shape
+    region: Region
+    piece: Piece
 
 
-@dataclass(frozen=True, slots=True)
-class RestorePlan:
-    assignments: tuple[Assignment, ...]
-    mismatches: tuple[Mismatch, ...]
-    #: What no variable asked for, by name where it has one.
-    unused: tuple[str, ...]
+def assignments_of(name: str, key: str, saveable: Saveable) -> list[Assignment]:
+    """Return what fills each piece of a saveable from the stored tensor `key`."""
+    shape = saveable.info.shape
+    return [Assignment(name, key, shape, *each) for each in saveable.pieces.items()]
 
 
-def plan_restore(
-    tensors: Mapping[str, TensorInfo],
-    keys_by_name: Mapping[str, Sequence[str]],
-    targets: Sequence[tuple[str, Saveable]],
-    *,
-    reshape: bool = False,
-) -> RestorePlan:
-    """Pair each named target with its tensor, or say why it has none. Reads nothing."""
-    wanted = {key for name, _ in targets for key in keys_by_name.get(name, ())} | {GRAPH_KEY}
-    labels = {key: name for name, keys in keys_by_name.items() for key in keys if len(keys) == 1}
-    unused = tuple(labels.get(key, key) for key in tensors if key not in wanted)
-    assignments, mismatches = [], list[Mismatch]()
-    for name, target in targets:
-        keys = tuple(keys_by_name.get(name, ()))
-        if len(keys) != 1 or keys[0] not in tensors:
-            mismatches.append(unresolved(name, keys, unused, len(mismatches)))
-        elif differences := _differences(name, keys[0], tensors[keys[0]], target.info, reshape):
-            mismatches += differences
-        else:
-            assignments.append(
-                Assignment(name, keys[0], target, tensors[keys[0]].shape != target.info.shape)
-            )
-    return RestorePlan(tuple(assignments), tuple(dict.fromkeys(mismatches)), unused)
+class ReadGroup:
+    """The processes that restore from one checkpoint. This base class is the group of one."""
+
+    def check(
+        self, reader: Reader, work: Sequence[Assignment], strategy: Strategy, cleanup: ExitStack
+    ) -> list[Assign]:
+        """Check every value where it is to go, and return what assigns them."""
+        return [check_values(reader, work, strategy)]
+
+    def agree(self, reader: Reader | None = None) -> None:
+        """Raise if another process has failed, or has opened another checkpoint than `reader`."""
 
 
-def unresolved(name: str, keys: Sequence[str], unused: Sequence[str], earlier: int) -> Mismatch:
-    """Describe a name that has several `keys` or no stored one, after `earlier` mismatches."""
-    if len(keys) > 1:
-        message = f"{name!r} is ambiguous: it could be any of the keys {quoted(keys, 20)}"
-        return Mismatch("ambiguous", name, tuple(keys), message)
-    message = f"{name!r} is missing from the checkpoint{nearest_hint(name, unused, earlier)}"
-    return Mismatch("missing", name, tuple(keys) or (name,), message)
-
-
-def _differences(
-    name: str, key: str, stored: TensorInfo, wanted: TensorInfo, reshape: bool
-) -> list[Mismatch]:
-    if reshape and stored.size == wanted.size:
-        stored = replace(stored, shape=wanted.shape)
-    label = repr(name) if name == key else f"{name!r} (key {key!r})"
-    kinds: tuple[Literal["shape", "dtype"], ...] = ("shape", "dtype")
-    return [
-        Mismatch(kind, name, (key,), f"{label} is stored with {kind} {a}, but the variable has {b}")
-        for kind in kinds
-        if (a := getattr(stored, kind)) != (b := getattr(wanted, kind))
-    ]
-
-
-def refusal(path: str, plan: RestorePlan, advice: str) -> MismatchError:
-    kinds = {mismatch.kind for mismatch in plan.mismatches}
-    advice = f"Nothing was restored. {advice}"
-    if "missing" in kinds and plan.unused:
-        advice += f"\nUnused in the checkpoint: {quoted(plan.unused, 20)}."
-    count = counted(len({mismatch.name for mismatch in plan.mismatches}), "variable")
-    return (MissingVariablesError if "missing" in kinds else MismatchError)(
-        f"{path}: {count} cannot be restored:"
-        f"{bullets(mismatch.message for mismatch in plan.mismatches)}{advice}",
-        path=path,
-        mismatches=plan.mismatches,
-    )
-
-
-def run_restore(
-    reader: Reader,
-    plan: RestorePlan,
-    strategy: Strategy,
-    advice: str,
-    ready: Callable[[], object] = lambda: None,
-) -> None:
-    """Carry out `plan`, or raise its mismatches with `advice` on what to do about them.
-
-    `ready` is called when every check has passed, and may still prevent the assignments by raising.
-    """
-    if plan.mismatches:
-        raise refusal(reader.path, plan, advice)
-    try:
-        with limited(limits_of(each.target for each in plan.assignments)):
-            _restore(reader, plan.assignments, strategy, ready)
-    except DeadlineExceededError as error:
-        raise DeadlineExceededError(
-            f"{reader.path}: the restore was stopped: {error}. Nothing was restored. "
-            "Raise the timeout, and restore again.",
-            path=reader.path,
-        ) from None
-
-
-def _restore(
+def assign_all(
     reader: Reader,
     assignments: Sequence[Assignment],
-    strategy: Strategy,
-    ready: Callable[[], object],
+    group: ReadGroup,
+    strategy: Strategy = BULK,
+    reversible: Callable[[UndoLog], object] | None = None,
 ) -> None:
-    with ExitStack() as stack:
-        steps = [checked(reader, [a for a in assignments if not is_remote(a.target)], strategy)]
-        if away := [each for each in assignments if is_remote(each.target)]:
-            from tensorkeep.saver.distributed import tasks
+    """Check every value, and then assign them all.
 
-            on_task = stack.enter_context(closing(tasks.Restore(reader, away, strategy)))
-            steps.insert(0, on_task.assign)
-        ready()
-        current_limits().check_deadline()
-        changes: Changes = {}
+    Between the two, `reversible` may make changes of its own, and log how to take them back. They
+    are taken back if it raises, or if anything else stops the restore before it assigns.
+    """
+    limits = next((each.piece.limits for each in assignments if each.piece.limits), None)
+    undo: UndoLog = []
+    with bounded(limits, reader.path, "restore"), ExitStack() as cleanup:
+        steps = group.check(reader, assignments, strategy, cleanup)
+        group.agree()
         try:
-            for assign in steps:
-                assign(changes)
+            if reversible is not None:
+                reversible(undo)
+                group.agree()
+            current_limits().check_deadline()
+            _assign(reader.path, steps)
         except BaseException as error:
-            if isinstance(error, DeadlineExceededError) and not changes:
-                raise
-            outcome = f"These variables had been restored, and no others: {quoted(changes, 1000)}."
-            if unfinished := [name for name, finished in changes.items() if not finished]:
-                outcome += f" {quoted(unfinished)} may be only partly so."
-            if not isinstance(error, Exception):
-                error.add_note(outcome)
-                raise
-            raise InterruptedRestoreError(
-                f"{reader.path}: the restore failed part-way: {error}\n{outcome} Restore again.",
-                path=reader.path,
-                changed=changes,
-            ) from error
+            for step in [] if isinstance(error, InterruptedRestoreError) else undo[::-1]:
+                with suppress(Exception):  # The first failure is the one to report.
+                    step()
+            raise
 
 
-def checked(
-    reader: Reader, assignments: Sequence[Assignment], strategy: Strategy
-) -> Callable[[Changes], None]:
-    """Check every value and the room for it, and return what assigns them. Changes nothing."""
-    needs = {id(each): _needs(each, None) for each in assignments}
-    _require_room(reader.path, needs.values())
+def _assign(path: str, steps: Iterable[Assign]) -> None:
+    """Run the assignments. If one fails after all, say exactly which variables have changed."""
+    changes: Changes = {}
+    try:
+        for assign in steps:
+            assign(changes)
+    except BaseException as error:
+        if isinstance(error, DeadlineExceededError) and not changes:
+            raise
+        outcome = f"These variables had been restored, and no others: {quoted(changes, 1000)}."
+        if unfinished := [name for name, finished in changes.items() if not finished]:
+            outcome += f" {quoted(unfinished)} may be only partly so."
+        if not isinstance(error, Exception):
+            error.add_note(outcome)
+            raise
+        raise InterruptedRestoreError(
+            f"{path}: the restore failed part-way: {error}\n{outcome} Restore again.",
+            path=path,
+            changed=changes,
+        ) from error
+
+
+def check_values(reader: Reader, assignments: Sequence[Assignment], strategy: Strategy) -> Assign:
+    """Check every value and the memory for it in this process, and return what assigns them."""
+    needs = {id(each): each.piece.needs(None) for each in assignments}
+    _require_memory(reader.path, assignments, needs)
+
+    def is_reshaped(each: Assignment) -> bool:
+        return each.shape != reader.tensors[each.key].shape
 
     def read(group: Sequence[Assignment]) -> list[Array]:
-        items = [reader.item(a.key, None if a.reshaped else a.target.region) for a in group]
-        strategy.read(reader, items, [each.target.device for each in group])
-        values = [each.value_from(item.out) for each, item in zip(group, items, strict=True)]
-        needs.update((id(a), _needs(a, value)) for a, value in zip(group, values, strict=True))
+        items = [reader.item(a.key, None if is_reshaped(a) else a.region) for a in group]
+        strategy.read(reader, [(a.piece.device, i) for a, i in zip(group, items, strict=True)])
+        values = [
+            a.region.view(item.out.reshape(a.shape)).copy() if is_reshaped(a) else item.out
+            for a, item in zip(group, items, strict=True)
+        ]
+        needs.update((id(a), a.piece.needs(value)) for a, value in zip(group, values, strict=True))
         return values
 
     def size(each: Assignment) -> int:
-        whole = max(each.target.info.size, 1)
-        return (
-            reader.nbytes(each.key) * (whole if each.reshaped else each.target.region.size) // whole
-        )
+        whole = max(reader.tensors[each.key].size, 1)
+        return reader.nbytes(each.key) * (whole if is_reshaped(each) else each.region.size) // whole
 
     staging_bytes = strategy.staging_bytes
-    if any(streams(each.target) for each in assignments):
-        staging_bytes = min(staging_bytes, STAGING_BYTES)
     staged, streamed = list[Assignment](), list[Assignment]()
     for each in assignments:
-        large = streams(each.target) and not each.reshaped and size(each) > regions.BLOCK_BYTES
+        if each.piece.streams:
+            staging_bytes = min(staging_bytes, _DEVICE_STAGING_BYTES)
+        large = each.piece.streams and not is_reshaped(each) and size(each) > regions.BLOCK_BYTES
         (streamed if large else staged).append(each)
-
     first, *rest = [group for group, _ in batches(staged, size, staging_bytes)] or [[]]
     for group in rest:
         read(group)
-    checks = [(a.target.device, checking(reader, a.key, a.target.region)) for a in streamed]
-    strategy.run(checks, abandon=True)
+    strategy.read(reader, [], _checks(reader, streamed, strategy))
     values = read(first)
-    _require_room(reader.path, needs.values())
+    _require_memory(reader.path, assignments, needs)
 
     def assign(changes: Changes) -> None:
+        def noted_slabs(each: Assignment) -> Iterator[tuple[Region, Array]]:
+            for slab in _slabs(reader, each):
+                changes[each.name] = False
+                yield slab
+
         for group in (first, *rest):
             for each, value in zip(group, values or read(group), strict=True):
-                each.target.assign(value)
+                each.piece.assign(value)
                 changes[each.name] = True
             values.clear()
-        # One at a time, so that a device holds at most one passing copy.
-        for each in streamed:
-            filling(reader, each.key, each.target, partial(changes.__setitem__, each.name))
+        for each in streamed:  # One at a time, so that a device holds at most one temporary copy.
+            each.piece.fill(noted_slabs(each))
+            changes[each.name] = True
 
     return assign
 
 
-def _needs(each: Assignment, value: Array | None) -> list[Need]:
-    return each.target.needs(value) if isinstance(each.target, Resident) else []
+def _slabs(reader: Reader, each: Assignment) -> Iterator[tuple[Region, Array]]:
+    """Give an assignment's values in slabs, whose regions count from its own origin."""
+    info, region = reader.tensors[each.key], each.region
+    reader.check_size(each.key, region)
+    # Where only a pass over the whole tensor checks it, a pass for each slab would be quadratic.
+    source = Region.whole(info.shape) if reader.is_sequential(each.key) else region
+    slabs = source.slabs(info.itemsize)
+    for slab, values in zip(slabs, reader.stream(each.key, slabs), strict=True):
+        current_limits().check_deadline()
+        if (shared := slab.intersect(region)) is not None:
+            start = tuple(map(operator.sub, shared.start, region.start))
+            yield Region(start, shared.shape), shared.view(values, slab)
 
 
-def _require_room(path: str, needs: Iterable[list[Need]]) -> None:
-    by_room: dict[Room, list[Need]] = defaultdict(list)
-    for need in (need for found in needs for need in found if need.nbytes):
-        by_room[need.room].append(need)
-    for room, found in by_room.items():
-        held = [need for need in found if not need.passing]
-        held += sorted((need for need in found if need.passing), key=lambda n: -n.nbytes)[:1]
+def _checks(reader: Reader, streamed: Sequence[Assignment], strategy: Strategy) -> list[Task]:
+    """Plan a pass over each large tensor that only checks it."""
+
+    def steps(each: Assignment) -> Steps:
+        yield from (values.nbytes for _, values in _slabs(reader, each))
+
+    lanes = defaultdict(list)
+    for each in streamed:
+        held = 2 * regions.BLOCK_BYTES + reader.held_bytes(each.key)
+        lanes[each.piece.device].append(Task(steps(each), 0, held, each.key))
+    if strategy.per_device:
+        return [lane(tasks, device) for device, tasks in lanes.items()]
+    return [task for tasks in lanes.values() for task in tasks]
+
+
+def _require_memory(
+    path: str, assignments: Sequence[Assignment], needs: dict[int, list[MemoryNeed]]
+) -> None:
+    """Raise unless each device has room for all lasting needs and its largest temporary one."""
+    by_budget: dict[MemoryBudget, list[tuple[str, MemoryNeed]]] = defaultdict(list)
+    for each in assignments:
+        for need in (need for need in needs[id(each)] if need.nbytes):
+            by_budget[need.budget].append((each.name, need))
+    for budget, found in by_budget.items():
+        held = [each for each in found if not each[1].is_temporary]
+        held += sorted((e for e in found if e[1].is_temporary), key=lambda e: -e[1].nbytes)[:1]
         try:
-            room.require([need.name for need in held], sum(need.nbytes for need in held))
+            budget.require([name for name, _ in held], sum(need.nbytes for _, need in held))
         except ResourceExhaustedError as error:
             error.path, error.args = path, (f"{printable(path)}: nothing was restored. {error}",)
             raise

@@ -1,4 +1,4 @@
-"""Copy a reader's values into memory that is used again for each copy."""
+"""Copy a reader's values for a background save, into memory that each copy uses again."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ import numpy as np
 from tensorkeep.allocation import new_bytes
 from tensorkeep.dtypes import Array
 from tensorkeep.errors import ResourceExhaustedError
-from tensorkeep.executor import Executor, batches, lane
-from tensorkeep.formats import Index, Reader, ReadItem
-from tensorkeep.formats.memory import MemoryReader, Parts
+from tensorkeep.executor import Executor, batches, bounded, lane
+from tensorkeep.formats import Reader, ReadItem
+from tensorkeep.formats.memory import MemoryReader
 from tensorkeep.text import byte_size
 
 _ALIGNMENT = 64
@@ -17,23 +17,28 @@ _BATCH_BYTES = 4 << 20
 
 
 class Snapshots:
-    """Each `take` overwrites the last, so that must no longer be in use."""
+    """Takes snapshots. Each overwrites the last, so that must no longer be in use."""
 
     def __init__(self) -> None:
         self._memory: Array = np.empty(0, np.uint8)
-        #: The tensors and ties that `_batches` and `_parts` were laid out for.
+        #: The tensors and ties that `_batches` and `_arrays` were laid out for.
         self._layout: object = None
         self._batches: list[list[ReadItem]] = []
-        self._parts: dict[str, Parts] = {}
+        self._arrays: dict[str, Array] = {}
 
-    def take(self, reader: Reader) -> Reader:
-        layout = dict(reader.tensors), _twins(reader.index)
-        if layout != self._layout:
-            self._layout, self._batches, self._parts = None, [], {}
-            self._lay_out(reader, layout[1])
+    def take(self, reader: Reader, label: str) -> Reader:
+        """Return a reader of a copy of the values. `label` names the save in any error."""
+        tensors, leaders = reader.tensors, reader.index.origin.tie_leaders(reader.tensors)
+        twins = {k: at for k, at in leaders.items() if k != at and tensors[k] == tensors[at]}
+        if (layout := (dict(tensors), twins)) != self._layout:
+            self._layout, self._batches, self._arrays = None, [], {}
+            self._lay_out(reader, twins)
             self._layout = layout
-        Executor().run(lane(reader.read_tasks(batch)) for batch in self._batches)
-        return MemoryReader(reader.index, self._parts)
+        with bounded(reader.session_limits, label, "save"):
+            Executor(timed=True).run(lane(reader.read_tasks(batch)) for batch in self._batches)
+        snapshot = MemoryReader(reader.index, {}, self._arrays)
+        snapshot.session_limits = reader.session_limits
+        return snapshot
 
     def _lay_out(self, reader: Reader, twins: dict[str, str]) -> None:
         offsets, total = {}, 0
@@ -53,15 +58,7 @@ class Snapshots:
         # The largest go first, so that no thread is left with one at the end.
         ordered = sorted(items.values(), key=lambda item: -item.out.nbytes)
         self._batches = [b for b, _ in batches(ordered, lambda item: item.out.nbytes, _BATCH_BYTES)]
-        for key in reader.tensors:
-            item = items[twins.get(key, key)]
-            self._parts[key] = [(item.region, item.out)]
-
-
-def _twins(index: Index) -> dict[str, str]:
-    """From each tied key but the first of its group, to that first."""
-    ties = ([key for key in tie if key in index.tensors] for tie in index.origin.ties)
-    return {k: t[0] for t in ties for k in t[1:] if index.tensors[k] == index.tensors[t[0]]}
+        self._arrays = {key: items[twins.get(key, key)].out for key in reader.tensors}
 
 
 def _allocate(nbytes: int) -> Array:

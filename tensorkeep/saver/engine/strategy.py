@@ -1,142 +1,85 @@
-"""How variables are moved: each strategy is a way to plan tasks for the one executor."""
+"""How the work of a save or a restore is spread over threads."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import ClassVar
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
-import numpy as np
-
-from tensorkeep import dtypes
-from tensorkeep.errors import DeadlineExceededError
-from tensorkeep.executor import Executor, Task, lane, limited
-from tensorkeep.formats import Index, Reader, ReadItem, Writer
-from tensorkeep.formats.memory import MemoryReader
-from tensorkeep.graph_mapping import ObjectGraph
+from tensorkeep.executor import Executor, Progress, Task, lane
+from tensorkeep.formats import Reader, ReadItem, Storage, Writer
 from tensorkeep.regions import Region
-from tensorkeep.runtime.variable import VariableSaveable
-from tensorkeep.saveable import limits_of
-from tensorkeep.saver.distributed.places import Place
-from tensorkeep.saver.engine.write import Target, batched, copy, lane_per_shard
-from tensorkeep.tensors import GRAPH_KEY, TensorInfo
+from tensorkeep.saver.engine.moves import move_task, plan_moves
 
 _MAX_LANES = 64
 
 
-def is_remote(saveable: object) -> bool:
-    return isinstance(saveable, VariableSaveable) and saveable.remote
-
-
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Strategy:
+    """Groups the same reads and writes into tasks in different ways, and runs them."""
+
     threads: int = 0
     #: Values up to this size wait in memory until all are read. Larger restores read twice instead.
     staging_bytes: int = 2 << 30
-    #: Whether each device's share is one task, with a thread of its own.
+    #: Whether all the work for one device, or one data file, is one task with a thread of its own.
     per_device: bool = False
+    #: Whether each tensor is read on its own, so that damage between tensors stops none of them.
+    per_tensor: bool = False
+    progress: Progress | None = None
 
-    def _executor(self, devices: int) -> Executor:
-        if not self.per_device:
-            return Executor(threads=self.threads, timed=True)
-        lanes = max(1, min(devices, _MAX_LANES))
-        return Executor(threads=lanes, memory_bytes=lanes * Executor().memory_bytes, timed=True)
-
-    def read(self, reader: Reader, items: Sequence[ReadItem], devices: Sequence[str]) -> None:
-        """Fill `items`, each of which is for the device at the same place in `devices`."""
+    def read(
+        self, reader: Reader, items: Sequence[tuple[str, ReadItem]], checks: Iterable[Task] = ()
+    ) -> None:
+        """Fill the items, each of which is for the device named beside it, and run `checks`."""
         shares = defaultdict(list)
-        for item, device in zip(items, devices, strict=True):
-            shares[device].append(item)
-        lanes = (lane(reader.read_tasks(share), device) for device, share in shares.items())
-        tasks = reader.keyed_tasks(items)
-        replace(self._executor(len(shares)), abandon=True).run(lanes if self.per_device else tasks)
+        for device, item in items:
+            shares[device if self.per_device else ""].append(item)
+        if self.per_device:
+            tasks = [lane(reader.read_tasks(share), device) for device, share in shares.items()]
+        else:
+            tasks = list(reader.keyed_tasks(shares[""]))
+        self._run([*tasks, *checks], reader, reader.threads, abandon=True)
 
-    def run(self, tasks: Sequence[tuple[str, Task]], *, abandon: bool = False) -> None:
-        """Run tasks, each of which is for the device that is named beside it."""
-        devices = dict.fromkeys(device for device, _ in tasks)
-        lanes = (lane((task for at, task in tasks if at == each), each) for each in devices)
-        executor = replace(self._executor(len(devices)), abandon=abandon)
-        executor.run(lanes if self.per_device else (task for _, task in tasks))
+    def copy(self, reader: Reader, writer: Writer, storage: Storage) -> None:
+        """Give `writer` all that it takes, from `reader`."""
+        self._run(
+            list(self._copy_tasks(reader, writer)), reader, max(reader.threads, storage.threads)
+        )
 
-    def write(
-        self,
-        saveables: Mapping[str, Sequence[VariableSaveable]],
-        target: Target,
-        place: Place,
-        *,
-        sharded: bool = False,
-        graph: ObjectGraph | None = None,
-    ) -> None:
-        """Save each key's saveables. With `sharded`, every device gets a data file of its own.
+    def _copy_tasks(self, reader: Reader, writer: Writer) -> Iterator[Task]:
+        keys, in_order = writer.index.tensors, writer.sequential
+        if not self.per_device:
+            for group in ([key] for key in keys) if self.per_tensor else [keys]:
+                moves = plan_moves(reader, group, writer.runs, in_order=in_order)
+                yield from (move_task(reader, move, writer.write) for move in moves)
+            return
+        shards: dict[int, dict[str, list[Sequence[Region]]]] = defaultdict(
+            lambda: defaultdict(list)
+        )
+        for key in keys:  # A writer may join the pieces into fewer runs.
+            for piece, run in zip(writer.pieces(key), writer.runs(key), strict=False):
+                shards[writer.options.shard_of(key, piece)][key].append(run)
+        for number, runs in shards.items():
+            moves = plan_moves(reader, runs, runs.__getitem__, in_order=True)
+            yield lane((move_task(reader, move, writer.write) for move in moves), str(number))
 
-        If some live in tasks, every process gets one instead, and finds the target at `place`.
-        """
-        limits = limits_of(each for found in saveables.values() for each in found)
-        tensors = {key: found[0].info for key, found in saveables.items()}
-        away = {key: [s for s in found if s.remote] for key, found in saveables.items()}
-        parts = {
-            key: [(each.region, each.lend()) for each in found if not each.remote]
-            for key, found in saveables.items()
-        }
-        if graph is not None:
-            tensors[GRAPH_KEY] = TensorInfo(dtypes.STRING, ())
-            parts[GRAPH_KEY] = [(Region.whole(()), np.array(graph.to_bytes(), object))]
-        try:
-            with limited(limits):
-                if any(away.values()):
-                    from tensorkeep.saver.distributed import tasks
-
-                    tasks.save(target, place, Index(tensors), parts, away, self.threads)
-                else:
-                    self._copy(MemoryReader(Index(tensors), parts), saveables, target, sharded)
-        except DeadlineExceededError as error:
-            raise DeadlineExceededError(
-                f"{target.path}: the save was stopped: {error}. Nothing was changed. "
-                "Raise the timeout, and save again.",
-                path=target.path,
-            ) from None
-
-    def _copy(
-        self,
-        reader: Reader,
-        saveables: Mapping[str, Sequence[VariableSaveable]],
-        target: Target,
-        sharded: bool,
-    ) -> None:
-        pieces = {
-            key: [each.region for each in found]
-            for key, found in saveables.items()
-            if found[0].region.shape != found[0].info.shape
-        }
-        devices = sorted({each.device for found in saveables.values() for each in found})
-        shards = {
-            (key, each.region): devices.index(each.device)
-            for key, found in saveables.items()
-            for each in found
-            if sharded or self.per_device
-        }
-        target = replace(target, options=replace(target.options, pieces=pieces, shards=shards))
-        copy(reader, target, self._executor(len(devices)), _lanes if self.per_device else batched)
-
-
-def _lanes(reader: Reader, writer: Writer) -> Iterator[Task]:
-    return (replace(task, key=str(n)) for n, task in enumerate(lane_per_shard(reader, writer)))
+    def _run(self, tasks: list[Task], reader: Reader, waiting: int, abandon: bool = False) -> None:
+        lanes = max(1, min(len(tasks), _MAX_LANES)) if self.per_device else 0
+        executor = Executor(
+            threads=lanes or self.threads or threads_for(reader, waiting),
+            memory_bytes=Executor().memory_bytes * (lanes or 1),
+            progress=self.progress,
+            timed=True,
+            abandon=abandon,
+        )
+        executor.run(tasks, waiting=waiting)
 
 
 BULK = Strategy()
 
 
-class BaseSaverBuilder:
-    """Moves one tensor at a time, for the least memory.
-
-    A restore is still all or nothing, so it reads twice: once to check, and once to assign.
-    """
-
-    _strategy: ClassVar[Strategy] = Strategy(threads=1, staging_bytes=0)
-
-
-class BulkSaverBuilder(BaseSaverBuilder):
-    """Moves everything in one batched plan, on all threads. This is the default."""
-
-    _strategy = BULK
+def threads_for(reader: Reader, waiting: int) -> int:
+    """Return 1 for thousands of tiny local tensors, which would contend for the GIL, or else 0."""
+    if (count := len(reader.tensors)) < 1000 or waiting:
+        return 0
+    return int(sum([info.nbytes or 0 for info in reader.tensors.values()]) <= count << 14)

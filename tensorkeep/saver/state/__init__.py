@@ -1,3 +1,3 @@
-"""Models and arrays of any framework, saved and restored in place."""
+"""Live trees of any framework: walk them, plan how a checkpoint fits, and assign it."""
 
 __all__: list[str] = []

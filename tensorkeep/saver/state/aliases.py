@@ -10,8 +10,8 @@ from tensorkeep import dtypes
 from tensorkeep.dtypes import Array
 from tensorkeep.errors import Mismatch
 from tensorkeep.formats import Reader
-from tensorkeep.runtime.frameworks.cells import Cell, Memory
-from tensorkeep.saver.engine.read import RestorePlan, refusal
+from tensorkeep.graph_mapping.match import KeyMatch
+from tensorkeep.saveable import Memory, Saveable
 from tensorkeep.saver.state.restore_view import RestoreView
 from tensorkeep.text import quoted
 
@@ -19,36 +19,40 @@ from tensorkeep.text import quoted
 def groups_of(view: RestoreView, reader: Reader) -> dict[str, list[str]]:
     """Return each key that has to be read, with all the keys of its tensor."""
     # To a new tree, one NumPy array in two places is two descriptions and not a tie.
-    ties = [tie for tie in view.ties() if view.in_place or view.cells[tie[0]].framework]
+    ties = [tie for tie in view.ties() if view.in_place or view.saveables[tie[0]].framework]
     groups = {key: [key] for key in reader.tensors}
     conflicts: list[Mismatch] = []
     for tie in ties:
         if sourced := [key for key in tie if key in groups]:
-            conflicts += _differing(reader, sourced, view.cells[tie[0]])
+            conflicts += _differing(reader, sourced, view.saveables[tie[0]])
             groups[sourced[0]] = list(tie)
             for key in sourced[1:]:
                 del groups[key]
     if view.in_place:
-        memories = {key: memory for key in groups if (memory := view.cells[key].memory)}
+        memories = {key: memory for key in groups if (memory := view.saveables[key].memory)}
         for cluster in _clusters(memories):
-            conflicts += _overwritten(reader, view.cells, cluster)
+            conflicts += _overwritten(reader, view.saveables, cluster)
     if conflicts:
         advice = "Give each memory of its own, or drop one of the stored tensors with a rule."
-        raise refusal(view.where, RestorePlan((), tuple(conflicts), ()), advice)
+        KeyMatch({}, conflicts, ()).require(view.where, advice)
     return groups
 
 
-def _read(reader: Reader, key: str, cell: Cell) -> list[Array]:
-    found = [reader.read(key, at) for at in cell.shards] or reader.borrow([key])
+def _read(reader: Reader, key: str, saveable: Saveable) -> list[Array]:
+    found = (
+        [reader.read(key, at) for at in saveable.pieces]
+        if saveable.is_sharded
+        else reader.borrow([key])
+    )
     return [
         a if a.dtype == object else np.frombuffer(dtypes.stored_bytes(a), np.uint8) for a in found
     ]
 
 
-def _differing(reader: Reader, tie: list[str], cell: Cell) -> Iterator[Mismatch]:
-    first = _read(reader, tie[0], cell) if len(tie) > 1 else []
+def _differing(reader: Reader, tie: list[str], saveable: Saveable) -> Iterator[Mismatch]:
+    first = _read(reader, tie[0], saveable) if len(tie) > 1 else []
     for key in tie[1:]:
-        if not all(map(np.array_equal, first, _read(reader, key, cell))):
+        if not all(map(np.array_equal, first, _read(reader, key, saveable))):
             why = f"{tie[0]!r} and {key!r} are one tensor here, but their stored values differ"
             yield Mismatch("ambiguous", key, (tie[0], key), why)
 
@@ -84,7 +88,7 @@ def _clusters(memories: Mapping[str, Memory]) -> Iterator[dict[str, Memory]]:
 
 
 def _overwritten(
-    reader: Reader, cells: Mapping[str, Cell], cluster: Mapping[str, Memory]
+    reader: Reader, saveables: Mapping[str, Saveable], cluster: Mapping[str, Memory]
 ) -> Iterator[Mismatch]:
     """Rehearse the restore in scratch memory, and find the tensors that lose their values."""
     lows, highs = zip(*map(_extent, cluster.values()), strict=True)
@@ -94,7 +98,7 @@ def _overwritten(
     def place_and_values(key: str) -> tuple[Array, Array]:
         _, address, shape, strides, size = cluster[key]
         place: Array = np.ndarray((*shape, size), np.uint8, scratch, address - start, (*strides, 1))
-        (values,) = _read(reader, key, cells[key])
+        (values,) = _read(reader, key, saveables[key])
         if values.dtype == object:
             values = np.array(list(map(hash, values.flat)), np.intp).view(np.uint8)
         return place, values.reshape(place.shape)

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence, Set
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,28 +17,25 @@ from tensorkeep.errors import (
     CheckpointWarning,
     InterruptedRestoreError,
     InvalidArgumentError,
+    ResourceExhaustedError,
 )
+from tensorkeep.executor import bounded
+from tensorkeep.formats import Reader
 from tensorkeep.graph_mapping.values import Stored
 from tensorkeep.regions import Region
-from tensorkeep.runtime.frameworks.cells import Cell
-from tensorkeep.saveable import Saveable
-from tensorkeep.saver.engine.read import plan_restore, run_restore
-from tensorkeep.saver.engine.strategy import BULK
+from tensorkeep.saveable import Piece, Saveable, limits_of
+from tensorkeep.saver.engine.read import ReadGroup, UndoLog, assign_all, assignments_of
 from tensorkeep.saver.state import aliases
 from tensorkeep.saver.state.plan import Fit
 from tensorkeep.saver.state.restore_view import RestoreView
-from tensorkeep.saver.state.tree_view import children_of, with_children
-from tensorkeep.tensors import TensorInfo
 from tensorkeep.text import quoted
 from tensorkeep.tree import Path, key_of
 
 
-def carry_out(found: Fit, agree: Callable[[], None]) -> list[str]:
-    """Restore, and return the keys that were set.
-
-    `agree` raises if another process has failed. Every process calls it equally often.
-    """
-    return _Assigner(found, agree).run()
+def assign_tree(found: Fit, group: ReadGroup) -> list[str]:
+    """Restore a tree that fits, and return the keys that were set. Every process calls this."""
+    with bounded(limits_of(found.view.saveables.values()), found.view.where, "restore"):
+        return _Assigner(found, group, aliases.groups_of(found.view, found.reader)).run()
 
 
 class _Assigner:
@@ -49,57 +45,54 @@ class _Assigner:
     code must find the tensors before it restored, so those are held in memory and backed up too.
     """
 
-    def __init__(self, found: Fit, agree: Callable[[], None]) -> None:
-        self._found, self._view, self._agree = found, found.view, agree
+    def __init__(self, found: Fit, group: ReadGroup, ties: Mapping[str, list[str]]) -> None:
+        self._found, self._view, self._group = found, found.view, group
         #: Each key that is read, with the keys of its tensor.
-        self._groups = aliases.groups_of(found.view, found.reader)
-        self._held: dict[str, Any] = {}
-        self._undo: list[Callable[[], object]] = []
+        self._ties = ties
+        self._held: dict[str, list[Array]] = {}
 
     def run(self) -> list[str]:
-        view, groups = self._view, self._groups
-        restored = dict.fromkeys([*(key for tie in groups.values() for key in tie), *view.taken])
+        view, ties, taken = self._view, self._ties, self._view.restoring.taken
+        restored = dict.fromkeys([*(key for tie in ties.values() for key in tie), *taken])
         loaders = list(self._loaders(restored.keys()))
-        last = max(
-            (self._place(path) for path in loaders if view.branches[path].is_custom), default=0
-        )
-        fresh = [key for key, tie in groups.items() if not view.fresh.keys().isdisjoint(tie)]
-        stored = [key for key, tie in groups.items() if not view.fresh.keys() >= set(tie)]
-        early = {
-            k for k in stored if last and view.place_of(k) < last and not view.cells[k].residents
+        last = max((self._place(at) for at in loaders if view.branches[at].is_custom), default=0)
+        fresh = [key for key, tie in ties.items() if not view.fresh.keys().isdisjoint(tie)]
+        in_place = {
+            key: view.saveables[each]
+            for key, tie in ties.items()
+            for each in [each for each in tie if each not in view.fresh][:1]
         }
-        changed = set(restored)
-        hooks = [(view.place_of(prefix), partial(hook, changed)) for prefix, hook in view.hooks]
-        steps = [(view.place_of(k), partial(self._store_held, k)) for k in stored if k in early]
+        early = {k: s for k, s in in_place.items() if view.place_of(k) < last and not s.in_tasks}
+        hooks = [
+            (self._place(path), partial(hook, changed))
+            for path, branch in view.all_branches
+            for changed in [_beneath(path, restored) if branch.hooks else set()]
+            for hook in branch.hooks
+        ]
+        steps = [(view.place_of(k), partial(self._store_held, k, s)) for k, s in early.items()]
         steps += [(at, partial(self._call, hook)) for at, hook in hooks if at < last]
         steps += [(self._place(path), partial(self._load, path)) for path in loaders]
 
-        def take_steps() -> None:
-            self._agree()
+        def take_steps(undo: UndoLog) -> None:
             for _, step in sorted(steps, key=lambda each: each[0]):
-                step()
-            self._agree()
+                step(undo)
 
         try:
-            self._read(fresh, self._make, self._agree)
+            self._read({k: _collecting(view.saveables[k], partial(self._make, k)) for k in fresh})
         except InterruptedRestoreError as error:
             raise self._rejection("an object", error.__cause__ or error) from error.__cause__
-        self._read([key for key in stored if key in early], self._held.__setitem__, self._agree)
-        try:
-            self._read([key for key in stored if key not in early], self._store, take_steps)
-        except InterruptedRestoreError:
-            raise
-        except BaseException:
-            for step in reversed(self._undo):
-                with suppress(Exception):  # The first failure is the one to report.
-                    step()
-            raise
+        self._read(
+            {k: _collecting(s, partial(self._held.__setitem__, k)) for k, s in early.items()}
+        )
+        self._read({key: each for key, each in in_place.items() if key not in early}, take_steps)
         for at, hook in hooks:
             if at >= last:
                 hook()
-        left = {key_of((*at, name)) for at, of in view.modules.items() for name in of.passed_over}
+        left = {key_of((*at, name)) for at, each in view.all_branches for name in each.passed_over}
         if left:
-            view.optional |= dict.fromkeys(left, "its module's own load code passed over it")
+            view.restoring.optional |= dict.fromkeys(
+                left, "its module's own load code passed over it"
+            )
             message = (
                 f"{view.where!r}: a module's own load code left {quoted(sorted(left))} as it was."
             )
@@ -117,68 +110,49 @@ class _Assigner:
                 yield path
 
     def _read(
-        self, keys: list[str], put: Callable[[str, Any], None], ready: Callable[[], object]
+        self, saveables: Mapping[str, Saveable], steps: Callable[[UndoLog], None] | None = None
     ) -> None:
-        view, reader = self._view, self._found.reader
-        targets = [
-            (key, each) for key in keys for each in _targets(view.cells[key], partial(put, key))
-        ]
+        reader: Reader = self._found.reader
+        values = {key: self._found.reader.values[key] for key in saveables}
+        keys = {k: v.key for k, v in values.items() if isinstance(v, Stored) and v.side == "source"}
         # Where nothing is transformed, the source fills the arrays itself, which saves a copy.
-        plain = {
-            k: [v.key]
-            for k in keys
-            if isinstance(v := reader.values[k], Stored) and v.side == "source"
-        }
-        origin = view.source.reader if len(plain) == len(keys) else reader
-        names = {key: [key] for key in keys} if origin is reader else plain
-        if origin is reader and (away := [key for key in keys if view.cells[key].residents]):
-            raise InvalidArgumentError(
-                f"{view.where}: tasks read {quoted(away)} themselves, so a restore that has them "
-                "can rename tensors but not change any. Nothing was restored. Convert it first.",
-                path=view.where,
-                keys=away,
-            )
-        run_restore(origin, plan_restore(origin.tensors, names, targets), BULK, "", ready)
+        if len(keys) == len(saveables):
+            reader = self._view.source.reader
+        else:
+            keys = {key: key for key in saveables}
+        work = [a for key, each in saveables.items() for a in assignments_of(key, keys[key], each)]
+        assign_all(reader, work, self._group, reversible=steps)
 
-    def _make(self, key: str, values: Any) -> None:
+    def _make(self, key: str, values: list[Array]) -> None:
         """Make one new tensor for those of the tied keys that are not overwritten in place."""
         view = self._view
-        keys = [each for each in self._groups[key] if each in view.fresh]
-        make = view.cells[keys[0]].make
-        assert callable(make)
-        view.new |= dict.fromkeys((view.fresh[each] for each in keys), make(values))
+        keys = [each for each in self._ties[key] if each in view.fresh]
+        make = view.saveables[keys[0]].make
+        assert make
+        view.new |= dict.fromkeys((view.fresh[each] for each in keys), make(*values))
 
-    def _cell_in_place(self, key: str) -> Cell:
-        view = self._view
-        return next(view.cells[each] for each in self._groups[key] if each not in view.fresh)
-
-    def _store(self, key: str, values: Any) -> None:
-        store = self._cell_in_place(key).store
-        assert callable(store)
-        store(values)
-
-    def _store_held(self, key: str) -> None:
-        cell = self._cell_in_place(key)
+    def _store_held(self, key: str, saveable: Saveable, undo: UndoLog) -> None:
         try:
-            before: Any = {at: np.array(read()) for at, read in cell.shards.items()}
-            before = before or np.array(cell.read())  # type: ignore[operator]
-            self._undo.append(partial(self._store, key, before))
-            self._store(key, self._held.pop(key))
+            before = [np.array(piece.read()) for piece in saveable.pieces.values()]
+            undo.append(partial(_store, saveable, before))
+            _store(saveable, self._held.pop(key))
+        except ResourceExhaustedError:
+            raise
         except Exception as error:
             raise self._rejection(repr(key), error) from error
 
-    def _call(self, hook: Callable[[], object]) -> None:
-        self._undo.insert(0, hook)  # It derives its state from the tensors, once they are back.
+    def _call(self, hook: Callable[[], object], undo: UndoLog) -> None:
+        undo.insert(0, hook)  # It derives its state from the tensors, once they are back.
         try:
             hook()
         except Exception as error:
             raise self._rejection("a layer", error) from error
 
-    def _load(self, path: Path) -> None:
+    def _load(self, path: Path, undo: UndoLog) -> None:
         branch = self._view.branches[path]
         assert branch.load
         try:
-            self._undo.append(
+            undo.append(
                 branch.back_up() if branch.back_up else partial(branch.load, branch.children)
             )
             branch.load(_rebuilt(self._view, branch.children, path, {}, changing=False))
@@ -195,31 +169,28 @@ class _Assigner:
         return InvalidArgumentError(f"{where}: {said}. Nothing was restored.", path=where)
 
 
-@dataclass(frozen=True, slots=True)
-class _Target:
-    """A tensor, or this process's shard of one, as a `Saveable`."""
-
-    info: TensorInfo
-    region: Region
-    assign: Callable[[Array], Any]
-    device: str = ""
-
-    def read(self) -> Array:
-        raise NotImplementedError("a restore only assigns")
+def _beneath(path: Path, keys: Iterable[str]) -> set[str]:
+    prefix = key_of((*path, ""))
+    return {key.removeprefix(prefix) for key in keys if key.startswith(prefix)}
 
 
-def _targets(cell: Cell, put: Callable[[Any], None]) -> Sequence[Saveable]:
-    if cell.residents or not cell.shards:
-        return cell.residents or [_Target(cell.info, Region.whole(cell.info.shape), put)]
+def _collecting(saveable: Saveable, put: Callable[[list[Array]], object]) -> Saveable:
+    """Return a saveable with the same regions, which gives `put` all their values together."""
     arrived: dict[Region, Array] = {}
 
     def collect(region: Region, values: Array) -> None:
         arrived[region] = values
-        if len(arrived) == len(cell.shards):
-            put(arrived)
-            arrived.clear()
+        if len(arrived) == len(saveable.pieces):
+            put([arrived.pop(at) for at in saveable.pieces])
 
-    return [_Target(cell.info, at, partial(collect, at)) for at in cell.shards]
+    return replace(
+        saveable, pieces={at: Piece(assign=partial(collect, at)) for at in saveable.pieces}
+    )
+
+
+def _store(saveable: Saveable, values: Sequence[Array]) -> None:
+    for piece, each in zip(saveable.pieces.values(), values, strict=True):
+        piece.assign(each)
 
 
 def result(view: RestoreView) -> Any:
@@ -238,6 +209,7 @@ def _rebuilt(
     changing: bool,
     opened: bool = True,
 ) -> Any:
+    """Return `node` with the new leaves beneath it, `changing` its own dicts and lists if asked."""
     branch = None if opened else view.branches.get(path)
     if branch is not None:
         if branch.build is None or (branch.load and view.in_place):
@@ -254,7 +226,7 @@ def _rebuilt(
         return view.new[path]
     if not tree.is_container(node):
         return node
-    names, old = zip(*children_of(node), strict=True) if node else ((), ())
+    names, old = zip(*tree.children(node), strict=True) if node else ((), ())
     children = [
         _rebuilt(view, child, (*path, name), made, changing=changing, opened=False)
         for name, child in zip(names, old, strict=True)
@@ -262,7 +234,7 @@ def _rebuilt(
     if view.in_place and all(a is b for a, b in zip(old, children, strict=True)):
         return node
     if not changing or isinstance(node, tuple):
-        return with_children(node, children)
+        return tree.rebuild(node, children)
     for name, child in zip(names, children, strict=True):
         node[name] = child
     return node

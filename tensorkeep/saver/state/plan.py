@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from tensorkeep import dtypes
 from tensorkeep.errors import (
@@ -14,26 +15,39 @@ from tensorkeep.errors import (
     InvalidArgumentError,
     Mismatch,
     MismatchError,
-    MissingVariablesError,
 )
-from tensorkeep.formats import Index
+from tensorkeep.formats import Index, Reader
+from tensorkeep.graph_mapping.builder import edge_paths
+from tensorkeep.graph_mapping.match import refusal
+from tensorkeep.graph_mapping.template import equal_keys
+from tensorkeep.graph_mapping.template.outcome import Recipes, lost_slots
 from tensorkeep.graph_mapping.values import stored_in
-from tensorkeep.saver.engine.computed import DerivedReader
-from tensorkeep.saver.mapping import MapReport, plan_mapping, summed_up
-from tensorkeep.saver.state.optimizer_state import TorchOrders, keras_conflicts
-from tensorkeep.saver.state.restore_view import Reading, RestoreView
+from tensorkeep.runtime.frameworks.restoring import Attempt, Matching
+from tensorkeep.saver.engine.computed import ComputedReader, table_of
+from tensorkeep.saver.mapping import (
+    Mapped,
+    MapReport,
+    mapped_of,
+    plan_mapping,
+    summed_up,
+    without_collections,
+)
+from tensorkeep.saver.state.restore_view import RestoreView
 from tensorkeep.saver.state.source import Source
 from tensorkeep.text import bullets, counted, quoted
-from tensorkeep.tree import key_of
 
 _MAX_LINES = 60
+#: How keys are matched: by equal keys alone, or by the mapper without inference or with it.
+_Method = Literal["equal", "checked", "inferred"]
 
 
 @dataclass(slots=True)
 class Fit:
+    """How a checkpoint fits one view of a tree."""
+
     view: RestoreView
     #: Has the view's keys that have a source, with the values for them.
-    reader: DerivedReader
+    reader: ComputedReader
     report: MapReport
     #: What has no certain source, which a partial restore leaves as it is, or one that misfits.
     open: list[Mismatch] = field(default_factory=list)
@@ -43,73 +57,60 @@ class Fit:
     conflicts: list[Mismatch] = field(default_factory=list)
 
     warnings: list[str] = field(default_factory=list)
+    #: Whether the mapper has nothing to add: it has run, or equal keys are all there and proof.
+    is_settled: bool = True
     #: Where it fits only if objects convert their state: makes the error for when they do not.
     refusal: Callable[[str], MismatchError] | None = None
 
     @property
     def complete(self) -> bool:
         """Whether every tensor has a source."""
-        return not any(each.name in self.view.cells for each in self.open)
+        return not any(each.name in self.view.saveables for each in self.open)
 
     def problems(self, partial: bool) -> list[Mismatch]:
         misfits = [each for each in self.open if each.kind in ("shape", "dtype")]
         return self.conflicts + (misfits if partial else self.open or self.spare)
 
 
+@without_collections()
 def fit(source: Source, root: object, *, in_place: bool, partial: bool, infer: bool) -> Fit:
     """Use exact keys, or infer if that is allowed, or ask objects to convert, or else refuse."""
-    view = RestoreView(root, source, Reading(in_place=in_place))
+    view = RestoreView(root, source, Attempt(in_place=in_place)).walk()
     best = _best(view, infer)
     if not (problems := best.problems(partial)):
-        return _with_versions(best)
+        return best
 
-    def refusal(note: str) -> MismatchError:
+    def refuse(note: str) -> MismatchError:
         offer = None if infer else "" if best.complete else _offer(view)
         return _refusal(best, problems, note, offer)
 
     if in_place and any(branch.is_custom for branch in view.branches.values()):
-        reading = Reading(in_place=True, other_shapes=True, other_keys=not partial)
+        attempt = Attempt(in_place=True, other_shapes=True, other_keys=not partial)
         with suppress(InvalidArgumentError):
-            other = _best(RestoreView(root, source, reading), infer)
+            other = _best(RestoreView(root, source, attempt).walk(), infer)
             if not other.problems(partial):
-                return _with_versions(replace(other, refusal=refusal))
-    raise refusal("")
+                return replace(other, refusal=refuse)
+    raise refuse("")
 
 
 def _best(view: RestoreView, infer: bool) -> Fit:
-    source, views, fits = view.source, [view], [_fit(view, infer=False)]
-    if view.has_keras and source.has_graph:
-        # These other keys are only a try: rules may name, or the model hold, what they cannot.
-        with suppress(InvalidArgumentError):
-            views.append(RestoreView(view.root, source, replace(view.reading, as_objects=True)))
-            fits.append(_fit(views[1], infer=False))
-    fits[1:] = [each for each in fits[1:] if len(each.report.matches) > len(each.open)]
-    best = max(fits, key=lambda each: (each.complete, len(each.report.matches)))
-    if not best.complete or best.spare:
-        with suppress(InvalidArgumentError):
+    """Choose by equal keys how to see the tree. The mapper gets only what they do not settle."""
+    source, views, best = view.source, [view], _fit(view, "equal")
+    # These other views are only tries: the model may hold what their keys cannot.
+    with suppress(InvalidArgumentError):
+        has_objects = source.table.root and any(each.has_objects for _, each in view.all_branches)
+        if has_objects and not source.table.fills:
+            views.append(
+                RestoreView(view.root, source, replace(view.attempt, as_objects=True)).walk()
+            )
+            if len((other := _fit(views[1], "equal")).report.matches) > len(other.open):
+                best = max(best, other, key=lambda each: (each.complete, len(each.report.matches)))
+    with suppress(InvalidArgumentError):
+        if (not best.complete or best.spare) and not source.table.fills:
             best = _as_one_entry(source, views) or best
-    return _fit(view, infer=True) if infer and not best.complete else best
-
-
-def _with_versions(found: Fit) -> Fit:
-    """Tell each torch module which versions of its layers wrote the tensors that it is given."""
-    view, versions = found.view, found.view.source.reader.index.origin.versions
-    for path, module in view.modules.items():
-        if not (versions and module.converting_scopes):
-            continue
-        for name in module.tensors.keys() | set(view.source.names_in(path)):
-            key = key_of((*path, name))
-            value = found.reader.values.get(key)
-            stored = next((each.key for each in stored_in(value)), "") if value else ""
-            if stored and any(scope in versions for scope in _scopes(stored)):
-                for scope in _scopes(name):
-                    if stored.endswith(rest := name.removeprefix(scope)):
-                        module.stored_versions[scope] = versions.get(stored.removesuffix(rest), 1)
-    return found
-
-
-def _scopes(key: str) -> list[str]:
-    return ["", *(key[: at + 1] for at, char in enumerate(key) if char in "./")]
+    if not best.is_settled:
+        best = _fit(best.view, "checked")
+    return _fit(view, "inferred") if infer and not best.complete else best
 
 
 def _as_one_entry(source: Source, views: list[RestoreView]) -> Fit | None:
@@ -118,54 +119,84 @@ def _as_one_entry(source: Source, views: list[RestoreView]) -> Fit | None:
     has_entries = source.optimizer_keys or source.reader.index.tree
     if not is_lone or not has_entries or len(source.by_top_name) > 16:
         return None
-    for reading in [view.reading for view in views]:
+    for view in views:
         found = []
         for name, keys in source.by_top_name.items():
-            view = RestoreView({name: views[0].root}, source, reading)
-            tried = _fit(view, infer=False)
-            if tried.complete and any(keys & {*m.sources} for m in tried.report.matches.values()):
+            tried = _fit(RestoreView({name: view.root}, source, view.attempt).walk(), "equal")
+            # A variable's name matches under any prefix, so it says nothing for this one.
+            matches = (m for m in tried.report.matches.values() if m.reason != "equal name")
+            if tried.complete and any(keys.intersection(each.sources) for each in matches):
                 found.append(tried)
         if len(found) == 1:
             return found[0]
     return None
 
 
-def _fit(view: RestoreView, *, infer: bool) -> Fit:
-    source = view.source
-    template = view.template()
-    mapped = plan_mapping(
-        source.reader, template, rules=source.rules, partial=True, infer=infer, taken=view.stand_ins
+def _by_equal_keys(view: RestoreView, template: Reader) -> tuple[Mapped, bool]:
+    """Match equal keys, paths and names, and tell whether they can be believed."""
+    source, table, origin = view.source, table_of(template), template.index.origin
+    recipes = equal_keys.equal_recipes(source.table, table, origin)
+    used = {each.key for recipe in recipes.values() for each in recipe.items}
+    # A rule that renames a tensor does not say how it is to lie, so the mapper checks its layout.
+    is_sure = not source.table.fills and all(source.stored_keys.get(key) == key for key in used)
+    is_sure = is_sure and equal_keys.is_proof(
+        recipes, (source.table, table), (source.origin, origin)
     )
-    report = mapped.report
-    optimizers = TorchOrders(view, report)
-    if optimizers.orders and not (optimizers.conflicts or view.reading.orders):
-        reading = replace(view.reading, orders=optimizers.orders)
-        return _fit(RestoreView(view.root, source, reading), infer=infer)
-    values = {key: mapped.reader.values[key] for key in report.matches}
-    values |= {key: source.made[key] for key in view.stand_ins}
+    outcome = Recipes(source.table, table).apply(recipes, [], infer=False)
+    if left := source.tensors.keys() - used - view.restoring.stand_ins:
+        slots = {
+            key
+            for key in source.optimizer_keys & source.tensors.keys()
+            if source.tensors[key].shape
+        }
+        outcome.warnings += lost_slots(len(slots & left), has_slots=bool(slots & used))
+    return mapped_of(source.reader, template, table, outcome, source.stored_keys), is_sure
+
+
+def _fit(view: RestoreView, method: _Method) -> Fit:
+    source, restoring, template = view.source, view.restoring, view.template()
+    if method == "equal":
+        mapped, is_sure = _by_equal_keys(view, template)
+    else:
+        infer, taken = method == "inferred", restoring.stand_ins
+        mapped = plan_mapping(source.reader, template, rules=source.rules, infer=infer, taken=taken)
+    values = {key: mapped.reader.values[key] for key in mapped.report.matches}
+    values |= {key: source.made[key] for key in restoring.stand_ins}
+    sources = {key: match.sources for key, match in mapped.report.matches.items()}
+    sources |= {k: tuple(each.key for each in stored_in(values[k])) for k in restoring.stand_ins}
+    branches = [branch for _, branch in view.all_branches]
+    matching = Matching(source, view.saveables, view.keys_by_identity, branches, sources)
+    for path, branch in view.all_branches:
+        branch.review(path, matching)
+    if matching.orders and not (matching.conflicts or view.attempt.orders):
+        attempt = replace(view.attempt, orders=matching.orders)
+        return _fit(RestoreView(view.root, source, attempt).walk(), method)
     index = Index({key: value.info for key, value in values.items()})
-    reader = DerivedReader(index, values, {"source": source.reader, "template": template})
-    used = {each.key for key in view.stand_ins for each in stored_in(values[key])}
-    report = replace(report, unused=tuple(key for key in report.unused if key not in used))
-    result = Fit(view, reader, report, list(view.mismatches))
+    reader = ComputedReader(index, values, {"source": source.reader, "template": template})
+    used = {each for key in restoring.stand_ins for each in sources[key]}
+    report = replace(mapped.report, unused=tuple(k for k in mapped.report.unused if k not in used))
+    result = Fit(view, reader, report, list(restoring.mismatches), [], matching.conflicts)
     # A file need hold only one of several tied weights.
     served = {key for tie in view.ties() if report.matches.keys() & tie for key in tie}
     for key, mismatch in mapped.mismatches.items():
-        if key not in view.optional and not (key in served and mismatch.kind == "missing"):
+        if key not in restoring.optional and not (key in served and mismatch.kind == "missing"):
             result.open.append(replace(mismatch, name=key))
-    if not infer:
+    if method != "inferred":
         result.spare += [*_spare(view, report), *_longer_lists(view, report)]
-    result.conflicts += [*optimizers.conflicts, *keras_conflicts(view, report)]
-    result.warnings += optimizers.warnings
-    if view.converted:
-        keys = quoted(sorted(view.converted))
+    result.warnings += matching.warnings
+    if restoring.converted:
+        keys = quoted(sorted(restoring.converted))
         result.warnings.append(f"It was left to a module's own load code to convert {keys}.")
+    result.is_settled = method != "equal" or (is_sure and result.complete and not result.conflicts)
     return result
 
 
 def _spare(view: RestoreView, report: MapReport) -> Iterator[Mismatch]:
+    """Find the stored weights and slots that belong to a model here, and have no place in it."""
     source, prefixes = view.source, (*view.models, *view.pytrees)
-    lacking = "the model lacks it" + " (build an optimizer first)" * view.has_optimizer
+    has_optimizer = any(each.has_optimizer for _, each in view.all_branches)
+    objects = set(edge_paths(view.objects.root).values()) - {""}
+    lacking = "the model lacks it" + " (build an optimizer first)" * has_optimizer
     for key in source.made_only_of(set(report.unused)):
         info = source.tensors[key]
         if not info.shape or not dtypes.is_floating(info.dtype) or key in source.dispensable:
@@ -174,9 +205,7 @@ def _spare(view: RestoreView, report: MapReport) -> Iterator[Mismatch]:
         if key not in source.optimizer_keys:
             if key.startswith(prefixes):
                 yield Mismatch("missing", key, (key,), f"{key!r} is stored, and {lacking}")
-        elif holder.rpartition("/")[0] in view.objects.paths or (
-            view.has_optimizer and key.startswith(prefixes)
-        ):
+        elif holder.rpartition("/")[0] in objects or (has_optimizer and key.startswith(prefixes)):
             why = f"{key!r} is stored, and the optimizer has no such slot. Build it first"
             yield Mismatch("missing", key, (key,), why)
 
@@ -196,8 +225,9 @@ def _longer_lists(view: RestoreView, report: MapReport) -> Iterator[Mismatch]:
 
 
 def _offer(view: RestoreView) -> str:
+    """Describe the mapping that infer=True would use."""
     try:
-        inferred = _fit(view, infer=True)
+        inferred = _fit(view, "inferred")
     except CheckpointError:
         return ""
     if not inferred.report.matches:
@@ -213,21 +243,22 @@ def _abridged(lines: list[str]) -> list[str]:
 
 
 def _refusal(found: Fit, problems: list[Mismatch], note: str, offer: str | None) -> MismatchError:
-    """`offer` is what inference would do, or None if it has been tried."""
-    view = found.view
-    where, wanted = view.where, {*view.cells, *view.taken, *(each.name for each in view.mismatches)}
-    unused = [key for key in found.report.unused if key not in wanted]
-    missing = any(each.kind == "missing" for each in found.open)
-    advice = "Nothing was restored."
+    """Return the error for `problems`. `offer` is what inference would do, unless it has run."""
+    view, restoring = found.view, found.view.restoring
+    wanted = {*view.saveables, *restoring.taken, *(each.name for each in restoring.mismatches)}
+    is_missing = any(each.kind == "missing" for each in found.open)
+    unused = [key for key in found.report.unused if key not in wanted] if is_missing else []
+    advice = f"{note}Nothing was restored."
     if not found.conflicts:
         advice += " Rules can rename, cast or drop tensors,"
         advice += " and partial=True passes over what has no counterpart."
-    if missing and unused:
-        advice += f"\nUnused in the checkpoint: {quoted(unused, 20)}."
-    lines = [each.message for each in problems]
-    lines = _abridged(summed_up(found.report, problems) if offer is None else lines)
-    return (MissingVariablesError if missing else MismatchError)(
-        f"{where}: the checkpoint does not fit:{bullets(lines)}{note}{advice}{offer or ''}",
-        path=where,
-        mismatches=problems,
+    lines = summed_up(found.report, problems) if offer is None else [p.message for p in problems]
+    return refusal(
+        view.where,
+        "the checkpoint does not fit",
+        problems,
+        advice + (offer or ""),
+        unused,
+        lines=_abridged(lines),
+        is_missing=is_missing,
     )

@@ -1,108 +1,91 @@
-"""The view of a tree that is to be restored, which depends a little on what the source holds."""
+"""See a tree as the template of a restore. Its lists and optimizers take the stored form."""
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Mapping, Set
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import takewhile
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from tensorkeep import dtypes, tree
 from tensorkeep.dtypes import Array
-from tensorkeep.errors import InvalidTypeError, Mismatch
+from tensorkeep.errors import InvalidTypeError
 from tensorkeep.formats import Index
 from tensorkeep.formats.memory import MemoryReader
-from tensorkeep.runtime.frameworks import arrays, jax, keras
-from tensorkeep.runtime.frameworks.cells import Branch, Cell, Layout
-from tensorkeep.runtime.frameworks.torch_modules import ModuleState
-from tensorkeep.saver.state import state_dicts
-from tensorkeep.saver.state.source import (
-    ABSENT,
-    Source,
-    is_history,
-    is_placeholder,
-    is_plain,
-    shaped,
-)
+from tensorkeep.graph_mapping.builder import edge_paths
+from tensorkeep.runtime.frameworks.adapter import Branch
+from tensorkeep.runtime.frameworks.restoring import Attempt, Restoring
+from tensorkeep.runtime.frameworks.stored import ABSENT, has_only_values, is_placeholder
+from tensorkeep.saveable import Piece, Saveable
+from tensorkeep.saver.state.source import Source
 from tensorkeep.saver.state.tree_view import TreeView
 from tensorkeep.tensors import GRAPH_KEY
-from tensorkeep.tree import Path, Ref, key_of
+from tensorkeep.tree import Path, key_of
 
 _NEW_TREE = "Use tensorkeep.load(path, like=tree)"
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Reading:
-    """One way to see a tree. `fit` tries several."""
-
-    #: Whether the objects themselves change. Otherwise a new tree is built.
-    in_place: bool
-    as_objects: bool = False
-    #: Whether an object's own load code is asked to take other shapes, and other keys.
-    other_shapes: bool = False
-    other_keys: bool = False
-    #: For each torch optimizer and group, the stored place of each of its parameters.
-    orders: Mapping[Path, list[list[int]]] = field(default_factory=dict)
-
-
 class RestoreView(TreeView):
-    verb, outcome = "restored", "Nothing was restored."
+    """A tree as one attempt would restore it from one source."""
 
-    def __init__(self, root: object, source: Source, reading: Reading) -> None:
-        self.source, self.reading, self.in_place = source, reading, reading.in_place
+    verb, outcome = "restored", "Nothing was restored."
+    restoring: Restoring
+
+    def __init__(self, root: object, source: Source, attempt: Attempt) -> None:
+        super().__init__(root, source.path, as_objects=attempt.as_objects)
+        self.source, self.attempt, self.in_place = source, attempt, attempt.in_place
+        self.restoring = Restoring(
+            source, attempt, lambda x: TreeView(x, source.path).walk().saveables
+        )
         #: What takes the place of each leaf that does not change in place.
         self.new: dict[Path, Any] = {}
-        #: The leaves that were settled without a tensor being read, and those that could not be.
-        self.taken: list[str] = []
-        self.mismatches: list[Mismatch] = []
-        #: What may stay as it is even in a strict restore, and why.
-        self.optional: dict[str, str] = {}
-        #: What a Keras model does once it has its weights, with its key prefix.
-        self.hooks: list[tuple[str, Callable[[Set[str]], None]]] = []
-        #: Whether there is an optimizer of Keras or TensorFlow.
-        self.has_optimizer = False
-        #: The keys of the tensors that only the source has, and that need no matching.
-        self.stand_ins: set[str] = set()
-        #: The key prefix of each Flax model or optimizer, which may be built anew.
+        #: The paths of the tensors that are made anew, by key.
+        self.fresh: dict[str, Path] = {}
+        #: The key prefix of each model that can be built anew, as Flax's can.
         self.pytrees: list[str] = []
         #: The number of items in each list or tuple, by key prefix.
         self.lengths: dict[str, int] = {}
         #: The empty dicts and the Nones that cannot take what is stored in their place.
-        self.hollow: list[Path] = []
-        #: The keys that only a module or only the source has, which the module's code converts.
-        self.converted: list[str] = []
+        self.empty: list[Path] = []
         self._places: dict[str, int] = {}
         self._containers: dict[Path, Any] = {}
-        super().__init__(root, source.reader.path, as_objects=reading.as_objects)
-        self.has_optimizer |= any(hasattr(each, "apply_gradients") for each in self.objects.found)
-        self._spare_extras()
-        #: The paths of the tensors that are made anew, by key.
-        self.fresh: dict[str, Path] = {}
+
+    def walk(self) -> Self:
+        super().walk()
+        self._note_extras()
         self._sort_leaves()
+        return self
 
     def visit(self, node: Any, path: Path) -> Any:
         source, key = self.source, key_of(path)
         self._places.setdefault(key, len(self._places))
         if type(node) in (bool, int, float, complex) and (info := source.scalar(key)):
             # A step that began as a Python number is an array after one jitted update.
-            return self.add_leaf(Cell(info=info, read="", store="", make=np.ndarray.item), path)
+            return self.add_leaf(
+                Saveable(info=info, make=np.ndarray.item, is_placeholder=True), path
+            )
         if tree.is_value(node):
             self._take_value(node, path)
             return node
         if tree.is_container(node):
             self._containers.setdefault(path, node)
-        if jax.is_model(node) or (path[-1:] == ("params",) and isinstance(node, Mapping)):
-            self._add_pytree(node, key_of((*path, "")))
-        if type(node) is list and is_plain(node) and is_plain(stored := source.subtree(path)):
+        branch, prefix = self.branches.get(path), key_of((*path, ""))
+        is_params = path[-1:] == ("params",) and isinstance(node, Mapping)
+        is_pytree = is_params or (branch and branch.is_model and branch.build)
+        if is_pytree and not prefix.startswith(tuple(self.pytrees[-1:])):
+            self.pytrees.append(prefix)
+        if (
+            type(node) is list
+            and has_only_values(node)
+            and has_only_values(stored := source.subtree(path))
+        ):
             # A history of numbers has whatever length it was saved with.
-            values = shaped(node, stored, path, self.stand_in)
+            values = self.restoring.shaped(node, stored, path)
             if isinstance(values, list):
                 self.new[path] = values
-                self.taken.append(key)
+                self.restoring.taken.append(key)
                 return None
         if path not in self.branches and (grown := self._grown(node, path)) is not None:
             load = partial(_refill, node) if self.in_place else None
@@ -112,12 +95,12 @@ class RestoreView(TreeView):
                 load=load,
                 back_up=partial(_back_up, node),
             )
-            self.taken += [key] * (not grown)
+            self.restoring.taken += [key] * (not grown)
             node = grown
         if isinstance(node, dict) and not node and path not in self.branches:
-            self.hollow.append(path)
+            self.empty.append(path)
         if isinstance(node, list | tuple):
-            self.lengths[key_of((*path, ""))] = len(node)
+            self.lengths[prefix] = len(node)
         return super().visit(node, path)
 
     def place_of(self, key: str) -> int:
@@ -126,25 +109,20 @@ class RestoreView(TreeView):
             key = key.rpartition("/")[0]
         return self._places[key]
 
-    def _add_pytree(self, node: Any, prefix: str) -> None:
-        self.has_optimizer |= hasattr(node, "opt_state")
-        if not prefix.startswith(tuple(self.pytrees[-1:])):
-            self.pytrees.append(prefix)
-
     def _grown(self, node: Any, path: Path) -> Any:
         """Return a list or an inner dict of numbers in the form that is stored, if that differs."""
-        if type(node) not in (list, dict) or not is_history(node):
+        if type(node) not in (list, dict) or not has_only_values(node, scalars=True):
             return None
         if (stored := self.source.subtree(path)) is ABSENT:
             return None
         if type(node) is list:
-            grown = shaped([], stored, path, self.stand_in) if _differs(node, stored) else None
+            grown = self.restoring.shaped([], stored, path) if _differs(node, stored) else None
             return grown if isinstance(grown, list) else None
         if not path or not isinstance(stored, dict) or not self.source.is_record(stored):
             return None
         names = set(map(str, node))
         more = {name: x for name, x in stored.items() if str(name) not in names}
-        return node | shaped({}, more, path, self.stand_in) if more else None
+        return node | self.restoring.shaped({}, more, path) if more else None
 
     def _take_value(self, own: Any, path: Path) -> None:
         key = key_of(path)
@@ -152,110 +130,58 @@ class RestoreView(TreeView):
         if stored is ABSENT:
             if info := self.source.tensors.get(key):
                 why = f"is {own!r:.60} here, but stored as {info.dtype} of shape {info.shape}"
-                self.mismatch("missing", key, f"{key!r} {why}. Put an array or a number there")
+                self.restoring.mismatch(
+                    "missing", key, f"{key!r} {why}. Put an array or a number there"
+                )
             elif own is None:
-                self.hollow.append(path)
+                self.empty.append(path)
             else:
-                self.mismatch("missing", key, f"{key!r} is not among the checkpoint's values")
+                self.restoring.mismatch(
+                    "missing", key, f"{key!r} is not among the checkpoint's values"
+                )
         elif is_placeholder(stored) or (
             None not in (own, stored) and isinstance(own, str) != isinstance(stored, str)
         ):
-            self.mismatch(
+            self.restoring.mismatch(
                 "dtype", key, f"{key!r} is {own!r:.60} here, but stored as {stored!r:.60}"
             )
         else:
-            self.taken.append(key)
+            self.restoring.taken.append(key)
             if type(stored) is not type(own) or repr(stored) != repr(own):
                 self.new[path] = stored
 
-    def mismatch(self, kind: Any, key: str, message: str) -> None:
-        if not any(f"{key}/".startswith(f"{each}/") for each in self.optional):
-            self.mismatches.append(Mismatch(kind, key, (key,), message))
-
-    def module_branch(self, module: ModuleState, path: Path) -> Branch:
-        return state_dicts.module_branch(self, module, path)
-
-    def stateful_branch(self, stateful: Any, state: Any, path: Path) -> Branch:
-        return state_dicts.stateful_branch(self, stateful, state, path)
-
-    def stand_in(self, ref: Ref, path: Path) -> Cell:
-        if (info := self.source.tensors.get(key_of(path))) is None:
-            raise ValueError(f"{ref.key!r} is stored under a key that is not its path")
-        with_torch = self.source.is_torch(key_of(path)) and "torch" in sys.modules
-        with_torch |= any(path[: len(each)] == each for each in self.optimizers)
-        with_torch |= path[:-1] in self.modules and path[-1] != "_extra_state"
-        self.stand_ins.add(key_of(path))
-
-        def make(values: Array) -> object:
-            if ref.node is not None and "tensor" not in ref.node:
-                return tree.unflatten(ref.node, {ref.key: values})
-            return arrays.to_torch(values) if with_torch and info.itemsize else values
-
-        return Cell(info=info, read="", store="", make=make)
-
-    def add_objects(self, holder: Any, path: Path) -> None:
-        if hasattr(holder, "compile") and self.source.has_slots_for(key_of((*path, ""))):
-            keras.build_optimizer(holder)
-        done = len(self.objects.found)
-        super().add_objects(holder, path)
-        for each in self.objects.found[done:]:
-            if hasattr(each, "finalize_state"):
-                self.hooks.append((key_of(path), partial(_finalize, each)))
-
-    def layout_of(self, model: Any, prefix: str) -> Layout:
-        source = self.source
-        if hasattr(model, "compile") and source.has_slots_for(prefix):
-            keras.build_optimizer(model)
-        if keras.is_version_3(model):
-            layout = keras.layout_3(model)
-        else:
-            stored = [key.removeprefix(prefix) for key in source.tensors if key.startswith(prefix)]
-            layout = keras.layout_2_like(model, stored, with_optimizer=source.has_slots)
-            training = source.attribute(prefix.rstrip("/"), "training_config")
-            layout.hooks.append(partial(_set_rate, model, training, set(layout.extras)))
-        if hasattr(model, "apply_gradients") or getattr(model, "optimizer", None) is not None:
-            self.has_optimizer = True
-        for key, kind in layout.extras.items():
-            absent = prefix + key not in source.tensors
-            if absent and (kind == "metric" or not source.optimizer_keys):
-                self.optional[prefix + key] = f"the checkpoint has no {kind} state"
-                del layout.cells[key]
-        for hook in layout.hooks:
-            self.hooks.append((prefix, partial(_relative, hook, prefix)))
-        self.hooks.append((prefix, partial(_finalize, model)))
-        return layout
-
-    def _spare_extras(self) -> None:
-        """Among objects too, a Keras model does without metrics and its optimizer's state."""
-        found = self.objects.found
-        extras = {"metric": [each for each in found if hasattr(each, "update_state")]}
-        if found and not self.source.optimizer_keys:
-            models = (each for each in found if hasattr(each, "compile"))
-            extras["optimizer"] = [getattr(model, "optimizer", None) for model in models]
-        for kind, holders in extras.items():
-            keys = self.objects.keys_only_in(holders)
-            self.optional |= dict.fromkeys(keys, f"the checkpoint has no {kind} state")
+    def _note_extras(self) -> None:
+        """Note as optional the variables and slots that are reached only through extra objects."""
+        walk = self.objects
+        for kind, holders in (
+            pair for _, each in self.all_branches for pair in each.extras.items()
+        ):
+            if gone := {walk.nodes[id(each)] for each in holders if id(each) in walk.nodes}:
+                left = edge_paths(walk.root, gone).keys()
+                kept = left | {slot for node in left for slot in node.slots.values()}
+                keys = (key for node, key in walk.keys.items() if node not in kept)
+                self.restoring.optional |= dict.fromkeys(
+                    keys, f"the checkpoint has no {kind} state"
+                )
 
     def _sort_leaves(self) -> None:
         """Decide which tensors are made anew, and find every leaf that cannot be restored."""
         loaded = {path for path, branch in self.branches.items() if branch.load}
         paths = {key: path for path, key in self.keys.items()}
-        for key, cell in list(self.cells.items()):
+        for key, saveable in list(self.saveables.items()):
             path = paths.get(key)
             handed = path is not None and any(path[:n] in loaded for n in range(len(path) + 1))
-            is_number = cell.store == "" or isinstance(self._leaves.get(key), np.generic)
             if key == GRAPH_KEY:
                 continue
-            if not self.in_place or ((handed or is_number) and callable(cell.make)):
-                if isinstance(cell.make, str) or path is None:
-                    self.problems[key] = str(cell.make)
-                    continue
+            if self.in_place and not (saveable.make and (handed or saveable.is_placeholder)):
+                if saveable.cannot_assign:
+                    self.problems[key] = saveable.cannot_assign
+            elif saveable.make is None or path is None:
+                self.problems[key] = saveable.cannot_make
+            else:
                 self.fresh[key] = path
-                if self.reading.other_shapes:
-                    state_dicts.resize(self, key, cell, path)
-                self._take_number(key, self.cells[key])
-            elif isinstance(cell.store, str):
-                self.problems[key] = cell.store
+                self._resize(key, path)
+                self._take_number(key, self.saveables[key])
         if self.in_place:
             for path in filter(self._is_fixed, [*self.new, *self.fresh.values()]):
                 self.problems[key_of(path)] = (
@@ -274,20 +200,30 @@ class RestoreView(TreeView):
             self.problems[""] = f"there is nothing in {self.root!r:.60}. Give a model or a tree"
         self.raise_problems()
 
-    def _take_number(self, key: str, cell: Cell) -> None:
+    def _resize(self, key: str, path: Path) -> None:
+        """With `other_shapes`, expect the stored shape of a tensor that an object's code loads."""
+        own, stored = self.saveables[key], self.source.tensors.get(key)
+        if self.attempt.other_shapes and stored and stored.shape != own.info.shape:
+            for length in () if own.is_sharded else reversed(range(len(path))):
+                branch = self.branches.get(path[:length])
+                if resized := branch and branch.resized(path[length:], own, stored):
+                    self.saveables[key] = resized
+                    return
+
+    def _take_number(self, key: str, saveable: Saveable) -> None:
         """Fill an array of one number from a stored Python number."""
         number = self.source.values.get(key)
-        if cell.info.shape or not cell.info.itemsize or not isinstance(number, int | float):
+        if saveable.info.shape or not saveable.info.itemsize or not isinstance(number, int | float):
             return
-        assert callable(cell.make)
+        assert saveable.make
         path = self.fresh.pop(key)
-        del self.cells[key]
+        del self.saveables[key]
         try:
-            values = dtypes.cast(np.asarray(number), cell.info.dtype)
-            self.new[path] = cell.make(dict.fromkeys(cell.shards, values) or values)
-            self.taken.append(key)
+            values = dtypes.cast(np.asarray(number), saveable.info.dtype)
+            self.new[path] = saveable.make(*[values] * len(saveable.pieces))
+            self.restoring.taken.append(key)
         except (ValueError, OverflowError) as error:
-            self.mismatch("dtype", key, f"{key!r} is stored as a number, and {error}")
+            self.restoring.mismatch("dtype", key, f"{key!r} is stored as a number, and {error}")
 
     def _is_fixed(self, path: Path) -> bool:
         """Tell whether nothing above a leaf can take a new one."""
@@ -298,17 +234,18 @@ class RestoreView(TreeView):
         return not any(isinstance(self._containers.get(each), dict | list) for each in outside)
 
     def template(self) -> MemoryReader:
-        """Return the tensors for the mapper, which looks at no values but the graph's."""
+        """Return the tensors as a reader, to be matched. Little but the graph is read from it."""
 
         def refuse(key: str) -> Array:
             raise InvalidTypeError(f"{self.where}: {key!r} has no values of its own.", keys=[key])
 
-        tensors = {key: cell.info for key, cell in self.cells.items() if key not in self.stand_ins}
-        reads = {
-            key: cell.read if callable(cell.read) else partial(refuse, key)
-            for key, cell in self.cells.items()
-        }
-        return MemoryReader(Index(tensors, origin=self.origin()), reads)
+        own = {k: each for k, each in self.saveables.items() if k not in self.restoring.stand_ins}
+        for key, each in own.items():
+            if each.cannot_read or each.is_placeholder or each.is_sharded or each.in_tasks:
+                own[key] = Saveable.whole(each.info, Piece(partial(refuse, key)))
+        return MemoryReader(
+            Index({k: each.info for k, each in own.items()}, origin=self.origin()), own
+        )
 
 
 def _differs(own: list[Any], stored: Any) -> bool:
@@ -322,16 +259,3 @@ def _back_up(container: Any) -> Callable[[], None]:
 def _refill(container: Any, new: Any) -> None:
     container.clear()
     (container.update if isinstance(container, dict) else container.extend)(new)
-
-
-def _set_rate(model: Any, training_config: str, state: Set[str], changed: Set[str]) -> None:
-    if state & changed:
-        keras.set_learning_rate(model, training_config)
-
-
-def _relative(hook: Callable[[Set[str]], None], prefix: str, changed: Set[str]) -> None:
-    hook({key.removeprefix(prefix) for key in changed if key.startswith(prefix)})
-
-
-def _finalize(model: Any, changed: Set[str]) -> None:
-    keras.finalize(model)

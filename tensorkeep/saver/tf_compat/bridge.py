@@ -1,19 +1,17 @@
-"""A name-based saver for an object-based checkpoint."""
+"""Make a name-based saver for an object-based checkpoint."""
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping
 
 from tensorkeep.errors import InvalidArgumentError, InvalidTypeError
 from tensorkeep.formats.storage import PathLike, StorageOptions, storage_for
 from tensorkeep.graph_mapping import KeyMapping
-from tensorkeep.runtime.session import current_session
-from tensorkeep.saver.engine.read import RestorePlan, refusal, unresolved
-from tensorkeep.saver.engine.strategy import BaseSaverBuilder
+from tensorkeep.graph_mapping.match import match_keys
+from tensorkeep.runtime.session import current_store
 from tensorkeep.saver.open import read_key_mapping
-from tensorkeep.saver.tf_compat.saver import ADVICE, Saver, strategy_of
-from tensorkeep.saver.tf_compat.var_list import Named, VarList, by_name
+from tensorkeep.saver.tf_compat.saver import ADVICE, BaseSaverBuilder, Saver, saver_for_keys
+from tensorkeep.saver.tf_compat.var_list import VarList, by_name
 from tensorkeep.text import quoted
 
 
@@ -44,23 +42,13 @@ def saver_from_object_based_checkpoint(
     if not isinstance(mapping, Mapping):
         raise InvalidTypeError(f"names_to_keys must be a dict, not {mapping!r:.60}.")
     if var_list is None:
-        session = current_session()
-        var_list = [] if session is None else session.list_variables()
+        var_list = store.listed() if (store := current_store()) else []
     named = by_name(var_list)
 
     ambiguous = mapping.ambiguous if isinstance(mapping, KeyMapping) else {}
-    unused = tuple(name for name in mapping if name and name not in named)
-    problems = [name for name in named if name not in mapping or name in ambiguous]
-    if problems:
-        mismatches = tuple(
-            unresolved(
-                name, ambiguous[name] if name in ambiguous and name in mapping else (), unused, n
-            )
-            for n, name in enumerate(problems)
-        )
-        advice = f"{len(named) - len(problems)} of {len(named)} names matched. {ADVICE}"
-        raise refusal(where, RestorePlan((), mismatches, unused), advice)
-    by_key = {mapping[name]: [each.variable for each in found] for name, found in named.items()}
+    found = match_keys(dict.fromkeys(named), {n: ambiguous.get(n, [k]) for n, k in mapping.items()})
+    found.require(where, f"{len(found.keys)} of {len(named)} names matched. {ADVICE}")
+    by_key = {mapping[name]: parts for name, parts in named.items()}
     if len(by_key) < len(named):
         keys = [mapping[name] for name in named]
         shared = [name for name in named if keys.count(mapping[name]) > 1]
@@ -70,23 +58,6 @@ def saver_from_object_based_checkpoint(
             keys=shared,
         )
 
-    saver = Saver(by_key, builder=builder, storage_options=storage_options)
-    if isinstance(mapping, KeyMapping):
-        saver._looked_up = {mapping[name]: name for name in named if name not in mapping.chosen}
-    if cached_saver is None:
-        return saver
-    strategy = strategy_of(builder, cached_saver._strategy)
-    if _identities(cached_saver._named) == _identities(saver._named) and (
-        strategy == cached_saver._strategy
-    ):
-        cached_saver._looked_up = saver._looked_up
-        return cached_saver
-    other = copy.copy(cached_saver)
-    other._named, other._looked_up, other._strategy = saver._named, saver._looked_up, strategy
-    other._history = copy.copy(other._history)
-    other.recover_last_checkpoints([])
-    return other
-
-
-def _identities(named: Named | None) -> dict[str, set[int]]:
-    return {key: {id(each.variable) for each in found} for key, found in (named or {}).items()}
+    names = named.keys() - mapping.chosen if isinstance(mapping, KeyMapping) else ()
+    looked_up = {mapping[name]: name for name in named if name in names}
+    return saver_for_keys(by_key, looked_up, builder, cached_saver, storage_options)

@@ -9,29 +9,32 @@ from dataclasses import replace
 
 import numpy as np
 
+from tensorkeep import tree
 from tensorkeep.errors import CheckpointWarning, InvalidArgumentError, InvalidTypeError
-from tensorkeep.executor import limited
-from tensorkeep.formats import WriteOptions
 from tensorkeep.formats.discovery.state_file import write_state
 from tensorkeep.formats.storage import PathLike, StorageOptions
-from tensorkeep.graph_mapping.builder import COUNTER, VARIABLE, finish
+from tensorkeep.graph_mapping.builder import COUNTER
 from tensorkeep.runtime import Variable
-from tensorkeep.saveable import limits_of
-from tensorkeep.saver.distributed.places import Place, reading, reopener_of
+from tensorkeep.runtime.partitioned import saveable_of
 from tensorkeep.saver.engine.strategy import BULK
 from tensorkeep.saver.engine.write import Target
 from tensorkeep.saver.tf_compat.history import clear_killed_saves, state_file_for
 from tensorkeep.saver.tf_compat.module import Leaf, Module, Structure, catch_up, is_tracked
 from tensorkeep.saver.tf_compat.restore_status import RestoreStatus, begin_restore
-from tensorkeep.saver.tf_compat.var_list import saveables_of
+from tensorkeep.saver.tf_compat.var_list import write_variables
 
 
-def _holds_array(node: object, seen: set[int]) -> bool:
-    """Look through plain containers only: an array in a module may well be a constant."""
-    if not isinstance(node, dict | list | tuple) or id(node) in seen:
-        return isinstance(node, np.ndarray)
-    seen.add(id(node))
-    return any(_holds_array(x, seen) for x in (node.values() if isinstance(node, dict) else node))
+def _holds_array(node: object) -> bool:
+    """Tell whether plain containers hold an array. One in a module may well be a constant."""
+    found = tree.leaves(node, lambda each: isinstance(each, dict | list | tuple))
+    return any(isinstance(leaf, np.ndarray) for leaf in found)
+
+
+def structure_of(holder: object) -> Structure:
+    """Return an object's edges, which for a `Checkpoint` include those of its `root`."""
+    if isinstance(holder, Checkpoint) and "root" in vars(holder):
+        return Structure(vars(holder)["root"], holder)
+    return Structure(holder)
 
 
 class Checkpoint(Module):
@@ -57,7 +60,7 @@ class Checkpoint(Module):
                 )
             if hasattr(Checkpoint, name) and name not in ("name", "variables", COUNTER):
                 raise InvalidArgumentError(f"{name!r} is a method of Checkpoint. Use another name.")
-            if _holds_array(value, set()):
+            if _holds_array(value):
                 warnings.warn(
                     f"{name!r} holds a NumPy array, which a Checkpoint neither saves nor restores. "
                     "Make it a Variable, or use tensorkeep.save and tensorkeep.restore.",
@@ -72,14 +75,10 @@ class Checkpoint(Module):
         if COUNTER not in vars(self):
             # In an empty context it joins no session, whose savers would then meet it.
             counter = contextvars.Context().run(Variable, np.int64(0), name=COUNTER)
-            vars(self)[COUNTER] = (
-                self._structure().edges(self._structure().root).get(COUNTER, counter)
-            )
+            structure = structure_of(self)
+            vars(self)[COUNTER] = structure.edges(structure.root).get(COUNTER, counter)
         found: Variable = vars(self)[COUNTER]
         return found
-
-    def _structure(self) -> Structure:
-        return Structure(vars(self)["root"], self) if "root" in vars(self) else Structure(self)
 
     def write(
         self,
@@ -89,19 +88,15 @@ class Checkpoint(Module):
         storage_options: StorageOptions = None,
     ) -> str:
         """Save at exactly this path, replacing any checkpoint there, and return the path."""
-        target = Target.at(file_prefix, format, WriteOptions(overwrite=True), storage_options)
-        return self._write(target, Place(file_prefix, storage_options))
+        return self._write(Target.at(file_prefix, format, storage_options))
 
-    def _write(self, target: Target, place: Place) -> str:
-        for each in self._structure().objects():
+    def _write(self, target: Target) -> str:
+        for each in structure_of(self).walk().found:
             if isinstance(each, Module):
                 catch_up(each)
-        root, leaves = self._structure().draft()
-        for leaf, node in leaves:
-            node.attributes[VARIABLE] = leaf.name.removesuffix(":0")
-        graph, keys = finish(root)
-        saveables = {keys[node, VARIABLE]: saveables_of(leaf) for leaf, node in leaves}
-        BULK.write(saveables, target, place, graph=graph)
+        walk = structure_of(self).walk()
+        saveables = walk.finish(lambda each: saveable_of(each) if isinstance(each, Leaf) else None)
+        write_variables(saveables, target, BULK)
         return target.path
 
     def save(
@@ -112,13 +107,13 @@ class Checkpoint(Module):
         storage_options: StorageOptions = None,
     ) -> str:
         """Save at `file_prefix-N` for the next count N, note it in the state file and return it."""
-        target = Target.at(file_prefix, format, WriteOptions(overwrite=True), storage_options)
+        target = Target.at(file_prefix, format, storage_options)
         count = self.save_counter.numpy()
         target = replace(target, path=f"{target.path}-{count + 1}")
         state_file = state_file_for(target)
         self.save_counter.assign(count + 1)
         try:
-            self._write(target, Place(file_prefix, storage_options))
+            self._write(target)
         except BaseException:
             self.save_counter.assign(count)
             raise
@@ -134,17 +129,11 @@ class Checkpoint(Module):
         Objects are matched by walking the graph, or by variable name if the checkpoint has none.
         A variable that is attached later gets its value then. With None, nothing is restored.
         """
-        structure = self._structure()
-        limits = limits_of(s for leaf, _ in structure.leaves() for s in saveables_of(leaf))
-        with limited(limits), reading(save_path or "", storage_options):
-            status = begin_restore(structure, save_path, storage_options)
-            if status._restore is not None:
-                reopener_of(status._restore.reader)  # For variables that tasks get later.
-        return status
+        return begin_restore(structure_of(self), save_path, storage_options)
 
     def restore(
         self, save_path: PathLike | None, *, storage_options: StorageOptions = None
     ) -> RestoreStatus:
-        """As `read`, and restore `save_counter` too."""
+        """Restore as `read` does, and `save_counter` too."""
         self.save_counter  # noqa: B018
         return self.read(save_path, storage_options=storage_options)

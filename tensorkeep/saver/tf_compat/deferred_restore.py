@@ -3,28 +3,29 @@
 from __future__ import annotations
 
 import itertools
+import math
 import weakref
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from tensorkeep.dtypes import Array
 from tensorkeep.errors import CorruptCheckpointError, Mismatch
-from tensorkeep.executor import Limits
 from tensorkeep.formats import Reader
 from tensorkeep.graph_mapping import ObjectGraph, Slot
 from tensorkeep.graph_mapping.builder import COUNTER, VARIABLE, leading_to, paths_from
-from tensorkeep.regions import Region
+from tensorkeep.graph_mapping.match import KeyMatch, match_keys, walk_together
 from tensorkeep.runtime import watchers
 from tensorkeep.runtime.devices.memory import size_of
-from tensorkeep.saveable import Need, Resident, Saveable
-from tensorkeep.saver.engine.read import plan_restore, run_restore
-from tensorkeep.saver.engine.strategy import BULK
-from tensorkeep.saver.open import read_graph
+from tensorkeep.runtime.partitioned import saveable_of
+from tensorkeep.saveable import MemoryNeed, Piece, Saveable
+from tensorkeep.saver.distributed.tasks import TASKS
+from tensorkeep.saver.engine.computed import read_graph
+from tensorkeep.saver.engine.read import assign_all, assignments_of
 from tensorkeep.saver.tf_compat.module import Leaf, Module, Structure, pending_restores, slots_of
-from tensorkeep.saver.tf_compat.var_list import saveables_of
-from tensorkeep.tensors import GRAPH_KEY
+from tensorkeep.saver.tf_compat.var_list import parts_of
+from tensorkeep.tensors import GRAPH_KEY, TensorInfo
 from tensorkeep.text import quoted
 
 _ADVICE = "Change these variables, or leave them out of the Checkpoint."
@@ -32,7 +33,7 @@ _ADVICE = "Change these variables, or leave them out of the Checkpoint."
 #: The number of the latest restore that set each variable. An older one never overrides it.
 _RESTORED_BY: weakref.WeakKeyDictionary[Leaf, int] = weakref.WeakKeyDictionary()
 #: Restores that wait on a plain list or dict which no module holds, and so nothing else keeps.
-_UNOWNED: set[Restore] = set()
+_UNOWNED: set[DeferredRestore] = set()
 _NUMBERS = itertools.count()
 
 
@@ -46,8 +47,8 @@ class _Matches:
     nodes: dict[tuple[int, int], object] = field(default_factory=dict)
 
 
-class Restore(ABC):
-    """Each stored value is given out once, to the variables that first stand in its place."""
+class DeferredRestore(ABC):
+    """A restore that gives each stored value to the variables that first take its place."""
 
     def __init__(self, structure: Structure, reader: Reader, keys: Iterable[str]) -> None:
         self.structure = structure
@@ -95,13 +96,11 @@ class Restore(ABC):
                 self._keepers[id(holder)] = holder
                 pending_restores(holder).append(self)
 
-    def before_use(self, variable: object) -> None:
-        if variable not in self._settled:
+    def before_use(self, buffer: object) -> None:
+        if buffer not in self._settled:
             matches = self._match(None, None)
             # What is wrong with other variables must not fail the use of this one.
-            if any(
-                each.variable is variable for leaf in matches.keys for each in saveables_of(leaf)
-            ):
+            if any(each.buffer is buffer for leaf in matches.keys for each in parts_of(leaf)):
                 self._take(matches)
 
     def close(self) -> None:
@@ -119,14 +118,24 @@ class Restore(ABC):
                 message = f"{leaf.name!r} is one variable here, but was saved as {quoted(keys)}"
                 matches.mismatches.append(Mismatch("ambiguous", leaf.name, tuple(keys), message))
             elif _RESTORED_BY.get(leaf, -1) < self._number:
-                targets += [(keys[0], each) for each in saveables_of(leaf)]
+                targets.append((keys[0], saveable_of(leaf)))
         for module, leaf, name, key in matches.new_slots:
-            targets.append((key, _NewSlot(module, leaf, name, self.reader, key)))
+            info = self.reader.tensors[key]
+            targets.append((key, Saveable.whole(info, _NewSlot(module, leaf, name, info))))
         if targets or matches.mismatches:
-            plan = plan_restore(self.reader.tensors, {key: [key] for key, _ in targets}, targets)
-            plan = replace(plan, mismatches=(*matches.mismatches, *plan.mismatches), unused=())
+            # Several variables may stand in one node's place, and each must fit.
+            for key, saveable in targets:
+                if (stored := self.reader.tensors.get(key)) != saveable.info:
+                    own = {key: stored} if stored else {}
+                    matches.mismatches += match_keys(
+                        {key: saveable.info}, {key: [key]}, own
+                    ).mismatches
+            KeyMatch({}, list(dict.fromkeys(matches.mismatches)), ()).require(
+                self.reader.path, _ADVICE
+            )
             try:
-                run_restore(self.reader, plan, BULK, _ADVICE)
+                work = [each for key, to in targets for each in assignments_of(key, key, to)]
+                assign_all(self.reader, work, TASKS)
             except CorruptCheckpointError as error:
                 if not self.deferring:
                     raise
@@ -142,53 +151,40 @@ class Restore(ABC):
         for leaf, (key,) in matches.keys.items():
             self.matched[leaf] = key
             self.waiting.pop(key, None)
-            self._settled.update(each.variable for each in saveables_of(leaf))
+            self._settled.update(each.buffer for each in parts_of(leaf))
             _RESTORED_BY[leaf] = max(self._number, _RESTORED_BY.get(leaf, -1))
 
     def unmatched(self) -> list[tuple[Leaf, str]]:
         """Return the variables that this restore has no value for, with their paths."""
-        root, leaves = self.structure.draft()
-        paths = paths_from(root)
-        return [(leaf, paths[node]) for leaf, node in leaves if leaf not in self.matched]
+        walk = self.structure.walk()
+        paths, leaves = paths_from(walk.root), (x for x in walk.found if isinstance(x, Leaf))
+        return [(leaf, paths[walk.nodes[id(leaf)]]) for leaf in leaves if leaf not in self.matched]
 
     def never_restored(self) -> list[tuple[Leaf, str]]:
-        """As `unmatched`, without the counter and whatever an earlier restore has set."""
+        """Return the unmatched variables, less the counter and those that were set before."""
         return [(v, at) for v, at in self.unmatched() if at != COUNTER and v not in _RESTORED_BY]
 
 
-class _NewSlot(Resident):
+class _NewSlot(Piece):
     """A slot that the checkpoint has and the optimizer has not yet made. Assigning makes it."""
 
-    def __init__(self, module: Module, variable: Leaf, name: str, reader: Reader, key: str) -> None:
-        self._place = module, variable, name
-        first = saveables_of(variable)[0]
-        self.info = reader.tensors[key]
-        self.region = Region.whole(self.info.shape)
-        self.device = first.device
+    def __init__(self, module: Module, variable: Leaf, name: str, info: TensorInfo) -> None:
+        super().__init__(assign=lambda values: module.add_slot(variable, name, values))
+        self._variable, self._info, first = variable, info, parts_of(variable)[0].buffer
+        self.device, self.limits = first.device, first.limits
 
-    def read(self) -> Array:
-        module, variable, name = self._place
-        return module.get_slot(variable, name).numpy()
-
-    def assign(self, value: Array) -> None:
-        module, variable, name = self._place
-        module.add_slot(variable, name, value)
-
-    def limits(self) -> Limits | None:
-        return saveables_of(self._place[1])[0].limits()
-
-    def needs(self, value: Array | None) -> list[Need]:
-        """A slot is cut and placed as its variable is, if it has the same shape."""
-        _, variable, name = self._place
-        parts, label = saveables_of(variable), f"{variable.name}/{name}"
-        nbytes = (self.info.nbytes or 0) if value is None else size_of(value)
-        if self.info.shape != variable.shape or not self.info.size:
-            return [Need(parts[0].variable._site, label, nbytes)]
-        size = self.info.size
-        return [Need(p.variable._site, label, nbytes * p.region.size // size) for p in parts]
+    def needs(self, values: Array | None) -> list[MemoryNeed]:
+        """Count it as cut and placed like its variable, if it has the same shape."""
+        parts, size = parts_of(self._variable), self._info.size
+        nbytes = (self._info.nbytes or 0) if values is None else size_of(values)
+        if self._info.shape != self._variable.shape or not size:
+            return [MemoryNeed(parts[0].buffer.site, nbytes)]
+        return [MemoryNeed(p.buffer.site, nbytes * math.prod(p.shape) // size) for p in parts]
 
 
-class ByGraph(Restore):
+class ByGraph(DeferredRestore):
+    """Matches by walking the stored object graph beside the live objects."""
+
     def __init__(self, structure: Structure, reader: Reader, graph: ObjectGraph) -> None:
         # Old versions of Keras stored each layer's configuration, which nothing ever restores.
         values = (
@@ -220,17 +216,15 @@ class ByGraph(Restore):
             queue = [(self.structure.root, 0)] if self._nodes else []
         else:
             queue = [(module, number) for number in self._numbers[id(module)]]
-        matches.nodes = {(id(holder), number): holder for holder, number in queue}
-        for holder, number in queue:
-            edges = self.structure.edges(holder)
-            for name, child_number in self._nodes[number].children.items():
-                child = edges.get(name) if child_number in self._useful else None
-                if child is not None and (id(child), child_number) not in matches.nodes:
-                    matches.nodes[id(child), child_number] = child
-                    queue.append((child, child_number))
-                    self._claim(child, child_number, matches)
+        pairs = walk_together(queue, self.structure.edges, self._useful_edges)
+        matches.nodes = {(id(holder), number): holder for holder, number in pairs}
+        for child, number in pairs[len(queue) :]:
+            self._claim(child, number, matches)
         self._match_slots(matches)
         return matches
+
+    def _useful_edges(self, number: int) -> Iterable[tuple[str, int]]:
+        return (edge for edge in self._nodes[number].children.items() if edge[1] in self._useful)
 
     def _claim(self, leaf: object, number: int, matches: _Matches) -> None:
         key = self._keys[number]
@@ -276,8 +270,8 @@ class ByGraph(Restore):
 
     def _is_unfinished(self, container: object) -> bool:
         present = self.structure.edges(container)
-        edges = (e for n in self._numbers[id(container)] for e in self._nodes[n].children.items())
-        return any(name not in present and child in self._useful for name, child in edges)
+        edges = (edge for n in self._numbers[id(container)] for edge in self._useful_edges(n))
+        return any(name not in present for name, _ in edges)
 
     def _leading_to_waiting(self) -> set[int]:
         parents = defaultdict(list)
@@ -293,10 +287,13 @@ class ByGraph(Restore):
         return [*found, self.structure.extra]
 
 
-class ByName(Restore):
+class ByName(DeferredRestore):
+    """Matches variables by their names, for a checkpoint that has no graph."""
+
     def _match(self, module: Module | None, value: object) -> _Matches:
         matches, named = _Matches(), defaultdict(list)
-        for leaf, _ in self.structure.leaves(value):
+        objects = self.structure.walk(value).found
+        for leaf in (each for each in objects if isinstance(each, Leaf)):
             if leaf not in self.matched and (name := leaf.name.removesuffix(":0")) in self.waiting:
                 named[name].append(leaf)
         for name, leaves in named.items():
@@ -305,7 +302,6 @@ class ByName(Restore):
                 matches.mismatches.append(Mismatch("ambiguous", name, (name,), message))
             else:
                 matches.keys[leaves[0]].append(name)
-        objects = self.structure.objects(value)
         matches.nodes = {(id(each), 0): each for each in objects}
         return matches
 
@@ -319,7 +315,7 @@ class ByName(Restore):
         return [(leaf, path) for leaf, path in super().unmatched() if path != COUNTER]
 
 
-def start(structure: Structure, reader: Reader) -> Restore:
+def start(structure: Structure, reader: Reader) -> DeferredRestore:
     """Restore what is there now, and take over from any earlier restore by the same Checkpoint."""
     graph = read_graph(reader)
     restore = (
@@ -330,7 +326,7 @@ def start(structure: Structure, reader: Reader) -> Restore:
     owner = structure.owner
     assert isinstance(owner, Module)
     with watchers.quietly():
-        earlier = [each for each in pending_restores(owner) if isinstance(each, Restore)]
+        earlier = [each for each in pending_restores(owner) if isinstance(each, DeferredRestore)]
         watchers.watch(restore)
         try:
             restore.catch_up()
@@ -338,6 +334,8 @@ def start(structure: Structure, reader: Reader) -> Restore:
             restore.close()
             raise
         restore.deferring = True
+        if restore.waiting:
+            reader.save_version  # noqa: B018  Tasks that get variables later must find this very save.
         if restore.waiting and restore.waits_on_unowned():
             _UNOWNED.add(restore)
         for each in earlier:

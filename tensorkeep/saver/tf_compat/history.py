@@ -10,11 +10,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from tensorkeep.errors import CheckpointError, CheckpointWarning, InvalidArgumentError
-from tensorkeep.formats import Format, Storage
-from tensorkeep.formats.bundle.locate import index_path
+from tensorkeep.formats import Storage
 from tensorkeep.formats.discovery import ledger, resolve
 from tensorkeep.formats.discovery.state_file import STATE_FILE, CheckpointState, write_state
-from tensorkeep.formats.native import folders
+from tensorkeep.formats.registry import Location, all_formats
 from tensorkeep.formats.storage import PathLike, StorageOptions, staging, storage_for
 from tensorkeep.saver.engine.write import Target
 from tensorkeep.saver.retention import evict
@@ -58,13 +57,13 @@ def latest_checkpoint(
     """
     storage, file = _state_file(checkpoint_dir, latest_filename, storage_options)
     if file is not None:
-        return resolve.latest(storage, file)[0][1]
+        return resolve.latest(storage, file)[0].path
     directory = storage_for(checkpoint_dir, storage_options)[1]
     if latest_filename:
         return None
     run = ledger.read(storage, directory) or ledger.Ledger()
     if run.entries:
-        return ledger.newest(storage, directory)[1]
+        return ledger.newest(storage, directory).path
     ledger.warn_of_newer(storage, directory, run)
     return None
 
@@ -88,24 +87,24 @@ def clear_killed_saves(target: Target) -> None:
     """Delete what killed saves left under other numbers of the path `prefix-N`."""
     storage, (directory, name) = target.storage, os.path.split(target.path)
     stem = re.escape(name.rpartition("-")[0])
+    formats = [each for each in all_formats() if each.writable]
     numbered = re.compile(rf"({stem}-\d+)|\.({stem}-\d+)\.staging-[0-9a-f]{{16}}")
     with suppress(CheckpointError), storage.lock(directory, wait=True) as alone:
         names = storage.names(directory or os.curdir) if alone else []
         for match in filter(None, map(numbered.fullmatch, names)):
             path = os.path.join(directory, match[1] or match[2])
             if match[1]:
-                folders.clear_unfinished(storage, path)
+                for each in formats:
+                    each.clear_unfinished(storage, path)
                 continue
-            for file in [] if storage.kind(index_path(path)) else staging.leftovers(storage, path):
+            is_committed = any(storage.kind(each.commit_file(path)) == "file" for each in formats)
+            for file in [] if is_committed else staging.leftovers(storage, path):
                 storage.remove(file)
             staging.sweep(storage, path)
 
 
 @dataclass(frozen=True, slots=True)
-class _Saved:
-    storage: Storage
-    path: str
-    format: Format
+class _Saved(Location):
     time: float
 
     @property
@@ -116,7 +115,7 @@ class _Saved:
 
 
 class History:
-    """Only checkpoints that were recorded or recovered here are ever deleted."""
+    """A saver's list of checkpoints. Only those that it recorded or recovered are ever deleted."""
 
     def __init__(self, *, keep: int, every_seconds: float, now: float) -> None:
         self._keep = keep
@@ -130,7 +129,7 @@ class History:
     def recover(self, paths: Iterable[PathLike], options: StorageOptions) -> None:
         found = {}
         for storage, path in (storage_for(each, options) for each in paths):
-            for format, _ in resolve.exactly_at(storage, path):
+            for format in (each.format for each in resolve.exactly_at(storage, path)):
                 saved = _Saved(storage, path, format, format.saved_at(storage, path))
                 found[saved.place] = saved
         self._saved = list(found.values())

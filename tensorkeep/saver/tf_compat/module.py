@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import is_dataclass
 from functools import cached_property
 from types import MemberDescriptorType
@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tensorkeep.errors import InvalidArgumentError, InvalidTypeError, MissingKeyError
-from tensorkeep.graph_mapping.builder import DraftNode
 from tensorkeep.runtime import PartitionedVariable, Variable, watchers
+from tensorkeep.saver.tf_compat.object_walk import ObjectWalk
 
 Leaf = Variable | PartitionedVariable
 
@@ -61,7 +61,7 @@ class Module:
     @property
     def variables(self) -> tuple[Leaf, ...]:
         """Every variable that this module tracks, each once, nearest first and slots last."""
-        return tuple(leaf for leaf, _ in Structure(self).leaves())
+        return tuple(Structure(self).leaves())
 
     def add_slot(
         self, variable: Leaf, slot_name: str, initial_value: ArrayLike | None = None
@@ -104,8 +104,14 @@ def slots_of(holder: object) -> dict[str, dict[Leaf, Leaf]]:
     return found
 
 
+def slots_in(holder: object) -> Iterator[tuple[Leaf, str, Leaf]]:
+    """Give the variable, the name and the value of each of an optimizer's slots."""
+    for name, slots in slots_of(holder).items():
+        yield from ((variable, name, slot) for variable, slot in slots.items())
+
+
 def pending_restores(module: Module) -> list[_Pending]:
-    """The restores, oldest first, that `module` keeps alive for variables yet to be attached."""
+    """Return the restores, oldest first, that wait for variables to be attached to `module`."""
     found: list[_Pending] = vars(module).setdefault("_tk_restores", [])
     return found
 
@@ -124,7 +130,7 @@ def is_tracked(value: object) -> bool:
 
 
 class Structure:
-    """The objects that can be reached from `root`, which has `extra` edges besides its own."""
+    """Finds the edges of modules and containers. `root` also has those of `extra`."""
 
     def __init__(self, root: object, extra: Module | None = None) -> None:
         self.root = root
@@ -142,36 +148,15 @@ class Structure:
                     )
         return edges
 
-    def _walk(self, start: object) -> tuple[list[object], dict[int, DraftNode]]:
-        objects = [self.root if start is None else start]
-        nodes = {id(objects[0]): DraftNode()}
-        for holder in objects:
-            for name, child in self.edges(holder).items():
-                if id(child) not in nodes:
-                    nodes[id(child)] = DraftNode()
-                    objects.append(child)
-                nodes[id(holder)].children[name] = nodes[id(child)]
-        return objects, nodes
+    def walk(self, start: object = None) -> ObjectWalk:
+        """Return the objects and slots that can be reached from `start` or the root."""
+        walk = ObjectWalk(self.edges)
+        walk.add(self.root if start is None else start)
+        walk.add_slots(lambda holder, _: slots_in(holder))
+        return walk
 
-    def objects(self, start: object = None) -> list[object]:
-        return self._walk(start)[0]
-
-    def draft(self, start: object = None) -> tuple[DraftNode, list[tuple[Leaf, DraftNode]]]:
-        """Return the graph from `start` or the root, and each variable with its node."""
-        objects, nodes = self._walk(start)
-        leaves = [(each, nodes[id(each)]) for each in objects if isinstance(each, Leaf)]
-        for holder in objects:
-            for name, slots in slots_of(holder).items():
-                for variable, slot in slots.items():
-                    if id(variable) in nodes:
-                        node = nodes.get(id(slot)) or DraftNode()
-                        if id(slot) not in nodes:
-                            leaves.append((slot, node))
-                        nodes[id(holder)].slots[nodes[id(variable)], name] = node
-        return nodes[id(objects[0])], leaves
-
-    def leaves(self, start: object = None) -> list[tuple[Leaf, DraftNode]]:
-        return self.draft(start)[1]
+    def leaves(self, start: object = None) -> list[Leaf]:
+        return [each for each in self.walk(start).found if isinstance(each, Leaf)]
 
 
 def _edges(holder: object) -> dict[str, object]:

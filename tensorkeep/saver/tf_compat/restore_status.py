@@ -10,14 +10,17 @@ from tensorkeep.errors import (
     CheckpointWarning,
     RestoreAssertionError,
 )
+from tensorkeep.executor import bounded
 from tensorkeep.formats.discovery.resolve import open_reader
-from tensorkeep.formats.storage import PathLike, StorageOptions
+from tensorkeep.formats.storage import PathLike, StorageOptions, storage_for
 from tensorkeep.graph_mapping.builder import COUNTER
 from tensorkeep.graph_mapping.names import object_path
 from tensorkeep.runtime import watchers
-from tensorkeep.saver.tf_compat.deferred_restore import ByGraph, Restore, start
+from tensorkeep.runtime.partitioned import saveable_of
+from tensorkeep.saveable import limits_of
+from tensorkeep.saver.tf_compat.deferred_restore import ByGraph, DeferredRestore, start
 from tensorkeep.saver.tf_compat.module import Leaf, Structure
-from tensorkeep.saver.tf_compat.var_list import saveables_of
+from tensorkeep.saver.tf_compat.var_list import parts_of
 from tensorkeep.text import quoted
 
 
@@ -39,7 +42,7 @@ class RestoreStatus:
     If variables were left out, using one of them warns, unless a method here was called first.
     """
 
-    def __init__(self, restore: Restore | None, reminder: _Reminder) -> None:
+    def __init__(self, restore: DeferredRestore | None, reminder: _Reminder) -> None:
         self._restore = restore
         self._reminder = reminder
 
@@ -63,11 +66,12 @@ class RestoreStatus:
         return self
 
     def assert_consumed(self) -> Self:
-        """As `assert_existing_objects_matched`, and every stored value must have been used.
+        """Raise an AssertionError unless every variable got a value, and every value was used.
 
         A name-based checkpoint may have more, as in TensorFlow.
         """
-        restore = self.assert_existing_objects_matched()._current()
+        self.assert_existing_objects_matched()
+        restore = self._current()
         if restore.waiting and isinstance(restore, ByGraph):
             unused = quoted(map(object_path, restore.waiting), 20)
             raise _failure(restore, f"no variable has taken {unused}", list(restore.waiting))
@@ -82,7 +86,7 @@ class RestoreStatus:
             raise _failure(restore, "nothing in it matches these objects", [])
         return self
 
-    def _current(self) -> Restore:
+    def _current(self) -> DeferredRestore:
         self._reminder.message = ""
         if self._restore is None:
             raise RestoreAssertionError("Nothing was restored, because the path was None.")
@@ -92,7 +96,7 @@ class RestoreStatus:
         return self._restore
 
 
-def _found_something(restore: Restore) -> bool:
+def _found_something(restore: DeferredRestore) -> bool:
     if isinstance(restore, ByGraph):
         return restore.found_something()
     return any(key != COUNTER for key in restore.matched.values())
@@ -102,7 +106,7 @@ def _described(unmatched: Sequence[tuple[Leaf, str]]) -> str:
     return "the variables at " + quoted((path for _, path in unmatched), 20)
 
 
-def _failure(restore: Restore, problem: str, keys: Sequence[str]) -> RestoreAssertionError:
+def _failure(restore: DeferredRestore, problem: str, keys: Sequence[str]) -> RestoreAssertionError:
     path = restore.reader.path
     return RestoreAssertionError(
         f"{path}: {problem}. Compare the objects with `tensorkeep inspect`.", path=path, keys=keys
@@ -115,7 +119,9 @@ def begin_restore(
     reminder = _Reminder("")
     if path is None:
         return RestoreStatus(None, reminder)
-    restore = start(structure, open_reader(path, options))
+    limits = limits_of(map(saveable_of, structure.leaves()))
+    with bounded(limits, storage_for(path, options)[1], "restore"):
+        restore = start(structure, open_reader(path, options))
     left = restore.never_restored()
     if left:
         reminder.message = (
@@ -123,6 +129,6 @@ def begin_restore(
             "If that is intended, call expect_partial() on the status."
         )
         for leaf, _ in left:
-            for part in saveables_of(leaf):
-                part.on_first_read(reminder)
+            for part in parts_of(leaf):
+                part.buffer.on_read = reminder
     return RestoreStatus(restore, reminder)

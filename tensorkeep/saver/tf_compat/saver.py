@@ -2,30 +2,31 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from tensorkeep.errors import InvalidArgumentError, InvalidTypeError, Mismatch
-from tensorkeep.executor import limited
-from tensorkeep.formats import WriteOptions
+from tensorkeep.executor import bounded
 from tensorkeep.formats.discovery.resolve import open_reader
-from tensorkeep.formats.storage import PathLike, StorageOptions
+from tensorkeep.formats.storage import PathLike, StorageOptions, storage_for
+from tensorkeep.graph_mapping.match import match_keys
 from tensorkeep.graph_mapping.names import keys_by_name, variable_names
 from tensorkeep.runtime import Session, Variable
 from tensorkeep.saveable import limits_of
-from tensorkeep.saver.distributed.places import Place, reading
-from tensorkeep.saver.engine.read import plan_restore, run_restore
-from tensorkeep.saver.engine.strategy import BULK, BaseSaverBuilder, Strategy
+from tensorkeep.saver.distributed.tasks import TASKS
+from tensorkeep.saver.engine.computed import read_graph
+from tensorkeep.saver.engine.read import assign_all, assignments_of
+from tensorkeep.saver.engine.strategy import BULK, Strategy
 from tensorkeep.saver.engine.write import Target
-from tensorkeep.saver.open import read_graph
 from tensorkeep.saver.tf_compat.history import History, clear_killed_saves, state_file_for
-from tensorkeep.saver.tf_compat.var_list import Named, VarList, by_name
+from tensorkeep.saver.tf_compat.var_list import Named, VarList, by_name, joined, write_variables
 from tensorkeep.text import quoted
 
 ADVICE = (
@@ -34,14 +35,29 @@ ADVICE = (
 )
 
 
-def strategy_of(builder: BaseSaverBuilder | None, default: Strategy) -> Strategy:
+class BaseSaverBuilder:
+    """Moves one tensor at a time, for the least memory.
+
+    A restore is still all or nothing, so it reads twice: once to check, and once to assign.
+    """
+
+    strategy: ClassVar[Strategy] = Strategy(threads=1, staging_bytes=0)
+
+
+class BulkSaverBuilder(BaseSaverBuilder):
+    """Moves everything in one batched plan, on all threads. This is the default."""
+
+    strategy = BULK
+
+
+def _strategy_of(builder: BaseSaverBuilder | None, default: Strategy) -> Strategy:
     if builder is None:
         return default
     if not isinstance(builder, BaseSaverBuilder):
         raise InvalidTypeError(
             f"builder must be BaseSaverBuilder() or BulkSaverBuilder(), not {builder!r:.60}."
         )
-    return builder._strategy
+    return builder.strategy
 
 
 class Saver:
@@ -81,7 +97,7 @@ class Saver:
             raise InvalidArgumentError(f"keep_checkpoint_every_n_hours is {hours!r}, not above 0.")
         self._reshape = reshape
         self._sharded = sharded
-        self._strategy = strategy_of(builder, self._default_strategy)
+        self._strategy = _strategy_of(builder, self._default_strategy)
         self._allow_empty = allow_empty
         self._pad_step_number = pad_step_number
         self._format = format
@@ -124,9 +140,7 @@ class Saver:
         named = self._variables_in(sess)
         if not named:
             return None
-        target = Target.at(
-            save_path, format or self._format, WriteOptions(overwrite=True), self._storage_options
-        )
+        target = Target.at(save_path, format or self._format, self._storage_options)
         path = target.path
         if global_step is not None:
             path += f"-{_step(global_step):0{8 if self._pad_step_number else 1}d}"
@@ -137,8 +151,8 @@ class Saver:
             raise InvalidArgumentError(
                 f"{path}: its parent directory does not exist. Make it first.", path=path
             )
-        place = Place(save_path, self._storage_options)
-        self._strategy.write(named, target, place, sharded=self._sharded)
+        saveables = {name: joined(parts) for name, parts in named.items()}
+        write_variables(saveables, target, self._strategy, sharded=self._sharded)
         if global_step is not None:
             clear_killed_saves(target)
         if state_file is not None:
@@ -150,20 +164,22 @@ class Saver:
 
         `sess` may be None if `var_list` was given. Tensors that no variable asks for are ignored.
         """
-        targets = [
-            (name, each) for name, found in self._variables_in(sess).items() for each in found
-        ]
+        saveables = {name: joined(parts) for name, parts in self._variables_in(sess).items()}
+        _, where = storage_for(save_path, self._storage_options)
         with (
-            limited(limits_of(each for _, each in targets)),
-            reading(save_path, self._storage_options),
+            bounded(limits_of(saveables.values()), where, "restore"),
             closing(open_reader(save_path, self._storage_options)) as reader,
         ):
             graph = read_graph(reader)
             names = keys_by_name(graph, reader.tensors)
-            plan = plan_restore(reader.tensors, names, targets, reshape=self._reshape)
+            wanted = {name: each.info for name, each in saveables.items()}
+            found = match_keys(wanted, names, reader.tensors, reshape=self._reshape)
             moved = self._moved(names, {} if graph is None else variable_names(graph))
-            plan = replace(plan, mismatches=(*moved, *plan.mismatches))
-            run_restore(reader, plan, self._strategy, ADVICE)
+            found.require(reader.path, ADVICE, list(moved))
+            work = [
+                a for n, key in found.keys.items() for a in assignments_of(n, key, saveables[n])
+            ]
+            assign_all(reader, work, TASKS, self._strategy)
 
     def _moved(self, keys: Mapping[str, list[str]], names: Mapping[str, str]) -> Iterator[Mismatch]:
         """Find the keys that in this checkpoint belong to other names than they were chosen for."""
@@ -196,13 +212,42 @@ class Saver:
         if self._named is None:
             return self._checked(members)
         known = set(map(id, members))
-        listed = (each.variable for found in self._named.values() for each in found)
+        listed = (each for found in self._named.values() for each in found)
         if strangers := [each.name for each in listed if id(each) not in known]:
             raise InvalidArgumentError(
                 f"{quoted(strangers)} were not made in this session. Make them inside its `with` "
                 "block, or pass None as the session."
             )
         return self._named
+
+
+def saver_for_keys(
+    named: Named,
+    looked_up: dict[str, str],
+    builder: BaseSaverBuilder | None,
+    cached: Saver | None,
+    options: StorageOptions,
+) -> Saver:
+    """Return a saver of variables under keys, of which `looked_up` were found by these names.
+
+    That is `cached` if it has the same keys, variables and builder, and otherwise has its settings.
+    """
+    saver = Saver(named, builder=builder, storage_options=options)
+    if cached is not None:
+        named, strategy = saver._checked(named), _strategy_of(builder, cached._strategy)
+        if _identities(cached._named or {}) == _identities(named) and strategy == cached._strategy:
+            saver = cached
+        else:
+            saver = copy.copy(cached)
+            saver._named, saver._strategy = named, strategy
+            saver._history = copy.copy(cached._history)
+            saver.recover_last_checkpoints([])
+    saver._looked_up = looked_up
+    return saver
+
+
+def _identities(named: Named) -> dict[str, set[int]]:
+    return {key: set(map(id, found)) for key, found in named.items()}
 
 
 class MultiDeviceSaver(Saver):

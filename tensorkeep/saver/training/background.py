@@ -1,4 +1,4 @@
-"""Saves that go on after the call has returned: one at a time, and none failing unseen."""
+"""Run saves in the background, one at a time, so that none fails unseen."""
 
 from __future__ import annotations
 
@@ -11,18 +11,18 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from tensorkeep.executor import Executor
 from tensorkeep.formats import Reader
 from tensorkeep.formats.storage import PathLike, StorageOptions
 from tensorkeep.saver.engine.snapshot import Snapshots
-from tensorkeep.saver.engine.write import Target, announce, copy, write_options
-from tensorkeep.saver.save import reader_of
+from tensorkeep.saver.engine.write import Target, write
+from tensorkeep.saver.state.prepare import prepare
 
 
 class _Save(concurrent.futures.Future[None]):
-    """Knows whether anyone has been told how it ended."""
+    """The future of a background save, which knows whether anyone has seen how it ended."""
 
     def __init__(self, label: str) -> None:
         super().__init__()
@@ -48,7 +48,7 @@ _backgrounds: weakref.WeakSet[Background] = weakref.WeakSet()
 
 
 class Background:
-    """Holds one snapshot, so a save first waits for the one before it."""
+    """Runs background saves. It holds one snapshot, so a save first waits for the one before it."""
 
     def __init__(self) -> None:
         self.reset()
@@ -79,7 +79,7 @@ class Background:
         """Copy the reader's values, and then give the copy to `write` on another thread."""
         with self._lock:
             self.wait()
-            snapshot = [self._snapshots.take(reader)]
+            snapshot = [self._snapshots.take(reader, label)]
             save = self._last = _Save(label)
 
             def work() -> None:
@@ -109,7 +109,7 @@ def _wait_for_all() -> None:
 
 
 def _forget_parent() -> None:
-    """A forked child has none of its parent's threads, and must not wait for them."""
+    """Reset a forked child, which has none of its parent's threads and must not wait for them."""
     _unreported.clear()
     for each in _backgrounds:
         each.reset()
@@ -137,21 +137,15 @@ def save_async(
     max_shard_size: int | str | None = None,
     storage_options: StorageOptions = None,
 ) -> concurrent.futures.Future[None]:
-    """As `save`, but return as soon as the values are copied, so that they may be changed.
+    """Save as `save` does, but return once the values are copied, so that they may be changed.
 
     The future is done when the checkpoint is durable. A call first waits for the save before it,
     whose memory it reuses, and raises that one's failure if nobody has asked its future. The
     interpreter waits for the save before it exits.
     """
-    options = write_options(overwrite, compression, max_shard_size)
-    target = Target.at(path, format, options, storage_options)
-    reader = reader_of(tree, metadata, target.path, format=target.format.name)
+    target = Target.at(path, format, storage_options, overwrite, compression, max_shard_size)
+    reader = prepare(tree, metadata, target.path, target.format)
     _SHARED.wait()
     if not target.storage.remote:
         target.check(reader.index)
-
-    def write(snapshot: Reader) -> None:
-        copy(snapshot, target, Executor())
-        announce(target)
-
-    return _SHARED.submit(reader, write, target.path)
+    return _SHARED.submit(reader, partial(write, target=target), target.path)

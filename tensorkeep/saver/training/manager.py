@@ -22,14 +22,15 @@ from tensorkeep.errors import (
     InvalidTypeError,
     UnsupportedFormatError,
 )
-from tensorkeep.formats import Reader, Storage
+from tensorkeep.formats import Format, Reader, Storage, WriteOptions
 from tensorkeep.formats.discovery import ledger
 from tensorkeep.formats.discovery.ledger import Entry, Ledger
-from tensorkeep.formats.native.arrays import COMPRESSIONS
+from tensorkeep.formats.registry import all_formats
 from tensorkeep.formats.storage import PathLike, StorageOptions, storage_for
 from tensorkeep.runtime import Session
-from tensorkeep.saver import save
-from tensorkeep.saver.tf_compat.var_list import by_name
+from tensorkeep.saver.load import load
+from tensorkeep.saver.state.prepare import prepare
+from tensorkeep.saver.tf_compat.var_list import by_name, whole_of
 from tensorkeep.saver.training import runs
 from tensorkeep.saver.training.background import Background
 from tensorkeep.saver.training.pins import PinRequests
@@ -83,8 +84,8 @@ class CheckpointManager:
         _require(summaries, SummaryConfig, "summaries", "StepBasedSummaries(100)")
         if tensorboard is not None:
             _require(tensorboard, TensorBoardConfig, "tensorboard", "TensorBoardConfig(directory)")
-        self._format, self._compression = format or "native", compression
-        self._check_format()
+        self._format, self._compression = _run_format(format or "native"), compression
+        self._format.check_options(self.directory, WriteOptions(compression=compression))
         self._retention = retention_in(self._policy)
         self._options = storage_options
         self._clock, self._began = clock, clock()
@@ -106,16 +107,6 @@ class CheckpointManager:
             if self._preemption:
                 stack.callback(self._preemption.close)
             self._resources = stack.pop_all()
-
-    def _check_format(self) -> None:
-        if self._format not in list(ledger.FILES):
-            raise UnsupportedFormatError(
-                f"A run cannot be kept as {self._format!r}. Use one of {quoted(ledger.FILES)}."
-            )
-        if self._compression not in (COMPRESSIONS if self._format == "native" else [None]):
-            raise InvalidArgumentError(
-                f"compression is {self._compression!r}. Give None, or 'zstd' for the native format."
-            )
 
     def _summary_place(self, board: TensorBoardConfig | None) -> tuple[Storage, str]:
         """Summaries go into the run, unless its TensorBoard would not see them there."""
@@ -179,11 +170,11 @@ class CheckpointManager:
             reader = None
             if saving or drawing:
                 where = ledger.step_folder(self._storage, self.directory, step)
-                reader = save.reader_of(_tree_of(state), metadata, where, format=self._format)
+                reader = prepare(_tree_of(state), metadata, where, self._format)
             self._summarizer.add(step, scalars, reader if drawing else None)
             if saving and reader is not None:
                 nbytes = sum(map(reader.nbytes, reader.tensors))
-                entry = Entry(step=step, format=self._format, time=float(now), nbytes=nbytes)
+                entry = Entry(step=step, format=self._format.name, time=float(now), nbytes=nbytes)
                 self._begin(replace(entry, metrics=scalars, pinned=bool(pin)), reader)
                 self._highest, self._mark = step, Mark(step, now) if due else self._mark
         return saving
@@ -219,9 +210,8 @@ class CheckpointManager:
     def _writer(self) -> RunWriter:
         self._require_open()
         if self._view.writer is None:
-            self._view.writer = RunWriter(
-                self._storage, self.directory, self._began, take_over=True
-            )
+            writer = RunWriter(self._storage, self.directory)
+            self._view.writer = writer.open(self._began, take_over=True)
         return self._view.writer
 
     def _begin(self, entry: Entry, reader: Reader) -> None:
@@ -269,7 +259,7 @@ class CheckpointManager:
         run = self._view.ledger()
         ledger.warn_of_newer(self._storage, self.directory, run)
         known = [judged(each, self._verdicts) for each in run.entries]
-        return runs.surveyed(self._storage, self.directory, known)
+        return ledger.marking_lost(self._storage, self.directory, known)
 
     def latest_step(self) -> int | None:
         """Return the step that `load` and `restore` take, or None if the run is new.
@@ -291,16 +281,16 @@ class CheckpointManager:
         return next((each.step for each in retention.ranked(self._entries())), None)
 
     def load(self, step: int | None = None, **options: Any) -> Any:
-        """As `tensorkeep.load`, with its options, for `step` or else the newest that is whole.
+        """Load `step`, or else the newest that is whole, with the options of `tensorkeep.load`.
 
         It warns of any that it passes over. If there is none to take, it raises.
         """
         self._ready()
-        read = partial(save.load, storage_options=self._options, **options)
+        read = partial(load, storage_options=self._options, **options)
         return self._resumer.take(read, None if step is None else _step(step))
 
     def restore(self, into: object, step: int | None = None, **options: Any) -> RestoreReport:
-        """As `tensorkeep.restore`, with its options, choosing the checkpoint as `load` does."""
+        """Restore the step that `load` would take, with the options of `tensorkeep.restore`."""
         from tensorkeep.saver.restore import restore
 
         self._ready()
@@ -380,8 +370,11 @@ class CheckpointManager:
 
 
 class _LedgerView:
-    """The ledger as a manager sees it. Being apart from the manager, it makes no cycle with the
-    resumer, so that a manager which is dropped without `close` frees its lock at once."""
+    """The ledger as a manager sees it.
+
+    Being apart from the manager, it makes no cycle with the resumer, so that a manager which is
+    dropped without `close` frees its lock at once.
+    """
 
     def __init__(self, storage: Storage, directory: str) -> None:
         self.writer: RunWriter | None = None
@@ -397,6 +390,13 @@ def _require(value: object, kind: type, name: str, example: str) -> None:
         raise InvalidTypeError(f"{name} must be a {kind.__name__}, such as {example}, not {given}.")
 
 
+def _run_format(name: str) -> Format:
+    if (found := ledger.run_format(name)) is None:
+        known = quoted(each.name for each in all_formats() if each.run_file is not None)
+        raise UnsupportedFormatError(f"A run cannot be kept as {name!r}. Use one of {known}.")
+    return found
+
+
 def _step(step: Any) -> int:
     try:
         whole = operator.index(step if hasattr(step, "__index__") else np.asarray(step))
@@ -410,12 +410,11 @@ def _step(step: Any) -> int:
 
 
 def _tree_of(state: object) -> object:
-    """A session stands for its variables by name, as it does for a `Saver`."""
+    """Return a session's variables by name, as a `Saver` has them, and any other state as it is."""
     if not isinstance(state, Session):
         return state
     if not (named := by_name(state.list_variables())):
         raise InvalidArgumentError(
             "The session has no variables. Make them inside its `with` block."
         )
-    firsts = {name: found[0].variable for name, found in named.items()}
-    return {name: each._part_of[0] if each._part_of else each for name, each in firsts.items()}
+    return {name: whole_of(parts[0]) for name, parts in named.items()}

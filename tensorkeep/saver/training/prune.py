@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from tensorkeep.errors import FailedPreconditionError
+from tensorkeep.formats.discovery import ledger
 from tensorkeep.formats.storage import PathLike, StorageOptions, storage_for
 from tensorkeep.saver.training import runs
 from tensorkeep.saver.training.resumer import Resumer, judged
@@ -33,7 +34,7 @@ def prune(
     retention = replace(runs.retention_of(run), **changes)
     with ExitStack() as stack:
         if not dry_run:
-            writer = RunWriter(storage, path, run.began, take_over=take_over)
+            writer = RunWriter(storage, path).open(run.began, take_over=take_over)
             stack.callback(writer.close)
             run = writer.take_pins()
         if changes.get("best_metric") and run.entries and not retention.ranked(run.entries):
@@ -46,7 +47,9 @@ def prune(
         resumer = Resumer(directory, storage_options, lambda: run)
         if run.entries:
             resumer.take(resumer.verify)
-        entries = runs.surveyed(storage, path, [judged(e, resumer.verdicts) for e in run.entries])
+        entries = ledger.marking_lost(
+            storage, path, [judged(e, resumer.verdicts) for e in run.entries]
+        )
         if "keep_checkpoint_every_n_hours" in changes:
             entries = [replace(each, periodic=False) for each in entries]
         entries = runs.sparing_later(storage, path, replace(run, entries=tuple(entries)), retention)

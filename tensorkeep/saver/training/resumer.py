@@ -23,7 +23,6 @@ from tensorkeep.formats.discovery.ledger import Entry, Ledger
 from tensorkeep.formats.discovery.resolve import open_reader
 from tensorkeep.formats.storage import PathLike, StorageOptions, storage_for
 from tensorkeep.saver.analysis.verify import report_error, verify
-from tensorkeep.saver.distributed.places import address_of
 from tensorkeep.saver.training.runs import entry_at
 from tensorkeep.text import bullets, printable
 
@@ -39,25 +38,27 @@ _DAMAGE = (CorruptCheckpointError, CheckpointNotFoundError, UnsupportedFormatErr
 
 
 def judged(entry: Entry, verdicts: Verdicts) -> Entry:
+    """Return the entry, marked as damaged or not if its step has been read since."""
     key = entry.step, entry.time
     return replace(entry, damaged=verdicts[key] is not None) if key in verdicts else entry
 
 
 class Resumer:
-    """Passes over only damage. A later release's step, a failing disk or a mismatch is raised."""
+    """Reads a run's newest good step.
+
+    It passes over only damage. A later release's step, a failing disk or a mismatch is raised.
+    """
 
     def __init__(
         self, directory: PathLike, options: StorageOptions, read_ledger: Callable[[], Ledger]
     ) -> None:
         self.verdicts: Verdicts = {}
         self._storage, self._directory = storage_for(directory, options)
-        self._written = os.fsdecode(directory)
         self._options = options
         self._read_ledger = read_ledger
 
     def _address(self, entry: Entry) -> str:
-        path = ledger.path_of(self._storage, self._directory, entry)
-        return address_of(self._storage, path, self._written)
+        return self._storage.address(ledger.path_of(self._storage, self._directory, entry))
 
     def verify(self, path: str) -> None:
         """Raise for damage that a load would meet. That never reads the files for zarr."""
@@ -81,8 +82,8 @@ class Resumer:
 
     def _version(self, entry: Entry) -> object:
         """Return a value that changes when the step is saved again."""
-        index = ledger.index_file(self._storage, self._directory, entry)
-        with suppress(OSError), self._storage.open(index) as file:
+        at = ledger.location_of(self._storage, self._directory, entry)
+        with suppress(OSError), self._storage.open(at.format.commit_file(at.path)) as file:
             return file.version()
         return None
 

@@ -1,8 +1,8 @@
 """Change a training run, so that a failure or a kill at any point loses nothing that it lists.
 
-A save notes its step in the ledger as unwanted, and writes the checkpoint. One replacement of the
-ledger then lists it and marks the surplus as unwanted, and only after that is anything deleted.
-Whatever is still unwanted when a writer stops, the next one deletes.
+A save notes its step in the ledger as pending deletion, and writes the checkpoint. One replacement
+of the ledger then lists it and marks the surplus as pending, and only after that is anything
+deleted. Whatever is still pending when a writer stops, the next one deletes.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
+from typing import Self
 
 from tensorkeep.errors import (
     CheckpointError,
@@ -21,12 +22,10 @@ from tensorkeep.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
 )
-from tensorkeep.executor import Executor
 from tensorkeep.formats import Reader, Storage, WriteOptions
 from tensorkeep.formats.discovery import ledger
 from tensorkeep.formats.discovery.ledger import Entry, Ledger
-from tensorkeep.formats.registry import get_format
-from tensorkeep.saver.engine.write import Target, copy
+from tensorkeep.saver.engine.write import Target, write
 from tensorkeep.saver.retention import Retention
 from tensorkeep.saver.training import runs
 from tensorkeep.saver.training.pins import PinRequests
@@ -52,10 +51,15 @@ class RunWriter:
     a dead one, so with `take_over` the newer wins, and the older fails at its next change.
     """
 
-    def __init__(self, storage: Storage, directory: str, now: float, *, take_over: bool) -> None:
-        self._storage = storage
-        self._directory = directory
+    def __init__(self, storage: Storage, directory: str) -> None:
+        self._storage, self._directory = storage, directory
         self._name = os.urandom(8).hex()
+        self._locks = ExitStack()
+        self.ledger = Ledger()
+
+    def open(self, now: float, *, take_over: bool) -> Self:
+        """Become the run's writer, making the run if it is new."""
+        storage, directory = self._storage, self._directory
         runs.require_directory(storage, directory)
         with ExitStack() as locks:
             alone = self._lock(locks)
@@ -71,6 +75,7 @@ class RunWriter:
                 self._clear_up()
             ledger.write(storage, directory, self.ledger)
             self._locks = locks.pop_all()
+        return self
 
     def _new_ledger(self, now: float) -> Ledger:
         runs.warn_if_foreign(self._storage, self._directory)
@@ -104,9 +109,9 @@ class RunWriter:
             self.ledger = stored
         return self.ledger
 
-    def _write(self, entries: Iterable[Entry], unwanted: Iterable[Entry]) -> None:
+    def _write(self, entries: Iterable[Entry], pending: Iterable[Entry]) -> None:
         ordered = tuple(sorted(entries, key=lambda each: each.step))
-        run = replace(self.ledger, entries=ordered, unwanted=tuple(unwanted))
+        run = replace(self.ledger, entries=ordered, pending_delete=tuple(pending))
         ledger.write(self._storage, self._directory, run)
         self.ledger = run
 
@@ -114,15 +119,15 @@ class RunWriter:
         """Copy into the ledger the pins that others have asked for."""
         requests = PinRequests(self._storage, self._directory)
         if (entries := requests.applied(self.ledger.entries)) != list(self.ledger.entries):
-            self._write(entries, self.ledger.unwanted)
+            self._write(entries, self.ledger.pending_delete)
         with suppress(CheckpointError):  # Those that stay say what the ledger says.
             requests.remove()
         return self.ledger
 
-    def _delete(self, unwanted: Sequence[Entry]) -> tuple[Entry, ...]:
+    def _delete(self, pending: Sequence[Entry]) -> tuple[Entry, ...]:
         """Return those that could not be deleted. The ledger that gave them up must be durable."""
         left = []
-        for entry in unwanted:
+        for entry in pending:
             try:
                 ledger.delete_step(self._storage, self._directory, entry)
             except CheckpointError as error:
@@ -133,9 +138,11 @@ class RunWriter:
 
     def _clear_up(self) -> None:
         """Delete what a failure or a kill left. On a full disk this must come before any write."""
-        if self.ledger.unwanted:
+        if self.ledger.pending_delete:
             self._storage.sync([self._directory])
-            self.ledger = replace(self.ledger, unwanted=self._delete(self.ledger.unwanted))
+            self.ledger = replace(
+                self.ledger, pending_delete=self._delete(self.ledger.pending_delete)
+            )
 
     def save(
         self,
@@ -150,7 +157,9 @@ class RunWriter:
         self._clear_up()
         run = self.take_pins()
         known = [judged(each, verdicts) for each in run.entries]
-        listed = {each.step: each for each in runs.surveyed(self._storage, self._directory, known)}
+        listed = {
+            each.step: each for each in ledger.marking_lost(self._storage, self._directory, known)
+        }
         latest = max((step for step, each in listed.items() if not each.damaged), default=0)
         if entry.step < latest:
             raise below_latest(self._directory, entry.step, latest)
@@ -159,12 +168,12 @@ class RunWriter:
             pinned = entry.pinned or old.pinned
             compression = compression if old.format == entry.format else None
             entry = replace(entry, format=old.format, metrics=metrics, pinned=pinned)
-        elif not any(each.step == entry.step for each in self.ledger.unwanted):
-            self._refuse_stranger(entry.step)
-            self._write(run.entries, [*self.ledger.unwanted, entry])
-        path = ledger.path_of(self._storage, self._directory, entry)
+        elif not any(each.step == entry.step for each in self.ledger.pending_delete):
+            self._check_step_dir_unused(entry.step)
+            self._write(run.entries, [*self.ledger.pending_delete, entry])
+        at = ledger.location_of(self._storage, self._directory, entry)
         options = WriteOptions(overwrite=True, compression=compression)
-        copy(reader, Target(self._storage, path, get_format(entry.format), options), Executor())
+        write(reader, Target(at.storage, at.path, at.format, options))
         run = replace(
             run, entries=tuple(e for _, e in sorted((listed | {entry.step: entry}).items()))
         )
@@ -173,7 +182,7 @@ class RunWriter:
             runs.sparing_later(self._storage, self._directory, run, retention, own), retention
         )
 
-    def _refuse_stranger(self, step: int) -> None:
+    def _check_step_dir_unused(self, step: int) -> None:
         folder = ledger.step_folder(self._storage, self._directory, step)
         names = self._storage.names(folder)
         if names or self._storage.is_link(folder) or self._storage.kind(folder) == "file":
@@ -193,14 +202,16 @@ class RunWriter:
         asked = PinRequests(self._storage, self._directory).applied(surplus) if surplus else []
         if spared := [each for each in asked if each.pinned]:
             self._give_up([*kept, *spared], [])
-        self._delete_unwanted()
+        self._delete_pending()
 
     def _give_up(self, kept: list[Entry], dropped: list[Entry]) -> None:
         steps = {each.step for each in kept}
-        self._write(kept, [*(e for e in self.ledger.unwanted if e.step not in steps), *dropped])
+        self._write(
+            kept, [*(e for e in self.ledger.pending_delete if e.step not in steps), *dropped]
+        )
 
-    def _delete_unwanted(self) -> None:
-        if (left := self._delete(self.ledger.unwanted)) != self.ledger.unwanted:
+    def _delete_pending(self) -> None:
+        if (left := self._delete(self.ledger.pending_delete)) != self.ledger.pending_delete:
             with suppress(CheckpointError):  # The change stands, and the next tidies the ledger.
                 self._write(self._refresh().entries, left)
 
@@ -211,7 +222,7 @@ class RunWriter:
         old = runs.entry_at(self._directory, entries, step)
         new, others = edit(old), [each for each in entries if each is not old]
         self._give_up(others if new is None else [*others, new], [old] if new is None else [])
-        self._delete_unwanted()
+        self._delete_pending()
 
     def close(self) -> None:
         with self._locks, suppress(CheckpointError):

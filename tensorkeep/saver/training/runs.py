@@ -12,6 +12,7 @@ from tensorkeep.errors import (
     CheckpointExistsError,
     CheckpointNotFoundError,
     CheckpointWarning,
+    CorruptCheckpointError,
     InvalidArgumentError,
     LaterReleaseError,
     StorageError,
@@ -19,9 +20,8 @@ from tensorkeep.errors import (
 from tensorkeep.formats import Storage
 from tensorkeep.formats.discovery import ledger
 from tensorkeep.formats.discovery.ledger import Entry, Ledger
-from tensorkeep.formats.discovery.state_file import STATE_FILE
-from tensorkeep.formats.native.folders import has_manifest
-from tensorkeep.formats.registry import formats_at, get_format
+from tensorkeep.formats.discovery.resolve import is_foreign_run
+from tensorkeep.formats.registry import default_format, formats_at
 from tensorkeep.formats.storage import PathLike, StorageOptions, storage_for
 from tensorkeep.saver.retention import Retention
 from tensorkeep.saver.training.pins import PinRequests
@@ -79,7 +79,11 @@ def ledger_of(storage: Storage, directory: str) -> Ledger:
 
 
 def require_directory(storage: Storage, directory: str) -> None:
-    if storage.kind(directory) in ("file", "other") or has_manifest(storage, directory):
+    """Refuse a file or a checkpoint as the directory of a run."""
+    is_taken = storage.kind(directory) in ("file", "other")
+    with suppress(CorruptCheckpointError):
+        is_taken = is_taken or bool(default_format().locate(storage, directory))
+    if is_taken:
         raise CheckpointExistsError(
             f"{directory} is a file or a checkpoint. Give the run a directory of its own.",
             path=directory,
@@ -87,9 +91,8 @@ def require_directory(storage: Storage, directory: str) -> None:
 
 
 def warn_if_foreign(storage: Storage, directory: str) -> None:
-    """Call this for a directory with no run of ours, which training would take for a new start."""
-    state_file = storage.kind(storage.join(directory, STATE_FILE)) == "file"
-    if state_file or get_format("orbax").locate(storage, directory):
+    """Warn if a directory with no ledger, which looks like a new run, has another program's."""
+    if is_foreign_run(storage, directory):
         warnings.warn(
             f"{directory} holds another program's run, which a manager neither resumes nor "
             "deletes. To carry on from it, restore its checkpoint with tensorkeep.restore.",
@@ -117,14 +120,6 @@ def retention_of(run: Ledger) -> Retention:
         return Retention()
 
 
-def surveyed(storage: Storage, directory: str, entries: Sequence[Entry]) -> list[Entry]:
-    """Return the entries, with those whose folders are gone marked as damaged."""
-    names = {name for name in storage.names(directory) if name.startswith("step-")}
-    if storage.remote and not names:  # A web server may not list its files.
-        return list(entries)
-    return [e if f"step-{e.step}" in names else replace(e, damaged=True) for e in entries]
-
-
 def sparing_later(
     storage: Storage, directory: str, run: Ledger, retention: Retention, own: Container[int] = ()
 ) -> list[Entry]:
@@ -137,8 +132,8 @@ def sparing_later(
         if reasons or entry.step in own:
             continue
         try:
-            for format, path in formats_at(storage, ledger.path_of(storage, directory, entry)):
-                format.open(storage, path).close()
+            for found in formats_at(storage, ledger.path_of(storage, directory, entry)):
+                found.open().close()
         except LaterReleaseError as error:
             later.add(entry.step)
             message = f"Step {entry.step} is pinned rather than deleted: {error}"
@@ -151,7 +146,7 @@ def sparing_later(
 def describe(
     storage: Storage, directory: str, run: Ledger, retention: Retention
 ) -> list[RunCheckpoint]:
-    entries = surveyed(storage, directory, run.entries)
+    entries = ledger.marking_lost(storage, directory, run.entries)
     return [
         RunCheckpoint(
             step=entry.step,

@@ -18,7 +18,7 @@ from tensorkeep.formats import Block, Index, Storage, WriteOptions
 from tensorkeep.formats.checksums import crc32c
 from tensorkeep.formats.native import NATIVE
 from tensorkeep.formats.native.arrays import ZarrArray, zarr_dtype
-from tensorkeep.formats.native.chunks import DirectChunks, TensorStoreChunks
+from tensorkeep.formats.native.chunks import Chunks
 from tests.support import assert_same, flip_bit, random_tensor, run_python, snapshot
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork, signals and flock")
@@ -81,17 +81,25 @@ def test_plain_tensorstore_and_zarr_read_real_sizes_and_packs(tmp_path, compress
             assert_same(found, values)
 
 
-@given(shape=array_shapes(max_dims=3), dtype=st.sampled_from(["uint8", "bool", "complex128"]))
-def test_each_engine_reads_what_the_other_wrote(tmp_path_factory, shape, dtype):
-    array = ZarrArray("0", dtype, (2 * shape[0], *shape[1:]), shape, None)
-    data, cell = random_tensor(dtype, shape).tobytes()[:-1], (1,) + (0,) * (len(shape) - 1)
-    for writing, reading in [(DirectChunks, TensorStoreChunks), (TensorStoreChunks, DirectChunks)]:
-        folder = tmp_path_factory.mktemp("engines")
-        (folder / "0").mkdir()
-        written = writing(Storage(), str(folder), array).write(cell, memoryview(data))
-        out = bytearray(len(data))
-        assert reading(Storage(), str(folder), array).read(cell, memoryview(out)) == written
-        assert (out, written) == (data, crc32c(data + b"\0"))
+@given(
+    shape=array_shapes(max_dims=3),
+    dtype=st.sampled_from(["uint8", "bool", "complex128"]),
+    compression=st.sampled_from([None, "zstd"]),
+)
+def test_tensorstore_and_we_read_each_others_chunks(tmp_path_factory, shape, dtype, compression):
+    array = ZarrArray("0", dtype, (2 * shape[0], *shape[1:]), shape, compression)
+    folder, values = tmp_path_factory.mktemp("chunks"), random_tensor(dtype, shape)
+    spec = {"driver": "zarr3", "kvstore": f"file://{folder}/0", "metadata": array.metadata()}
+    theirs = tensorstore.open(
+        {**spec, "store_data_equal_to_fill_value": True}, create=True
+    ).result()
+    ours, rest = Chunks(Storage(), str(folder), array), (0,) * (len(shape) - 1)
+    theirs[: shape[0]] = values
+    out = bytearray(values.nbytes)
+    assert ours.read((0, *rest), memoryview(out)) == crc32c(values.tobytes())
+    assert out == values.tobytes()
+    assert ours.write((1, *rest), memoryview(out)) == crc32c(out)
+    assert theirs[shape[0] :].read().result().tobytes() == out
 
 
 @pytest.mark.usefixtures("small_blocks")
@@ -291,23 +299,17 @@ def test_a_reader_that_was_overtaken_by_an_overwrite_is_told_so(tmp_path):
 
 
 @posix_only
-def test_a_forked_child_loads_plain_data_and_is_not_aborted_by_compressed(tmp_path):
+def test_a_forked_child_loads_plain_and_compressed_data(tmp_path):
     script = """
 import os, numpy, tensorkeep as tk
 tk.save("plain", numpy.ones(1 << 21))
 tk.save("packed", numpy.ones(3), compression="zstd")
 if os.fork() == 0:
-    print(tk.load("plain").sum(), flush=True)
-    try:
-        tk.load("packed")
-    except tk.FailedPreconditionError as error:
-        print(error, flush=True)
+    print(tk.load("plain").sum(), tk.load("packed").sum(), flush=True)
     os._exit(0)
 os.wait()
 """
-    output = run_python("-c", script, cwd=tmp_path).stdout
-    assert output.startswith("2097152.0")
-    assert "spawn" in output
+    assert run_python("-c", script, cwd=tmp_path).stdout.split() == ["2097152.0", "3.0"]
 
 
 def test_data_that_lost_its_manifest_is_kept_unless_overwritten(tmp_path):
@@ -329,7 +331,6 @@ def test_a_killed_first_save_does_not_block_the_next(tmp_path):
 
 @posix_only
 @pytest.mark.parametrize("name", ["a\\b", "caf\udce9"])
-def test_a_path_that_tensorstore_would_misread_is_refused(tmp_path, name):
-    with pytest.raises(tk.StorageError, match="cannot use this path"):
-        tk.save(tmp_path / name, np.ones(2), compression="zstd")
-    assert snapshot(tmp_path) == {}
+def test_compressed_data_takes_a_path_that_tensorstore_would_misread(tmp_path, name):
+    tk.save(tmp_path / name, np.ones(3), compression="zstd")
+    assert_same(tk.load(tmp_path / name), np.ones(3))

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import tensorkeep as tk
 from tensorkeep.formats.orbax.arrays import OrbaxArray
-from tensorkeep.formats.storage import Storage
+from tensorkeep.formats.storage.local import LocalStorage
 from tests.support import DATA, assert_same, assert_tensors, case, corpus_cases
 
 MANAGER, LOOSE = case("orbax-manager"), case("orbax-no-ocdbt")
@@ -38,7 +38,7 @@ OLDER_TREE = {
 def either_route(request, monkeypatch):
     """Where tensorstore cannot reach a storage, it is handed the chunks."""
     if request.param == "no driver":
-        monkeypatch.setattr(Storage, "kvstore", lambda self, directory: None)
+        monkeypatch.setattr(LocalStorage, "kvstore", lambda self, directory: None)
 
 
 @pytest.fixture

@@ -30,7 +30,7 @@ def finished(source, answer, most=5):
     rules = []
     while (report := outcome(source, answer, rules=rules)).open:
         for rule in report.questions[0].rules:
-            mapped = plan_mapping(source, answer, rules=[*rules, tk.Fill(*rule)], partial=True)
+            mapped = plan_mapping(source, answer, rules=[*rules, tk.Fill(*rule)])
             keys = mapped.report.matches
             is_right = all(np.array_equal(mapped.reader.read(k), answer.read(k)) for k in keys)
             if is_right and len(keys) > len(report.matches):
@@ -416,7 +416,7 @@ class TestResizing:
     def test_a_head_of_another_size_keeps_the_templates_values(self):
         trunk = {"mix.weight": normal(4, 3), "mix.bias": normal(4)}
         old, new = (trunk | {"fc.weight": normal(n, 4), "fc.bias": normal(n)} for n in (5, 2))
-        mapped = plan_mapping(torch_file(old), torch_file(new), partial=True)
+        mapped = plan_mapping(torch_file(old), torch_file(new))
         mapped.refuse(partial=True)
         (question,) = mapped.report.questions
         report = outcome(torch_file(old), torch_file(new), rules=tk.Fill(*question.rules[0]))

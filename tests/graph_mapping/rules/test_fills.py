@@ -45,7 +45,7 @@ def test_one_rule_settles_every_block(sides, target, value):
 
 def test_a_refusal_asks_once_for_all_blocks_with_rules_that_work(sides):
     with pytest.raises(tk.MismatchError) as caught:
-        plan_mapping(*sides)
+        plan_mapping(*sides).refuse(partial=False)
     assert len(caught.value.mismatches) == 24
     assert "model.layers.*.mlp.gate_proj.weight (12 keys)" in str(caught.value)
     rules = [tomllib.loads(x)["rule"][0] for x in re.findall(r"rule = .*", str(caught.value))]

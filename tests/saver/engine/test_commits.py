@@ -40,7 +40,7 @@ every_kind = pytest.mark.parametrize(("ending", "options"), KINDS.values(), ids=
 @pytest.fixture
 def quick(monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
-    monkeypatch.setattr("tensorkeep.formats.storage._SYNC_THREADS", 1)
+    monkeypatch.setattr("tensorkeep.formats.storage.local._SYNC_THREADS", 1)
     umask = os.umask(0o022)
     yield
     os.umask(umask)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import tensorkeep as tk
-from tensorkeep.runtime.variable import VariableSaveable
+from tensorkeep.runtime.devices.buffer import Buffer
 from tensorkeep.saver.engine.strategy import Strategy
 from tests.support import AT, case, digest, flip_bit
 
@@ -75,9 +75,9 @@ def test_damaged_data_changes_no_variable(sess, tmp_path):
 
 def test_a_failure_while_assigning_lists_what_changed(sess, monkeypatch):
     first, second = list(mlp_variables().values())[:2]
-    assign = VariableSaveable.assign
+    assign = Buffer.assign
     monkeypatch.setattr(
-        VariableSaveable, "assign", lambda s, v: assign(s, v) if s.device == first.device else 1 / 0
+        Buffer, "assign", lambda s, v: assign(s, v) if s.device == first.device else 1 / 0
     )
     with pytest.raises(tk.InterruptedRestoreError) as caught:
         tk.Saver([first, second]).restore(sess, NAMES.path)

@@ -8,26 +8,34 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tensorkeep as tk
-from tensorkeep.formats import Index, Storage, WriteOptions
+from tensorkeep.formats import Index
 from tensorkeep.formats.memory import MemoryReader
-from tensorkeep.saver.distributed.sharing import coordinating, write_share
+from tensorkeep.formats.storage.local import LocalStorage
+from tensorkeep.saveable import Piece, Saveable
+from tensorkeep.saver.engine.coordinator import coordinating, write_plan
+from tensorkeep.saver.engine.strategy import BULK
 from tensorkeep.saver.engine.write import Target
 from tests.support import assert_same, random_tensor, snapshot
 
 
 def save_in_shares(path, arrays, owners, withheld=None):
     index = Index({key: tk.TensorInfo(a.dtype.name, a.shape) for key, a in arrays.items()})
-    target = Target.at(path, None, WriteOptions(overwrite=True), None)
-    with coordinating(target, index, owners) as plan:
-        receipts = {}
-        for process, share in pickle.loads(pickle.dumps(plan.shares)).items():
+    target = Target.at(path, None, None)
+    holders = {key: {r: [owner] for r, owner in found.items()} for key, found in owners.items()}
+    with coordinating(target, index, holders) as coordinator:
+        results = {}
+        sent, plans = pickle.loads(pickle.dumps((target, coordinator.plans)))
+        for process, plan in plans.items():
             own = {
-                key: [(r, r.view(arrays[key])) for r, owner in found.items() if owner == process]
+                key: Saveable(
+                    info=index.tensors[key],
+                    pieces={r: Piece.of(r.view(arrays[key])) for r in found if found[r] == process},
+                )
                 for key, found in owners.items()
             }
-            receipts[process] = write_share(Storage(), str(path), share, MemoryReader(index, own))
-        receipts.pop(withheld, None)
-        plan.commit(receipts)
+            results[process] = write_plan(plan, MemoryReader(index, own), sent, BULK)
+        results.pop(withheld, None)
+        coordinator.commit(results)
 
 
 @pytest.mark.parametrize("name", ["model", "model.ckpt"])
@@ -59,7 +67,7 @@ def test_nothing_is_committed_without_every_receipt_and_every_region(tmp_path, n
 
 def test_each_share_is_synced_by_its_own_writer(tmp_path, monkeypatch):
     synced = []
-    monkeypatch.setattr(Storage, "_sync", lambda self, path, **_: synced.append(path))
+    monkeypatch.setattr(LocalStorage, "_sync", lambda self, path, **_: synced.append(path))
     halves = {tk.Region((0,), (2,)): 0, tk.Region((2,), (2,)): 1}
     save_in_shares(tmp_path / "a", {"w": np.arange(4)}, {"w": halves})
     assert {str(each) for each in tmp_path.glob("a/data-*/**/*")} <= set(synced)

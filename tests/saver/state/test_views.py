@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import tensorkeep as tk
-from tensorkeep.executor import Executor
 from tensorkeep.formats import Index
 from tensorkeep.formats.memory import MemoryReader
-from tensorkeep.saver.engine.write import Target, write_options
-from tensorkeep.saver.engine.write import copy as copy_reader
+from tensorkeep.saveable import Piece, Saveable
+from tensorkeep.saver.engine.strategy import Strategy
+from tensorkeep.saver.engine.write import Target, write
 from tests.support import assert_same
 
 Pair = namedtuple("Pair", "left right")
@@ -205,9 +205,8 @@ def test_keys_that_are_only_said_to_be_tied_keep_their_own_values(tmp_path, comp
     values = {key: tied.copy() for key in "abc"} | {"x": np.array(1), "y": np.array(2)}
     values["a"][0], values["b"][-1] = -1, -2
     reader = tk.open(tmp_path / "template")._reader
-    parts = {key: [(tk.Region.whole(array.shape), array)] for key, array in values.items()}
-    target = Target.at(tmp_path / "out", None, write_options(False, compression, None), None)
-    copy_reader(MemoryReader(reader.index, parts), target, Executor())
+    target = Target.at(tmp_path / "out", None, None, compression=compression)
+    write(MemoryReader(reader.index, {}, values), target)
     assert_same(tk.load(tmp_path / "out"), values)
     tk.verify(tmp_path / "out")
 
@@ -220,11 +219,14 @@ def test_values_on_a_device_are_fetched_once_and_a_few_at_a_time(tmp_path):
         return ones(3 << 20)
 
     tensors = {str(n): tk.TensorInfo("float32", (3 << 20,)) for n in range(8)}
-    reader = MemoryReader(Index(tensors), dict.fromkeys(tensors, fetch))
-    target = Target.at(tmp_path, None, write_options(False, None, None), None)
+    reader = MemoryReader(
+        Index(tensors),
+        {key: Saveable.whole(info, Piece(fetch, copies=True)) for key, info in tensors.items()},
+    )
+    target = Target.at(tmp_path, None, None)
     tracemalloc.start()
     try:
-        copy_reader(reader, target, Executor(threads=2))
+        write(reader, target, Strategy(threads=2))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

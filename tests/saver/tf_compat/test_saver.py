@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tensorkeep as tk
-from tensorkeep.formats.storage import InputFile, OutputFile
+from tensorkeep.formats.storage.local_files import InputFile, OutputFile
 from tests.support import AT, assert_same, case, digest, flip_bit, random_tensor
 
 SAVERS = {

@@ -13,7 +13,6 @@ from tensorkeep import dtypes
 from tensorkeep.formats import Index, Origin
 from tensorkeep.formats.memory import MemoryReader
 from tensorkeep.saver.engine.snapshot import Snapshots
-from tensorkeep.saver.save import reader_of
 from tests.saver.faults import Fault, watching
 from tests.support import ROOT, assert_same, random_tensor, run_python
 
@@ -57,10 +56,10 @@ def test_saves_in_quick_succession_each_keep_their_own_values(tmp_path):
 
 def test_a_snapshot_reuses_its_memory_and_copies_tied_tensors_once():
     snapshots, w = Snapshots(), np.arange(1000)
-    (first,) = snapshots.take(reader_of({"w": w}, None, "")).borrow(["w"])
-    info, parts = tk.TensorInfo(w.dtype.name, w.shape), [(tk.Region.whole(w.shape), w)]
+    info = tk.TensorInfo(w.dtype.name, w.shape)
+    (first,) = snapshots.take(MemoryReader(Index({"w": info}), {}, {"w": w}), "").borrow(["w"])
     index = Index({"a": info, "b": info}, origin=Origin(ties=(("a", "b"),)))
-    second = snapshots.take(MemoryReader(index, {"a": parts, "b": parts}))
+    second = snapshots.take(MemoryReader(index, {}, {"a": w, "b": w}), "")
     a, b = second.borrow(["a", "b"])
     assert (second.index, a is b, np.shares_memory(a, first)) == (index, True, True)
     assert not np.shares_memory(a, w)

@@ -14,7 +14,7 @@ from tensorkeep.formats.checksums import crc32c
 from tensorkeep.formats.discovery import ledger
 from tensorkeep.saver.training.runs import checkpoints_of
 from tests import servers
-from tests.support import assert_same, case, flip_bit, run_python, snapshot
+from tests.support import RUN_FILES, assert_same, case, flip_bit, run_python, snapshot
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs locks and signals")
 BEGAN = int(time.time())
@@ -285,7 +285,7 @@ def test_a_reader_whose_checkpoint_is_deleted_under_it_takes_the_next(tmp_path, 
         train(tmp_path, [2], policy)
         return real(path, **options)
 
-    monkeypatch.setattr("tensorkeep.saver.save.load", overtaken)
+    monkeypatch.setattr("tensorkeep.saver.training.manager.load", overtaken)
     assert_same(tk.CheckpointManager(tmp_path).load(), state(2))
 
 
@@ -321,14 +321,14 @@ def test_a_newer_ledger_asks_for_an_upgrade(tmp_path):
         train(tmp_path, [2])
 
 
-@pytest.mark.parametrize("format", ledger.FILES)
+@pytest.mark.parametrize("format", RUN_FILES)
 def test_a_run_is_kept_in_any_format_that_can_be_written(place, format):
     with tk.CheckpointManager(place, tk.StepBasedCheckpoints(1, 1), format=format) as manager:
         for step in (1, 2, 2):
             manager.save(step, {"vars": {"0": np.full(2, step)}}, force=True)
     assert steps_in(place) == [2]
     with tk.open(place) as checkpoint:
-        assert checkpoint.path.rstrip("/").endswith(ledger.FILES[format] or "step-2")
+        assert checkpoint.path.rstrip("/").endswith(RUN_FILES[format] or "step-2")
         assert checkpoint.read("vars/0").tolist() == [2, 2]
 
 

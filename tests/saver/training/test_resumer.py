@@ -16,10 +16,11 @@ from tensorkeep.formats import Storage
 from tensorkeep.formats.bundle import entries
 from tensorkeep.formats.checksums import crc32c
 from tensorkeep.formats.discovery import ledger
+from tensorkeep.formats.registry import get_format
 from tensorkeep.saver.training.prune import prune
 from tensorkeep.saver.training.runs import checkpoints_of
 from tests.saver.training.test_manager import posix_only, reseal
-from tests.support import flip_bit, run_python, snapshot
+from tests.support import RUN_FILES, flip_bit, run_python, snapshot
 
 KEEP_ONE, KEEP_ALL = tk.StepBasedCheckpoints(1, 1), tk.StepBasedCheckpoints(1, 0)
 SEALED = ["safetensors", "npz", "hdf5", "keras-weights-h5"]
@@ -56,7 +57,7 @@ def harms(size, seed):
 
 
 @pytest.mark.parametrize(
-    "options", [*({"format": name} for name in ledger.FILES), {"compression": "zstd"}], ids=str
+    "options", [*({"format": name} for name in RUN_FILES), {"compression": "zstd"}], ids=str
 )
 def test_any_damage_to_a_step_gives_the_step_before_it_or_does_no_harm(tmp_path, options):
     train(tmp_path, [1, 2], **options)
@@ -81,7 +82,7 @@ STAND_INS = {
 
 
 @posix_only
-@pytest.mark.parametrize("format", ledger.FILES)
+@pytest.mark.parametrize("format", RUN_FILES)
 @pytest.mark.parametrize("stand_in", STAND_INS)
 @pytest.mark.parametrize("size", [3, 300_000])
 def test_what_is_no_file_in_a_files_place_gives_the_step_before(tmp_path, format, stand_in, size):
@@ -99,11 +100,17 @@ def test_what_is_no_file_in_a_files_place_gives_the_step_before(tmp_path, format
             (tmp_path / "whole").rename(file)
 
 
-@pytest.mark.parametrize("format", ledger.FILES)
+@pytest.mark.parametrize("format", RUN_FILES)
 @pytest.mark.parametrize("harm", [os.unlink, lambda file: file.write_bytes(b"junk" * 30)])
 def test_a_trainer_saves_a_damaged_step_again(tmp_path, format, harm):
     train(tmp_path, [1, 2], format=format)
-    harm(Path(ledger.index_file(Storage(), str(tmp_path), ledger.Entry(step=2, format=format))))
+    harm(
+        Path(
+            get_format(format).commit_file(
+                ledger.path_of(Storage(), str(tmp_path), ledger.Entry(step=2, format=format))
+            )
+        )
+    )
     with tk.CheckpointManager(tmp_path, KEEP_ONE, format=format) as manager:
         into = state(0)
         with pytest.warns(tk.CheckpointWarning, match="took step 1"):
@@ -134,7 +141,7 @@ def train_with_a_later_step(run, kind, later):
         train(run, [1, 2])
         return edit_manifest(run, later, *MANIFEST_EDITS[kind])
     train(run, [1, 2], format=kind)
-    (file := run / f"step-{later}" / ledger.FILES[kind]).unlink()
+    (file := run / f"step-{later}" / RUN_FILES[kind]).unlink()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("tensorkeep.formats.singlefile.seal.VERSION", 2)
         return tk.save(file, state(later))
@@ -267,7 +274,7 @@ def test_a_pin_at_any_moment_of_a_save_is_either_honoured_or_refused(tmp_path, m
     assert outcomes == [[1, 2]] * 3 + [[2]] * 3
 
 
-@pytest.mark.parametrize("format", ledger.FILES)
+@pytest.mark.parametrize("format", RUN_FILES)
 def test_a_reader_gets_one_whole_save_while_the_trainer_replaces_it(tmp_path, format):
     with tk.CheckpointManager(tmp_path, KEEP_ONE, format=format) as trainer:
         trainer.save(1, state(0))
@@ -330,7 +337,7 @@ def test_the_folder_for_pins_is_as_open_as_the_run(tmp_path):
 
 def test_a_damaged_step_is_saved_again_after_the_format_has_changed(tmp_path):
     train(tmp_path, [1, 2], format="npz")
-    (tmp_path / "step-2" / ledger.FILES["npz"]).write_bytes(b"PK")
+    (tmp_path / "step-2" / RUN_FILES["npz"]).write_bytes(b"PK")
     with tk.CheckpointManager(tmp_path, tk.StepBasedCheckpoints(1), compression="zstd") as manager:
         assert manager.latest_step() == 1
         manager.save(2, state(7))
