@@ -26,19 +26,16 @@ def loose_states(table: Table) -> dict[Item, tuple[State, Item | None]]:
     return _states({item.key: item for item in table.items if item.node is None})
 
 
-def _named_states(table: Table) -> dict[Item, tuple[State, Item | None]]:
-    counts = Counter(item.name for item in table.items)
-    in_graph = {item.name: item for item in table.items if item.name and counts[item.name] == 1}
-    return loose_states(table) | _states(in_graph)
-
-
 def _by_node(table: Table) -> dict[DraftNode, Item]:
     return {item.node: item for item in table.items if item.node and item.attribute == VARIABLE}
 
 
 def link_slots(table: Table) -> None:
     """Give each slot that has none yet its `owner`, going by the graph and then by names."""
-    links = {i: (of, state.name) for i, (state, of) in _named_states(table).items() if of}
+    counts = Counter(item.name for item in table.items)
+    in_graph = {item.name: item for item in table.items if item.name and counts[item.name] == 1}
+    states = loose_states(table) | _states(in_graph)
+    links = {item: (of, state.name) for item, (state, of) in states.items() if of}
     if table.root is not None:
         items = _by_node(table)
         links |= _listed_slots(table.root, items)
@@ -70,19 +67,15 @@ def _listed_slots(root: DraftNode, items: dict[DraftNode, Item]) -> dict[Item, t
                 ("_".join(words[:n]), "_".join(words[n:])) for n in range(len(words) - 1, 0, -1)
             ]
             stem, name = next((guess for guess in guesses if guess[0] in named), ("", ""))
-            if stem and len(named[stem]) == 1 and _alike(slot, named[stem][0]):
+            if stem and len(named[stem]) == 1 and slot.has_shape_of(named[stem][0]):
                 links[slot] = (named[stem][0], name)
     return links
-
-
-def _alike(one: Item, other: Item) -> bool:
-    return bool(one.value and other.value and one.value.info.shape == other.value.info.shape)
 
 
 def slots_following(table: Table, variables: Iterable[Item]) -> list[Item]:
     """Return the slots of `variables` that have their shapes, and so must change as they do."""
     chosen = set(variables)
-    return [i for i in table.items if i.owner and i.owner in chosen and _alike(i, i.owner)]
+    return [i for i in table.items if i.owner and i.owner in chosen and i.has_shape_of(i.owner)]
 
 
 def regroup(table: Table, sources: Sequence[str], targets: Sequence[str], change: Change) -> bool:

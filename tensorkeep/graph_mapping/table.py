@@ -12,7 +12,6 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from tensorkeep.graph_mapping import builder, optimizers
 from tensorkeep.graph_mapping.builder import VARIABLE, DraftNode
@@ -57,37 +56,48 @@ class Item:
         """What stands for the variable's name: outside a graph, that is the key."""
         return self.name if self.node else self.key
 
-
-class Getter(Protocol):
-    """Gives the value of a source's tensor or else, if `of_slots`, of one of its slots."""
-
-    @property
-    def of_slots(self) -> bool: ...
-
-    def __call__(self, item: Item) -> Value: ...
-
-    def template(self, key: str) -> Value: ...
+    def has_shape_of(self, other: Item | None) -> bool:
+        """Tell whether both are tensors, and have one shape."""
+        theirs = other and other.value
+        return bool(self.value and theirs and self.value.info.shape == theirs.info.shape)
 
 
-class Values:
-    """Gives the source's values as they are, and the template's as they were when it was made."""
+@dataclass(frozen=True, slots=True)
+class Getter:
+    """Supplies the input values of a `Recipe`. Call it with one of the source's items."""
 
-    of_slots = False
-
-    def __init__(self, template: Table | None = None) -> None:
-        self._names = template.names if template else Names({}, {})
-        self._own = {item: item.value for item in self._names.by_key.values()}
+    source: Callable[[Item], Value]
+    #: Gives the template's own value for a key.
+    template: Callable[[str], Value]
+    #: Whether it gives each tensor's optimizer slot in place of the tensor.
+    of_slots: bool = False
 
     def __call__(self, item: Item) -> Value:
-        if item.value is None:
-            raise ValueError(f"{item.key!r} is not a tensor")
-        return item.value
+        return self.source(item)
 
-    def template(self, key: str) -> Value:
-        value = self._own[self._names.named(key)]
-        if not isinstance(value, Stored):
-            raise ValueError(f"{key!r} is not a tensor")
-        return Stored(value.info, value.key, "template", value.region)
+    def with_source(self, source: Callable[[Item], Value]) -> Getter:
+        return Getter(source, self.template, self.of_slots)
+
+
+class Values(Getter):
+    """Gives the source's values as they are, and the template's as they were when it was made."""
+
+    def __init__(self, template: Table | None = None) -> None:
+        names = template.names if template else Names({}, {})
+        own = {item: item.value for item in names.by_key.values()}
+
+        def from_source(item: Item) -> Value:
+            if item.value is None:
+                raise ValueError(f"{item.key!r} is not a tensor")
+            return item.value
+
+        def from_template(key: str) -> Value:
+            value = own[names.named(key)]
+            if not isinstance(value, Stored):
+                raise ValueError(f"{key!r} is not a tensor")
+            return Stored(value.info, value.key, "template", value.region)
+
+        super().__init__(from_source, from_template)
 
 
 @dataclass(slots=True, unsafe_hash=True)  # Not frozen, which would treble the cost of making one.

@@ -53,8 +53,9 @@ Value = Stored | Computed
 
 
 def _operand(value: Value) -> str:
-    is_ours = isinstance(value, Stored) and value.side == "template"
-    return f"template({value.key!r})" if isinstance(value, Stored) and is_ours else str(value)
+    if isinstance(value, Stored) and value.side == "template":
+        return f"template({value.key!r})"
+    return str(value)
 
 
 def stored_in(value: Value) -> list[Stored]:
@@ -94,10 +95,6 @@ def combined(operation: Literal["add", "subtract", "multiply"], terms: Sequence[
     return Computed(info, tuple(terms), function, f"{operation}({{}})")
 
 
-def added(terms: Sequence[Value]) -> Value:
-    return combined("add", terms)
-
-
 def checked_axis(axis: int, info: TensorInfo) -> int:
     if not -len(info.shape) <= axis < len(info.shape):
         raise ValueError(f"its shape {info.shape} has no axis {axis}")
@@ -108,7 +105,7 @@ def _resized(info: TensorInfo, axis: int, length: int) -> TensorInfo:
     return replace(info, shape=(*info.shape[:axis], length, *info.shape[axis + 1 :]))
 
 
-def transposed(value: Value, axes: Sequence[int] | None) -> Value:
+def transposed(value: Value, axes: Sequence[int] | None = None) -> Value:
     shape = value.info.shape
     axes = range(len(shape))[::-1] if axes is None else axes
     order = [checked_axis(axis, value.info) for axis in axes]
@@ -130,6 +127,11 @@ def reshaped(value: Value, shape: Sequence[int]) -> Value:
         raise ValueError(f"its shape {value.info.shape} cannot become {tuple(shape)}")
     info = replace(value.info, shape=sides)
     return Computed(info, (value,), lambda x: x.reshape(sides), f"reshape({{}}, {list(sides)})")
+
+
+def with_shape(value: Value, shape: tuple[int, ...]) -> Value:
+    """Reshape `value`, unless it has that shape already."""
+    return value if value.info.shape == shape else reshaped(value, shape)
 
 
 def split(value: Value, axis: int, count: int, sizes: Sequence[int] | None) -> list[Value]:

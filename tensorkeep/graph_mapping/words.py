@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
 from tensorkeep.graph_mapping import customs
+from tensorkeep.graph_mapping.grouping import grouped
 
 _T = TypeVar("_T")
 
@@ -110,7 +111,7 @@ def _phrase(token: Token) -> str:
     return " ".join(atom for atom in (token.word, *numbers) if atom not in _FILLERS)
 
 
-def shared_length(labels: Sequence[Label]) -> int:
+def shared_length(labels: Sequence[Label] | Sequence[tuple[str, ...]]) -> int:
     """Return the length of the prefix that all of `labels` share."""
     first, last = min(labels), max(labels)
     for depth, token in enumerate(first):
@@ -129,13 +130,12 @@ def _by_number(tokens: Sequence[Token]) -> dict[tuple[int, ...], int | None]:
     return {each: rank - 1 if rank else None for rank, each in enumerate(numbers)}
 
 
-def in_order(things: Sequence[_T], label: Callable[[_T], Label]) -> list[list[_T]]:
-    """Cut `things` into consecutive groups, as finely as the numbers in their labels allow."""
-    return _runs(list(things), label, 0)
+def in_order(things: Sequence[_T], label: Callable[[_T], Label], start: int = 0) -> list[list[_T]]:
+    """Sort `things` by the numbers in their labels, into runs that those numbers cannot order.
 
-
-def _runs(things: list[_T], label: Callable[[_T], Label], start: int) -> list[list[_T]]:
-    result, pending = [], [(things, start)]
+    The first `start` tokens of each label are ignored.
+    """
+    result, pending = [], [(list(things), start)]
     while pending:
         group, depth = pending.pop()
         if len(group) < 2:
@@ -150,9 +150,7 @@ def _runs(things: list[_T], label: Callable[[_T], Label], start: int) -> list[li
         if len({token.word for token in tokens}) > 1 or None in _by_number(tokens).values():
             result.append(group)
             continue
-        parts = defaultdict(list)
-        for each, token in zip(group, tokens, strict=True):
-            parts[token.numbers].append(each)
+        parts = grouped(zip((token.numbers for token in tokens), group, strict=True))
         pending += ((parts[numbers], depth + 1) for numbers in sorted(parts, reverse=True))
     return result
 
@@ -165,7 +163,7 @@ def sequences(things: Sequence[_T], label: Callable[[_T], Label]) -> list[list[l
     result, pending = [], [(list(things), 0)]
     while pending:
         group, depth = pending.pop()
-        if len(runs := _runs(group, label, depth)) > 1:
+        if len(runs := in_order(group, label, depth)) > 1:
             result.append(runs)
         elif len(group) > 1:
             depth = max(depth, shared_length([label(each) for each in group]))
@@ -182,11 +180,8 @@ def renumbered(labels: Sequence[Label]) -> list[tuple[object, ...]]:
     shortest = min(map(len, labels))
     start = next((d for d in range(shortest) if len({x[d][:2] for x in labels}) > 1), shortest)
     labels = [label[start:] for label in labels]
-    families = defaultdict(list)
     keys = [[(tuple(t[:2] for t in x[:d]), x[d].word) for d in range(len(x))] for x in labels]
-    for label, found in zip(labels, keys, strict=True):
-        for token, key in zip(label, found, strict=True):
-            families[key].append(token)
+    families = grouped(zip(itertools.chain(*keys), itertools.chain(*labels), strict=True))
     ranks = {key: _by_number(tokens) for key, tokens in families.items()}
     return [
         tuple((t.word, ranks[key][t.numbers]) for t, key in zip(label, found, strict=True))

@@ -8,12 +8,20 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 
 from tensorkeep.graph_mapping import words
 from tensorkeep.graph_mapping.inference import orders
-from tensorkeep.graph_mapping.inference.groups import Group, Marks, merged, progress, split, without
+from tensorkeep.graph_mapping.inference.groups import (
+    Group,
+    merged,
+    progress,
+    split,
+    split_by,
+    without,
+)
+from tensorkeep.graph_mapping.inference.layers import NAME_LABELS
 from tensorkeep.graph_mapping.inference.parts import Unit
 
 _CONFLICT = "names and order disagree"
@@ -29,13 +37,13 @@ def by_parts(group: Group, *, is_last_resort: bool = False) -> list[Group] | Non
 
 
 def by_purpose(group: Group) -> list[Group] | None:
-    def marks() -> Iterator[Marks]:
-        units = group.units
-        yield {unit: unit.purpose for unit in units if unit.purpose not in _LOOSE}
-        yield {unit: unit.tag for unit in units if unit.tag}
-        yield {unit: True for unit in units if unit.is_table}
-
-    return next(filter(None, (progress(*split(group, each, "role")) for each in marks())), None)
+    """Split by what the units are for: by purpose, or else by tag, or else tables from the rest."""
+    units = group.units
+    return (
+        split_by(group, {u: u.purpose for u in units if u.purpose not in _LOOSE}, "role")
+        or split_by(group, {u: u.tag for u in units if u.tag}, "role")
+        or split_by(group, {u: True for u in units if u.is_table}, "role")
+    )
 
 
 def differ_in_purpose(source: Unit, target: Unit) -> bool:
@@ -52,7 +60,7 @@ def by_whole_name(group: Group) -> list[Group] | None:
     if not group.is_balanced:
         return None
     options = [
-        [[unit.layer.chosen.get(channel) for unit in side] for channel in ("path", "name")]
+        [[unit.layer.chosen.get(channel) for unit in side] for channel in NAME_LABELS]
         for side in group.sides
     ]
     for ours, theirs in itertools.product(*options):

@@ -5,54 +5,62 @@ from __future__ import annotations
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
 
 from tensorkeep.graph_mapping import words
+from tensorkeep.graph_mapping.grouping import grouped
 from tensorkeep.graph_mapping.inference import orders
-from tensorkeep.graph_mapping.inference.groups import Group, Splitter, progress, split
+from tensorkeep.graph_mapping.inference.groups import (
+    Group,
+    Splitter,
+    partners_of,
+    split_by,
+)
+from tensorkeep.graph_mapping.inference.layers import NAME_LABELS
 from tensorkeep.graph_mapping.inference.parts import Unit
 from tensorkeep.graph_mapping.words import Label
 
-_NAMES = ("path", "name")
 #: More settled siblings than this add time and no certainty.
 _MAX_SIBLINGS = 4
 _LEAST_EXAMPLES = 2
 
 
+@dataclass(frozen=True, slots=True)
 class Scopes:
     """The scopes of both sides, by number. Every proper prefix of a unit's label is one."""
 
-    def __init__(self, sources: Sequence[Unit], targets: Sequence[Unit]) -> None:
-        #: For each unit and channel, its scopes from the outermost in.
-        self.around: dict[Unit, dict[str, list[int]]] = defaultdict(dict)
-        self.members: dict[int, list[Unit]] = defaultdict(list)
-        #: Equal for scopes whose labels differ only in their numbers.
-        self.patterns: dict[int, int] = {}
-        self.by_label: dict[tuple[int, str, Label], Unit] = {}
-        numbers: dict[Hashable, int] = {}
-        for side, units in enumerate((sources, targets)):
-            for unit, channel in itertools.product(units, _NAMES):
-                label, found = unit.labels.get(channel, ()), []
-                scope = pattern = numbers.setdefault((side, channel), len(numbers))
-                for token in label[:-1]:
-                    scope = numbers.setdefault((scope, token.word, token.numbers), len(numbers))
-                    pattern = numbers.setdefault((pattern, token.word), len(numbers))
-                    self.patterns[scope] = pattern
-                    self.members[scope].append(unit)
-                    found.append(scope)
-                self.around[unit][channel] = found
-                self.by_label[side, channel, label] = unit
+    #: For each unit and each of its name labels, its scopes from the outermost in.
+    around: dict[Unit, dict[str, list[int]]]
+    members: dict[int, list[Unit]]
+    #: Equal for scopes whose labels differ only in their numbers.
+    patterns: dict[int, int]
+    by_label: dict[tuple[int, str, Label], Unit]
 
     def of(self, unit: Unit) -> Iterator[int]:
         return itertools.chain(*self.around[unit].values())
 
     def settled(self, groups: Sequence[Group]) -> dict[int, list[int]]:
         """Return for each scope the numbers of the pairs among `groups` that have a unit in it."""
-        found: dict[int, list[int]] = defaultdict(list)
-        for number, pair in enumerate(groups):
-            for unit in pair.units if pair.is_pair else ():
-                for scope in self.of(unit):
-                    found[scope].append(number)
-        return found
+        units = ((n, unit) for n, pair in enumerate(groups) if pair.is_pair for unit in pair.units)
+        return grouped((scope, number) for number, unit in units for scope in self.of(unit))
+
+
+def scopes_of(sources: Sequence[Unit], targets: Sequence[Unit]) -> Scopes:
+    scopes = Scopes(defaultdict(dict), defaultdict(list), {}, {})
+    numbers: dict[Hashable, int] = {}
+    for side, units in enumerate((sources, targets)):
+        for unit, channel in itertools.product(units, NAME_LABELS):
+            label, found = unit.labels.get(channel, ()), []
+            scope = pattern = numbers.setdefault((side, channel), len(numbers))
+            for token in label[:-1]:
+                scope = numbers.setdefault((scope, token.word, token.numbers), len(numbers))
+                pattern = numbers.setdefault((pattern, token.word), len(numbers))
+                scopes.patterns[scope] = pattern
+                scopes.members[scope].append(unit)
+                found.append(scope)
+            scopes.around[unit][channel] = found
+            scopes.by_label[side, channel, label] = unit
+    return scopes
 
 
 def by_scope(groups: Sequence[Group], scopes: Scopes) -> Splitter:
@@ -60,10 +68,7 @@ def by_scope(groups: Sequence[Group], scopes: Scopes) -> Splitter:
     settled = scopes.settled(groups)
     ids: dict[tuple[int, ...], int] = {}
     contents = {scope: ids.setdefault(tuple(found), len(ids)) for scope, found in settled.items()}
-
-    holders = defaultdict(list)
-    for scope, content in contents.items():
-        holders[content].append(scope)
+    holders = grouped((content, scope) for scope, content in contents.items())
 
     def splitter(group: Group) -> list[Group] | None:
         counts = [
@@ -80,7 +85,7 @@ def by_scope(groups: Sequence[Group], scopes: Scopes) -> Splitter:
             for found, side in zip(counts, group.sides, strict=True)
             for unit in side
         }
-        return progress(*split(group, marks, "the layers beside it"))
+        return split_by(group, marks, "the layers beside it")
 
     return splitter
 
@@ -94,8 +99,7 @@ class ByAnalogy:
 
     def __init__(self, groups: Sequence[Group], scopes: Scopes, ranks: orders.Ranks) -> None:
         self._scopes, self._ranks = scopes, ranks
-        pairs = [group.units for group in groups if group.is_pair]
-        self._partners = {a: b for pair in pairs for a, b in (pair, pair[::-1])}
+        self._partners = partners_of(groups)
         #: For a pattern and size of scope, each such scope with its settled units by their names.
         self._blocks: dict[Hashable, dict[int, dict[Label, Unit]]] = defaultdict(dict)
         self._names: dict[Hashable, set[Label]] = defaultdict(set)
@@ -123,7 +127,7 @@ class ByAnalogy:
                         links[unit].add(other)
                         links[other].add(unit)
         marks = {u: frozenset({u, *found}) for u, found in links.items() if len(found) == 1}
-        return progress(*split(group, marks, "the same layer in other blocks"))
+        return split_by(group, marks, "the same layer in other blocks")
 
     def _votes(self, unit: Unit, side: int, *, by_distance: bool) -> Counter[Unit]:
         """Count the examples that point to each unit of `side`, in the innermost block with any.
@@ -162,7 +166,7 @@ class ByAnalogy:
         for channel in orders.channels_of([unit, anchor]):
             labels = unit.labels[channel], anchor.labels[channel]
             start = words.shared_length(labels)
-            if channel in _NAMES and any(token.numbers for token in labels[0][:start]):
+            if channel in NAME_LABELS and any(token.numbers for token in labels[0][:start]):
                 yield channel, (labels[0][start:], labels[1][start:])
             elif (distance := self._ranks.distance(side, channel, anchor, unit)) is not None:
                 yield channel, distance
@@ -182,8 +186,7 @@ def by_succession(groups: Sequence[Group], ranks: orders.Ranks) -> Splitter:
 
     That settles the branches of a block whose other side only counts its layers as they are made.
     """
-    pairs = [group.units for group in groups if group.is_pair]
-    partners = {a: b for pair in pairs for a, b in (pair, pair[::-1])}
+    partners = partners_of(groups)
     proposed: dict[Unit, Unit | None] = {}
     for side in (0, 1):
         steps = list(_successors([unit for group in groups for unit in group.sides[side]]))
@@ -206,7 +209,7 @@ def by_succession(groups: Sequence[Group], ranks: orders.Ranks) -> Splitter:
 
     def splitter(group: Group) -> list[Group] | None:
         marks = {unit: proposed.get(unit, unit) for unit in group.units if proposed}
-        return progress(*split(group, marks, "the layer that it follows or precedes"))
+        return split_by(group, marks, "the layer that it follows or precedes")
 
     return splitter
 
@@ -217,17 +220,10 @@ def _successors(units: Sequence[Unit]) -> Iterator[tuple[Unit, Unit]]:
     for unit in (each for each in units if each.kind == "conv"):
         label = unit.labels.get("path", ())
         *outer, at = [n for n, token in enumerate(label) if token.numbers] or [0]
-        if outer or _is_listed(unit):
+        if outer or unit.layer.own_name.isdigit():
             series[label[:at], label[at].word, label[at + 1 :]][label[at].numbers] = unit
     for found in series.values():
-        steps = itertools.pairwise(sorted(found))
-        yield from (
-            (found[a], found[b])
-            for a, b in steps
-            if b[0] - a[0] <= 1 or (len(b) == 1 and _is_listed(found[b]))
-        )
-
-
-def _is_listed(unit: Unit) -> bool:
-    """Tell whether a layer has only its index in a list, which layers without weights take too."""
-    return "".join(unit.layer.path[-1:]).isdigit()
+        for a, b in itertools.pairwise(sorted(found)):
+            # The indices of a list have gaps, since layers without weights take one too.
+            if b[0] - a[0] <= 1 or (len(b) == 1 and found[b].layer.own_name.isdigit()):
+                yield found[a], found[b]

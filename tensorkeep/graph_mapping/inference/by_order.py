@@ -16,7 +16,8 @@ from dataclasses import dataclass, field, replace
 from tensorkeep.graph_mapping import customs, words
 from tensorkeep.graph_mapping.inference import orders
 from tensorkeep.graph_mapping.inference.fusions import QKV
-from tensorkeep.graph_mapping.inference.groups import Group, progress, split, without
+from tensorkeep.graph_mapping.inference.groups import Group, progress, split, split_by, without
+from tensorkeep.graph_mapping.inference.layers import NAME_LABELS
 from tensorkeep.graph_mapping.inference.orders import Cell, Channels, Ranks
 from tensorkeep.graph_mapping.inference.parts import Unit
 from tensorkeep.graph_mapping.words import Label
@@ -156,12 +157,8 @@ class ByOrder:
             reach = max(abs(a - b) for a, b in positions.values())
             found.append(_Alignment(positions, anchors, reach))
         support = sum(len(x.anchors) for x in found if not x.reach and len(x.positions) > 1)
-        self._aligned[channels] = {
-            unit: each
-            for x in found
-            for each in [replace(x, support=support)]
-            for unit in x.positions
-        }
+        found = [replace(each, support=support) for each in found]
+        self._aligned[channels] = {unit: each for each in found for unit in each.positions}
         return self._aligned[channels]
 
     def _judged(self, channels: Channels, cells: Sequence[Cell]) -> _Verdict:
@@ -259,9 +256,8 @@ def _cut(
     if doubt := next(filter(None, (_side_by_side(*each) for each in sides)), ""):
         return doubt, False
     if "stored" not in channels:
-        return "each model lacks another of these blocks" * _skip_differently(
-            channels, sides
-        ), False
+        is_skewed = _skip_differently(channels, sides)
+        return "each model lacks another of these blocks" * is_skewed, False
     unit, is_apart = sides[0][0], anchors and not found.reach
     could_follow = unit.is_norm or len(set(unit.shape[-2:])) == 1
     # Words that the other side does not explain count against it, unless that side has no names.
@@ -276,7 +272,7 @@ def _cut(
 
 
 def _is_named_in_a_block(unit: Unit) -> bool:
-    is_named = unit.layer.chosen or "".join(unit.layer.path[-1:]).isdigit()
+    is_named = unit.layer.chosen or unit.layer.own_name.isdigit()
     return bool(is_named) and any(token.numbers for token in unit.labels.get("path", ())[:-1])
 
 
@@ -333,7 +329,7 @@ def _by_pattern(group: Group) -> list[Group] | None:
     own = [frozenset.union(*each) - frozenset.intersection(*each) for each in said]
     if not group.is_balanced or (own[0] and own[1] and own[0].isdisjoint(own[1])):
         return None
-    names = [orders.channels_of(side, ("path", "name")) for side in group.sides]
+    names = [orders.channels_of(side, NAME_LABELS) for side in group.sides]
     for channels in itertools.product(*names):
         ours, theirs = (
             words.renumbered([unit.labels[name] for unit in side])
@@ -341,5 +337,5 @@ def _by_pattern(group: Group) -> list[Group] | None:
         )
         if len(set(ours)) > 1 and Counter(ours) == Counter(theirs):
             marks = dict(zip(group.units, ours + theirs, strict=True))
-            return progress(*split(group, marks, "numbering"))
+            return split_by(group, marks, "numbering")
     return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from tensorkeep.graph_mapping.grouping import grouped
 from tensorkeep.graph_mapping.inference import by_name, orders
 from tensorkeep.graph_mapping.inference.groups import Group
 from tensorkeep.graph_mapping.inference.parts import Unit
@@ -19,9 +20,7 @@ def likeliest(group: Group) -> dict[Unit, list[Unit]]:
     sources, targets = map(_in_order, group.sides)
     is_small = len(sources) <= _MAX_CANDIDATES
     numbers = {unit: () if is_small else _numbers(unit) for unit in group.units}
-    by_numbers: dict[object, list[int]] = {}
-    for at, unit in enumerate(sources):
-        by_numbers.setdefault(numbers[unit], []).append(at)
+    by_numbers = grouped((numbers[unit], at) for at, unit in enumerate(sources))
     result = {}
     for position, target in enumerate(targets):
         middle = position * len(sources) // len(targets)

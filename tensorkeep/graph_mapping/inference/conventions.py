@@ -39,26 +39,43 @@ class Conventions:
 
     def __init__(self, found: Sequence[Layer], evidence: Evidence) -> None:
         self._layers, self._evidence, self._framework = found, evidence, evidence.framework
-        self._votes: dict[tuple[object, ...], set[bool]] = defaultdict(set)
         self._shapes = {shape_of(item) for layer in found for item in layer.tensors.values()}
         self._keys = {item.key for layer in found for item in layer.tensors.values()}
-        self._attention: dict[tuple[str, ...], Layer] = {}
-        downs = {layer.path[:-1]: layer for layer in found if layer.purpose == "down"}
-        for layer in found:
+
+    @cached_property
+    def _votes(self) -> dict[tuple[object, ...], set[bool]]:
+        """Whether outputs come first in kernels whose shapes show it, by spelling and by name."""
+        votes: dict[tuple[object, ...], set[bool]] = defaultdict(set)
+        downs = {layer.path[:-1]: layer for layer in self._layers if layer.purpose == "down"}
+        for layer in self._layers:
             shown = _shown_by_bias(layer)
             shown = _shown_by_halves(layer, downs.get(layer.path[:-1])) if shown is None else shown
             if shown is not None:
-                self._votes[layer.spelling,].add(shown)
-                self._votes[layer.spelling, _own_words(layer)].add(shown)
+                votes[layer.spelling,].add(shown)
+                votes[layer.spelling, _own_words(layer)].add(shown)
+        return votes
+
+    @cached_property
+    def _attention(self) -> dict[tuple[str, ...], Layer]:
+        """The layer that holds each attention's query, by the attention's scope."""
+        found: dict[tuple[str, ...], Layer] = {}
+        for layer in self._layers:
             inner = "in_proj_weight" not in layer.tensors
-            if not inner or _projection(layer) == "query" or "query" in _members(layer):
+            if not inner or _projection(layer.own_name) == "query" or "query" in _members(layer):
                 scope = layer.path[: len(layer.path) - inner]
-                self._attention[scope] = layer
+                found[scope] = layer
                 if scope[-1:] in (("self",), ("attention",)):
-                    self._attention.setdefault(scope[:-1], layer)
-        #: The output projection of each attention, by that attention's query.
-        self._outputs = {query: layer for layer in found if (query := self._query_beside(layer))}
-        self._queries = {layer: query for query, layer in self._outputs.items()}
+                    found.setdefault(scope[:-1], layer)
+        return found
+
+    @cached_property
+    def _outputs(self) -> dict[Layer, Layer]:
+        """The output projection of each attention, by that attention's query."""
+        return {query: layer for layer in self._layers if (query := self._query_beside(layer))}
+
+    @cached_property
+    def _output_layers(self) -> set[Layer]:
+        return set(self._outputs.values())
 
     def _usual(self, layer: Layer) -> bool | None:
         """Tell whether the framework puts outputs first, or None if nothing says."""
@@ -67,11 +84,8 @@ class Conventions:
         if self._framework == "torch" or (self._framework is None and layer.spelling == ".weight"):
             return True if layer.spelling in ("weight", ".weight") else None
         if self._framework in _CHANNELS_LAST:
-            is_foreign = layer.spelling == ".weight" or (self._framework, layer.spelling) == (
-                "jax",
-                "weight",
-            )
-            return None if is_foreign else False
+            foreign = (".weight", "weight") if self._framework == "jax" else (".weight",)
+            return None if layer.spelling in foreign else False
         return False if layer.spelling == "kernel" else None
 
     def _outputs_first(self, layer: Layer) -> bool | None:
@@ -98,13 +112,13 @@ class Conventions:
                 continue
             own = {word for part in layer.path[-depth:] for word in re.split("[_-]", part.lower())}
             names = {"proj", "projection", "dense"} if depth == 1 and scope else set()
-            is_other = _projection(layer) or _members(layer)[:1] in (("query",), ("key",))
+            is_other = _projection(layer.own_name) or _members(layer)[:1] in (("query",), ("key",))
             if own & (names | _OUTPUT_NAMES) and not is_other and _undoes(layer, query):
                 return query
         return None
 
     def _tag(self, layer: Layer) -> str:
-        return _projection(layer) or "attention output" * (layer in self._queries)
+        return _projection(layer.own_name) or "attention output" * (layer in self._output_layers)
 
     def _width_beside(self, layer: Layer) -> Shape:
         """Return the shape of the output kernel of the attention that a layer is part of."""
@@ -136,6 +150,7 @@ class Conventions:
     def _readings(self, layer: Layer) -> Iterator[Reading]:
         roles = set(layer.tensors)
         main = roles - {"bias"}
+        weights = {role for role in roles if not role.endswith("bias")}
         for cell in _CELLS if len(main) > 1 else ():
             if unit := cell(layer):
                 yield [unit]
@@ -148,9 +163,7 @@ class Conventions:
             yield [replace(unit, suffix=(Token("", (number,)),)) for number, unit in units]
         elif main == {"depthwise_kernel"}:
             yield _depthwise(layer, "depthwise_kernel")
-        elif {r for r in roles if not r.endswith("bias")} == {"kernel"} and len(
-            shape_of(layer.tensors["kernel"])
-        ) > 1:
+        elif weights == {"kernel"} and len(shape_of(layer.tensors["kernel"])) > 1:
             yield from self._kernel_readings(layer)
         elif roles == {"table", "kernel"} and layer.spelling == "kernel":
             table, head = (
@@ -178,12 +191,8 @@ class Conventions:
             named = 4 if "lstm" in own else int("rnn_cell" in own)
             if named and (cell := recurrent.tf1_cell(layer, named)):
                 yield [cell]
-            if (
-                bias is None
-                and layer.spelling != "kernel"
-                and "embedding" in layer.words
-                and not first
-            ):
+            is_embedding = "embedding" in layer.words and layer.spelling != "kernel"
+            if is_embedding and bias is None and not first:
                 yield [self._alone(layer, "table", layer.tensors["kernel"])]
             for guess in [first] if first is not None else [False, True]:
                 dense = _dense(layer, tag, guess, known=first is not None)
@@ -260,7 +269,7 @@ class Conventions:
 
 
 def _own_words(layer: Layer) -> str:
-    return "".join(layer.path[-1:]).translate(_NO_COUNT)
+    return layer.own_name.translate(_NO_COUNT)
 
 
 def _shown_by_bias(layer: Layer) -> bool | None:
@@ -280,13 +289,8 @@ def _shown_by_halves(layer: Layer, down: Layer | None) -> bool | None:
     return {(2 * columns, rows): True, (columns, 2 * rows): False}.get(fused)  # type: ignore[arg-type]
 
 
-def _projection(layer: Layer) -> str:
-    """Return "query", "key" or "value" for a layer whose own name says just that."""
-    return _projection_named("".join(layer.path[-1:]))
-
-
 @lru_cache(maxsize=1 << 12)
-def _projection_named(name: str) -> str:
+def _projection(name: str) -> str:
     own = re.sub(
         r"(?i)\A(to|attn|attention|linear)_|_?(dense|proj(ection|ector)?|lin(ear)?|layer)\Z",
         "",
@@ -296,24 +300,20 @@ def _projection_named(name: str) -> str:
 
 
 def _members(layer: Layer) -> tuple[str, ...]:
-    return fusions.members("".join(layer.path[-1:])) if "kernel" in layer.tensors else ()
+    return fusions.members(layer.own_name) if "kernel" in layer.tensors else ()
 
 
 def _undoes(output: Layer, query: Layer) -> bool:
     """Tell whether a kernel could take an attention's heads back to the width of its input."""
-    ours, theirs = (
-        shape_of(output.tensors["kernel"]),
-        max(map(shape_of, query.tensors.values()), key=len),
-    )
+    ours = shape_of(output.tensors["kernel"])
+    theirs = max(map(shape_of, query.tensors.values()), key=len)
     if len(ours) < 2 or len(theirs) < 2:
         return False
     if math.prod(ours) == math.prod(theirs):
         return bool({ours[0], ours[-1]} & set(theirs))
     if len(ours) > 2 or len(set(ours)) == 1:
-        return bool(
-            {ours[0], ours[-1]}
-            & {theirs[0] if theirs[0] > 1 < len(theirs) - 1 else min(theirs[-2:])}
-        )
+        width = theirs[0] if theirs[0] > 1 and len(theirs) > 2 else min(theirs[-2:])
+        return width in (ours[0], ours[-1])
     # Fused queries need not be as wide as the model, but a feed-forward layer's name would say so.
     return "attention" in output.words and "mlp" not in output.words and bool({*ours} & {*theirs})
 
@@ -322,25 +322,22 @@ def _squeezed(shape: Shape) -> Shape:
     return tuple(side for side in shape if side != 1) or (1,)
 
 
-def _bias(layer: Layer, width: int) -> Part | None:
-    """Raises ValueError if the layer has a bias that does not fit."""
+def _linear(layer: Layer, kernel: Part, shape: Shape, tag: str) -> Unit | None:
+    """Return a dense layer with this kernel, or None if the layer has a bias that does not fit."""
     if (item := layer.tensors.get("bias")) is None:
+        return linear(layer, kernel, shape, None, tag)
+    if math.prod(shape_of(item)) != shape[1]:
         return None
-    if math.prod(shape_of(item)) != width:
-        raise ValueError
-    return Part.of(item, *reshape(shape_of(item), (width,)))
+    return linear(layer, kernel, shape, Part.of(item, *reshape(shape_of(item), shape[1:])), tag)
 
 
 def _dense(layer: Layer, tag: str, outputs_first: bool, *, known: bool) -> Reading:
     item = layer.tensors["kernel"]
     shape = shape_of(item)[:: -1 if outputs_first else 1]
-    try:
-        bias = _bias(layer, shape[1])
-    except ValueError:
+    if (unit := _linear(layer, Part.of(item, *_TURN * outputs_first), shape, tag)) is None:
         return []
-    unit = linear(layer, Part.of(item, *_TURN * outputs_first), shape, bias, tag)
     unit.channels_first = outputs_first
-    if outputs_first and bias is None and not tag:
+    if outputs_first and "bias" not in unit.parts and not tag:
         unit.traits = _DENSE_OR_TABLE
     if not known:
         unit.traits |= {"unoriented"}
@@ -357,11 +354,8 @@ def _heads(layer: Layer, tag: str, *, heads_first: bool = False) -> Reading:
     stored = (stored[1], stored[0], stored[2]) if heads_first else stored
     inputs = math.prod(stored[: 2 if tag == "attention output" else 1])
     shape = (inputs, math.prod(stored) // max(inputs, 1))
-    try:
-        bias = _bias(layer, shape[1])
-    except ValueError:
+    if (unit := _linear(layer, Part.of(item, *turn, *reshape(stored, shape)), shape, tag)) is None:
         return []
-    unit = linear(layer, Part.of(item, *turn, *reshape(stored, shape)), shape, bias, tag)
     unit.traits |= {"heads"}
     return [unit]
 

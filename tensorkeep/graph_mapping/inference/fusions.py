@@ -14,6 +14,7 @@ from tensorkeep.graph_mapping.inference.layers import Layer, shape_of
 from tensorkeep.graph_mapping.inference.parts import Part, Unit, linear, permute, reshape
 from tensorkeep.graph_mapping.table import Item
 from tensorkeep.graph_mapping.words import Token
+from tensorkeep.regions import Shape
 
 QKV = ("query", "key", "value")
 _PURPOSES = (*QKV, "gate", "up")
@@ -67,8 +68,7 @@ def side_by_side(
             part = Part.of(kernel, *turn, cut=(int(not outputs_first), start, stop))
             own = layer.tensors.get(f"{name} bias")
             share = _share(bias, start, stop) if bias else Part.of(own) if own else None
-            unit = linear(layer, part, (inputs, stop - start), share, name * (name in QKV))
-            units.append(_member(unit, name, outputs_first))
+            units.append(_member(layer, name, part, (inputs, stop - start), share, outputs_first))
         yield units
 
 
@@ -101,8 +101,7 @@ def along_an_axis(layer: Layer, names: Sequence[str]) -> list[Unit]:
     for n, name in enumerate(names):
         part = Part.of(kernel, *reshape((inputs, 1, *rest), (inputs, width)), cut=(1, n, n + 1))
         share = Part.of(bias, *reshape((1, *rest), (width,)), cut=(0, n, n + 1)) if bias else None
-        unit = linear(layer, part, (inputs, width), share, name * (name in QKV))
-        units.append(_member(unit, name, False))
+        units.append(_member(layer, name, part, (inputs, width), share, False))
     return units
 
 
@@ -121,10 +120,14 @@ def torch_attention(layer: Layer) -> list[Unit]:
         width, inputs = shape_of(item)
         share = Part.of(bias, cut=(0, number * width, (number + 1) * width)) if bias else None
         part = Part.of(item, permute("transpose", 1, 0))
-        units.append(_member(linear(layer, part, (inputs, width), share, tag), tag, True))
+        units.append(_member(layer, tag, part, (inputs, width), share, True))
     return units
 
 
-def _member(unit: Unit, name: str, outputs_first: bool) -> Unit:
+def _member(
+    layer: Layer, name: str, kernel: Part, shape: Shape, bias: Part | None, outputs_first: bool
+) -> Unit:
+    """Return the unit for the dense layer `name` within a fused layer."""
+    unit = linear(layer, kernel, shape, bias, name * (name in QKV))
     purpose = name if name in _PURPOSES else ""
     return replace(unit, suffix=(Token(name),), purpose=purpose, channels_first=outputs_first)

@@ -6,10 +6,10 @@ many units on each side, so a pair is made when nothing else is left, never for 
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
+from tensorkeep.graph_mapping.grouping import grouped_sides
 from tensorkeep.graph_mapping.inference.parts import Unit
 
 #: Gives units of a group, on both sides, a mark. Units correspond only if theirs are equal.
@@ -57,14 +57,10 @@ def split(group: Group, marks: Marks, reason: str) -> tuple[list[Group], Group]:
     """Return the balanced groups of equal marks, and the rest. No mark, or None, is never equal."""
     if not marks:
         return [], group
-    sides: dict[Hashable, tuple[list[Unit], list[Unit]]] = defaultdict(lambda: ([], []))
-    for side, units in enumerate(group.sides):
-        for unit in units:
-            sides[marks.get(unit)][side].append(unit)
     reasons = tuple(dict.fromkeys(filter(None, (*group.reasons, reason))))
     found = [
         Group(tuple(sources), tuple(targets), reasons, is_thin=group.is_thin)
-        for mark, (sources, targets) in sides.items()
+        for mark, (sources, targets) in grouped_sides(group.sides, marks.get).items()
         if mark is not None and len(sources) == len(targets)
     ]
     return found, without(group, found)
@@ -81,6 +77,17 @@ def without(group: Group, parts: Sequence[Group]) -> Group:
 def progress(found: list[Group], rest: Group) -> list[Group] | None:
     parts = found + [rest] * bool(rest.units)
     return parts if len(parts) > 1 else None
+
+
+def split_by(group: Group, marks: Marks, reason: str) -> list[Group] | None:
+    """Return all the parts into which `marks` split the group, or None if it stays whole."""
+    return progress(*split(group, marks, reason))
+
+
+def partners_of(groups: Sequence[Group]) -> dict[Unit, Unit]:
+    """Map each paired unit, of either side, to the other unit of its pair."""
+    pairs = (group.units for group in groups if group.is_pair)
+    return {a: b for pair in pairs for a, b in (pair, pair[::-1])}
 
 
 def merged(groups: Sequence[Group], doubt: str) -> Group:

@@ -16,11 +16,11 @@ from functools import partial
 from typing import Any
 
 from tensorkeep.graph_mapping import customs
+from tensorkeep.graph_mapping.grouping import grouped
 from tensorkeep.graph_mapping.inference import answers, layers
 from tensorkeep.graph_mapping.inference.answers import Answer, Doubt
 from tensorkeep.graph_mapping.inference.evidence import Evidence
 from tensorkeep.graph_mapping.inference.parts import Unit
-from tensorkeep.graph_mapping.inference.stand_ins import through
 from tensorkeep.graph_mapping.rules import weight_values
 from tensorkeep.graph_mapping.table import Getter, Item, Recipe
 from tensorkeep.graph_mapping.values import Value
@@ -54,10 +54,8 @@ def rearranged(
     evidence: Sequence[Evidence],
 ) -> Iterator[tuple[Item, Answer]]:
     """Give new answers for the tensors that come from, or go to, a layout that depends on heads."""
-    layouts: dict[Item, list[_HeadLayout]] = defaultdict(list)
-    for item, layout in (*_rotary(sides), *_fused(sides, evidence)):
-        if not layers.is_rearranged(item):
-            layouts[item].append(layout)
+    every = (*_rotary(sides), *_fused(sides, evidence))
+    layouts = grouped((item, layout) for item, layout in every if not layers.is_rearranged(item))
     if not layouts:
         return
     settings = {path: each for side in evidence for path, each in side.settings().items()}
@@ -105,7 +103,7 @@ def _widths(units: Sequence[Unit]) -> dict[int, tuple[int, ...]]:
     """Return, for each width of a model, those of its queries and its keys."""
     found: dict[int, dict[str, int]] = defaultdict(dict)
     for unit in units:
-        if unit.purpose in ("query", "key") and unit.form[0] == "linear":
+        if unit.purpose in ("query", "key") and unit.is_linear:
             found[unit.inputs][unit.purpose] = unit.outputs
     return {inputs: (each["query"], each["key"]) for inputs, each in found.items() if len(each) > 1}
 
@@ -126,7 +124,7 @@ def _rotary(sides: Sequence[Sequence[Unit]]) -> Iterator[tuple[Item, _HeadLayout
 
     is_sure, widths = _says(others, customs.ROTARY_HALVES), _widths(units)
     for unit in (each for each in units if each.purpose in _ROTATED and not each.suffix and widths):
-        inputs = unit.inputs if unit.form[0] == "linear" else max(widths)
+        inputs = unit.inputs if unit.is_linear else max(widths)
         facts = _ROTARY, inputs, widths.get(inputs, ()), 2, is_sure, customs.UNUSUAL_ROTARY
         for item in unit.items:
             yield item, _HeadLayout(partial(change, _axis(unit, item)), *facts)
@@ -222,7 +220,7 @@ def _at_size(
         return value
 
     def build(get: Getter) -> Value:
-        made = {i: Recipe((), "", lambda _, i=i: changed(i, get(i))) for i in recipe.items}  # type: ignore[misc]
-        return changed(target, through(recipe, made, ()).value(get))
+        inner = get.with_source(lambda i: changed(i, get(i)) if i in recipe.items else get(i))
+        return changed(target, recipe.value(inner))
 
     return replace(recipe, build=build)

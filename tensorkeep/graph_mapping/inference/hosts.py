@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+from tensorkeep.graph_mapping.grouping import grouped_sides
 from tensorkeep.graph_mapping.inference import orders
-from tensorkeep.graph_mapping.inference.groups import Group, Splitter, progress, split
+from tensorkeep.graph_mapping.inference.groups import Group, Splitter, split_by
 from tensorkeep.graph_mapping.inference.parts import Unit
 
 
@@ -16,7 +17,7 @@ def hosts_of(units: Sequence[Unit]) -> dict[Unit, Unit]:
     for unit in units:
         if unit.kind == "norm" and len(unit.shape) == 1:
             widths[unit.shape[0]][0].append(unit)
-        elif unit.kind == "conv" or (unit.form[0] == "linear" and not unit.is_table):
+        elif unit.kind == "conv" or unit.is_dense:
             widths[unit.outputs][1].append(unit)
     kinds = ("norm", "conv")
     scopes = [{unit.layer.path[:-1] for unit in units if unit.kind == kind} for kind in kinds]
@@ -37,10 +38,7 @@ def hosts_of(units: Sequence[Unit]) -> dict[Unit, Unit]:
 
 def _in_each_scope(norms: Sequence[Unit], layers: Sequence[Unit]) -> dict[Unit, Unit]:
     """Give every norm a layer of its own scope, or none any."""
-    scopes: dict[tuple[str, ...], tuple[list[Unit], list[Unit]]] = defaultdict(lambda: ([], []))
-    for side, units in enumerate((norms, layers)):
-        for unit in units:
-            scopes[unit.layer.path[:-1]][side].append(unit)
+    scopes = grouped_sides((norms, layers), lambda unit: unit.layer.path[:-1])
     found = [_nth_to_nth(*each) for each in scopes.values() if each[0]]
     return {norm: host for each in found for norm, host in each.items()} if all(found) else {}
 
@@ -86,7 +84,7 @@ def by_host(held: Mapping[Unit, Group]) -> Splitter:
     def splitter(group: Group) -> list[Group] | None:
         if not all(unit in held for unit in group.units):
             return None
-        return progress(*split(group, held, "its convolution"))
+        return split_by(group, held, "its convolution")
 
     return splitter
 

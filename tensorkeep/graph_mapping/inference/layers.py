@@ -11,6 +11,7 @@ from functools import lru_cache
 
 from tensorkeep.graph_mapping import builder, customs, values, words
 from tensorkeep.graph_mapping.builder import DraftNode
+from tensorkeep.graph_mapping.grouping import grouped
 from tensorkeep.graph_mapping.inference.evidence import KERAS_3_KEY, Evidence
 from tensorkeep.graph_mapping.rules import factors
 from tensorkeep.graph_mapping.table import Item, Table
@@ -27,7 +28,10 @@ _UNNAMED = re.compile(r"(?:Variable|arr|param)(?:_([0-9]{1,9}))?")
 #: The sub-layers that are one recurrent cell: Flax's gates, and those of TensorFlow 1's GRU.
 _GATES = re.compile(r"[ih][ifgorzn]|gates|candidate")
 _LETTERS: dict[tuple[str, ...], str] = {("q",): "query", ("k",): "key", ("v",): "value"}
+#: The spelling of a kernel that was sliced out of a stack, whose orientation is unknown.
 STACKED = "stacked"
+#: The labels that come from text: a layer's key or object path, and its variables' name.
+NAME_LABELS = ("path", "name")
 _COLLECTIONS = ("params", "batch_stats", "model_weights")
 
 
@@ -51,6 +55,11 @@ class Layer:
     purpose: str = ""
     #: Whether custom accounts for all of its name within its block, as for `post_attention_norm`.
     is_placed: bool = False
+
+    @property
+    def own_name(self) -> str:
+        """The last part of its path."""
+        return "".join(self.path[-1:])
 
     @property
     def own_words(self) -> frozenset[str]:
@@ -287,16 +296,13 @@ def _named_layers(items: Sequence[Item], table: Table, evidence: Evidence) -> It
 def _stored_ranks(evidence: Evidence) -> dict[str, Label]:
     """Keras 2 lists a nested model's frozen layers last, so the order within one proves nothing."""
     first: dict[str, int] = {}
-    if not evidence.layer_names and len(evidence.order) > 8 and _is_sorted(evidence.order):
+    keys = list(evidence.order)
+    if not evidence.layer_names and len(keys) > 8 and keys == sorted(keys):
         return {}  # Its keys were sorted on the way, as safetensors sorts them.
     return {
         key: words.ranked(first.setdefault(evidence.layer_names.get(key, key), rank))
-        for rank, key in enumerate(evidence.order)
+        for rank, key in enumerate(keys)
     }
-
-
-def _is_sorted(keys: Sequence[str]) -> bool:
-    return all(a <= b for a, b in itertools.pairwise(keys))
 
 
 def _keras_3_roles(kind: str, shapes: Sequence[Shape]) -> Sequence[str] | None:
@@ -327,9 +333,7 @@ def _keras_3_roles(kind: str, shapes: Sequence[Shape]) -> Sequence[str] | None:
 
 
 def _keras_3_layers(items: Mapping[Item, re.Match[str]], evidence: Evidence) -> Iterator[Layer]:
-    groups = defaultdict(list)
-    for item, match in items.items():
-        groups[match[1] or ""].append((int(match[2]), item))
+    groups = grouped((match[1] or "", (int(match[2]), item)) for item, match in items.items())
     for group, numbered in groups.items():
         path = tuple(filter(None, group.split("/")))
         prefixes = ("/".join(path[: n + 1]) for n in range(len(path)))
@@ -366,7 +370,7 @@ def layers_of(items: Sequence[Item], table: Table, evidence: Evidence) -> list[L
         layer.labels = {
             k: v for k, v in layer.labels.items() if v and not (repeated and k == "counter")
         }
-        layer.words = words.telling_words(layer.labels.get(k, ()) for k in ("path", "name"))
+        layer.words = words.telling_words(layer.labels.get(k, ()) for k in NAME_LABELS)
     return layers
 
 
@@ -383,7 +387,7 @@ def renamed(layer: Layer, channel: str, text: str) -> Layer:
         labels=labels,
         path=tuple(scope) if channel == "path" else layer.path,
         chosen=_chosen(scope, ()),
-        words=words.telling_words(labels.get(k, ()) for k in ("path", "name")),
+        words=words.telling_words(labels.get(k, ()) for k in NAME_LABELS),
     )
 
 

@@ -5,13 +5,13 @@ The strongest evidence that splits any group is used first, and then all of it i
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 
+from tensorkeep.graph_mapping.grouping import grouped, grouped_sides
 from tensorkeep.graph_mapping.inference import by_name, by_neighbours, hosts
-from tensorkeep.graph_mapping.inference.audit import Audit
+from tensorkeep.graph_mapping.inference.audit import audited
 from tensorkeep.graph_mapping.inference.by_neighbours import Scopes
 from tensorkeep.graph_mapping.inference.by_order import ByOrder
 from tensorkeep.graph_mapping.inference.groups import Group, Splitter, merged
@@ -36,26 +36,18 @@ def match(
         by_name.by_whole_name,
         partial(by_name.by_words, background=background),
     )
-    groups = [*_checked(given), *_refined(_by_form(sources, targets), own)]
-    scopes = cache(partial(Scopes, *everything.sides))
+    forms = grouped_sides((sources, targets), lambda unit: unit.form)
+    by_form = (Group(tuple(ours), tuple(theirs)) for ours, theirs in forms.values())
+    groups = [*_checked(given), *_refined(by_form, own)]
+    scopes = cache(partial(by_neighbours.scopes_of, *everything.sides))
     if any(group.is_open for group in groups):
         groups = _with_context(groups, scopes, Ranks(*everything.sides), hosted, own)
-    return Audit(groups, scopes, background).groups()
-
-
-def _by_form(sources: Sequence[Unit], targets: Sequence[Unit]) -> list[Group]:
-    sides: dict[object, tuple[list[Unit], list[Unit]]] = defaultdict(lambda: ([], []))
-    for side, units in enumerate((sources, targets)):
-        for unit in units:
-            sides[unit.form][side].append(unit)
-    return [Group(tuple(ours), tuple(theirs)) for ours, theirs in sides.values()]
+    return audited(groups, scopes, background)
 
 
 def _checked(given: Sequence[Group]) -> Iterator[Group]:
     """An equal path is no proof if the two variables' names point elsewhere."""
-    alike = defaultdict(list)
-    for pair in given:
-        alike[pair.reasons, pair.targets[0].signature].append(pair)
+    alike = grouped(((pair.reasons, pair.targets[0].signature), pair) for pair in given)
     for (reasons, _), pairs in alike.items():
         yield from by_name.without_crossed(pairs, merged(pairs, "")) if "key" in reasons else pairs
 

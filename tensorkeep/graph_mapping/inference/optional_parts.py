@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import bisect
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 
 from tensorkeep.graph_mapping import customs, values
+from tensorkeep.graph_mapping.grouping import grouped
 from tensorkeep.graph_mapping.inference import answers, layers
 from tensorkeep.graph_mapping.inference.answers import KEPT, Answer, Doubt
-from tensorkeep.graph_mapping.inference.groups import Group
+from tensorkeep.graph_mapping.inference.groups import Group, partners_of
 from tensorkeep.graph_mapping.inference.parts import Unit
 from tensorkeep.graph_mapping.table import Item, Recipe
-from tensorkeep.regions import Shape
 from tensorkeep.text import quoted
 
 #: The value with which each part does nothing.
@@ -27,15 +27,14 @@ class OptionalParts:
     """`hosts` has for each norm, on either side, the layer whose output it takes."""
 
     def __init__(self, groups: Sequence[Group], hosts: Mapping[Unit, Unit]) -> None:
-        pairs = [group.units for group in groups if group.is_pair]
         self._groups = groups
-        self._partners = {a: b for pair in pairs for a, b in (pair, pair[::-1])}
+        self._partners = partners_of(groups)
         self._norms = {host: norm for norm, host in hosts.items() if "mean" in norm.parts}
         self._hosts = {norm: host for host, norm in self._norms.items()}
-        self._present = {self._family(s, name) for s, _ in pairs for name in s.parts}
-        self._spare: dict[Shape, list[Unit]] = defaultdict(list)
-        for unit in (u for group in groups if not group.is_pair for u in group.sources):
-            self._spare[unit.shape] += [unit] * (unit.kind == "vector")
+        paired = (group.sources[0] for group in groups if group.is_pair)
+        self._present = {self._family(unit, name) for unit in paired for name in unit.parts}
+        unpaired = (unit for group in groups if not group.is_pair for unit in group.sources)
+        self._spare = grouped((unit.shape, unit) for unit in unpaired if unit.kind == "vector")
 
     def _family(self, source: Unit, name: str) -> tuple[object, ...]:
         """Layers of one family have a part, or lack it, for the same reason."""

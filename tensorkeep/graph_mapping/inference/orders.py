@@ -7,10 +7,10 @@ A unit can have several: where it is "stored", the numbers in its "path" and "na
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
 from collections.abc import Sequence
 
 from tensorkeep.graph_mapping import words
+from tensorkeep.graph_mapping.grouping import grouped
 from tensorkeep.graph_mapping.inference.groups import Group
 from tensorkeep.graph_mapping.inference.parts import Unit
 
@@ -82,9 +82,7 @@ class Ranks:
     def of(self, side: int, channel: str) -> dict[Unit, tuple[int, int]]:
         """Return for each unit the number of its sequence, and its rank in that."""
         if (side, channel) not in self._known:
-            kinds = defaultdict(list)
-            for unit in (each for each in self._sides[side] if channel in each.labels):
-                kinds[unit.form[0]].append(unit)
+            kinds = grouped((u.form[0], u) for u in self._sides[side] if channel in u.labels)
             found = (words.sequences(each, lambda u: u.labels[channel]) for each in kinds.values())
             ranks = self._known[side, channel] = {}
             for number, runs in enumerate(itertools.chain(*found)):

@@ -12,7 +12,7 @@ from functools import cache
 from typing import Literal
 
 from tensorkeep.graph_mapping import values
-from tensorkeep.graph_mapping.inference.layers import Layer, shape_of
+from tensorkeep.graph_mapping.inference.layers import NAME_LABELS, Layer, shape_of
 from tensorkeep.graph_mapping.table import Getter, Item
 from tensorkeep.graph_mapping.values import Value
 from tensorkeep.graph_mapping.words import Label
@@ -37,12 +37,12 @@ class Step:
         if self.op == "transpose":
             return values.transposed(value, argument)
         if self.op == "reshape":
-            return value if value.info.shape == argument else values.reshaped(value, argument)
+            return values.with_shape(value, argument)
         if self.op == "reorder":
             return values.reordered(value, len(value.info.shape) - 1, argument)
-        return (
-            value if get.of_slots else values.added([value, values.full(value.info, argument[0])])
-        )
+        if get.of_slots:
+            return value
+        return values.combined("add", [value, values.full(value.info, argument[0])])
 
 
 @cache
@@ -102,7 +102,7 @@ class Part:
         ]
         if len(joined) == 1:
             return joined[0]
-        return values.added(joined) if self.summed else values.concatenated(joined, -1)
+        return values.combined("add", joined) if self.summed else values.concatenated(joined, -1)
 
     def write(self, value: Value, get: Getter) -> Iterator[Value]:
         """Give what each view that has an item holds of the neutral `value`."""
@@ -130,10 +130,7 @@ def without_shared_steps(source: Part, target: Part) -> tuple[Part, Part]:
         return source, target
     ours, theirs = source.views[0], target.views[0]
     while ours.steps and ours.steps[-1:] == theirs.steps[-1:]:
-        ours, theirs = (
-            replace(ours, steps=ours.steps[:-1]),
-            replace(theirs, steps=theirs.steps[:-1]),
-        )
+        ours, theirs = (replace(view, steps=view.steps[:-1]) for view in (ours, theirs))
     return Part((ours,)), Part((theirs,))
 
 
@@ -190,6 +187,15 @@ class Unit:
         return self.shape[-2 if self.kind == "matrix" or "transposed" in self.traits else -1]
 
     @property
+    def is_linear(self) -> bool:
+        """Whether it is a dense layer or an embedding table."""
+        return self.form[0] == "linear"
+
+    @property
+    def is_dense(self) -> bool:
+        return self.is_linear and not self.is_table
+
+    @property
     def is_norm(self) -> bool:
         """Whether it is a norm, or a lone vector such as a norm with only a scale has."""
         return self.kind in ("norm", "vector")
@@ -201,7 +207,7 @@ class Unit:
 
     @property
     def says_norm(self) -> bool:
-        labels = (self.labels.get(channel, ()) for channel in ("path", "name"))
+        labels = (self.labels.get(channel, ()) for channel in NAME_LABELS)
         return any(token.word == "norm" for label in labels for token in label[-2:])
 
     @property

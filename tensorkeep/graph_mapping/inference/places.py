@@ -6,31 +6,27 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set
+from dataclasses import replace
 from functools import lru_cache
 
 from tensorkeep.graph_mapping import customs, words
-from tensorkeep.graph_mapping.inference.layers import Layer, shape_of
+from tensorkeep.graph_mapping.grouping import grouped
+from tensorkeep.graph_mapping.inference.layers import NAME_LABELS, Layer, shape_of
 from tensorkeep.graph_mapping.words import Label, Token
 from tensorkeep.regions import Shape
 
-_CHANNELS = ("path", "name")
 _SHORTCUT = re.compile(customs.PROJECTION_SHORTCUT)
 
 
 def placed(layers: Sequence[Layer]) -> list[Layer]:
     """Return the layers with their purposes, and with a label for their "custom" order."""
     feed_forward = dict(_feed_forward(layers))
-    orders = [_custom_order(layers, channel) for channel in _CHANNELS]
+    orders = [_custom_order(layers, channel) for channel in NAME_LABELS]
     _, order, whole = max(orders, key=lambda found: found[0])
     return [
-        Layer(
-            layer.tensors,
-            layer.labels | {"custom": order[layer]} if layer in order else layer.labels,
-            layer.path,
-            layer.spelling,
-            layer.kind,
-            layer.words,
-            layer.chosen,
+        replace(
+            layer,
+            labels=layer.labels | {"custom": order[layer]} if layer in order else layer.labels,
             purpose=feed_forward.get(layer) or _purpose(layer),
             is_placed=layer in whole,
         )
@@ -67,7 +63,7 @@ def _purpose(layer: Layer) -> str:
     facts = len(_main_shape(layer)), len(layer.tensors) == 1, "mean" in layer.tensors
     if (facts[0] > 2 or facts[2]) and _SHORTCUT.search(".".join(layer.path)):
         return "shortcut"
-    phrases = (words.phrase(layer.labels[c]) for c in _CHANNELS if c in layer.labels)
+    phrases = (words.phrase(layer.labels[c]) for c in NAME_LABELS if c in layer.labels)
     found = {_by_ending(phrase, *facts) for phrase in phrases} - {""}
     found = found - {"table"} or found
     return found.pop() if len(found) == 1 else ""
@@ -131,11 +127,9 @@ def _custom_order(
     while pending:
         group = pending.pop()
         depth = words.shared_length([label for _, label in group])
-        branches: dict[str, list[Label]] = defaultdict(list)
         children: dict[object, list[tuple[Layer, Label]]] = defaultdict(list)
         group = [(layer, label[depth:]) for layer, label in group if len(label) > depth]
-        for _, rest in group:
-            branches[rest[0].word].append(rest)
+        branches = grouped((rest[0].word, rest) for _, rest in group)
         is_fork = len(branches) > 1
         stacks = {word for word, found in branches.items() if is_fork and _is_stack(found)}
         for layer, rest in group:

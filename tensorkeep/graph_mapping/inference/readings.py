@@ -67,7 +67,7 @@ class _Offer:
 
     def _cut_up(self, whole: Unit) -> Reading:
         """Cut a layer of unknown name into unnamed parts, if the other side has such to spare."""
-        for names in (("gate", "up"), fusions.QKV) if whole.form[0] == "linear" else ():
+        for names in (("gate", "up"), fusions.QKV) if whole.is_linear else ():
             form = "linear", (whole.inputs, whole.outputs / len(names))
             is_wanted = all((form, name) in self._purposes for name in names)
             if is_wanted and self._forms[form] > self._taken[form] and not whole.is_table:

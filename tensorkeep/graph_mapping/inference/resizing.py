@@ -30,10 +30,10 @@ def resized(
     """
     sources = [*(u for g in groups if not g.targets for u in g.sources), *named.values()]
     targets = [*(u for g in groups if not g.sources for u in g.targets), *named]
-    inner = {unit.inputs for unit in template if unit.form[0] == "linear"}
+    inner = {unit.inputs for unit in template if unit.is_linear}
     kinds: dict[object, tuple[list[Unit], list[Unit]]] = defaultdict(lambda: ([], []))
     for side, units in enumerate((sources, targets)):
-        for unit in (each for each in units if each.form[0] == "linear" and not each.suffix):
+        for unit in (each for each in units if each.is_linear and not each.suffix):
             kinds[unit.inputs, unit.purpose][side].append(unit)
             if unit.is_table:
                 kinds[unit.inputs, None][side].append(unit)
@@ -44,7 +44,7 @@ def resized(
         for target in theirs
         if target.purpose and (source := _most_alike(ours, target))
     }
-    pairs |= {t: s for t, s in named.items() if s.form[0] == t.form[0] == "linear"}
+    pairs |= {t: s for t, s in named.items() if s.is_linear and t.is_linear}
     found = [
         (source, target)
         for target, source in pairs.items()
@@ -83,16 +83,12 @@ def _rows(ours: Part, theirs: Part, old: int, new: int, at_start: bool, get: Get
     turned = [any(step.op == "transpose" for step in p.views[0].steps) for p in (ours, theirs)]
     axis = -2 if turned[1] else -1
     if turned[0] != turned[1]:
-        value = values.transposed(_shaped(value, value.info.shape[-2:]), None)
+        value = values.transposed(values.with_shape(value, value.info.shape[-2:]))
     sides = list(shape)
     sides[axis] = old
-    value = _shaped(value, tuple(sides))
+    value = values.with_shape(value, tuple(sides))
     if new < old:
         return values.cut(value, axis, *((0, new) if at_start else (old - new, old)))
     span = (old, new) if at_start else (0, new - old)
     fresh = values.cut(get.template(theirs.items[0].key), axis, *span)
     return values.concatenated([value, fresh] if at_start else [fresh, value], axis)
-
-
-def _shaped(value: Value, shape: tuple[int, ...]) -> Value:
-    return value if value.info.shape == shape else values.reshaped(value, shape)

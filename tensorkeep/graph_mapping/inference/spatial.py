@@ -44,18 +44,13 @@ def _link(pair: Group) -> _Connection | None:
     if unit.kind == "conv":
         inputs, outputs = unit.shape[-2:][:: -1 if "transposed" in traits else 1]
         return _Connection(pair, "conv", inputs, outputs)
+    if unit.kind == "matrix" and "table" in traits:
+        return _Connection(pair, "table", 0, unit.shape[1])
     if unit.kind == "matrix":
-        is_table = "table" in traits
-        return (
-            _Connection(pair, "table", 0, unit.shape[1])
-            if is_table
-            else _Connection(pair, "dense", *unit.shape[::-1])
-        )
-    return (
-        _Connection(pair, unit.kind, *unit.shape)
-        if unit.kind in ("dense", "lstm", "gru", "rnn")
-        else None
-    )
+        return _Connection(pair, "dense", *unit.shape[::-1])
+    if unit.kind in ("dense", "lstm", "gru", "rnn"):
+        return _Connection(pair, unit.kind, *unit.shape)
+    return None
 
 
 def _in_order(links: Sequence[_Connection]) -> list[_Connection] | None:
@@ -174,12 +169,9 @@ def _between_frameworks(pairs: Sequence[Group], only_pools: bool) -> dict[Unit, 
         found[link.pair.targets[0]] = Flattening(channels, {"kernel": 1, "bias": 0}, from_first)
         widths[link.outputs] = channels
     for unit in (pair.targets[0] for pair in pairs):
-        if unit.kind in ("norm", "vector") and unit.shape[0] in widths and len(unit.shape) == 1:
-            found[unit] = Flattening(
-                widths[unit.shape[0]], dict.fromkeys(unit.parts, 0), from_first
-            )
-        elif unit.kind in ("norm", "other") and sum(side > 1 for side in unit.shape) > 2 - (
-            unit.kind == "norm"
-        ):
-            found[unit] = Flattening(0, dict.fromkeys(unit.parts, 0), from_first)
+        axes, rank = dict.fromkeys(unit.parts, 0), sum(side > 1 for side in unit.shape)
+        if unit.is_norm and unit.shape[0] in widths and len(unit.shape) == 1:
+            found[unit] = Flattening(widths[unit.shape[0]], axes, from_first)
+        elif (unit.kind == "norm" and rank > 1) or (unit.kind == "other" and rank > 2):
+            found[unit] = Flattening(0, axes, from_first)
     return found

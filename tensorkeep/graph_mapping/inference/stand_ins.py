@@ -11,10 +11,11 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
-from tensorkeep.graph_mapping import customs, values
+from tensorkeep.graph_mapping import customs, values, words
+from tensorkeep.graph_mapping.grouping import grouped
 from tensorkeep.graph_mapping.inference import answers, layers
 from tensorkeep.graph_mapping.inference.answers import Answer, Doubt
 from tensorkeep.graph_mapping.inference.layers import Layer, shape_of
@@ -27,38 +28,26 @@ _FACTORS = frozenset(customs.FACTORS.values())
 Scope = tuple[str, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class _Through:
-    """Gives a stand-in's value from the stored tensors."""
-
-    get: Getter
-    made: Mapping[Item, Recipe]
-
-    @property
-    def of_slots(self) -> bool:
-        return self.get.of_slots
-
-    def __call__(self, item: Item) -> Value:
-        return self.made[item].value(self) if item in self.made else self.get(item)
-
-    def template(self, key: str) -> Value:
-        return self.get.template(key)
-
-
 class StandIns:
     """The layers of both sides as matching is to see them: `sources` and `targets`."""
 
-    def __init__(self, sources: Sequence[Layer], targets: Sequence[Layer]) -> None:
+    def __init__(self) -> None:
         self._made: dict[Item, Recipe] = {}
         self._factors: dict[Item, dict[str, Item]] = {}
         self._stacks: dict[Item, tuple[int, list[Item]]] = {}
-        self.sources, self.targets = (list(map(self._merged, side)) for side in (sources, targets))
+
+    def substitute(
+        self, sources: Sequence[Layer], targets: Sequence[Layer]
+    ) -> tuple[list[Layer], list[Layer]]:
+        """Return both sides' layers with their factors merged and their stacks sliced."""
+        sources, targets = (list(map(self._merged, side)) for side in (sources, targets))
         for _ in range(2):  # Experts may be stacked within stacked blocks.
-            ours, theirs = _stacks(self.sources, self.targets), _stacks(self.targets, self.sources)
-            self.sources = list(self._unstacked(self.sources, ours))
-            self.targets = list(self._unstacked(self.targets, theirs))
+            ours, theirs = _stacks(sources, targets), _stacks(targets, sources)
+            sources = list(self._unstacked(sources, ours))
+            targets = list(self._unstacked(targets, theirs))
             if not (ours or theirs):
                 break
+        return sources, targets
 
     def _stand_in(self, like: Item, shape: Shape, recipe: Recipe) -> Item:
         assert like.stored is not None
@@ -144,7 +133,7 @@ class StandIns:
         found = {}
         for role, item in parts.items() if theirs.keys() == parts.keys() else ():
             made = {recipe.items[0]: Recipe((theirs[role],), "")}
-            each = through(recipe, made, (theirs[role],))
+            each = _through(recipe, made, (theirs[role],))
             found[item] = each if recipe.build else replace(each, build=None)
             try:
                 if each.value(Values()).info.shape != shape_of(item):
@@ -157,11 +146,16 @@ class StandIns:
         if not any(item in self._made for item in recipe.items):
             return recipe
         items = dict.fromkeys(each for item in recipe.items for each in self.stored(item))
-        return through(recipe, self._made, tuple(items))
+        return _through(recipe, self._made, tuple(items))
 
 
-def through(recipe: Recipe, made: Mapping[Item, Recipe], items: tuple[Item, ...]) -> Recipe:
-    return Recipe(items, recipe.reason, lambda get: recipe.value(_Through(get, made)))
+def _through(recipe: Recipe, made: Mapping[Item, Recipe], items: tuple[Item, ...]) -> Recipe:
+    """Return `recipe` as a recipe over `items`, from which `made` computes its own inputs."""
+    return Recipe(items, recipe.reason, lambda get: recipe.value(_resolving(get, made)))
+
+
+def _resolving(get: Getter, made: Mapping[Item, Recipe]) -> Getter:
+    return get.with_source(lambda i: made[i].value(_resolving(get, made)) if i in made else get(i))
 
 
 def _magnitude(like: Item, recipe: Recipe) -> Recipe:
@@ -173,6 +167,10 @@ def _magnitude(like: Item, recipe: Recipe) -> Recipe:
     return replace(recipe, build=build)
 
 
+def _scopes_of(layer: Layer) -> Iterator[Scope]:
+    return (layer.path[: depth + 1] for depth in range(len(layer.path)))
+
+
 def _size(layer: Layer) -> int:
     return sum(math.prod(shape_of(item)) for item in layer.tensors.values())
 
@@ -182,11 +180,9 @@ def _series(found: Sequence[Layer]) -> set[tuple[int, int]]:
     sizes: dict[Scope, int] = defaultdict(int)
     for layer in found:
         size = _size(layer)
-        for depth in range(len(layer.path)):
-            sizes[layer.path[: depth + 1]] += size
-    series: dict[Scope, list[int]] = defaultdict(list)
-    for scope, size in sizes.items():
-        series[(*scope[:-1], re.sub(r"[_-]?[0-9]+", "", scope[-1]))].append(size)
+        for scope in _scopes_of(layer):
+            sizes[scope] += size
+    series = grouped(((*s[:-1], re.sub(r"[_-]?[0-9]+", "", s[-1])), n) for s, n in sizes.items())
     return {
         (length, size)
         for each in series.values()
@@ -208,13 +204,10 @@ def _stacks(ours: Sequence[Layer], theirs: Sequence[Layer]) -> dict[Layer, tuple
         shapes = map(shape_of, layer.tensors.values())
         return any(len(shape) > 2 and tuple(sorted(shape)) not in known for shape in shapes)
 
-    wanted = {x.path[: n + 1] for x in filter(is_foreign, ours) for n in range(len(x.path))}
+    wanted = {scope for layer in filter(is_foreign, ours) for scope in _scopes_of(layer)}
     if not wanted or not (series := _series(theirs)):
         return {}
-    scopes: dict[Scope, list[Layer]] = defaultdict(list)
-    for layer in ours:
-        for scope in wanted.intersection(layer.path[: n + 1] for n in range(len(layer.path))):
-            scopes[scope].append(layer)
+    scopes = grouped((scope, x) for x in ours for scope in wanted.intersection(_scopes_of(x)))
     result: dict[Layer, tuple[int, int]] = {}
     for scope in sorted(scopes, key=len):
         # A router may share the experts' scope.
@@ -223,19 +216,13 @@ def _stacks(ours: Sequence[Layer], theirs: Sequence[Layer]) -> dict[Layer, tuple
             axes = [axis for axis in (0, 1) if found and _is_stack(found, axis, series)]
             if len(axes) == 1 and not any(layer in result for layer in found):
                 # The number goes after the last scope that holds nothing else.
-                depth = max(len(scope), len(_shared(x.path[:-1] for x in found)))
+                depth = max(len(scope), words.shared_length([x.path[:-1] for x in found]))
                 result.update(dict.fromkeys(found, (depth, axes[0])))
     return result
 
 
 def _has_three_axes(layer: Layer) -> bool:
     return any(len(shape_of(item)) > 2 for item in layer.tensors.values())
-
-
-def _shared(paths: Iterator[Scope]) -> Scope:
-    columns = list(zip(*paths, strict=False))
-    count = next((n for n, column in enumerate(columns) if len(set(column)) > 1), len(columns))
-    return tuple(column[0] for column in columns[:count])
 
 
 def _is_stack(found: Sequence[Layer], axis: int, series: set[tuple[int, int]]) -> bool:

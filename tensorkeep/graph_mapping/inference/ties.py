@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
-from collections import Counter, defaultdict
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from tensorkeep.graph_mapping import customs
+from tensorkeep.graph_mapping.grouping import grouped
 from tensorkeep.graph_mapping.inference import layers, transfer
 from tensorkeep.graph_mapping.inference.answers import KEPT, Answer, Doubt
 from tensorkeep.graph_mapping.inference.evidence import Evidence
@@ -24,9 +24,7 @@ def copies(units: Sequence[Unit], others: Sequence[Unit], evidence: Evidence) ->
 
     Keras 2 stores a shared variable under each layer that uses it, and marks none as a copy.
     """
-    tables = defaultdict(list)
-    for unit in (each for each in units if each.is_table and len(each.items) == 1):
-        tables[unit.form].append(unit.items[0])
+    tables = grouped((u.form, u.items[0]) for u in units if u.is_table and len(u.items) == 1)
     wanted = Counter(unit.form for unit in others if unit.is_table)
     found = []
     for form, items in tables.items():
@@ -57,18 +55,14 @@ def without_aliases(
     for tie in ties:
         tied = [by_item[item] for item in tie if item in by_item]
         if len(tied) > 1 and (count := min(surplus[tied[0].form], len(tied) - 1)) > 0:
-            kept = list(itertools.islice(_by_use(tied, purposes), len(tied) - count))
+            # First keep one name for each purpose that the other side has.
+            firsts = {u.purpose: u for u in reversed(tied) if (u.form, u.purpose) in purposes}
+            kept = sorted(tied, key=lambda unit: unit not in firsts.values())[:-count]
             changed |= {unit: None for unit in tied if unit not in kept}
             surplus[tied[0].form] -= count
             if len(kept) == 1:
                 changed[kept[0]] = replace(kept[0], traits=kept[0].traits | {"tied"})
     return [each for unit in units if (each := changed.get(unit, unit))]
-
-
-def _by_use(tied: Sequence[Unit], wanted: Container[tuple[object, str]]) -> Iterator[Unit]:
-    """Give first one name for each purpose that the other side has, and then the others."""
-    firsts = {unit.purpose: unit for unit in reversed(tied) if (unit.form, unit.purpose) in wanted}
-    yield from sorted(tied, key=lambda unit: unit not in firsts.values())
 
 
 def heads_of_tables(groups: Sequence[Group], source: Evidence) -> Iterator[tuple[Item, Answer]]:

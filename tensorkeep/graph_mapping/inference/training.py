@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 
 from tensorkeep.graph_mapping import optimizers, values, words
+from tensorkeep.graph_mapping.grouping import grouped
 from tensorkeep.graph_mapping.inference import layers, orders
 from tensorkeep.graph_mapping.inference.parts import Unit
 from tensorkeep.graph_mapping.inference.sides import Side
@@ -67,9 +67,7 @@ def _shape(item: Item) -> Shape:
 def _by_shape_and_order(
     groups: Sequence[list[Item]], units: Sequence[Unit], partners: Mapping[Unit, Unit]
 ) -> Iterator[tuple[Item, list[Item]]]:
-    slots: dict[Shape, list[list[Item]]] = defaultdict(list)
-    for group in groups:
-        slots[_shape(group[0])].append(group)
+    slots = grouped((_shape(group[0]), group) for group in groups)
     variables: dict[Shape, dict[Item, Unit]] = defaultdict(dict)
     for unit in units:
         for role, item in unit.layer.tensors.items():
@@ -100,10 +98,8 @@ def _ranks(units: Sequence[Unit], partners: Mapping[Unit, Unit]) -> dict[Unit, i
     order = orders.total_order([partners[unit] for unit in units]) or []
     if not (ranks := ranks or {partners[unit]: rank for rank, unit in enumerate(order)}):
         return None
-    classes = defaultdict(list)
-    for unit in sorted(units, key=ranks.__getitem__):
-        path = unit.labels["path"]
-        classes[tuple(token.word for token in path)].append([token.numbers for token in path])
+    paths = (unit.labels["path"] for unit in sorted(units, key=ranks.__getitem__))
+    classes = grouped((tuple(t.word for t in path), [t.numbers for t in path]) for path in paths)
     return ranks if all(found == sorted(found) for found in classes.values()) else None
 
 
@@ -129,21 +125,12 @@ def _by_labels(labels: Mapping[Unit, words.Label]) -> dict[Unit, int] | None:
     return {unit: rank for rank, unit in enumerate(order)}
 
 
-@dataclass(frozen=True)
-class _Slots:
-    """Stands each variable's slot in for it."""
+def _slot_getter(slots: Mapping[Item, Item], keys: Mapping[str, str], get: Getter) -> Getter:
+    """Return a getter with which a variable's recipe makes that variable's slot.
 
-    slots: Mapping[Item, Item]
-    get: Getter
-    #: The keys of the template's variable and of the slot that is being filled.
-    keys: tuple[str, str]
-    of_slots: bool = True
-
-    def __call__(self, item: Item) -> Value:
-        return self.get(self.slots[item])
-
-    def template(self, key: str) -> Value:
-        return self.get.template(self.keys[1] if key == self.keys[0] else key)
+    `slots` goes from the source's variables to their slots, and `keys` likewise in the template.
+    """
+    return Getter(lambda i: get(slots[i]), lambda k: get.template(keys.get(k, k)), of_slots=True)
 
 
 class Training:
@@ -178,7 +165,7 @@ class Training:
                 giver = next(iter(chosen.values()))[1]
                 givers |= {giver: None} if meaning != optimizers.AVERAGE else {}
                 slots = {item: each[0] for item, each in chosen.items()}
-                getter = partial(_Slots, slots, keys=(variable.key, slot.key))
+                getter = partial(_slot_getter, slots, {variable.key: slot.key})
                 yield slot, self._follow(recipe, getter, slots, meaning, giver, target)
             elif (
                 meaning == "rmsprop momentum"
@@ -300,7 +287,7 @@ def _power(which: int, theirs: Mapping[str, Item], target: Optimizer, reason: st
     return Recipe((theirs[STEP], *stored), reason, build)
 
 
-def is_global_step(item: Item) -> bool:
+def _is_global_step(item: Item) -> bool:
     is_count = (
         item.value is not None and "int" in item.value.info.dtype and not item.value.info.shape
     )
@@ -309,5 +296,5 @@ def is_global_step(item: Item) -> bool:
 
 
 def global_step(side: Side) -> Item | None:
-    found = [item for item in side.table.items if item not in side.state and is_global_step(item)]
+    found = [item for item in side.table.items if item not in side.state and _is_global_step(item)]
     return found[0] if len(found) == 1 else None

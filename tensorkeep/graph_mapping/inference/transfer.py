@@ -101,18 +101,15 @@ def written(part: Part, neutral: Recipe) -> dict[Piece, Recipe]:
 def _folded(bias: Part, recurrent: Part, get: Getter) -> Value:
     """Flax's GRU has one bias for each of its two gates, which is the sum of the others' two."""
     first, second = (values.split(part.read(get), 0, 3, None) for part in (bias, recurrent))
-    return values.concatenated(
-        [*map(values.added, zip(first[:2], second[:2], strict=True)), first[2]], 0
-    )
+    sums = [values.combined("add", [first[gate], second[gate]]) for gate in (0, 1)]
+    return values.concatenated([*sums, first[2]], 0)
 
 
-def joined(cuts: Sequence[Cut | None], found: Sequence[Recipe]) -> Recipe:
+def joined(cuts: Sequence[Cut], found: Sequence[Recipe]) -> Recipe:
     """Join the recipes for the cuts of one tensor, which are in order."""
-    if cuts[0] is None:
-        return found[0]
 
-    def cut_out(recipe: Recipe, cut: Cut | None) -> Recipe:
-        if recipe.build is not None or cut is None:
+    def cut_out(recipe: Recipe, cut: Cut) -> Recipe:
+        if recipe.build is not None:
             return recipe
         return replace(recipe, build=lambda get: values.cut(recipe.value(get), *cut))
 
@@ -140,18 +137,15 @@ def alternatives(
     source: Unit, target: Unit, name: str, flattened: Mapping[Unit, Flattening]
 ) -> Iterator[Change | None]:
     """Give the ways in which a part that is in doubt might carry over."""
-    flattening = flattened.get(target)
+    flattening, traits = flattened.get(target), source.traits | target.traits
     if flattening is None or name not in flattening.axes:
-        if (
-            "transposed" in source.traits | target.traits
-            and "flax" in source.traits ^ target.traits
-        ):
+        if "transposed" in traits and "flax" in source.traits ^ target.traits:
             yield from _of_flax(source, target, name)
             return
         yield None
         square = name == "kernel" and len(target.shape) == 2 and len(set(target.shape)) == 1
-        if square and "unoriented" in source.traits | target.traits:
-            yield lambda value: values.transposed(value, None)
+        if square and "unoriented" in traits:
+            yield values.transposed
         return
     axis, channels = flattening.axes[name], flattening.channels
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
 from tensorkeep.graph_mapping import values
+from tensorkeep.graph_mapping.grouping import grouped
 from tensorkeep.graph_mapping.inference import (
     assembly,
     heads,
@@ -22,7 +23,7 @@ from tensorkeep.graph_mapping.inference import (
     ties,
 )
 from tensorkeep.graph_mapping.inference.answers import Answer, Doubt
-from tensorkeep.graph_mapping.inference.groups import Group
+from tensorkeep.graph_mapping.inference.groups import Group, partners_of
 from tensorkeep.graph_mapping.inference.optional_parts import OptionalParts
 from tensorkeep.graph_mapping.inference.parts import Unit
 from tensorkeep.graph_mapping.inference.sides import Description
@@ -54,7 +55,7 @@ class Weights:
 
     @property
     def partners(self) -> dict[Unit, Unit]:
-        return {a: b for pair in self.pairs for a, b in (pair.units, pair.units[::-1])}
+        return partners_of(self.pairs)
 
 
 def infer(source: Description, template: Description, known: Mapping[Item, Recipe]) -> Weights:
@@ -63,10 +64,11 @@ def infer(source: Description, template: Description, known: Mapping[Item, Recip
     `known` has the recipes that are certain on other grounds, such as a rule or an equal key. They
     tie their layers together, and the other layers are matched in their light.
     """
-    stand_ins = StandIns(source.layers, template.layers)
+    stand_ins = StandIns()
+    source_layers, template_layers = stand_ins.substitute(source.layers, template.layers)
     sides = readings.units_of(
-        (places.placed(stand_ins.sources), source.evidence),
-        (places.placed(stand_ins.targets), template.evidence),
+        (places.placed(source_layers), source.evidence),
+        (places.placed(template_layers), template.evidence),
     )
     given, misfits, settled = _given(*sides, known, stand_ins)
     ours, theirs = ([unit for unit in side if unit not in settled] for side in sides)
@@ -132,12 +134,11 @@ def _given(
     stand_ins: StandIns,
 ) -> tuple[list[Group], dict[Unit, Unit], set[Unit]]:
     """Return the pairs that `known` makes, those whose shapes differ, and all that it settles."""
-    holders: dict[Item, list[Unit]] = defaultdict(list)
-    for unit in sources if known else ():
-        for item in stand_ins.all_stored(unit.items):
-            holders[item].append(unit)
+    if not known:
+        return [], {}, set()
+    holders = grouped((item, unit) for unit in sources for item in stand_ins.all_stored(unit.items))
     pairs, misfits, settled = [], {}, set[Unit]()
-    for target in targets if known else ():
+    for target in targets:
         items = [each for item in target.items for each in stand_ins.stored(item)]
         recipes = [known[item] for item in items if item in known]
         touched = list({u: None for r in recipes for item in r.items for u in holders[item]})
@@ -167,7 +168,7 @@ def _joined_at(target: Unit, sources: Sequence[Unit], known: Mapping[Item, Recip
     for is_turned in (False, True):
         with suppress(ValueError):
             kernels = [get(unit.items[0]) for unit in sources]
-            turned = [values.transposed(each, None) for each in kernels] if is_turned else kernels
+            turned = [values.transposed(each) for each in kernels] if is_turned else kernels
             if str(recipe.value(get)) == str(values.concatenated(turned, axis)):
                 return list(sources[start // (stop - start) :][:1])
     return []

@@ -38,13 +38,8 @@ def averaged_copies(
                 variable = model.get(prefix + rest)
                 # The copy's own count of steps is not the model's.
                 is_own = purposes[item].is_exact and not re.search("[/.]", rest)
-                found[item] = variable if _alike(item, variable) and not is_own else None
+                found[item] = variable if item.has_shape_of(variable) and not is_own else None
     return found
-
-
-def _alike(average: Item, variable: Item | None) -> bool:
-    ours, theirs = average.value, variable and variable.value
-    return bool(ours and theirs and ours.info.shape == theirs.info.shape)
 
 
 def _prefix_of_model(scope: str, averages: Mapping[str, Item], model: Mapping[str, Item]) -> str:
@@ -54,7 +49,7 @@ def _prefix_of_model(scope: str, averages: Mapping[str, Item], model: Mapping[st
         start
         for start in starts
         if start[-1:] in ("", "/", ".")
-        and all(_alike(item, model.get(start + rest)) for rest, item in averages.items())
+        and all(item.has_shape_of(model.get(start + rest)) for rest, item in averages.items())
     ]
     # G_ema is the average of G, whatever else has the same layers.
     plain = re.sub(r"_(?:ema|swa)(?=[/.]\Z)|(?:ema|swa)_(?=\w+[/.]\Z)", "", scope)

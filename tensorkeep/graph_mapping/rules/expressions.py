@@ -20,7 +20,7 @@ from tensorkeep.tensors import TensorInfo
 KEEP = "template"
 
 _FUNCTIONS: dict[str, Callable[..., Value]] = {
-    "transpose": lambda value, axes=None: values.transposed(value, axes),
+    "transpose": values.transposed,
     "reshape": values.reshaped,
     "flip": values.flipped,
     "concatenate": lambda *found, axis=0: values.concatenated(found, axis),

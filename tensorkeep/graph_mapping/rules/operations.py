@@ -55,7 +55,7 @@ class Rule(ABC):
         return self.place or repr(self)
 
     @abstractmethod
-    def _apply(self, table: Table) -> None:
+    def apply(self, table: Table) -> None:
         """Change `table`, or raise ValueError with the cause."""
 
 
@@ -66,10 +66,10 @@ def apply_rules(table: Table, rules: Iterable[Rule], where: str) -> None:
     for rule in rules:
         try:
             if isinstance(rule, Fill):  # These change nothing here, and there can be thousands.
-                rule._apply(table)
+                rule.apply(table)
                 continue
             slot_links.link_slots(table)
-            rule._apply(table)
+            rule.apply(table)
             table.check_keys()
             if not table.items:
                 raise ValueError("nothing would be left to write")
@@ -104,6 +104,15 @@ def _matching(table: Table, patterns: str | Sequence[str]) -> list[Item]:
     return list(found)
 
 
+def _labelled_tensors(table: Table, pattern: Pattern) -> dict[Item, str]:
+    """Return the tensors whose key or object path matches, each with that text."""
+    labels = table.labels().items()
+    found = {item: text for item, text in labels if item.value and pattern.matches(text)}
+    if not found:
+        raise _no_match(table, pattern.text)
+    return found
+
+
 def _transform(table: Table, items: Iterable[Item], change: Callable[[Item, Value], Value]) -> None:
     """Change some tensors and, so that training can resume, their slots with them."""
     tensors = [item for item in items if item.value is not None]
@@ -123,7 +132,7 @@ class Select(Rule):
 
     match: str | Sequence[str]
 
-    def _apply(self, table: Table) -> None:
+    def apply(self, table: Table) -> None:
         kept = set(_matching(table, self.match))
         counter = table.root and table.root.children.get(builder.COUNTER)
         table.remove(
@@ -137,7 +146,7 @@ class Drop(Rule):
 
     match: str | Sequence[str]
 
-    def _apply(self, table: Table) -> None:
+    def apply(self, table: Table) -> None:
         items = _matching(table, self.match)
         patterns = list(map(Pattern, [self.match] if isinstance(self.match, str) else self.match))
         for node, path in table.paths().items():
@@ -155,7 +164,7 @@ class Rename(Rule):
     match: str
     to: str
 
-    def _apply(self, table: Table) -> None:
+    def apply(self, table: Table) -> None:
         if not table.rename(Pattern(self.match), self.to):
             raise _no_match(table, self.match)
 
@@ -166,7 +175,7 @@ class Reroot(Rule):
 
     path: str
 
-    def _apply(self, table: Table) -> None:
+    def apply(self, table: Table) -> None:
         path = self.path[:-1] if self.path.endswith(("/", ".")) else self.path
         scopes = (f"{path}/", f"{path}.") if path == self.path else self.path
         node = table.root
@@ -190,10 +199,9 @@ class Transpose(Rule):
     match: str | Sequence[str]
     axes: Sequence[int] | None = None
 
-    def _apply(self, table: Table) -> None:
-        _transform(
-            table, _matching(table, self.match), lambda _, v: values.transposed(v, self.axes)
-        )
+    def apply(self, table: Table) -> None:
+        items = _matching(table, self.match)
+        _transform(table, items, lambda _, v: values.transposed(v, self.axes))
 
 
 @dataclass(frozen=True)
@@ -203,7 +211,7 @@ class Reshape(Rule):
     match: str | Sequence[str]
     shape: Sequence[int]
 
-    def _apply(self, table: Table) -> None:
+    def apply(self, table: Table) -> None:
         _transform(table, _matching(table, self.match), lambda _, v: values.reshaped(v, self.shape))
 
 
@@ -215,7 +223,7 @@ class Reorder(Rule):
     order: Sequence[int]
     axis: int = 0
 
-    def _apply(self, table: Table) -> None:
+    def apply(self, table: Table) -> None:
         items = _matching(table, self.match)
         _transform(table, items, lambda _, v: values.reordered(v, self.axis, self.order))
 
@@ -230,7 +238,7 @@ class Cast(Rule):
     dtype: str
     match: str | Sequence[str] | None = None
 
-    def _apply(self, table: Table) -> None:
+    def apply(self, table: Table) -> None:
         if self.dtype not in dtypes.ITEM_SIZES:
             raise ValueError(f"{self.dtype!r} is not one of {', '.join(dtypes.ITEM_SIZES)}")
         if self.match is None:
@@ -254,7 +262,7 @@ class Split(Rule):
     axis: int = 0
     sizes: Sequence[int] | None = None
 
-    def _apply(self, table: Table) -> None:
+    def apply(self, table: Table) -> None:
         def change(found: Sequence[Value]) -> Sequence[Value]:
             return values.split(found[0], self.axis, len(self.into), self.sizes)
 
@@ -270,7 +278,7 @@ class Concatenate(Rule):
     to: str
     axis: int = 0
 
-    def _apply(self, table: Table) -> None:
+    def apply(self, table: Table) -> None:
         def change(found: Sequence[Value]) -> Sequence[Value]:
             return [values.concatenated(found, self.axis)]
 
@@ -286,17 +294,14 @@ class Stack(Rule):
     to: str
     axis: int = 0
 
-    def _apply(self, table: Table) -> None:
-        pattern, labels = Pattern(self.match), table.labels()
+    def apply(self, table: Table) -> None:
+        pattern = Pattern(self.match)
         stacks: dict[str, dict[int, Item]] = defaultdict(dict)
-        for item, label in labels.items():
-            if item.value is not None and pattern.matches(label):
-                number = "".join(pattern.captures(label)[-1:])
-                found = stacks[pattern.replace(label, self.to)]
-                if not number.isdecimal() or found.setdefault(int(number), item) is not item:
-                    raise ValueError(f"its last star gives {label!r} no number of its own")
-        if not stacks:
-            raise _no_match(table, self.match)
+        for item, label in _labelled_tensors(table, pattern).items():
+            number = "".join(pattern.captures(label)[-1:])
+            found = stacks[pattern.replace(label, self.to)]
+            if not number.isdecimal() or found.setdefault(int(number), item) is not item:
+                raise ValueError(f"its last star gives {label!r} no number of its own")
         for key, found in stacks.items():
             if max(found) - min(found) >= len(found):
                 raise ValueError(f"the numbers of the tensors for {key!r} have a gap")
@@ -312,7 +317,7 @@ class Unstack(Rule):
     to: str
     axis: int = 0
 
-    def _apply(self, table: Table) -> None:
+    def apply(self, table: Table) -> None:
         def slices(found: Sequence[Value]) -> Sequence[Value]:
             count = found[0].info.shape[values.checked_axis(self.axis, found[0].info)]
             return [values.indexed(found[0], self.axis, n) for n in range(count)]
@@ -321,13 +326,10 @@ class Unstack(Rule):
         if not star:
             raise ValueError(f"{self.to!r} needs a star where each slice's number goes")
         pattern, groups = Pattern(self.match), []
-        for item, label in table.labels().items():
-            if item.value is not None and pattern.matches(label):
-                numbers = range(len(slices([item.value])))
-                keys = [pattern.replace(label, f"{before}{n}{after}") for n in numbers]
-                groups.append(([item], keys))
-        if not groups:
-            raise _no_match(table, self.match)
+        for item, label in _labelled_tensors(table, pattern).items():
+            numbers = range(len(slices([Values()(item)])))
+            keys = [pattern.replace(label, f"{before}{n}{after}") for n in numbers]
+            groups.append(([item], keys))
         slot_links.replace_groups(table, groups, slices)
 
 
@@ -335,7 +337,7 @@ class Unstack(Rule):
 class MergeWeights(Rule):
     """Compute each plain weight that torch's weight norm, spectral norm or pruning stands for."""
 
-    def _apply(self, table: Table) -> None:
+    def apply(self, table: Table) -> None:
         layers: dict[tuple[str, ...], dict[str, Item]] = defaultdict(dict)
         for item in table.items:
             if item.value is not None and (found := factors.factor_of(item.key.split("."))):
@@ -356,7 +358,7 @@ class Fill(Rule):
     target: str
     value: str
 
-    def _apply(self, table: Table) -> None:
+    def apply(self, table: Table) -> None:
         table.fills.append(Filling(self.target, self.value, self.place or "a rule", table.names))
 
 
@@ -364,7 +366,7 @@ class Fill(Rule):
 class StripOptimizer(Rule):
     """Leave out optimizers' slots, counters and settings. Weights and the global step stay."""
 
-    def _apply(self, table: Table) -> None:
+    def apply(self, table: Table) -> None:
         before = len(table.items)
         state = [item for item, purpose in roles.classify(table).items() if purpose.of_optimizer]
         if table.root is not None:
@@ -392,7 +394,7 @@ class StripOptimizer(Rule):
 class UseEma(Rule):
     """Put each variable's moving average in its place, and leave the average's own key out."""
 
-    def _apply(self, table: Table) -> None:
+    def apply(self, table: Table) -> None:
         present = set(table.items)
         found: dict[Item, Item | None] = {
             i: i.owner
