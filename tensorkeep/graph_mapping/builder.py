@@ -22,6 +22,8 @@ _N = TypeVar("_N")
 
 @dataclass(eq=False, slots=True)
 class DraftNode:
+    """A mutable node of an object graph, which links to other nodes directly."""
+
     children: dict[str, DraftNode] = field(default_factory=dict)
     #: From each attribute's name to its variable name.
     attributes: dict[str, str] = field(default_factory=dict)
@@ -49,7 +51,10 @@ def split_path(path: str) -> list[str]:
 
 
 def join_path(parent: str | None, edge: str) -> str:
-    """`parent` is None for the root, whose path is no edge at all rather than one empty edge."""
+    """Append an edge to a path.
+
+    `parent` is None for the root, whose path is no edge at all rather than one empty edge.
+    """
     return escape(edge) if parent is None else f"{parent}/{escape(edge)}"
 
 
@@ -100,7 +105,10 @@ def leading_to(nodes: Iterable[_N], parents: Mapping[_N, Sequence[_N]]) -> set[_
 
 
 def finish(root: DraftNode) -> tuple[ObjectGraph, dict[tuple[DraftNode, str], str]]:
-    """Return the graph, and the key of each node's attributes. Nodes that lead to no value go."""
+    """Freeze a draft into a graph, and return that with the key of each node's attributes.
+
+    Nodes that lead to no value are dropped.
+    """
     paths = paths_from(root)
     slots = {
         node: {

@@ -1,6 +1,6 @@
-"""What the field commonly calls its layers and tensors, and where they stand. Data only.
+"""Tables of the names that models commonly give their layers and tensors. Data only.
 
-Nothing here names a model. A row records a habit that several code bases share, and it applies only
+Nothing here names a model. A row records a custom that several code bases share, and applies only
 where it explains the whole of a name. A *phrase* is a name's words and numbers in lower case, with
 spaces between them, after `COMPOUNDS` and `SYNONYMS` and without `FILLERS`. So the phrase of
 `self_attn_layer_norm` is "attention norm", and that of `feed_forward.w1` is "mlp w 1".
@@ -72,7 +72,7 @@ TENSORS = (
     "pointwise_kernel pointwise_weights pointwise_filter, "
     "in_proj_weight, in_proj_bias, q_proj_weight, k_proj_weight, v_proj_weight"
 )
-#: How the keys end of the tensors from which a weight is computed.
+#: The key endings of the tensors from which a weight is computed, each with the factor that it is.
 FACTORS = {
     "weight_g": "g",
     "weight_v": "v",
@@ -145,7 +145,7 @@ FEED_FORWARD = (
     (None, "h to 4 h", "4 h to h"),
 )
 
-# Where a layer stands, as a number that grows from a model's input to its output
+# A layer's position in the forward pass, as a number that grows from input to output
 
 #: A stack of numbered blocks, among the layers beside it.
 STACK = 25
@@ -194,18 +194,18 @@ FUSED = {
     r"(to_|w)?qk(_proj|_dense)?": ("query", "key"),
     r"w13|w12|input_linear|weights_in|linear_fc1": ("gate", "up"),
 }
-#: Fused projections that lie head by head or group by group, by a part of their key. The others
-#: hold all the queries, then the keys, then the values.
+#: Fused projections whose rows are interleaved by head or group, by a part of their key.
+#: The others hold all the queries, then the keys, then the values.
 BY_HEAD = r"query_key_value|linear_qkv|attn[./]attn[./]"
-#: Those that lie head by head in some code bases and not in others.
+#: Those that are interleaved by head in some code bases and not in others.
 MAYBE_BY_HEAD = r"attention[./]wqkv"
-#: Models in which any fused projection may lie in shards, each with its own order.
+#: Models in which any fused projection may be stored in shards, each with its own order.
 SHARDED = r"mlp[./]fc_in[./]"
 #: Models that rotate neighbouring rows of each head, and those that rotate its two halves.
 ROTARY_PAIRS = r"[./](wq|wqkv|sa_norm|mlp[./]fc_in)[./]"
 ROTARY_HALVES = r"self_attn[./](q|qkv)_proj|query_key_value|attn[./](attn|qkv)[./]|_query_dense"
 
-#: The files of settings that lie beside a checkpoint, and their entries.
+#: The configuration files beside a checkpoint, and their entries.
 SETTINGS_FILES = ("config.json", "params.json")
 HEAD_COUNT = ("num_attention_heads", "n_heads", "n_head", "num_heads", "num_query_heads")
 HEAD_SIZE = ("head_dim", "head_size")

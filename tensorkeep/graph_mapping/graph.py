@@ -28,7 +28,7 @@ class Attribute:
 
 @dataclass(frozen=True, slots=True)
 class Slot:
-    """On an optimizer's node: its state `name` for the node `variable` is the node `node`."""
+    """A slot on an optimizer's node: node `node` holds the state `name` of node `variable`."""
 
     variable: int
     name: str
@@ -51,7 +51,10 @@ class Node:
 
 @dataclass(frozen=True, slots=True, repr=False)
 class ObjectGraph:
-    """Node 0 is the root. A tied variable is one node with several edges, and cycles can occur."""
+    """The objects of a checkpoint, and the named edges between them.
+
+    Node 0 is the root. A tied variable is one node with several edges, and cycles can occur.
+    """
 
     nodes: tuple[Node, ...]
 
@@ -83,7 +86,10 @@ class ObjectGraph:
         return cls(nodes)
 
     def to_bytes(self) -> bytes:
-        """`has_checkpoint_values` stays unset, which TensorFlow takes as true."""
+        """Serialize the graph as TensorFlow's TrackableObjectGraph message.
+
+        `has_checkpoint_values` stays unset, which TensorFlow takes as true.
+        """
         message = protos.message_class("ObjectGraph")()
         for node in self.nodes:
             stored = message.nodes.add(registered_saver=node.registered_saver or None)

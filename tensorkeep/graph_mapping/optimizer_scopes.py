@@ -87,12 +87,12 @@ def _torch(keys: Collection[str]) -> Iterator[tuple[str, str]]:
 
 
 def _optax(keys: Collection[str]) -> Iterator[tuple[str, str]]:
-    """Most of Optax's states keep their moments beside a count."""
+    """Give each key of an Optax state with its scope. Most keep their moments beside a count."""
     scopes: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for key in keys:
         for match in _OPTAX.finditer(key):
             scopes[key[: match.start()]][match[0]].append(key)
-    for scope in sorted(scopes, key=len, reverse=True):  # The outermost has the last word.
+    for scope in sorted(scopes, key=len, reverse=True):  # The outermost comes last, and wins.
         fields = scopes[scope]
         states = [each for each in _OPTAX_STATES if each <= fields.keys()]
         if re.search(r"(\A|/)\d+/\Z", scope):  # In a chain, less evidence will do.
@@ -111,7 +111,7 @@ def _keras_3(infos: Mapping[str, TensorInfo | None]) -> Iterator[tuple[str, str]
 
 
 def _begins_state(first: TensorInfo | None, second: TensorInfo | None) -> bool:
-    """The first variables of a Keras 3 optimizer are the count of steps and the learning rate."""
+    """Tell whether these could be a Keras 3 optimizer's first two variables: step and rate."""
     if first is None or second is None or first.shape or second.shape:
         return False
     return first.dtype in ("int32", "int64") and second.dtype == "float32"

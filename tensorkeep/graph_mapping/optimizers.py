@@ -11,7 +11,7 @@ from tensorkeep.regions import Shape
 
 AVERAGE = "average"
 
-#: A TF1 optimizer's slots in the order of their suffixes (Adam, Adam_1), which a second carries on.
+#: A TF1 optimizer's slots in the order of their suffixes (Adam, Adam_1). A second counts on.
 _TF1_SLOTS = {
     "Adam": ("m", "v"),
     "AdamW": ("m", "v"),
@@ -46,7 +46,7 @@ _KERAS_3_LISTS = {
 
 @dataclass(frozen=True, slots=True)
 class State:
-    """A slot of `variable` or, where that is None, a scalar of the optimizer itself."""
+    """What an optimizer's tensor is: a slot of `variable` or, if that is None, its own scalar."""
 
     optimizer: str
     name: str
@@ -99,6 +99,7 @@ def _slot(name: str, shapes: Mapping[str, Shape]) -> State | None:
 
 
 def optimizer_nodes(root: DraftNode) -> set[DraftNode]:
+    """Return the nodes that are optimizers, judging by their slots and their edges' names."""
     found = set()
     for node in edge_paths(root):
         edges = node.children.keys()

@@ -46,7 +46,7 @@ class Pattern:
         return match.groups("") if (match := self._match(text)) else ()
 
     def selects(self, key: str, path: str, name: str | None) -> bool:
-        """Tell whether this means a tensor, by its object path, its name or the whole of its key.
+        """Tell whether this selects a tensor, by its object path, its name or its whole key.
 
         Only a pattern that selects nothing is tried on the scopes of keys too: Keras 3 stores a
         model's weights under its optimizer's keys.
@@ -55,7 +55,10 @@ class Pattern:
         return is_key or self.matches(path) or bool(name and self.matches(name))
 
     def replace(self, text: str, replacement: str) -> str:
-        """Replace what matches. Each `*` of `replacement` is what the same `*` here stood for."""
+        """Return `text` with the matching part replaced.
+
+        Each `*` of `replacement` is what the same `*` of the pattern matched.
+        """
         if self._is_regex:
             try:
                 return self._regexes[0].sub(replacement, text)

@@ -39,7 +39,7 @@ _SETTING = re.compile(
     r"|(?:dynamic|loss)_scale/\w+|(?:base_lrs|_last_lr)/\d+)(?::0)?\Z"
     r"|\A(?:callbacks|(?:lr_)?schedulers?)/(?!.*(?:weight|bias)\Z)"
 )
-#: State that a new model may as well begin afresh. Search it in a key with a slash put in front.
+#: State that a new model can begin afresh. Search it in a key with a slash put in front.
 _OPTIONAL = re.compile(
     r"[/.](?:save_counter|num_batches_tracked|OBJECT_CONFIG_JSON"
     r"|seed_generator_state|_state_var|StateVar|rng_state|rngs/.*(?:count|key)(?:/value)?"
@@ -67,6 +67,8 @@ _SURE_AVERAGE = re.compile(
 
 @dataclass(frozen=True, slots=True)
 class Purpose:
+    """A tensor's role, and whether it belongs to an optimizer."""
+
     role: Role
     #: Whether it is part of an optimizer.
     of_optimizer: bool = False
@@ -104,7 +106,7 @@ def classify(table: Table) -> dict[Item, Purpose]:
 
 
 def _false_averages(found: Mapping[Item, Purpose], labels: Mapping[Item, str]) -> list[Item]:
-    """Return the weights of layers that are called ema or swa, and are no copy of other weights."""
+    """Return the items that look like averages only because a layer is called ema or swa."""
     scopes: dict[str, dict[str, Item]] = defaultdict(dict)
     for item in (
         i for i, purpose in found.items() if purpose == Purpose("average") and not i.owner
@@ -130,7 +132,7 @@ def scopes_of(table: Table) -> dict[Item, str]:
 
 
 def is_optional(item: Item) -> bool:
-    """Tell whether a model that is given no value for this may as well keep its own."""
+    """Tell whether a model can keep its own value for this item when the source has none."""
     texts = (object_path(item.key), item.name) if item.name else (object_path(item.key),)
     if any(_OPTIONAL.search(f"/{text}") for text in texts):
         return True

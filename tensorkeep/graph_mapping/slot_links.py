@@ -1,4 +1,4 @@
-"""Keep slots with their variables while rules reshape, split and join them."""
+"""Link optimizer slots to their variables, and keep them in step when rules regroup those."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def _by_node(table: Table) -> dict[DraftNode, Item]:
 
 
 def link_slots(table: Table) -> None:
-    """Give each slot that has none yet its `owner`, going by the graph and then by names."""
+    """Set the `owner` of each slot that has none yet, from the graph or else from names."""
     counts = Counter(item.name for item in table.items)
     in_graph = {item.name: item for item in table.items if item.name and counts[item.name] == 1}
     states = loose_states(table) | _states(in_graph)
@@ -49,9 +49,10 @@ def link_slots(table: Table) -> None:
 
 
 def _listed_slots(root: DraftNode, items: dict[DraftNode, Item]) -> dict[Item, tuple[Item, str]]:
-    """Newer Keras optimizers keep a list, and tie a slot to its variable by name alone.
+    """Return the variable and the name of each slot in a newer Keras optimizer's list.
 
-    That is [Adam/]m/dense/kernel in tf_keras, and adam/dense_kernel_momentum in Keras 3.
+    Only its name ties such a slot to its variable: [Adam/]m/dense/kernel in tf_keras, and
+    adam/dense_kernel_momentum in Keras 3.
     """
     named = defaultdict(list)
     for item in items.values():

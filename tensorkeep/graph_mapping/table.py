@@ -1,4 +1,4 @@
-"""A checkpoint's contents while rules change them. No values are read.
+"""The editable list of a checkpoint's tensors, which rules change. No values are read.
 
 Where there is an object graph, the graph is what changes, and the keys follow from it, so the two
 cannot disagree. A change that cannot be made raises ValueError.
@@ -29,7 +29,7 @@ _SLOTS = "\0slots"
 
 @dataclass(eq=False, slots=True)
 class Item:
-    """A tensor or, with no `value`, the `leaf` of a tree that is not one."""
+    """One entry of a table: a tensor or, if `value` is None, a tree's `leaf` that is no tensor."""
 
     key: str
     value: Value | None
@@ -53,7 +53,7 @@ class Item:
 
     @property
     def called(self) -> str:
-        """What stands for the variable's name: outside a graph, that is the key."""
+        """The variable's name if it is in an object graph, and otherwise its key."""
         return self.name if self.node else self.key
 
     def has_shape_of(self, other: Item | None) -> bool:
@@ -121,14 +121,14 @@ class Recipe:
 
 @dataclass(frozen=True, slots=True)
 class Names:
-    """A table's items by their keys, object paths and names."""
+    """An index of a table's items by their keys, object paths and names."""
 
     spellings: Mapping[str, list[Item]]
     by_key: Mapping[str, Item]
     _matches: dict[str, dict[Item, str]] = field(default_factory=dict)
 
     def matching(self, pattern: Pattern) -> Mapping[Item, str]:
-        """Return the items that match, each with the text that does, in their numbers' order."""
+        """Return the items that match, each with the text that does, in natural order."""
         if pattern.text not in self._matches:
             found = self._matches[pattern.text] = {}
             for text in sorted(filter(pattern.matches, self.spellings), key=natural_order):
@@ -148,7 +148,7 @@ class Names:
 
 @dataclass(frozen=True, slots=True)
 class Filling:
-    """A `fill` rule, with the source's names as they were when its turn came."""
+    """A `fill` rule, with the source's names as they were when the rule was applied."""
 
     target: str
     value: str
@@ -157,6 +157,8 @@ class Filling:
 
 
 class Table:
+    """A checkpoint's items and, if it has an object graph, the `root` of a draft of that."""
+
     def __init__(
         self,
         tensors: Mapping[str, TensorInfo],
@@ -167,19 +169,19 @@ class Table:
         keys = [key for key in tensors if graph is None or key != GRAPH_KEY]
         unsaved = set(transient)
         self.items = [Item(k, Stored(tensors[k], k), is_transient=k in unsaved) for k in keys]
-        self.root = None if graph is None else self._claim(graph)
+        self.root = None if graph is None else self._attach_graph(graph)
         self.items += [Item(key, None, leaf) for key, leaf in others.items()]
         #: Whether the graph is no longer the stored one.
         self.rewired = False
         #: What `fill` rules have said of a template's keys.
         self.fills: list[Filling] = []
-        #: The counters and settings that rules have met, which a new name does not disguise.
+        #: The counters and settings found so far, remembered because a rule may rename them.
         self.exact: set[Item] = set()
-        #: For those of them that a cast of every float has passed over, the dtype of that cast.
+        #: For those of them that a cast of every float has skipped, the dtype of that cast.
         self.uncast: dict[Item, str] = {}
         self._names: Names | None = None
 
-    def _claim(self, graph: ObjectGraph) -> DraftNode:
+    def _attach_graph(self, graph: ObjectGraph) -> DraftNode:
         """Give each tensor its node. Some attributes are stored under extensions of their key."""
         by_key, nodes = {item.key: item for item in self.items}, builder.draft_of(graph)
         ordered, exact = sorted(by_key), {attribute.key for attribute in graph.attributes()}
@@ -207,7 +209,7 @@ class Table:
         return paths | builder.edge_paths(self.root, optimizers.optimizer_nodes(self.root))
 
     def labels(self) -> dict[Item, str]:
-        """Return the text by which patterns know each item, besides its name."""
+        """Return each item's object path or, if it is outside the graph, its key."""
         paths = self.paths()
         return {
             item: item.key
@@ -228,6 +230,7 @@ class Table:
         return self._names
 
     def matching(self, pattern: Pattern) -> list[Item]:
+        """Return the items that `pattern` selects or, if none, those whose keys it matches."""
         labels = self.labels()
         found = [item for item in self.items if pattern.selects(item.key, labels[item], item.name)]
         return found or [item for item in self.items if pattern.matches(item.key)]
@@ -240,7 +243,7 @@ class Table:
             self.rewire()
 
     def rewire(self) -> ObjectGraph:
-        """Bring the keys into line with the graph, dropping what can no longer be reached."""
+        """Derive the keys from the graph again, and drop the items that it no longer reaches."""
         assert self.root is not None
         self.rewired = True
         held = {(item.node, item.attribute) for item in self.items}
@@ -254,7 +257,7 @@ class Table:
         return graph
 
     def check_keys(self) -> None:
-        """Call this after any change."""
+        """Raise ValueError if two items have one key, and reset `names`. Call it after a change."""
         self._names = None
         holders = defaultdict(list)
         for item in self.items:
@@ -287,7 +290,7 @@ class Table:
         return matched
 
     def _rename_slots(self, before: Mapping[Item, str]) -> None:
-        """A slot's name, such as Adam/V/m, holds its variable's, and must go on doing so."""
+        """Rename the slots of renamed variables, since a name such as Adam/V/m contains V's."""
         after = {item: item.called for item in self.items}
         for item in self.items:
             if item.owner not in before or after[item] != before[item] or item.owner is None:
@@ -342,7 +345,7 @@ class Table:
         return matched
 
     def attach(self, edges: list[str], node: DraftNode) -> None:
-        """Put `node` at a path. If an object is already there, it takes in `node`'s contents."""
+        """Put `node` at a path. If an object is already there, merge `node`'s contents into it."""
         assert self.root is not None
         there = self.root
         if edges:

@@ -1,4 +1,4 @@
-"""How a tensor is made from stored ones. A value knows its dtype and shape before anything is read.
+"""Lazy expressions over stored tensors, whose dtype and shape are known before any read.
 
 Making a value that does not fit its inputs raises ValueError.
 """
@@ -37,6 +37,8 @@ class Stored:
 
 @dataclass(frozen=True, slots=True)
 class Computed:
+    """A tensor that `function` computes from the arrays of `inputs`."""
+
     info: TensorInfo
     inputs: tuple[Value, ...]
     function: Callable[..., Array] = field(compare=False)
@@ -59,6 +61,7 @@ def _operand(value: Value) -> str:
 
 
 def stored_in(value: Value) -> list[Stored]:
+    """Return the stored tensors that `value` is made from."""
     if isinstance(value, Stored):
         return [value]
     return [each for inner in value.inputs for each in stored_in(inner)]
@@ -155,6 +158,7 @@ def cut(value: Value, axis: int, start: int, stop: int) -> Value:
 
 
 def boxed(value: Value, region: Region) -> Value:
+    """Return one region of `value`."""
     if not region.fits(value.info.shape):
         raise ValueError(f"{region} is outside its shape {value.info.shape}")
     return Computed(replace(value.info, shape=region.shape), (value,), region.view, f"{{}}{region}")
@@ -195,6 +199,7 @@ def indexed(value: Value, axis: int, index: int) -> Value:
 
 
 def reordered(value: Value, axis: int, order: Sequence[int]) -> Value:
+    """Cut `axis` into equal blocks, and put block `order[i]` at position i."""
     if not order or sorted(order) != list(range(len(order))):
         raise ValueError(f"{list(order)} does not list each block from 0 up once")
     split(value, axis, len(order), None)
@@ -207,7 +212,10 @@ def reordered(value: Value, axis: int, order: Sequence[int]) -> Value:
 
 
 def cast(value: Value, dtype: str, where: str) -> Value:
-    """`where` begins the error if, once it is read, the tensor turns out not to fit."""
+    """Return `value` in another dtype.
+
+    If it turns out not to fit once it is read, the error begins with `where`.
+    """
     if value.info.dtype == dtype:
         return value
     if value.info.itemsize is None or ("complex" in value.info.dtype and "complex" not in dtype):

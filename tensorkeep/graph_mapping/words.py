@@ -1,4 +1,4 @@
-"""Read names as people write them: words, the numbers that go with them, and synonyms."""
+"""Split names into words and numbers, and order names by their numbers."""
 
 from __future__ import annotations
 
@@ -16,12 +16,15 @@ _T = TypeVar("_T")
 
 
 class Token(NamedTuple):
+    """One word of a name, after synonyms are replaced, with the numbers that follow it."""
+
     word: str
     numbers: tuple[int, ...] = ()
     #: Whether it could be of a series `dense`, `dense_1`, in which the one with no number is first.
     in_series: bool = False
 
 
+#: A name as tokens: `encoder.layers.0.norm` is (encoder), (layer 0), (norm).
 Label = tuple[Token, ...]
 
 
@@ -41,6 +44,7 @@ QUALIFIERS = frozenset(customs.QUALIFIERS.split())
 
 @lru_cache(maxsize=1 << 14)
 def is_automatic(component: str) -> bool:
+    """Tell whether this is a name that a framework generates, such as `dense_1`."""
     return _AUTOMATIC.fullmatch(component) is not None
 
 
@@ -67,13 +71,16 @@ def _tokens(component: str) -> Label:
 
 
 def label_of(parts: Iterable[str], *, series: bool = True) -> Label:
-    """A bare number goes with the word before it, so that `layers.0` reads as `layer_0` does."""
+    """Return the tokens of a name's parts.
+
+    A bare number goes with the word before it, so that `layers.0` reads as `layer_0` does.
+    """
     return _label_of(tuple(parts), series)
 
 
 @lru_cache(maxsize=1 << 14)
 def _label_of(parts: tuple[str, ...], series: bool) -> Label:
-    """Neighbouring keys share all but their last parts, so those are looked up."""
+    """Tokenize a prefix at a time: neighbouring keys share theirs, which the cache then has."""
     if not parts:
         return ()
     is_long = len(parts) > 64  # Halving keeps the recursion shallow.
@@ -92,21 +99,23 @@ def _own_label(part: str, series: bool) -> Label:
 
 
 def ranked(*positions: int) -> Label:
+    """Return a label of bare numbers, which sorts by `positions`."""
     return tuple(Token("", (position,)) for position in positions)
 
 
-def telling_words(labels: Iterable[Label]) -> frozenset[str]:
+def distinctive_words(labels: Iterable[Label]) -> frozenset[str]:
+    """Return the labels' words, without generic ones such as `dense` or `layer`."""
     return frozenset([token.word for label in labels for token in label]) - _GENERIC
 
 
 def phrase(label: Label) -> str:
-    """Write a label as the table of customs does."""
+    """Write a label as text, in the form that the patterns of `customs` match."""
     return " ".join(filter(None, map(_phrase, label)))
 
 
 @lru_cache(maxsize=1 << 14)
 def _phrase(token: Token) -> str:
-    """Long numbers all read as 9, so that a few phrases serve every block."""
+    """Write one token. Numbers above 9 become 9, so that a few phrases serve every block."""
     numbers = (str(min(number, 9)) for number in token.numbers)
     return " ".join(atom for atom in (token.word, *numbers) if atom not in _FILLERS)
 
@@ -121,7 +130,10 @@ def shared_length(labels: Sequence[Label] | Sequence[tuple[str, ...]]) -> int:
 
 
 def _by_number(tokens: Sequence[Token]) -> dict[tuple[int, ...], int | None]:
-    """Rank the numbers that go with one word. Having none is a rank only in a series."""
+    """Rank the numbers of tokens that share a word. None means that the rank is unknown.
+
+    A token with no number has a rank only in a series such as `dense`, `dense_1`.
+    """
     numbers = sorted({token.numbers for token in tokens})
     if any(a and a == b[: len(a)] for a, b in itertools.pairwise(numbers)):
         return dict.fromkeys(numbers)  # Nothing says whether block_1 comes before block_1_2.
@@ -156,9 +168,10 @@ def in_order(things: Sequence[_T], label: Callable[[_T], Label], start: int = 0)
 
 
 def sequences(things: Sequence[_T], label: Callable[[_T], Label]) -> list[list[list[_T]]]:
-    """Sort `things` into sequences that numbers put in order, each cut as `in_order` cuts it.
+    """Group `things` into numbered sequences, each sorted into runs by `in_order`.
 
-    Things whose labels part at a word, such as `conv_1` and `dense_1`, are in different sequences.
+    Things whose labels differ in a word, such as `conv_1` and `dense_1`, are in different
+    sequences.
     """
     result, pending = [], [(list(things), 0)]
     while pending:
@@ -176,7 +189,7 @@ def sequences(things: Sequence[_T], label: Callable[[_T], Label]) -> list[list[l
 
 
 def renumbered(labels: Sequence[Label]) -> list[tuple[object, ...]]:
-    """Drop the prefix that `labels` share, and put each number's rank among its siblings for it."""
+    """Drop the prefix that `labels` share, and replace each number with its rank among siblings."""
     shortest = min(map(len, labels))
     start = next((d for d in range(shortest) if len({x[d][:2] for x in labels}) > 1), shortest)
     labels = [label[start:] for label in labels]

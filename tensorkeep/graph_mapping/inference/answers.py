@@ -1,4 +1,4 @@
-"""What inference says of one of the template's tensors: a recipe, a doubt, or nothing."""
+"""The result of inference for one of the template's tensors: a recipe, a doubt, or None."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from tensorkeep.graph_mapping.table import Item, Recipe
 from tensorkeep.graph_mapping.values import Value
 from tensorkeep.regions import Shape
 
-#: Stands among candidates for keeping the template's own value.
+#: The candidate that keeps the template's own value.
 KEPT = Recipe((), "")
 
 
@@ -42,7 +42,7 @@ def mapped(answer: Answer, change: Callable[[Recipe], Recipe]) -> Answer:
 
 
 def combined(pieces: Sequence[Answer], join: Callable[[Sequence[Recipe]], Recipe]) -> Answer:
-    """Answer for a tensor from the answers for its pieces. It is in doubt if any of them is."""
+    """Join the answers for a tensor's pieces into one. It is a doubt if any of them is."""
     doubts = [piece for piece in pieces if isinstance(piece, Doubt)]
     if None in pieces:
         return Doubt(doubts[0].why, is_uneven=doubts[0].is_uneven) if doubts else None

@@ -1,4 +1,4 @@
-"""Withdraw the pairs that rest on the two models being the same, at the places where they are not.
+"""Put in doubt the pairs that assume equal architectures, where the two models visibly differ.
 
 Shapes and orders are evidence only because both files are taken to hold one architecture.
 """
@@ -70,13 +70,14 @@ def audited(
             if target.inputs in unmatched_inputs and not pair.reasons:
                 return replace(pair, doubt="only its shape fits, and the models' heads differ")
             # Where all else kept its name, a head that did not may well be a new one.
-            return replace(pair, is_thin=pair.is_thin or named == len(pairs) - 1 > 0)
+            return replace(pair, is_weak=pair.is_weak or named == len(pairs) - 1 > 0)
         return pair
 
     return [judged(g) if g.is_pair and g.reasons not in _GIVEN else g for g in groups]
 
 
 def _is_named(pair: Group) -> bool:
+    """Tell whether a pair rests on a rule, a key or names, or its layers' own names are equal."""
     if pair.reasons in _GIVEN or "name" in pair.reasons:
         return True
     ours, theirs = (

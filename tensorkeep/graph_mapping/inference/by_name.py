@@ -16,13 +16,13 @@ from tensorkeep.graph_mapping.inference import orders
 from tensorkeep.graph_mapping.inference.groups import (
     Group,
     merged,
-    progress,
+    parts_if_split,
     split,
     split_by,
     without,
 )
 from tensorkeep.graph_mapping.inference.layers import NAME_LABELS
-from tensorkeep.graph_mapping.inference.parts import Unit
+from tensorkeep.graph_mapping.inference.units import Unit
 
 _CONFLICT = "names and order disagree"
 #: Purposes that a name only hints at, since `head` or `output` need not be the last layer.
@@ -30,10 +30,14 @@ _LOOSE = ("", "head", "table")
 
 
 def by_parts(group: Group, *, is_last_resort: bool = False) -> list[Group] | None:
-    """Keep layers with a bias apart from those without, if the two models agree on how many."""
+    """Separate layers with a bias from those without, if the two models agree on how many."""
     marks = {unit: unit.signature for unit in group.units}
     found, rest = split(group, marks if len(set(marks.values())) > 1 else {}, "")
-    return progress(found, rest) if is_last_resort or not rest.sources or not rest.targets else None
+    return (
+        parts_if_split(found, rest)
+        if is_last_resort or not rest.sources or not rest.targets
+        else None
+    )
 
 
 def by_purpose(group: Group) -> list[Group] | None:
@@ -47,6 +51,7 @@ def by_purpose(group: Group) -> list[Group] | None:
 
 
 def differ_in_purpose(source: Unit, target: Unit) -> bool:
+    """Tell whether both units have known purposes that rule out pairing them."""
     if not (source.purpose and target.purpose):
         return False
     purposes = {source.purpose, target.purpose}
@@ -56,11 +61,14 @@ def differ_in_purpose(source: Unit, target: Unit) -> bool:
 
 
 def by_whole_name(group: Group) -> list[Group] | None:
-    """Names that people chose outweigh any order, numbers and all, if both sides have them all."""
+    """Split by the layers' own names, if people chose them and both sides have them all.
+
+    Such names, numbers included, outweigh any ordering.
+    """
     if not group.is_balanced:
         return None
     options = [
-        [[unit.layer.chosen.get(channel) for unit in side] for channel in NAME_LABELS]
+        [[unit.layer.chosen.get(ordering) for unit in side] for ordering in NAME_LABELS]
         for side in group.sides
     ]
     for ours, theirs in itertools.product(*options):
@@ -91,7 +99,7 @@ def by_words(group: Group, background: Set[str]) -> list[Group] | None:
             continue
         odd = {part: _unexplained(part, said, common) for part in (*found, rest)}
         is_complete = len(found) > 1 and not (rest.sources and rest.targets)
-        # Names may permute the layers that they name, but a lone name may also be a false friend.
+        # Names may permute the layers that they name, but a lone name may also match by chance.
         is_all_named = not rest.targets or not odd[rest] or not group.is_balanced
         agrees = None if is_all_named and not any(odd.values()) else orders.agrees(group, rest)
         found = [
@@ -100,18 +108,21 @@ def by_words(group: Group, background: Set[str]) -> list[Group] | None:
             if not odd[part] & words.QUALIFIERS
             and (not odd[part] or is_complete or agrees or len(marks[part.targets[0]]) > 1)
         ]
-        if parts := progress(found, without(group, found)):
+        if parts := parts_if_split(found, without(group, found)):
             is_contradicted = not is_all_named and agrees is False
             return [replace(group, doubt=_CONFLICT)] if is_contradicted else parts
     return None
 
 
 def _words_of(group: Group, background: Set[str]) -> dict[Unit, frozenset[str]]:
-    """Where custom gives every norm its place, the words that did so have had their say."""
+    """Return the words by which to compare each unit.
+
+    If `customs` positions every norm, the words that it used for that are not counted again.
+    """
     is_placed = all(u.form[0] == "norm" and u.layer.is_placed for u in group.units)
     said = {}
     for unit in group.units:
-        own = words.telling_words([unit.labels["custom"]]) if is_placed else unit.words
+        own = words.distinctive_words([unit.labels["custom"]]) if is_placed else unit.words
         said[unit] = (own | {"embedding"} if unit.is_table else own) - background
     return said
 

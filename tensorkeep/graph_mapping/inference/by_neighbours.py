@@ -17,7 +17,7 @@ from tensorkeep.graph_mapping.inference.groups import (
     split_by,
 )
 from tensorkeep.graph_mapping.inference.layers import NAME_LABELS
-from tensorkeep.graph_mapping.inference.parts import Unit
+from tensorkeep.graph_mapping.inference.units import Unit
 from tensorkeep.graph_mapping.words import Label
 
 #: More settled siblings than this add time and no certainty.
@@ -49,22 +49,25 @@ def scopes_of(sources: Sequence[Unit], targets: Sequence[Unit]) -> Scopes:
     scopes = Scopes(defaultdict(dict), defaultdict(list), {}, {})
     numbers: dict[Hashable, int] = {}
     for side, units in enumerate((sources, targets)):
-        for unit, channel in itertools.product(units, NAME_LABELS):
-            label, found = unit.labels.get(channel, ()), []
-            scope = pattern = numbers.setdefault((side, channel), len(numbers))
+        for unit, ordering in itertools.product(units, NAME_LABELS):
+            label, found = unit.labels.get(ordering, ()), []
+            scope = pattern = numbers.setdefault((side, ordering), len(numbers))
             for token in label[:-1]:
                 scope = numbers.setdefault((scope, token.word, token.numbers), len(numbers))
                 pattern = numbers.setdefault((pattern, token.word), len(numbers))
                 scopes.patterns[scope] = pattern
                 scopes.members[scope].append(unit)
                 found.append(scope)
-            scopes.around[unit][channel] = found
-            scopes.by_label[side, channel, label] = unit
+            scopes.around[unit][ordering] = found
+            scopes.by_label[side, ordering, label] = unit
     return scopes
 
 
 def by_scope(groups: Sequence[Group], scopes: Scopes) -> Splitter:
-    """Two scopes correspond if they hold the same settled pairs, and as many of a group's units."""
+    """Return a splitter that keeps together the units of corresponding scopes.
+
+    Two scopes correspond if they hold the same settled pairs, and as many of a group's units.
+    """
     settled = scopes.settled(groups)
     ids: dict[tuple[int, ...], int] = {}
     contents = {scope: ids.setdefault(tuple(found), len(ids)) for scope, found in settled.items()}
@@ -91,10 +94,10 @@ def by_scope(groups: Sequence[Group], scopes: Scopes) -> Splitter:
 
 
 class ByAnalogy:
-    """Decides once for a repeated block: a layer goes where its like went in the settled blocks.
+    """A splitter for repeated blocks: it pairs a layer as that layer was paired in other blocks.
 
-    Where that is, is measured from the partner of a settled layer of the same block: by how the
-    two partners' names differ, or by how far apart they stand.
+    The partner is found relative to the partner of a settled layer in the same block: by how the
+    two partners' names differ, or by how far apart they are.
     """
 
     def __init__(self, groups: Sequence[Group], scopes: Scopes, ranks: orders.Ranks) -> None:
@@ -111,10 +114,10 @@ class ByAnalogy:
 
     def _places(self, unit: Unit) -> Iterator[tuple[Hashable, int, Label]]:
         """Give the kind of each scope around the unit, innermost first, and its name in that."""
-        for channel, found in self._scopes.around[unit].items():
+        for ordering, found in self._scopes.around[unit].items():
             for depth, scope in reversed(list(enumerate(found, 1))):
                 kind = self._scopes.patterns[scope], len(self._scopes.members[scope])
-                yield kind, scope, unit.labels[channel][depth:]
+                yield kind, scope, unit.labels[ordering][depth:]
 
     def __call__(self, group: Group) -> list[Group] | None:
         links: dict[Unit, set[Unit]] = defaultdict(set)
@@ -140,9 +143,9 @@ class ByAnalogy:
                 for other, sibling in itertools.islice(siblings.items(), _MAX_SIBLINGS):
                     relations, count = self._learned(kind, name, other, side)
                     found = Counter[Unit]()
-                    for channel, relation in relations:
+                    for ordering, relation in relations:
                         is_name = isinstance(relation, tuple)
-                        target = self._follow(self._partners[sibling], channel, relation, side)
+                        target = self._follow(self._partners[sibling], ordering, relation, side)
                         if target and (is_name or by_distance):
                             found[target] = max(found[target], count + is_name)
                     votes += found
@@ -163,28 +166,32 @@ class ByAnalogy:
         return self._relations[kind, name, other]
 
     def _related(self, unit: Unit, anchor: Unit, side: int) -> Iterator[tuple[str, Hashable]]:
-        for channel in orders.channels_of([unit, anchor]):
-            labels = unit.labels[channel], anchor.labels[channel]
+        """Give the ways to get from `anchor` to `unit`: a change of name, or a distance."""
+        for ordering in orders.orderings_of([unit, anchor]):
+            labels = unit.labels[ordering], anchor.labels[ordering]
             start = words.shared_length(labels)
-            if channel in NAME_LABELS and any(token.numbers for token in labels[0][:start]):
-                yield channel, (labels[0][start:], labels[1][start:])
-            elif (distance := self._ranks.distance(side, channel, anchor, unit)) is not None:
-                yield channel, distance
+            if ordering in NAME_LABELS and any(token.numbers for token in labels[0][:start]):
+                yield ordering, (labels[0][start:], labels[1][start:])
+            elif (distance := self._ranks.distance(side, ordering, anchor, unit)) is not None:
+                yield ordering, distance
 
-    def _follow(self, anchor: Unit, channel: str, relation: Hashable, side: int) -> Unit | None:
+    def _follow(self, anchor: Unit, ordering: str, relation: Hashable, side: int) -> Unit | None:
+        """Return the unit that one of `_related`'s relations leads to from `anchor`."""
         if isinstance(relation, int):
-            return self._ranks.after(side, channel, anchor, relation)
+            return self._ranks.after(side, ordering, anchor, relation)
         assert isinstance(relation, tuple)
-        label, (wanted, own) = anchor.labels.get(channel, ()), relation
+        label, (wanted, own) = anchor.labels.get(ordering, ()), relation
         start = len(label) - len(own)
-        found = self._scopes.by_label.get((side, channel, label[:start] + wanted))
+        found = self._scopes.by_label.get((side, ordering, label[:start] + wanted))
         return found if label[start:] == own else None
 
 
 def by_succession(groups: Sequence[Group], ranks: orders.Ranks) -> Splitter:
-    """Layers numbered 1, 2, 3 within a block were created one after the other, if all others were.
+    """Return a splitter that pairs consecutively numbered layers with consecutively made ones.
 
-    That settles the branches of a block whose other side only counts its layers as they are made.
+    Layers numbered 1, 2, 3 within a block are taken to have been created one after the other, if
+    all the settled ones were. That settles the branches of a block whose other side only counts its
+    layers as they are made.
     """
     partners = partners_of(groups)
     proposed: dict[Unit, Unit | None] = {}

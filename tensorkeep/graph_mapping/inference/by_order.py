@@ -1,8 +1,8 @@
-"""Split a group by the order of its units, as far as the other layers bear that order out.
+"""Split a group by the order of its units, as far as the other layers confirm that order.
 
-Two orders, one for each side, are first tried on all the layers of a kind. If some layers then come
-at different points, the orders differ, and they settle nothing between layers that stand about as
-close as that. Even where they are in step, some cuts between neighbours are only a guess.
+Two orderings, one for each side, are first tried on all the layers of a kind. If they put some
+layers at different positions, they settle nothing between layers that are about as close as that
+difference. Even where they agree, some cuts between neighbours are only a guess.
 """
 
 from __future__ import annotations
@@ -16,10 +16,16 @@ from dataclasses import dataclass, field, replace
 from tensorkeep.graph_mapping import customs, words
 from tensorkeep.graph_mapping.inference import orders
 from tensorkeep.graph_mapping.inference.fusions import QKV
-from tensorkeep.graph_mapping.inference.groups import Group, progress, split, split_by, without
+from tensorkeep.graph_mapping.inference.groups import (
+    Group,
+    parts_if_split,
+    split,
+    split_by,
+    without,
+)
 from tensorkeep.graph_mapping.inference.layers import NAME_LABELS
-from tensorkeep.graph_mapping.inference.orders import Cell, Channels, Ranks
-from tensorkeep.graph_mapping.inference.parts import Unit
+from tensorkeep.graph_mapping.inference.orders import Orderings, Ranks, Segment
+from tensorkeep.graph_mapping.inference.units import Unit
 from tensorkeep.graph_mapping.words import Label
 
 _REASONS = {
@@ -32,7 +38,7 @@ _REASONS = {
 }
 _DISPUTED = "the layers are stored in another order than they are numbered in"
 _SHORTCUT_WORDS = frozenset(customs.SHORTCUT_WORDS.split())
-#: With this many layers in step that shapes or names have paired, an order is well borne out.
+#: An ordering is well confirmed if it agrees with this many pairs made by shapes or names.
 _ENOUGH_ANCHORS = 6
 
 #: Two units that follow each other on one side.
@@ -70,7 +76,7 @@ class _Verdict:
     is_in_step: bool
     cuts: int = 0
     doubt: str = ""
-    thin: set[Unit] = field(default_factory=set)
+    weak: set[Unit] = field(default_factory=set)
 
 
 class ByOrder:
@@ -79,12 +85,12 @@ class ByOrder:
     def __init__(self, groups: Sequence[Group], ranks: Ranks) -> None:
         self.doubts: dict[Group, str] = {}
         self._groups, self._ranks = groups, ranks
-        self._cut: dict[Group, dict[Channels, list[Cell]]] = {}
-        self._aligned: dict[Channels, dict[Unit, _Alignment]] = {}
-        self._anchors: dict[Channels, dict[tuple[int, int], list[list[int]]]] = {}
+        self._cut: dict[Group, dict[Orderings, list[Segment]]] = {}
+        self._aligned: dict[Orderings, dict[Unit, _Alignment]] = {}
+        self._anchors: dict[Orderings, dict[tuple[int, int], list[list[int]]]] = {}
 
     def __call__(self, group: Group) -> list[Group] | None:
-        verdicts = {c: self._judged(c, cells) for c, cells in self._cells(group).items()}
+        verdicts = {c: self._judged(c, segments) for c, segments in self._segments(group).items()}
         verdicts = {c: v for c, v in verdicts.items() if v.is_in_step} or verdicts
         if not verdicts:
             return _by_pattern(group)
@@ -99,18 +105,20 @@ class ByOrder:
             best = min(used, key=lambda c: (-verdicts[c].cuts, c.count("stored"), "custom" in c))
             reason = " and ".join(dict.fromkeys(_REASONS[name] for name in best))
             found, rest = split(group, marks, reason)
-            thin = verdicts[best].thin
-            found = [replace(g, is_thin=True) if g.units[0] in thin else g for g in found]
+            weak = verdicts[best].weak
+            found = [replace(g, is_weak=True) if g.units[0] in weak else g for g in found]
             if not rest.units:
-                return progress(found, rest)
-            parts = parts or _despite(group, rest, [verdicts[c] for c in used if "stored" not in c])
+                return parts_if_split(found, rest)
+            parts = parts or _split_undisputed(
+                group, rest, [verdicts[c] for c in used if "stored" not in c]
+            )
         return parts
 
-    def _is_stored_against_numbers(self, group: Group, among: Collection[Channels]) -> bool:
-        """Tell whether a side has only its stored order to go by, and its own numbers deny that."""
+    def _is_stored_against_numbers(self, group: Group, among: Collection[Orderings]) -> bool:
+        """Tell whether a side has only its stored order, and its own numbering contradicts it."""
         for side, units in enumerate(group.sides):
             if (
-                all(channels[side] == "stored" for channels in among)
+                all(orderings[side] == "stored" for orderings in among)
                 and "run" not in units[0].labels
             ):
                 ranks, latest = self._ranks.of(side, "path"), dict[int, int]()
@@ -121,29 +129,37 @@ class ByOrder:
                     latest[number] = rank
         return False
 
-    def _cells(self, group: Group) -> dict[Channels, list[Cell]]:
+    def _segments(self, group: Group) -> dict[Orderings, list[Segment]]:
         if group not in self._cut:
-            self._cut[group] = orders.cells_of(group)
+            self._cut[group] = orders.segments_of(group)
             if "run" in group.sources[0].labels:
-                self._cut[group] |= orders.cells_of(group, ["run"])
+                self._cut[group] |= orders.segments_of(group, ["run"])
         return self._cut[group]
 
-    def _proposals(self, channels: Channels) -> Iterator[tuple[Unit, Unit, bool]]:
-        """Give the pairs that the orders would make, and the settled ones but for shortcuts."""
+    def _proposals(self, orderings: Orderings) -> Iterator[tuple[Unit, Unit, bool]]:
+        """Give the pairs that the orderings would make, and the settled ones except shortcuts.
+
+        The flag says whether a pair is settled.
+        """
         for group in self._groups:
             if group.is_pair and not any(unit.purpose == "shortcut" for unit in group.units):
                 yield group.sources[0], group.targets[0], True
             elif group.is_open:
-                cells = self._cells(group).get(channels, ())
-                yield from ((ours[0], theirs[0], False) for ours, theirs in cells if len(ours) == 1)
+                segments = self._segments(group).get(orderings, ())
+                yield from (
+                    (ours[0], theirs[0], False) for ours, theirs in segments if len(ours) == 1
+                )
 
-    def _alignments(self, channels: Channels) -> dict[Unit, _Alignment]:
-        """Layers that both sides know the purpose of, such as queries, are aligned on their own."""
-        if channels in self._aligned:
-            return self._aligned[channels]
-        ours, theirs = (self._ranks.of(side, name) for side, name in enumerate(channels))
+    def _alignments(self, orderings: Orderings) -> dict[Unit, _Alignment]:
+        """Return the alignment that each source is part of, under two orderings.
+
+        Layers whose purpose both sides know, such as queries, are aligned on their own.
+        """
+        if orderings in self._aligned:
+            return self._aligned[orderings]
+        ours, theirs = (self._ranks.of(side, name) for side, name in enumerate(orderings))
         rows = defaultdict(list)
-        for source, target, is_settled in self._proposals(channels):
+        for source, target, is_settled in self._proposals(orderings):
             if source in ours and target in theirs:
                 (left, a), (right, b) = ours[source], theirs[target]
                 is_known = source.purpose == target.purpose and source.purpose != "head"
@@ -158,31 +174,31 @@ class ByOrder:
             found.append(_Alignment(positions, anchors, reach))
         support = sum(len(x.anchors) for x in found if not x.reach and len(x.positions) > 1)
         found = [replace(each, support=support) for each in found]
-        self._aligned[channels] = {unit: each for each in found for unit in each.positions}
-        return self._aligned[channels]
+        self._aligned[orderings] = {unit: each for each in found for unit in each.positions}
+        return self._aligned[orderings]
 
-    def _judged(self, channels: Channels, cells: Sequence[Cell]) -> _Verdict:
-        """Keep the cuts between `cells` that are more than a guess."""
-        aligned = self._alignments(channels)
-        found = (aligned[unit] for ours, _ in cells for unit in ours if unit in aligned)
+    def _judged(self, orderings: Orderings, segments: Sequence[Segment]) -> _Verdict:
+        """Keep the cuts between `segments` that are more than a guess."""
+        aligned = self._alignments(orderings)
+        found = (aligned[unit] for ours, _ in segments for unit in ours if unit in aligned)
         alignment = max(found, key=lambda each: each.reach, default=_Alignment())
-        verdict = _Verdict(dict.fromkeys(itertools.chain(*cells[0]), 0), alignment.reach == 0)
-        units = (unit for cell in cells for unit in itertools.chain(*cell))
+        verdict = _Verdict(dict.fromkeys(itertools.chain(*segments[0]), 0), alignment.reach == 0)
+        units = (unit for segment in segments for unit in itertools.chain(*segment))
         blocks = {_block_of(unit) for unit in units if unit.purpose == "shortcut"}
-        for before, after in itertools.pairwise(cells):
+        for before, after in itertools.pairwise(segments):
             neighbours = (before[0][-1], after[0][0]), (before[1][-1], after[1][0])
-            doubt, is_thin = _cut(channels, neighbours, alignment, blocks)
+            doubt, is_weak = _cut(orderings, neighbours, alignment, blocks)
             verdict.doubt = doubt or verdict.doubt
             verdict.cuts += not doubt
             verdict.marks.update(dict.fromkeys(itertools.chain(*after), verdict.cuts))
-            verdict.thin.update(itertools.chain(*before, *after) if is_thin else ())
+            verdict.weak.update(itertools.chain(*before, *after) if is_weak else ())
         return verdict
 
     def between_anchors(self, group: Group) -> list[Group] | None:
         """Where one side has more layers, pair those that stand between the same settled pairs."""
         if all(any(unit.words for unit in side) for side in group.sides):
             return None  # Their names would say so.
-        pairs = itertools.product(*(orders.channels_of(side) for side in group.sides))
+        pairs = itertools.product(*(orders.orderings_of(side) for side in group.sides))
         for first, second in () if group.is_balanced else pairs:
             ranks = self._ranks.of(0, first), self._ranks.of(1, second)
             places = {u: ranks[n].get(u, (-1, 0)) for n in (0, 1) for u in group.sides[n]}
@@ -197,32 +213,32 @@ class ByOrder:
                 for rank in places[unit][1:]
             }
             found, rest = split(group, marks, "its place between two other layers")
-            if not (rest.sources and rest.targets) and (parts := progress(found, rest)):
+            if not (rest.sources and rest.targets) and (parts := parts_if_split(found, rest)):
                 return parts
         return None
 
-    def _settled(self, channels: Channels) -> dict[tuple[int, int], list[list[int]]]:
+    def _settled(self, orderings: Orderings) -> dict[tuple[int, int], list[list[int]]]:
         """Return, for two sequences whose settled pairs are in step, those pairs' ranks in each."""
-        if channels not in self._anchors:
-            ours, theirs = (self._ranks.of(side, name) for side, name in enumerate(channels))
+        if orderings not in self._anchors:
+            ours, theirs = (self._ranks.of(side, name) for side, name in enumerate(orderings))
             rows = defaultdict(list)
-            for a, b, is_settled in self._proposals(channels):
+            for a, b, is_settled in self._proposals(orderings):
                 if is_settled and a in ours and b in theirs:
                     rows[ours[a][0], theirs[b][0]].append((ours[a][1], theirs[b][1]))
             found = {key: [*map(list, zip(*sorted(row), strict=True))] for key, row in rows.items()}
-            self._anchors[channels] = {k: x for k, x in found.items() if x[1] == sorted(x[1])}
-        return self._anchors[channels]
+            self._anchors[orderings] = {k: x for k, x in found.items() if x[1] == sorted(x[1])}
+        return self._anchors[orderings]
 
 
-def _despite(group: Group, disputed: Group, numbered: Sequence[_Verdict]) -> list[Group]:
-    """Where orders disagree on some units, keep only what numbers say of the others."""
+def _split_undisputed(group: Group, disputed: Group, numbered: Sequence[_Verdict]) -> list[Group]:
+    """Split off what the numbering settles outside the `disputed` units, and doubt the rest."""
     marks = {unit: tuple(each.marks[unit] for each in numbered) for unit in group.units}
     doubtful = set(disputed.units)
     found = [g for g in split(group, marks, "numbering")[0] if doubtful.isdisjoint(g.units)]
     return [*found, replace(without(group, found), doubt=_DISPUTED)]
 
 
-def _attempts(group: Group, verdicts: dict[Channels, _Verdict]) -> Iterator[list[Channels]]:
+def _attempts(group: Group, verdicts: dict[Orderings, _Verdict]) -> Iterator[list[Orderings]]:
     """Give the sets of orders to go by, in turn. The orders of one set must agree."""
     every = [each for each in verdicts if "run" not in each]
     if ("custom", "custom") in every and all(unit.layer.is_placed for unit in group.units):
@@ -238,25 +254,25 @@ def _attempts(group: Group, verdicts: dict[Channels, _Verdict]) -> Iterator[list
 
 
 def _cut(
-    channels: Channels, sides: Sequence[Neighbours], found: _Alignment, branching: Set[Label]
+    orderings: Orderings, sides: Sequence[Neighbours], found: _Alignment, branching: Set[Label]
 ) -> tuple[str, bool]:
-    """Judge the cut between two neighbours on each side. Return any doubt, and if it is thin.
+    """Judge the cut between two neighbours on each side. Return any doubt, and if it is weak.
 
     `branching` has the blocks whose shortcuts are among the units to be ordered.
     """
     gap, anchors = found.between(*sides[0])
-    if found.reach and gap <= found.reach * (1 + ("stored" in channels)):
+    if found.reach and gap <= found.reach * (1 + ("stored" in orderings)):
         return "the two files have their layers in different orders", False
     are_run = [all("run" in unit.labels for unit in each) for each in sides]
-    if all(are_run) and set(channels) <= {"run", "stored"}:
+    if all(are_run) and set(orderings) <= {"run", "stored"}:
         return "", False
     for labels in ([_own_label(unit) for unit in each] for each in sides if branching):
         if any(labels[0][:n] in branching for n in range(1, words.shared_length(labels) + 1)):
             return "a shortcut is defined first in some libraries and last in others", False
     if doubt := next(filter(None, (_side_by_side(*each) for each in sides)), ""):
         return doubt, False
-    if "stored" not in channels:
-        is_skewed = _skip_differently(channels, sides)
+    if "stored" not in orderings:
+        is_skewed = _skip_differently(orderings, sides)
         return "each model lacks another of these blocks" * is_skewed, False
     unit, is_apart = sides[0][0], anchors and not found.reach
     could_follow = unit.is_norm or len(set(unit.shape[-2:])) == 1
@@ -265,8 +281,8 @@ def _cut(
     are_named = [all(map(_is_named_in_a_block, each)) for each in sides]
     if all(are_worded) or (any(are_worded) and all(are_named) and _are_siblings(sides)):
         is_chain = any(are_run) and could_follow and found.support
-        is_borne_out = set(channels) == {"stored"} and len(found.anchors) >= _ENOUGH_ANCHORS
-        if not (is_chain or (is_apart and is_borne_out)):
+        is_confirmed = set(orderings) == {"stored"} and len(found.anchors) >= _ENOUGH_ANCHORS
+        if not (is_chain or (is_apart and is_confirmed)):
             return "only the order in which they were defined speaks for it", False
     return "", not is_apart and found.support < (1 if could_follow else _ENOUGH_ANCHORS)
 
@@ -309,11 +325,11 @@ def _side_by_side(first: Unit, second: Unit) -> str:
     return ""
 
 
-def _skip_differently(channels: Channels, sides: Sequence[Neighbours]) -> bool:
+def _skip_differently(orderings: Orderings, sides: Sequence[Neighbours]) -> bool:
     """Tell whether blocks that are called alike on both sides are not numbered alike."""
     steps = []
-    for channel, units in zip(channels, sides, strict=True):
-        labels = [unit.labels[channel][:-1] for unit in units]
+    for ordering, units in zip(orderings, sides, strict=True):
+        labels = [unit.labels[ordering][:-1] for unit in units]
         start = words.shared_length(labels)
         tokens = [t for label in labels for t in label[start : start + 1]]
         if [len(token.numbers) for token in tokens] != [1, 1] or not tokens[0].word:
@@ -329,11 +345,11 @@ def _by_pattern(group: Group) -> list[Group] | None:
     own = [frozenset.union(*each) - frozenset.intersection(*each) for each in said]
     if not group.is_balanced or (own[0] and own[1] and own[0].isdisjoint(own[1])):
         return None
-    names = [orders.channels_of(side, NAME_LABELS) for side in group.sides]
-    for channels in itertools.product(*names):
+    names = [orders.orderings_of(side, NAME_LABELS) for side in group.sides]
+    for orderings in itertools.product(*names):
         ours, theirs = (
             words.renumbered([unit.labels[name] for unit in side])
-            for side, name in zip(group.sides, channels, strict=True)
+            for side, name in zip(group.sides, orderings, strict=True)
         )
         if len(set(ours)) > 1 and Counter(ours) == Counter(theirs):
             marks = dict(zip(group.units, ours + theirs, strict=True))

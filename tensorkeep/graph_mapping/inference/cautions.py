@@ -1,4 +1,4 @@
-"""Say what the user should check: the pairs that rest on the least, and what no tensor holds."""
+"""Write a mapping's warnings: about weakly supported pairs, and settings that no tensor holds."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ _TYPE = customs.MODEL_TYPE
 def of_recipes(
     recipes: Mapping[Item, Recipe], ties: Sequence[Sequence[Sequence[Item]]]
 ) -> Iterator[str]:
-    """`ties` has the source's and the template's."""
+    """Warn about rows that were reordered by head, and tied tensors with different sources.
+
+    `ties` has the source's ties and then the template's.
+    """
     if moved := [item.key for item, recipe in recipes.items() if heads.REASON in recipe.reason]:
         yield (
             f"The rows of {counted(len(moved), 'tensor')}, such as {moved[0]!r}, were moved "
@@ -37,12 +40,13 @@ def of_recipes(
 
 
 def of_pairs(pairs: Sequence[Group], source: Evidence, template: Evidence) -> Iterator[str]:
-    thin = [[object_path(unit.key) for unit in pair.units] for pair in pairs if pair.is_thin]
-    if thin:
-        thin.sort(key=lambda keys: natural_order(keys[1]))
-        named = ", ".join(f"{ours!r} to {theirs!r}" for ours, theirs in thin[:_MAX_PAIRS_NAMED])
-        more = f" and {len(thin) - _MAX_PAIRS_NAMED:,} more" * (len(thin) > _MAX_PAIRS_NAMED)
-        grounds = "order" if any(pair.is_thin and pair.reasons for pair in pairs) else "shape"
+    """Warn about weakly supported pairs, and about defaults that differ between frameworks."""
+    weak = [[object_path(unit.key) for unit in pair.units] for pair in pairs if pair.is_weak]
+    if weak:
+        weak.sort(key=lambda keys: natural_order(keys[1]))
+        named = ", ".join(f"{ours!r} to {theirs!r}" for ours, theirs in weak[:_MAX_PAIRS_NAMED])
+        more = f" and {len(weak) - _MAX_PAIRS_NAMED:,} more" * (len(weak) > _MAX_PAIRS_NAMED)
+        grounds = "order" if any(pair.is_weak and pair.reasons for pair in pairs) else "shape"
         yield f"Little but their {grounds} pairs {named}{more}. Check that these are the same."
     if any(pair.targets[0].purpose == "query" for pair in pairs):
         settings = [side.settings().values() for side in (source, template)]

@@ -1,4 +1,4 @@
-"""Read layers in the neutral form, going by their framework's convention and their own shapes."""
+"""List the ways to read each layer as units, given its framework's layout and its shapes."""
 
 from __future__ import annotations
 
@@ -9,33 +9,27 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
 
-from tensorkeep.graph_mapping import customs
-from tensorkeep.graph_mapping.inference import fusions, layers, recurrent
+from tensorkeep.graph_mapping.inference import fusions, kernels, layers, recurrent
 from tensorkeep.graph_mapping.inference.evidence import Evidence
 from tensorkeep.graph_mapping.inference.fusions import QKV
+from tensorkeep.graph_mapping.inference.kernels import Reading
 from tensorkeep.graph_mapping.inference.layers import STACKED, Layer, shape_of
-from tensorkeep.graph_mapping.inference.parts import Part, Unit, linear, permute, reshape
+from tensorkeep.graph_mapping.inference.units import Part, Unit, permute, reshape
 from tensorkeep.graph_mapping.table import Item
 from tensorkeep.graph_mapping.words import Token
 from tensorkeep.lazy import np
 from tensorkeep.regions import Shape
 
-#: One way to read a layer: as one unit, or as several.
-Reading = list[Unit]
-
 _CHANNELS_LAST = ("tensorflow", "keras", "jax")
-_NORM_ROLES = {"kernel": "gamma", "bias": "beta"}
 _CELLS = (recurrent.keras_cell, recurrent.torch_cell, recurrent.flax_cell, recurrent.tf1_gru)
 _NO_COUNT = str.maketrans("", "", "0123456789_")
-_TURN = (permute("transpose", 1, 0),)
-_DENSE_OR_TABLE = frozenset({"dense or table"})
 _OUTPUT_NAMES = frozenset({"out", "output", "o", "wo"})
 #: Trained scales are all but always positive. Shifts begin at 0, and go either way.
 _LEAST_SHARE_OF_SHIFTS_NOT_POSITIVE = 0.1
 
 
 class Conventions:
-    """How one checkpoint lays out its kernels."""
+    """Reads the layers of one checkpoint, using what all of them show of its layout."""
 
     def __init__(self, found: Sequence[Layer], evidence: Evidence) -> None:
         self._layers, self._evidence, self._framework = found, evidence, evidence.framework
@@ -89,7 +83,10 @@ class Conventions:
         return False if layer.spelling == "kernel" else None
 
     def _outputs_first(self, layer: Layer) -> bool | None:
-        """A square kernel is taken to lie as the other kernels do, if they all agree."""
+        """Tell whether a matrix has its outputs on the first axis, or None if nothing says.
+
+        A square kernel is taken to be oriented as the other kernels are, if they all agree.
+        """
         if (shown := _shown_by_bias(layer)) is not None:
             return shown
         likes = [(layer.spelling, _own_words(layer)), (layer.spelling,)] if self._votes else []
@@ -103,7 +100,7 @@ class Conventions:
         return None if is_bare and len(set(shape_of(layer.tensors["kernel"]))) == 1 else usual
 
     def _query_beside(self, layer: Layer) -> Layer | None:
-        """An attention's output is the layer of such a name beside its query."""
+        """Return the attention's query layer, if `layer` is that attention's output projection."""
         if "kernel" not in layer.tensors or layer.purpose == "down":
             return None
         for depth in (1, 2):
@@ -137,7 +134,7 @@ class Conventions:
         return ("gamma",) if np.all(numbers == 1) else ("beta", "gamma")
 
     def readings(self, layer: Layer) -> Iterator[Reading]:
-        """Give the ways to read a layer, the usual one first, and last each tensor apart."""
+        """Give the ways to read a layer: the usual one first, and last one unit per tensor."""
         is_read = False
         for reading in filter(None, self._readings(layer)):
             is_read = True
@@ -157,12 +154,12 @@ class Conventions:
         if roles & {"in_proj_weight", "q_proj_weight"}:
             yield fusions.torch_attention(layer)
         elif main == {"depthwise_kernel", "pointwise_kernel"}:
-            pointwise = _conv(layer, "pointwise_kernel", False)
-            depthwise = _depthwise(layer, "depthwise_kernel", with_bias=False)
+            pointwise = kernels.conv(layer, "pointwise_kernel", False)
+            depthwise = kernels.depthwise(layer, "depthwise_kernel", with_bias=False)
             units = enumerate(depthwise + pointwise if depthwise and pointwise else [])
             yield [replace(unit, suffix=(Token("", (number,)),)) for number, unit in units]
         elif main == {"depthwise_kernel"}:
-            yield _depthwise(layer, "depthwise_kernel")
+            yield kernels.depthwise(layer, "depthwise_kernel")
         elif weights == {"kernel"} and len(shape_of(layer.tensors["kernel"])) > 1:
             yield from self._kernel_readings(layer)
         elif roles == {"table", "kernel"} and layer.spelling == "kernel":
@@ -173,13 +170,13 @@ class Conventions:
         elif len(roles) == 1 and len(shape_of(item := next(iter(layer.tensors.values())))) > 1:
             yield [alone := self._alone(layer, min(roles), item)]
             if "table" in alone.traits and alone.kind == "matrix" and len(shape_of(item)) == 2:
-                yield [_turned(alone)]
+                yield [kernels.turned(alone)]
             is_mirrored = len(shape_of(item)) == 2 and shape_of(item)[::-1] in self._shapes
             if roles == {""} and not is_mirrored and not layer.purpose.endswith("table"):
                 for reading in self._kernel_readings(replace(layer, tensors={"kernel": item})):
                     yield [replace(unit, layer=layer) for unit in reading]
         if len(roles) > 1:
-            yield from _norms(layer, self._lone_weights if "affine" in roles else ("",))
+            yield from kernels.norms(layer, self._lone_weights if "affine" in roles else ("",))
 
     def _kernel_readings(self, layer: Layer) -> Iterator[Reading]:
         shape, tag = shape_of(layer.tensors["kernel"]), self._tag(layer)
@@ -195,7 +192,7 @@ class Conventions:
             if is_embedding and bias is None and not first:
                 yield [self._alone(layer, "table", layer.tensors["kernel"])]
             for guess in [first] if first is not None else [False, True]:
-                dense = _dense(layer, tag, guess, known=first is not None)
+                dense = kernels.dense(layer, tag, guess, known=first is not None)
                 is_customary = fusions.is_customary(_members(layer))
                 yield from self._fused(layer, dense[0]) if dense and is_customary else ()
                 yield dense
@@ -207,11 +204,11 @@ class Conventions:
             yield fusions.along_an_axis(layer, _members(layer))
         output = self._width_beside(layer)
         if len(shape) == len(output) == 3 and tag in QKV and shape[0] != output[2] == shape[1]:
-            yield _heads(layer, tag, heads_first=True)
+            yield kernels.with_heads(layer, tag, heads_first=True)
         if len(shape) == 3 and tag and not first and (shape[0] > 1 or len(output) == 3):
-            yield _heads(layer, tag) if shape[0] > 1 or output[1] < output[2] else []
+            yield kernels.with_heads(layer, tag) if shape[0] > 1 or output[1] < output[2] else []
         elif bias and len(bias) == 2:
-            yield _heads(layer, tag)
+            yield kernels.with_heads(layer, tag)
         if self._framework == "keras" and layer.spelling == "w":
             return  # Keras 1 does not record its order of axes, nor whether Theano flipped them.
         if first is None and bias is not None and (shape[0] == bias[0]) != (shape[-1] == bias[0]):
@@ -219,19 +216,22 @@ class Conventions:
         if first is None and (len(set(shape[:2] + shape[-2:])) == 1 or self._framework == "mlx"):
             return
         if not first and "depthwise" in layer.kind:
-            yield _depthwise(layer, "kernel")
+            yield kernels.depthwise(layer, "kernel")
         for guess in [first] if first is not None else [False, True]:
-            convolution = _conv(layer, "kernel", guess, self._framework == "jax")
+            convolution = kernels.conv(layer, "kernel", guess, self._framework == "jax")
             yield convolution
             if convolution:
-                yield _as_dense(convolution[0], tag)
+                yield kernels.as_dense(convolution[0], tag)
             if convolution and convolution[0].traits >= {"transposed", "flax"}:
-                yield [_turned(convolution[0])]
+                yield [kernels.turned(convolution[0])]
         if not first:
-            yield _depthwise(layer, "kernel")
+            yield kernels.depthwise(layer, "kernel")
 
     def _fused(self, layer: Layer, whole: Unit) -> Iterator[Reading]:
-        """The queries are as wide as the input of the attention's output, or else as the model."""
+        """Give the ways to split a dense layer whose name says that it fuses several.
+
+        The queries are as wide as the input of the attention's output, or else as the model.
+        """
         kernel, bias, names = layer.tensors["kernel"], layer.tensors.get("bias"), _members(layer)
         if not names or whole.is_table or (bias and shape_of(bias)[-1:] != (whole.outputs,)):
             return
@@ -251,7 +251,7 @@ class Conventions:
                 if len(reading) == 1:
                     return replace(reading[0], layer=layer)
         is_table = role == "table" or "embedding" in layer.words or layer.purpose.endswith("table")
-        squeezed = _squeezed(shape)
+        squeezed = kernels.squeeze(shape)
         is_batched = (is_table or not role) and len(shape) == 3 and shape[1:] == squeezed
         if (len(shape) == 2 and role in ("table", "")) or is_batched:
             # As torch's, which may be a table or a dense layer.
@@ -260,11 +260,15 @@ class Conventions:
             traits |= {"mirrored"} if shape[::-1] in self._shapes else set()
             return Unit(layer, "matrix", shape[-2:], {"kernel": part}, traits=traits)
         if len(squeezed) == 1:
-            tag = {**_NORM_ROLES, "affine": "", "table": ""}.get(role, role)
+            tag = {**kernels.NORM_ROLES, "affine": "", "table": ""}.get(role, role)
             part = Part.of(item, *reshape(shape, squeezed))
             return Unit(layer, "vector", squeezed, {"value": part}, tag)
         return Unit(
-            layer, "other", shape, {"value": Part.of(item)}, detail=(role in _NORM_ROLES and role,)
+            layer,
+            "other",
+            shape,
+            {"value": Part.of(item)},
+            detail=(role in kernels.NORM_ROLES and role,),
         )
 
 
@@ -273,6 +277,7 @@ def _own_words(layer: Layer) -> str:
 
 
 def _shown_by_bias(layer: Layer) -> bool | None:
+    """Tell whether a matrix has its outputs first, if its bias's length shows that."""
     if layer.tensors.keys() != {"kernel", "bias"}:
         return None
     kernel, bias = shape_of(layer.tensors["kernel"]), shape_of(layer.tensors["bias"])
@@ -282,7 +287,10 @@ def _shown_by_bias(layer: Layer) -> bool | None:
 
 
 def _shown_by_halves(layer: Layer, down: Layer | None) -> bool | None:
-    """A fused gate and up projection has twice as many outputs as the down projection's inputs."""
+    """Tell whether a fused gate and up projection has its outputs first, if `down` shows that.
+
+    It has twice as many outputs as the down projection has inputs.
+    """
     if down is None or set(_members(layer)) != {"gate", "up"} or "kernel" not in down.tensors:
         return None
     fused, (*_, rows, columns) = shape_of(layer.tensors["kernel"]), shape_of(down.tensors["kernel"])
@@ -316,126 +324,3 @@ def _undoes(output: Layer, query: Layer) -> bool:
         return width in (ours[0], ours[-1])
     # Fused queries need not be as wide as the model, but a feed-forward layer's name would say so.
     return "attention" in output.words and "mlp" not in output.words and bool({*ours} & {*theirs})
-
-
-def _squeezed(shape: Shape) -> Shape:
-    return tuple(side for side in shape if side != 1) or (1,)
-
-
-def _linear(layer: Layer, kernel: Part, shape: Shape, tag: str) -> Unit | None:
-    """Return a dense layer with this kernel, or None if the layer has a bias that does not fit."""
-    if (item := layer.tensors.get("bias")) is None:
-        return linear(layer, kernel, shape, None, tag)
-    if math.prod(shape_of(item)) != shape[1]:
-        return None
-    return linear(layer, kernel, shape, Part.of(item, *reshape(shape_of(item), shape[1:])), tag)
-
-
-def _dense(layer: Layer, tag: str, outputs_first: bool, *, known: bool) -> Reading:
-    item = layer.tensors["kernel"]
-    shape = shape_of(item)[:: -1 if outputs_first else 1]
-    if (unit := _linear(layer, Part.of(item, *_TURN * outputs_first), shape, tag)) is None:
-        return []
-    unit.channels_first = outputs_first
-    if outputs_first and "bias" not in unit.parts and not tag:
-        unit.traits = _DENSE_OR_TABLE
-    if not known:
-        unit.traits |= {"unoriented"}
-    return [unit]
-
-
-def _heads(layer: Layer, tag: str, *, heads_first: bool = False) -> Reading:
-    """Keras and Flax keep the heads as an axis: (in, heads, size), (heads, size, out).
-
-    With `heads_first` it is (heads, in, size), as an einsum may have it.
-    """
-    item, turn = layer.tensors["kernel"], [permute("transpose", 1, 0, 2)] * heads_first
-    stored = shape_of(item)
-    stored = (stored[1], stored[0], stored[2]) if heads_first else stored
-    inputs = math.prod(stored[: 2 if tag == "attention output" else 1])
-    shape = (inputs, math.prod(stored) // max(inputs, 1))
-    if (unit := _linear(layer, Part.of(item, *turn, *reshape(stored, shape)), shape, tag)) is None:
-        return []
-    unit.traits |= {"heads"}
-    return [unit]
-
-
-def _convolution(layer: Layer, kernel: Part, shape: Shape, with_bias: bool = True) -> Unit:
-    parts, width = {"kernel": kernel}, 0
-    if with_bias and (bias := layer.tensors.get("bias")):
-        width = math.prod(shape_of(bias))
-        parts["bias"] = Part.of(bias, *reshape(shape_of(bias), (width,)))
-    return Unit(layer, "conv", shape, parts, detail=(width,))
-
-
-def _conv(layer: Layer, role: str, outputs_first: bool, is_flax: bool = False) -> Reading:
-    """A transposed convolution has its channels the other way round in Keras and torch alike."""
-    item = layer.tensors[role]
-    stored = shape_of(item)
-    if len(stored) < 3:
-        return []
-    axes = (*range(2, len(stored)), 1, 0) if outputs_first else tuple(range(len(stored)))
-    part = Part.of(item, *[permute("transpose", *axes)] * outputs_first)
-    unit = _convolution(layer, part, tuple(stored[axis] for axis in axes))
-    if unit.detail[0] not in (0, *unit.shape[-2:]) and not outputs_first:
-        return []
-    unit.channels_first = outputs_first
-    is_named: object = re.search(r"transpose|deconv|up_?conv|conv_?t\b|tconv", layer.kind)
-    # Flax's does not show in its shape if it keeps the channels, so less is enough for a doubt.
-    if (
-        is_flax
-        and stored[-1] == stored[-2]
-        and not re.fullmatch(r"conv_\d+", layer.kind.split("/")[-1])
-    ):
-        may_grow = "decoder" in layer.words or layer.words.isdisjoint(customs.SHRINKING.split())
-        is_even = stored[0] % 2 == 0
-        is_named = is_named or re.search(r"(\b|_)up", layer.kind) or (is_even and may_grow)
-    is_transposed = bool(is_named) or unit.detail[0] not in (0, unit.shape[-1])
-    unit.traits = frozenset(["transposed"] * bool(is_transposed) + ["flax"] * is_flax)
-    return [unit]
-
-
-def _turned(unit: Unit) -> Unit:
-    """Read a table, or Flax's transposed convolution, with its last two axes swapped."""
-    *window, a, b = range(len(unit.shape))
-    (view,), axes = unit.parts["kernel"].views, (*window, b, a)
-    steps = () if view.steps else (permute("transpose", *axes),)
-    parts = unit.parts | {"kernel": Part((replace(view, steps=steps),))}
-    shape = tuple(unit.shape[axis] for axis in axes)
-    return replace(unit, shape=shape, parts=parts, traits=unit.traits | {"turned", "apart"})
-
-
-def _as_dense(convolution: Unit, tag: str) -> Reading:
-    """Read a convolution as a dense layer. With a window it is one on flattened patches."""
-    (view,), shape = convolution.parts["kernel"].views, convolution.shape
-    if convolution.traits & {"transposed"}:
-        return []
-    flat = math.prod(shape[:-1]), shape[-1]
-    part = Part((replace(view, steps=view.steps + reshape(shape, flat)),))
-    unit = linear(convolution.layer, part, flat, convolution.parts.get("bias"), tag)
-    unit.traits |= {"patches", "apart"} if flat != shape[-2:] else set()
-    return [replace(unit, channels_first=convolution.channels_first)]
-
-
-def _depthwise(layer: Layer, role: str, *, with_bias: bool = True) -> Reading:
-    item = layer.tensors[role]
-    stored = shape_of(item)
-    if len(stored) < 3:
-        return []
-    shape = (*stored[:-2], 1, stored[-2] * stored[-1])
-    unit = _convolution(layer, Part.of(item, *reshape(stored, shape)), shape, with_bias)
-    return [unit] if unit.detail[0] in (0, shape[-1]) else []
-
-
-def _norms(layer: Layer, lone_weights: Sequence[str]) -> Iterator[Reading]:
-    shapes = {shape_of(item) for item in layer.tensors.values()}
-    traits = frozenset(["scale or shift"] * (len(lone_weights) > 1))
-    for affine in lone_weights:
-        names = _NORM_ROLES | {"affine": affine}
-        found = {names.get(role, role): item for role, item in layer.tensors.items()}
-        known = set(found) <= {"gamma", "beta", "mean", "variance"}
-        if known and len(found) == len(layer.tensors) and len(shapes) == 1:
-            (stored,) = shapes
-            shape = _squeezed(stored)
-            parts = {role: Part.of(item, *reshape(stored, shape)) for role, item in found.items()}
-            yield [Unit(layer, "norm", shape, parts, detail=(*sorted(parts),), traits=traits)]

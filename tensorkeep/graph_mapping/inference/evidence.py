@@ -1,4 +1,4 @@
-"""What a checkpoint says of its tensors besides their keys, and what that says of Keras models."""
+"""The metadata that inference uses besides keys and shapes, such as a Keras configuration."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ KERAS_3_KEY = re.compile(r"(?:(.*)/)?vars/([0-9]{1,9})", re.DOTALL)
 
 @dataclass(frozen=True)
 class Evidence:
+    """What a checkpoint and the files beside it say about its tensors."""
+
     framework: str | None = None
     order: Sequence[str] = ()
     layer_names: Mapping[str, str] = field(default_factory=dict)
@@ -27,7 +29,7 @@ class Evidence:
     groups: Sequence[str] = ()
     #: For the group of a Keras 3 optimizer, the keys of the variables that it trains, in order.
     trained: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    #: Returns the files of settings beside the checkpoint, parsed, by path. Called only if needed.
+    #: Returns the configuration files beside the checkpoint, parsed, by path. Called on demand.
     settings: Callable[[], Mapping[str, Mapping[str, Any]]] = dict
     #: Returns a stored tensor, for the two questions that only values answer: whether tables are
     #: copies of one, and whether a norm's only vector is a scale or a shift.
@@ -35,7 +37,7 @@ class Evidence:
 
     @cached_property
     def configured(self) -> dict[str, tuple[int, str]]:
-        """The position and the class, in snake case, of each layer whose name is its own."""
+        """The position and the class, in snake case, of each Keras layer whose name is unique."""
         try:
             layers = list(_layers(json.loads(self.config)))
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):

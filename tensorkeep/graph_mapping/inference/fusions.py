@@ -1,4 +1,4 @@
-"""Read a layer whose kernel holds several side by side, such as `qkv` or `gate_up`, as those."""
+"""Split a fused layer, such as `qkv` or `gate_up`, into a unit for each layer that it holds."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from functools import lru_cache
 
 from tensorkeep.graph_mapping import customs, words
 from tensorkeep.graph_mapping.inference.layers import Layer, shape_of
-from tensorkeep.graph_mapping.inference.parts import Part, Unit, linear, permute, reshape
+from tensorkeep.graph_mapping.inference.units import Part, Unit, linear, permute, reshape
 from tensorkeep.graph_mapping.table import Item
 from tensorkeep.graph_mapping.words import Token
 from tensorkeep.regions import Shape
@@ -27,8 +27,8 @@ def members(name: str) -> tuple[str, ...]:
         if re.fullmatch(row, name.strip("_"), re.IGNORECASE):
             return found
     label = words.label_of([name])
-    telling = words.telling_words([label]) - words.VAGUE - {"attention", "mlp", "and", "to"}
-    found = tuple(token.word for token in label if token.word in telling)
+    distinctive = words.distinctive_words([label]) - words.VAGUE - {"attention", "mlp", "and", "to"}
+    found = tuple(token.word for token in label if token.word in distinctive)
     known = tuple(word for word in found if word in _PURPOSES)
     if set(known) == {"gate", "up"} or (len(known) > 1 and set(known) <= set(QKV)):
         return known
@@ -36,11 +36,12 @@ def members(name: str) -> tuple[str, ...]:
 
 
 def is_customary(names: Sequence[str]) -> bool:
+    """Tell whether these members are all attention or feed-forward projections."""
     return bool(names) and set(names) <= set(_PURPOSES)
 
 
 def _widths(names: Sequence[str], total: int, queries: Iterable[int]) -> Iterator[list[int]]:
-    """Give the ways to share out the outputs: the keys and values may have fewer heads."""
+    """Give the ways to divide the outputs among `names`. Keys and values may have fewer heads."""
     if "query" in names:
         for width in queries:
             rest, odd = divmod(total - width, len(names) - 1)
@@ -73,14 +74,14 @@ def side_by_side(
 
 
 def _share(bias: Item, start: int, stop: int) -> Part:
-    """A bias may be stored as a row, of shape (1, outputs)."""
+    """Return one member's part of a fused bias, which may be stored as (1, outputs)."""
     *ones, _ = shape_of(bias)
     steps = reshape((*ones, stop - start), (stop - start,))
     return Part.of(bias, *steps, cut=(len(ones), start, stop))
 
 
 def unnamed_parts(whole: Unit, count: int) -> list[Unit]:
-    """Read a dense layer as equal parts, of which nothing says which is which."""
+    """Split a dense layer into `count` equal units whose purposes are unknown."""
     kernel, bias = whole.layer.tensors.get("kernel"), whole.layer.tensors.get("bias")
     if kernel is None or len(shape_of(kernel)) != 2:
         return []
@@ -106,6 +107,7 @@ def along_an_axis(layer: Layer, names: Sequence[str]) -> list[Unit]:
 
 
 def torch_attention(layer: Layer) -> list[Unit]:
+    """Read the input projections of torch's MultiheadAttention as a query, key and value."""
     found = dict(layer.tensors)
     bias = found.pop("in_proj_bias", None)
     if any(len(shape_of(item)) != 2 for item in found.values()):

@@ -10,22 +10,24 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tensorkeep.graph_mapping.grouping import grouped_sides
-from tensorkeep.graph_mapping.inference.parts import Unit
+from tensorkeep.graph_mapping.inference.units import Unit
 
-#: Gives units of a group, on both sides, a mark. Units correspond only if theirs are equal.
+#: A value for units of both sides to be compared by. Units correspond only if theirs are equal.
 Marks = Mapping[Unit, Hashable]
 
 
 @dataclass(eq=False, slots=True)  # Not frozen, which would treble the cost of making one.
 class Group:
+    """Units of the source and of the template that may correspond. One of each is a pair."""
+
     sources: tuple[Unit, ...]
     targets: tuple[Unit, ...]
     #: The evidence that has set it apart.
     reasons: tuple[str, ...] = ()
     #: Why it may not be split or paired.
     doubt: str = ""
-    #: Whether it rests on an order that little else bears out.
-    is_thin: bool = False
+    #: Whether it rests on an ordering that little other evidence supports.
+    is_weak: bool = False
 
     @property
     def is_balanced(self) -> bool:
@@ -54,12 +56,15 @@ Splitter = Callable[[Group], list[Group] | None]
 
 
 def split(group: Group, marks: Marks, reason: str) -> tuple[list[Group], Group]:
-    """Return the balanced groups of equal marks, and the rest. No mark, or None, is never equal."""
+    """Return the balanced groups of units with equal marks, and a group of the rest.
+
+    A unit with no mark, or with None, is always among the rest.
+    """
     if not marks:
         return [], group
     reasons = tuple(dict.fromkeys(filter(None, (*group.reasons, reason))))
     found = [
-        Group(tuple(sources), tuple(targets), reasons, is_thin=group.is_thin)
+        Group(tuple(sources), tuple(targets), reasons, is_weak=group.is_weak)
         for mark, (sources, targets) in grouped_sides(group.sides, marks.get).items()
         if mark is not None and len(sources) == len(targets)
     ]
@@ -71,17 +76,18 @@ def without(group: Group, parts: Sequence[Group]) -> Group:
         return group
     taken = {unit for each in parts for unit in each.units}
     sources, targets = ([unit for unit in side if unit not in taken] for side in group.sides)
-    return Group(tuple(sources), tuple(targets), group.reasons, group.doubt, group.is_thin)
+    return Group(tuple(sources), tuple(targets), group.reasons, group.doubt, group.is_weak)
 
 
-def progress(found: list[Group], rest: Group) -> list[Group] | None:
+def parts_if_split(found: list[Group], rest: Group) -> list[Group] | None:
+    """Return `found` and `rest` as one list, or None if the group was not really split."""
     parts = found + [rest] * bool(rest.units)
     return parts if len(parts) > 1 else None
 
 
 def split_by(group: Group, marks: Marks, reason: str) -> list[Group] | None:
     """Return all the parts into which `marks` split the group, or None if it stays whole."""
-    return progress(*split(group, marks, reason))
+    return parts_if_split(*split(group, marks, reason))
 
 
 def partners_of(groups: Sequence[Group]) -> dict[Unit, Unit]:

@@ -1,8 +1,8 @@
-"""Rearrange the attention layers whose rows lie differently within or across heads.
+"""Reorder the rows of attention layers that the two models lay out differently by head.
 
 Rotary embeddings turn either neighbouring rows of each head or its two halves, and a fused
 projection holds its queries, keys and values either in three blocks or head by head. Names suggest
-which. The size of a head, which no matrix shows, must come from a file of settings or a rule.
+which. The size of a head, which no matrix shows, must come from a configuration file or a rule.
 """
 
 from __future__ import annotations
@@ -20,8 +20,8 @@ from tensorkeep.graph_mapping.grouping import grouped
 from tensorkeep.graph_mapping.inference import answers, layers
 from tensorkeep.graph_mapping.inference.answers import Answer, Doubt
 from tensorkeep.graph_mapping.inference.evidence import Evidence
-from tensorkeep.graph_mapping.inference.parts import Unit
-from tensorkeep.graph_mapping.rules import weight_values
+from tensorkeep.graph_mapping.inference.units import Unit
+from tensorkeep.graph_mapping.rules import head_rows
 from tensorkeep.graph_mapping.table import Getter, Item, Recipe
 from tensorkeep.graph_mapping.values import Value
 
@@ -34,7 +34,10 @@ _FUSED = "the names suggest that the fused layer's rows lie head by head"
 
 @dataclass(frozen=True, slots=True)
 class _HeadLayout:
-    """How a stored tensor differs from three blocks of heads that rotate their halves."""
+    """How a tensor's rows differ from the canonical layout.
+
+    That has all queries, then all keys, then all values, and rotates the halves of each head.
+    """
 
     #: Given the size of a head, changes the source's tensor to that, or that to the template's.
     change: Callable[[int, Value], Value]
@@ -65,7 +68,7 @@ def rearranged(
         involved = [x for i in (*(first.items if first else ()), item) for x in layouts.get(i, ())]
         if not involved or not (sizes := _sizes(involved)):
             continue
-        size, note = _settled(involved, settings, shown)
+        size, note = _head_size(involved, settings, shown)
         at = partial(_at_size, layouts, item)
         if isinstance(answer, Doubt):
             why = f"{answer.why}, and {involved[0].why}"
@@ -91,8 +94,9 @@ def _sizes_shown(units: Sequence[Unit]) -> Iterator[tuple[int, int]]:
             yield from [(inputs, unit.shape[-1])] * (unit.shape[-1] < queries)
 
 
-def _says(units: Sequence[Unit], custom: str) -> bool:
-    return any(re.search(custom, f"/{layers.first_key(unit.items[0])}") for unit in units)
+def _any_key_matches(units: Sequence[Unit], pattern: str) -> bool:
+    """Tell whether the stored key of any unit matches a pattern."""
+    return any(re.search(pattern, f"/{layers.first_key(unit.items[0])}") for unit in units)
 
 
 def _axis(unit: Unit, item: Item) -> int:
@@ -109,7 +113,8 @@ def _widths(units: Sequence[Unit]) -> dict[int, tuple[int, ...]]:
 
 
 def _rotary(sides: Sequence[Sequence[Unit]]) -> Iterator[tuple[Item, _HeadLayout]]:
-    has_pairs = [_says(units, customs.ROTARY_PAIRS) for units in sides]
+    """Give the tensors of the side that rotates neighbouring rows, if only one side does."""
+    has_pairs = [_any_key_matches(units, customs.ROTARY_PAIRS) for units in sides]
     if has_pairs[0] == has_pairs[1]:
         return
     units, others = sides[:: 1 if has_pairs[0] else -1]
@@ -117,12 +122,12 @@ def _rotary(sides: Sequence[Sequence[Unit]]) -> Iterator[tuple[Item, _HeadLayout
     has_bias = any(unit.purpose == "query" and "bias" in unit.parts for unit in units)
     if "gate" not in purposes and (has_bias or "position table" in purposes):
         return  # It is an older kind of model, which has no rotary embedding.
-    function = weight_values.rotary_halves if has_pairs[0] else weight_values.rotary_pairs
+    function = head_rows.rotary_halves if has_pairs[0] else head_rows.rotary_pairs
 
     def change(axis: int, size: int, value: Value) -> Value:
         return function(value, value.info.shape[axis] // size, axis)
 
-    is_sure, widths = _says(others, customs.ROTARY_HALVES), _widths(units)
+    is_sure, widths = _any_key_matches(others, customs.ROTARY_HALVES), _widths(units)
     for unit in (each for each in units if each.purpose in _ROTATED and not each.suffix and widths):
         inputs = unit.inputs if unit.is_linear else max(widths)
         facts = _ROTARY, inputs, widths.get(inputs, ()), 2, is_sure, customs.UNUSUAL_ROTARY
@@ -133,29 +138,32 @@ def _rotary(sides: Sequence[Sequence[Unit]]) -> Iterator[tuple[Item, _HeadLayout
 def _fused(
     sides: Sequence[Sequence[Unit]], evidence: Sequence[Evidence]
 ) -> Iterator[tuple[Item, _HeadLayout]]:
+    """Give the fused projections that are interleaved by head, if only one side has such."""
     queries = [[u for u in side if u.purpose == "query" and u.suffix] for side in sides]
-    habits = [
+    by_head = [
         found
-        if found and _says(side, customs.SHARDED)
-        else [u for u in found if _says([u], f"{customs.BY_HEAD}|{customs.MAYBE_BY_HEAD}")]
+        if found and _any_key_matches(side, customs.SHARDED)
+        else [
+            u for u in found if _any_key_matches([u], f"{customs.BY_HEAD}|{customs.MAYBE_BY_HEAD}")
+        ]
         for side, found in zip(sides, queries, strict=True)
     ]
-    if not any(habits):
-        habits = [
+    if not any(by_head):
+        by_head = [
             found if found and _is_set_by_head(each) else []
             for found, each in zip(queries, evidence, strict=True)
         ]
-    if bool(habits[0]) == bool(habits[1]):
+    if bool(by_head[0]) == bool(by_head[1]):
         return
-    function = weight_values.qkv_in_blocks if habits[0] else weight_values.qkv_by_head
+    function = head_rows.qkv_in_blocks if by_head[0] else head_rows.qkv_by_head
 
     def change(axis: int, widths: tuple[int, int], size: int, value: Value) -> Value:
         return function(value, widths[0] // size, widths[1] // size, axis)
 
-    for unit in (u for u in habits[0] or habits[1] if len(layers.shape_of(u.items[0])) == 2):
+    for unit in (u for u in by_head[0] or by_head[1] if len(layers.shape_of(u.items[0])) == 2):
         total = layers.shape_of(unit.items[0])[_axis(unit, unit.items[0])]
         widths = unit.outputs, (total - unit.outputs) // 2
-        is_sure = _says([unit], customs.BY_HEAD)
+        is_sure = _any_key_matches([unit], customs.BY_HEAD)
         facts = _FUSED, unit.inputs, widths, widths[1], is_sure, customs.UNUSUAL_FUSION
         for item in unit.items:
             yield item, _HeadLayout(partial(change, _axis(unit, item), widths), *facts)
@@ -177,7 +185,7 @@ def _sizes(layouts: Sequence[_HeadLayout]) -> list[int]:
     return sorted(found, key=lambda size: (abs(math.log(size / _USUAL_HEAD_SIZE)), size))
 
 
-def _settled(
+def _head_size(
     layouts: Sequence[_HeadLayout],
     settings: Mapping[str, Mapping[str, Any]],
     shown: Mapping[int, int],
@@ -214,6 +222,8 @@ def _settled(
 def _at_size(
     layouts: Mapping[Item, Sequence[_HeadLayout]], target: Item, size: int, recipe: Recipe
 ) -> Recipe:
+    """Return `recipe` with its inputs and its result reordered for heads of this size."""
+
     def changed(item: Item, value: Value) -> Value:
         for layout in layouts.get(item, ()):
             value = value if size == layout.trivial else layout.change(size, value)

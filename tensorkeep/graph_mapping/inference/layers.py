@@ -37,11 +37,15 @@ _COLLECTIONS = ("params", "batch_stats", "model_weights")
 
 @dataclass(eq=False, slots=True)
 class Layer:
-    """`tensors` is by role. One that has none is alone in its layer, under the role ""."""
+    """The tensors of one layer, with what its name and position say about it.
+
+    `tensors` is keyed by role, such as "kernel". A tensor with no known role is alone in its layer,
+    under the role "".
+    """
 
     tensors: dict[str, Item]
-    #: What places it among the others: its "path" and "name", its "stored" position and, in Keras,
-    #: its place in the order of creation ("counter") and in the order in which layers "run".
+    #: Its label in each ordering of the layers: its "path" and "name", its "stored" position and,
+    #: in Keras, its place in the order of creation ("counter") and of execution ("run").
     labels: dict[str, Label]
     path: tuple[str, ...]
     #: How its kernel's key is spelled, which tells the convention where the file does not.
@@ -51,9 +55,9 @@ class Layer:
     words: frozenset[str] = field(default_factory=frozenset)
     #: The last part of its "path" and of its "name", where a person chose that.
     chosen: Mapping[str, tuple[object, ...]] = field(default_factory=dict)
-    #: What it is for, where its name follows a custom: "gate", "shortcut", "position table".
+    #: What it is for, if `customs` knows its name: "gate", "shortcut", "position table".
     purpose: str = ""
-    #: Whether custom accounts for all of its name within its block, as for `post_attention_norm`.
+    #: Whether `customs` explains all of its name within its block, as for `post_attention_norm`.
     is_placed: bool = False
 
     @property
@@ -63,12 +67,12 @@ class Layer:
 
     @property
     def own_words(self) -> frozenset[str]:
-        """The telling words of the last part of its path."""
-        return words.telling_words([words.label_of(self.path[-1:])])
+        """The distinctive words of the last part of its path."""
+        return words.distinctive_words([words.label_of(self.path[-1:])])
 
 
 def shape_of(item: Item) -> Shape:
-    """The stored shape, which rules do not change."""
+    """Return the shape with which the tensor is stored, which rules do not change."""
     assert item.stored is not None
     return item.stored.shape
 
@@ -90,7 +94,9 @@ def is_role(leaf: str) -> bool:
 
 
 @dataclass(slots=True)
-class _LayerPlace:
+class _ParsedKey:
+    """A tensor, with the layer (`scope`) and the role that its key or name gives it."""
+
     item: Item
     scope: tuple[str, ...]
     role: str
@@ -125,6 +131,7 @@ def _leaf(leaf: str, has_scope: bool) -> tuple[tuple[str, ...], str, str]:
 
 
 def _plain(text: str, evidence: Evidence) -> list[str]:
+    """Split a key into parts, leaving out those that a framework or a wrapper adds."""
     parts = [part for part in words.components(text.removesuffix(":0")) if part != customs.WRAPPED]
     if evidence.framework != "torch":
         parts = [p for p in parts[:-1] if p not in _COLLECTIONS] + parts[-1:]
@@ -133,7 +140,7 @@ def _plain(text: str, evidence: Evidence) -> list[str]:
     return parts
 
 
-def _places(items: Sequence[Item], table: Table, evidence: Evidence) -> Iterator[_LayerPlace]:
+def _parsed_keys(items: Sequence[Item], table: Table, evidence: Evidence) -> Iterator[_ParsedKey]:
     labels, counts = table.labels(), Counter(item.name for item in items)
     parts = {item: _plain(item.key, evidence) for item in items if item.node is None}
     factored = {item: found for item in parts if (found := factors.factor_of(parts[item]))}
@@ -141,26 +148,27 @@ def _places(items: Sequence[Item], table: Table, evidence: Evidence) -> Iterator
     computed = {scope for scope, factor in factored.values() if factor in ("g", "original")}
     for item in items:
         if item in factored and factored[item][0] in computed:
-            yield _LayerPlace(item, *factored[item], "weight")
+            yield _ParsedKey(item, *factored[item], "weight")
             continue
         if item.node is None:
-            yield _LayerPlace(item, *_split(parts[item]))
+            yield _ParsedKey(item, *_split(parts[item]))
             continue
         by_path = _split(builder.split_path(labels[item]))
         by_name = _split(words.components(item.name))
         if by_name[2] == "kernel" == by_path[1]:
             by_path = (*by_path[:2], "kernel")
         named = by_name[0] if counts[item.name] == 1 else ()
-        yield _LayerPlace(
+        yield _ParsedKey(
             item, *(by_name if named and by_name[1] and not by_path[1] else by_path), named
         )
 
 
-def _grouped(places: Sequence[_LayerPlace]) -> dict[tuple[str, ...], dict[str, _LayerPlace]]:
-    scopes = {place.scope for place in places}
-    found: dict[tuple[str, ...], dict[str, _LayerPlace]] = defaultdict(dict)
-    for place in places:
-        scope, role = place.scope, place.role
+def _grouped(members: Sequence[_ParsedKey]) -> dict[tuple[str, ...], dict[str, _ParsedKey]]:
+    """Group tensors by their layer's path, and then by role."""
+    scopes = {parsed.scope for parsed in members}
+    found: dict[tuple[str, ...], dict[str, _ParsedKey]] = defaultdict(dict)
+    for parsed in members:
+        scope, role = parsed.scope, parsed.role
         if role and (*scope, "layer_1") in scopes:
             scope = (*scope, "layer")  # The first of the series w, w_1.
         elif role == "bias" and scope[-1:] in _LETTERS and (*scope[:-1], "qkv") in scopes:
@@ -170,32 +178,35 @@ def _grouped(places: Sequence[_LayerPlace]) -> dict[tuple[str, ...], dict[str, _
             if any(all((*scope[:-1], gate) in scopes for gate in gates) for gates in cell):
                 scope, role = scope[:-1], f"{scope[-1]}/{role}"
         while scope in found and (role in found[scope] or not role or "" in found[scope]):
-            scope = (*scope, place.spelling)
-        found[scope][role] = place
+            scope = (*scope, parsed.spelling)
+        found[scope][role] = parsed
     _split_skewed_series(found)
     _pair_unnamed(found)
     return found
 
 
-def _split_skewed_series(found: dict[tuple[str, ...], dict[str, _LayerPlace]]) -> None:
-    """In w, w_1 and b, b_1 each spelling counts on its own, so one missing bias shifts the rest."""
+def _split_skewed_series(found: dict[tuple[str, ...], dict[str, _ParsedKey]]) -> None:
+    """Give each tensor of a series (w, w_1, b, b_1) its own layer, if some lack a role.
+
+    Each spelling is numbered on its own, so one missing bias shifts the rest.
+    """
     series: dict[tuple[str, ...], list[tuple[str, ...]]] = defaultdict(list)
-    for scope, places in found.items():
+    for scope, members in found.items():
         if scope and _SERIES.fullmatch(scope[-1]):
-            spelled = (words.components(place.item.called) for place in places.values())
+            spelled = (words.components(parsed.item.called) for parsed in members.values())
             series[scope[:-1]] += [scope] * (scope[-1] not in itertools.chain(*spelled))
     for scopes in series.values():
         if len({frozenset(found[scope]) for scope in scopes}) > 1:
             for scope in scopes:
-                for role, place in found.pop(scope).items():
-                    found[(*scope[:-1], role, scope[-1])] = {role: place}
+                for role, parsed in found.pop(scope).items():
+                    found[(*scope[:-1], role, scope[-1])] = {role: parsed}
 
 
-def _pair_unnamed(found: dict[tuple[str, ...], dict[str, _LayerPlace]]) -> None:
-    """Variables with no names make layers if kernels and their biases take turns."""
+def _pair_unnamed(found: dict[tuple[str, ...], dict[str, _ParsedKey]]) -> None:
+    """Join unnamed variables into layers, if kernels and their biases alternate."""
     series = defaultdict(list)
-    for scope, places in found.items():
-        if "" in places and (match := _UNNAMED.fullmatch(places[""].spelling)):
+    for scope, members in found.items():
+        if "" in members and (match := _UNNAMED.fullmatch(members[""].spelling)):
             series[scope[:-1]].append((int(match[1] or 0), scope))
     for numbered in series.values():
         scopes = [scope for _, scope in sorted(numbered)]
@@ -210,7 +221,10 @@ def _pair_unnamed(found: dict[tuple[str, ...], dict[str, _LayerPlace]]) -> None:
 
 
 def _graph_positions(table: Table) -> dict[DraftNode, Label]:
-    """Objects list their attributes as they were set, but a Checkpoint sorts its keywords."""
+    """Return each node's position in the order in which its object was built, if known.
+
+    Objects list their attributes as they were set, but a Checkpoint sorts its keywords.
+    """
     if table.root is None:
         return {}
     paths = table.paths()
@@ -231,7 +245,10 @@ def _graph_positions(table: Table) -> dict[DraftNode, Label]:
 
 
 def _counter(name: Sequence[str]) -> Label:
-    """Keras numbers the layers of a class through the whole process, whatever holds them."""
+    """Return the label of an automatic name, whose number gives the order of creation.
+
+    Keras numbers the layers of a class through the whole process, whatever holds them.
+    """
     for at, part in enumerate(name):
         if words.is_automatic(part) and not part.startswith(("sequential", "functional")):
             return words.label_of(name[at:])
@@ -239,19 +256,21 @@ def _counter(name: Sequence[str]) -> Label:
 
 
 def _chosen(path: Sequence[str], name: Sequence[str]) -> Mapping[str, tuple[object, ...]]:
+    """Return the last part of the path and of the name as tokens, unless it is automatic."""
     return _chosen_of("".join(path[-1:]), "".join(name[-1:]))
 
 
 @lru_cache(maxsize=1 << 14)
 def _chosen_of(path: str, name: str) -> Mapping[str, tuple[object, ...]]:
     return {
-        channel: tuple(token[:2] for token in words.label_of([part]))
-        for channel, part in (("path", path), ("name", name))
+        ordering: tuple(token[:2] for token in words.label_of([part]))
+        for ordering, part in (("path", path), ("name", name))
         if re.search(r"[^\W\d_]", part) and not words.is_automatic(part)
     }
 
 
 def _configured(name: Sequence[str], evidence: Evidence) -> tuple[Label, str]:
+    """Return a layer's position and class in the Keras configuration, if it is there."""
     for at in reversed(range(len(name) if evidence.configured else 0)):
         if name[at] in evidence.configured:
             position, kind = evidence.configured[name[at]]
@@ -264,8 +283,8 @@ def _named_layers(items: Sequence[Item], table: Table, evidence: Evidence) -> It
     positions = _graph_positions(table)
     ranks = _stored_ranks(evidence)
     series = evidence.framework in ("tensorflow", "keras") or table.root is not None
-    for scope, places in _grouped(list(_places(items, table, evidence))).items():
-        main = places.get("kernel") or next(iter(places.values()))
+    for scope, members in _grouped(list(_parsed_keys(items, table, evidence))).items():
+        main = members.get("kernel") or next(iter(members.values()))
         item, name = main.item, main.name if main.item.node else scope
         labels = {"path": words.label_of(scope, series=series)}
         stored, kind = _configured(name, evidence)
@@ -273,7 +292,7 @@ def _named_layers(items: Sequence[Item], table: Table, evidence: Evidence) -> It
             labels["name"] = words.label_of(name)
             stored = positions.get(item.node, ())
         elif not stored and ranks:
-            stored = min(ranks.get(place.item.key, ()) for place in places.values())
+            stored = min(ranks.get(parsed.item.key, ()) for parsed in members.values())
         labels["stored"] = stored
         if stored and (
             any(part.startswith(("layer_with_weights-", "_operations")) for part in scope)
@@ -284,7 +303,7 @@ def _named_layers(items: Sequence[Item], table: Table, evidence: Evidence) -> It
             labels["counter"] = _counter(name)
         dotted = main.spelling == "weight" and "." in item.key.rpartition("/")[2] and not item.node
         yield Layer(
-            {role: place.item for role, place in places.items()},
+            {role: parsed.item for role, parsed in members.items()},
             labels,
             scope,
             ".weight" if dotted else main.spelling,
@@ -294,7 +313,11 @@ def _named_layers(items: Sequence[Item], table: Table, evidence: Evidence) -> It
 
 
 def _stored_ranks(evidence: Evidence) -> dict[str, Label]:
-    """Keras 2 lists a nested model's frozen layers last, so the order within one proves nothing."""
+    """Return each key's position in the file, or nothing if the keys were merely sorted.
+
+    Keras 2 lists a nested model's frozen layers last, so the keys of one top-level layer share a
+    position.
+    """
     first: dict[str, int] = {}
     keys = list(evidence.order)
     if not evidence.layer_names and len(keys) > 8 and keys == sorted(keys):
@@ -306,7 +329,10 @@ def _stored_ranks(evidence: Evidence) -> dict[str, Label]:
 
 
 def _keras_3_roles(kind: str, shapes: Sequence[Shape]) -> Sequence[str] | None:
-    """Keras 3 only numbers a layer's variables. "affine" is a lone gamma or beta."""
+    """Infer the roles of a Keras 3 layer's numbered variables from its class and shapes.
+
+    "affine" is a lone gamma or beta.
+    """
     ranks = tuple(map(len, shapes))
     if len(set(shapes)) == 1 and (ranks[0] == 1 or "norm" in kind):
         is_norm = re.search(r"norm|(\b|_)(bn|ln)", kind)
@@ -359,6 +385,7 @@ def _keras_3_layers(items: Mapping[Item, re.Match[str]], evidence: Evidence) -> 
 
 
 def layers_of(items: Sequence[Item], table: Table, evidence: Evidence) -> list[Layer]:
+    """Group `items` into layers."""
     numbered = {i: m for i in items if (m := KERAS_3_KEY.fullmatch(i.called))}
     layers = [
         *_keras_3_layers(numbered, evidence),
@@ -370,29 +397,29 @@ def layers_of(items: Sequence[Item], table: Table, evidence: Evidence) -> list[L
         layer.labels = {
             k: v for k, v in layer.labels.items() if v and not (repeated and k == "counter")
         }
-        layer.words = words.telling_words(layer.labels.get(k, ()) for k in NAME_LABELS)
+        layer.words = words.distinctive_words(layer.labels.get(k, ()) for k in NAME_LABELS)
     return layers
 
 
-def renamed(layer: Layer, channel: str, text: str) -> Layer:
-    """Return the layer as known by the key ("path") or "name" that a rule gave a tensor of it."""
+def renamed(layer: Layer, ordering: str, text: str) -> Layer:
+    """Return the layer after a rule gave one of its tensors a new key ("path") or "name"."""
     match = KERAS_3_KEY.fullmatch(text)
     scope = words.components(match[1] or "") if match else _split(words.components(text))[0]
     is_graph = any(item.node for item in layer.tensors.values())
     kept = ("stored", "path", "name") if is_graph else ("stored",)
     labels = {k: v for k, v in layer.labels.items() if k in kept}
-    labels = {k: v for k, v in (labels | {channel: words.label_of(scope)}).items() if v}
+    labels = {k: v for k, v in (labels | {ordering: words.label_of(scope)}).items() if v}
     return replace(
         layer,
         labels=labels,
-        path=tuple(scope) if channel == "path" else layer.path,
+        path=tuple(scope) if ordering == "path" else layer.path,
         chosen=_chosen(scope, ()),
-        words=words.telling_words(labels.get(k, ()) for k in NAME_LABELS),
+        words=words.distinctive_words(labels.get(k, ()) for k in NAME_LABELS),
     )
 
 
 def sliced(stack: Layer, path: tuple[str, ...], tensors: dict[str, Item]) -> Layer:
-    """Return one layer of a stack. A matrix with no role there is a kernel, lying either way."""
+    """Return one layer of a stack. A matrix with no role is a kernel of unknown orientation."""
     layer = replace(stack, tensors=tensors, path=path, labels={"path": words.label_of(path)})
     if "" in tensors and len(shape_of(tensors[""])) == 2:
         return replace(layer, tensors={"kernel": tensors[""]}, spelling=STACKED)

@@ -1,4 +1,4 @@
-"""Pair the units of two sides, or say between which of them the evidence does not decide.
+"""Pair the units of the two sides, leaving in groups those that the evidence cannot tell apart.
 
 The strongest evidence that splits any group is used first, and then all of it is tried again.
 """
@@ -10,13 +10,13 @@ from dataclasses import replace
 from functools import cache, partial
 
 from tensorkeep.graph_mapping.grouping import grouped, grouped_sides
-from tensorkeep.graph_mapping.inference import by_name, by_neighbours, hosts
+from tensorkeep.graph_mapping.inference import by_name, by_neighbours, by_producer
 from tensorkeep.graph_mapping.inference.audit import audited
 from tensorkeep.graph_mapping.inference.by_neighbours import Scopes
 from tensorkeep.graph_mapping.inference.by_order import ByOrder
 from tensorkeep.graph_mapping.inference.groups import Group, Splitter, merged
 from tensorkeep.graph_mapping.inference.orders import Ranks
-from tensorkeep.graph_mapping.inference.parts import Unit
+from tensorkeep.graph_mapping.inference.units import Unit
 
 Splitters = Sequence[Splitter]
 
@@ -25,7 +25,7 @@ def match(
     sources: Sequence[Unit],
     targets: Sequence[Unit],
     given: Sequence[Group],
-    hosted: Mapping[Unit, Unit],
+    producers: Mapping[Unit, Unit],
 ) -> list[Group]:
     """Return groups that hold every unit once, with the pairs `given` among them."""
     everything = merged([Group(tuple(sources), tuple(targets)), *given], "")
@@ -41,18 +41,19 @@ def match(
     groups = [*_checked(given), *_refined(by_form, own)]
     scopes = cache(partial(by_neighbours.scopes_of, *everything.sides))
     if any(group.is_open for group in groups):
-        groups = _with_context(groups, scopes, Ranks(*everything.sides), hosted, own)
+        groups = _with_context(groups, scopes, Ranks(*everything.sides), producers, own)
     return audited(groups, scopes, background)
 
 
 def _checked(given: Sequence[Group]) -> Iterator[Group]:
-    """An equal path is no proof if the two variables' names point elsewhere."""
+    """Put in doubt the pairs made by equal keys whose variables' names point to other layers."""
     alike = grouped(((pair.reasons, pair.targets[0].signature), pair) for pair in given)
     for (reasons, _), pairs in alike.items():
         yield from by_name.without_crossed(pairs, merged(pairs, "")) if "key" in reasons else pairs
 
 
 def _refined(groups: Iterable[Group], splitters: Splitters) -> list[Group]:
+    """Split the groups, and their parts in turn, until no splitter splits any more."""
     done, pending = [], list(groups)
     while pending:
         group = pending.pop()
@@ -68,19 +69,20 @@ def _with_context(
     groups: list[Group],
     scopes: Callable[[], Scopes],
     ranks: Ranks,
-    hosted: Mapping[Unit, Unit],
+    producers: Mapping[Unit, Unit],
     own: Splitters,
 ) -> list[Group]:
+    """Split the open groups by evidence from outside them: other pairs, and the orderings."""
     while unsettled := [group for group in groups if group.is_open]:
-        order, held = ByOrder(groups, ranks), hosts.host_groups(groups, hosted)
-        waiting = {g for g in unsettled if held and hosts.waits_for_hosts(g, held)}
+        order, held = ByOrder(groups, ranks), by_producer.producer_groups(groups, producers)
+        waiting = {g for g in unsettled if held and by_producer.waits_for_producers(g, held)}
         by_pairs: list[Callable[[], Splitter]] = []
         if any(group.is_pair for group in groups):
             by_pairs.append(partial(by_neighbours.by_scope, groups, scopes()))
             by_pairs.append(partial(by_neighbours.ByAnalogy, groups, scopes(), ranks))
         steps: tuple[Callable[[], Splitter], ...] = (
             *by_pairs,
-            partial(hosts.by_host, held),
+            partial(by_producer.splitter, held),
             # Norms come last, since the layers around them mostly show where they go.
             partial(_in_order, order, waiting, norms=False),
             partial(_in_order, order, waiting, norms=True),
@@ -90,7 +92,7 @@ def _with_context(
         )
         for splitter in (step() for step in steps):
             found = {g: parts for g in unsettled if (parts := splitter(g))}
-            found = {g: parts for g, parts in found.items() if not any(map(_is_absurd, parts))}
+            found = {g: parts for g, parts in found.items() if not any(map(_mixes_purposes, parts))}
             if found:
                 parts = [part for each in found.values() for part in each]
                 groups = [g for g in groups if g not in found] + _refined(parts, own)
@@ -101,8 +103,11 @@ def _with_context(
     return groups
 
 
-def _is_absurd(group: Group) -> bool:
-    """Evidence that would pair a query with a key, say, is not to be trusted with the rest."""
+def _mixes_purposes(group: Group) -> bool:
+    """Tell whether a group pairs different purposes, such as a query with a key.
+
+    Evidence that would do so is not trusted for the rest of its split either.
+    """
     return group.is_pair and by_name.differ_in_purpose(group.sources[0], group.targets[0])
 
 

@@ -1,4 +1,4 @@
-"""Account for the parts that only one layer of a pair has: a bias, a scale, or anything else."""
+"""Handle the tensors that only one layer of a pair has: a bias, a scale, or anything else."""
 
 from __future__ import annotations
 
@@ -13,43 +13,48 @@ from tensorkeep.graph_mapping.grouping import grouped
 from tensorkeep.graph_mapping.inference import answers, layers
 from tensorkeep.graph_mapping.inference.answers import KEPT, Answer, Doubt
 from tensorkeep.graph_mapping.inference.groups import Group, partners_of
-from tensorkeep.graph_mapping.inference.parts import Unit
+from tensorkeep.graph_mapping.inference.units import Unit
 from tensorkeep.graph_mapping.table import Item, Recipe
 from tensorkeep.text import quoted
 
 #: The value with which each part does nothing.
-_NEUTRAL = {"bias": 0, "beta": 0, "gamma": 1}
+_IDENTITY = {"bias": 0, "beta": 0, "gamma": 1}
 _AFFINE = ("conv", "dense")
 _MAX_LOOKED_AT = 64
 
 
 class OptionalParts:
-    """`hosts` has for each norm, on either side, the layer whose output it takes."""
+    """Fills in, moves or folds away the biases and scales that only one side has.
 
-    def __init__(self, groups: Sequence[Group], hosts: Mapping[Unit, Unit]) -> None:
+    `producers` has for each norm, on either side, the layer whose output it takes.
+    """
+
+    def __init__(self, groups: Sequence[Group], producers: Mapping[Unit, Unit]) -> None:
         self._groups = groups
         self._partners = partners_of(groups)
-        self._norms = {host: norm for norm, host in hosts.items() if "mean" in norm.parts}
-        self._hosts = {norm: host for host, norm in self._norms.items()}
+        self._norms = {
+            producer: norm for norm, producer in producers.items() if "mean" in norm.parts
+        }
+        self._producers = {norm: producer for producer, norm in self._norms.items()}
         paired = (group.sources[0] for group in groups if group.is_pair)
         self._present = {self._family(unit, name) for unit in paired for name in unit.parts}
         unpaired = (unit for group in groups if not group.is_pair for unit in group.sources)
         self._spare = grouped((unit.shape, unit) for unit in unpaired if unit.kind == "vector")
 
     def _family(self, source: Unit, name: str) -> tuple[object, ...]:
-        """Layers of one family have a part, or lack it, for the same reason."""
+        """Return a key that is equal for layers that have or lack a part for the same reason."""
         return source.form[0], name, source.purpose == "key", self._is_before_norm(source)
 
     def _is_before_norm(self, source: Unit) -> bool:
         return source in self._norms or self._partners[source] in self._norms
 
     def missing(self, source: Unit, target: Unit, name: str) -> Answer:
-        """Answer for a part that the source lacks, in neutral form.
+        """Return the answer, in canonical layout, for a part that the source lacks.
 
-        Leaving it out is a custom only for a batch norm's scale, a bias before a batch norm and an
-        attention's key bias. Any other may have been lost, so its neutral value is only offered.
+        Leaving it out is usual only for a batch norm's scale, a bias before a batch norm and an
+        attention's key bias. Any other may have been lost, so its identity value is only offered.
         """
-        if name not in _NEUTRAL or len(target.parts[name].items) > 1:
+        if name not in _IDENTITY or len(target.parts[name].items) > 1:
             return None
         part = target.parts[name]
         shape = target.shape if target.kind == "norm" else (target.outputs,)
@@ -57,7 +62,7 @@ class OptionalParts:
         info = replace(part.items[0].stored, shape=shape)
         why = f"the source's layer has no {name}"
         recipe = Recipe(
-            (), why, lambda get: values.full(info, 0 if get.of_slots else _NEUTRAL[name])
+            (), why, lambda get: values.full(info, 0 if get.of_slots else _IDENTITY[name])
         )
         if name == "bias":
             is_usual = target.purpose == "key" or self._is_before_norm(source)
@@ -78,7 +83,7 @@ class OptionalParts:
                 yield item, Recipe((*spare[0].items,), "the only bias left on either side")
 
     def folded(self, found: Mapping[Item, Answer]) -> dict[Item, Answer]:
-        """Take each bias that has no place off the running mean of the norm that follows it."""
+        """Subtract each bias that the template lacks from the next norm's running mean."""
         result: dict[Item, Answer] = {}
         unsure: dict[int, str] = {}
         for group in (g for g in self._groups if any("bias" not in u.parts for u in g.targets)):
@@ -93,15 +98,15 @@ class OptionalParts:
                     result[mean] = answers.combined([found[mean], less], _subtracted)
         for group in self._groups if unsure else ():
             for norm in (u for u in group.targets if "mean" in u.parts and u.shape[0] in unsure):
-                (mean,), host = norm.parts["mean"].items, self._host_of(norm)
+                (mean,), producer = norm.parts["mean"].items, self._producer_of(norm)
                 answer = result.get(mean) or found.get(mean)
-                if isinstance(answer, Recipe) and host not in self._partners:
+                if isinstance(answer, Recipe) and producer not in self._partners:
                     why = f"the bias beside {unsure[norm.shape[0]]!r} may have to be taken off it"
                     result[mean] = Doubt(why, (answer,))
         return result
 
-    def _host_of(self, norm: Unit) -> Unit | None:
-        return self._hosts.get(norm) or self._hosts.get(self._partners.get(norm, norm))
+    def _producer_of(self, norm: Unit) -> Unit | None:
+        return self._producers.get(norm) or self._producers.get(self._partners.get(norm, norm))
 
     def _norm_after(self, source: Unit) -> Unit | None:
         """Return the template's norm that follows the layer, if neither side says otherwise."""

@@ -1,7 +1,8 @@
-"""The orders in which units can stand.
+"""Sort units by each of their orderings, and compare the orderings of the two sides.
 
-A unit can have several: where it is "stored", the numbers in its "path" and "name", Keras's
-"counter" of creation and order of "run", and its "custom" place. Each may be only partial.
+A unit can have several: its "stored" position, the numbers in its "path" and "name", Keras's order
+of creation ("counter") and of execution ("run"), and its usual position in a forward pass
+("custom"). Each may be only partial.
 """
 
 from __future__ import annotations
@@ -12,37 +13,39 @@ from collections.abc import Sequence
 from tensorkeep.graph_mapping import words
 from tensorkeep.graph_mapping.grouping import grouped
 from tensorkeep.graph_mapping.inference.groups import Group
-from tensorkeep.graph_mapping.inference.parts import Unit
+from tensorkeep.graph_mapping.inference.units import Unit
 
 ORDERS = ("stored", "path", "name", "counter", "custom")
 
-#: An order of the sources and an order of the targets.
-Channels = tuple[str, str]
+#: An ordering of the sources and an ordering of the targets.
+Orderings = tuple[str, str]
 #: The units between two points at which both orders can be cut: the sources, and the targets.
-Cell = tuple[list[Unit], list[Unit]]
+Segment = tuple[list[Unit], list[Unit]]
 
 
-def channels_of(units: Sequence[Unit], among: Sequence[str] = ORDERS) -> list[str]:
+def orderings_of(units: Sequence[Unit], among: Sequence[str] = ORDERS) -> list[str]:
+    """Return the orderings in which all of `units` have a label."""
     shared = set(among).intersection(*[unit.labels for unit in units])
     return [name for name in among if name in shared]
 
 
-def ordered(units: Sequence[Unit], channel: str) -> list[list[Unit]]:
-    return words.in_order(units, lambda unit: unit.labels[channel])
+def ordered(units: Sequence[Unit], ordering: str) -> list[list[Unit]]:
+    return words.in_order(units, lambda unit: unit.labels[ordering])
 
 
 def total_order(units: Sequence[Unit]) -> list[Unit] | None:
-    for channel in channels_of(units):
-        if len(runs := ordered(units, channel)) == len(units):
+    """Sort the units by the first ordering that has no ties, or return None."""
+    for ordering in orderings_of(units):
+        if len(runs := ordered(units, ordering)) == len(units):
             return [unit for (unit,) in runs]
     return None
 
 
-def cells_of(group: Group, among: Sequence[str] = ORDERS) -> dict[Channels, list[Cell]]:
-    """Cut a balanced group by each pair of orders that cuts it at all."""
+def segments_of(group: Group, among: Sequence[str] = ORDERS) -> dict[Orderings, list[Segment]]:
+    """Cut a balanced group into segments, by each pair of orderings that cuts it at all."""
     orders = []
     for side in group.sides if group.is_balanced else ():
-        runs = {name: ordered(side, name) for name in channels_of(side, among)}
+        runs = {name: ordered(side, name) for name in orderings_of(side, among)}
         if all(len(each) == 1 for each in runs.values()):
             return {}
         orders.append(
@@ -61,43 +64,43 @@ def cells_of(group: Group, among: Sequence[str] = ORDERS) -> dict[Channels, list
 
 
 def agrees(group: Group, rest: Group) -> bool | None:
-    """Tell whether `rest` stands at the same points of `group` on both sides, if any order says."""
+    """Tell whether `rest` has the same positions in `group` on both sides, or None if unknown."""
     others = set(rest.units)
     verdicts = [
-        all(len(others.intersection(a)) == len(others.intersection(b)) for a, b in cells)
-        for cells in (cells_of(group) if others else {}).values()
-        if any(len(others.intersection(a)) in (0, len(a)) for a, _ in cells)
+        all(len(others.intersection(a)) == len(others.intersection(b)) for a, b in segments)
+        for segments in (segments_of(group) if others else {}).values()
+        if any(len(others.intersection(a)) in (0, len(a)) for a, _ in segments)
     ]
     return all(verdicts) if verdicts else None
 
 
 class Ranks:
-    """Where each unit stands in each of its orders, among the units of its kind on its side."""
+    """Each unit's position in each ordering, among the units of its kind on its side."""
 
     def __init__(self, sources: Sequence[Unit], targets: Sequence[Unit]) -> None:
         self._sides = sources, targets
         self._known: dict[tuple[int, str], dict[Unit, tuple[int, int]]] = {}
         self._at: dict[tuple[int, str, int, int], list[Unit]] = {}
 
-    def of(self, side: int, channel: str) -> dict[Unit, tuple[int, int]]:
+    def of(self, side: int, ordering: str) -> dict[Unit, tuple[int, int]]:
         """Return for each unit the number of its sequence, and its rank in that."""
-        if (side, channel) not in self._known:
-            kinds = grouped((u.form[0], u) for u in self._sides[side] if channel in u.labels)
-            found = (words.sequences(each, lambda u: u.labels[channel]) for each in kinds.values())
-            ranks = self._known[side, channel] = {}
+        if (side, ordering) not in self._known:
+            kinds = grouped((u.form[0], u) for u in self._sides[side] if ordering in u.labels)
+            found = (words.sequences(each, lambda u: u.labels[ordering]) for each in kinds.values())
+            ranks = self._known[side, ordering] = {}
             for number, runs in enumerate(itertools.chain(*found)):
                 for rank, run in enumerate(runs):
                     ranks.update(dict.fromkeys(run, (number, rank)))
-                    self._at[side, channel, number, rank] = run
-        return self._known[side, channel]
+                    self._at[side, ordering, number, rank] = run
+        return self._known[side, ordering]
 
-    def distance(self, side: int, channel: str, start: Unit, end: Unit) -> int | None:
+    def distance(self, side: int, ordering: str, start: Unit, end: Unit) -> int | None:
         """Return how many places `end` stands after `start`, if they are in one sequence."""
-        first, second = map(self.of(side, channel).get, (start, end))
+        first, second = map(self.of(side, ordering).get, (start, end))
         return second[1] - first[1] if first and second and first[0] == second[0] else None
 
-    def after(self, side: int, channel: str, start: Unit, distance: int) -> Unit | None:
+    def after(self, side: int, ordering: str, start: Unit, distance: int) -> Unit | None:
         """Return the unit that stands so many places after `start`, if just one does."""
-        number, rank = self.of(side, channel).get(start, (-1, 0))
-        there = self._at.get((side, channel, number, rank + distance), [])
+        number, rank = self.of(side, ordering).get(start, (-1, 0))
+        there = self._at.get((side, ordering, number, rank + distance), [])
         return there[0] if len(there) == 1 else None

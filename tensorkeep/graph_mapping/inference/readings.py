@@ -1,7 +1,7 @@
-"""Choose how to read each layer, going by what the other side has.
+"""Choose one reading for each layer: the one that best fits the other side's layers.
 
 A layer can have several readings: a 1x1 convolution may stand for a dense layer, or one kernel for
-three. The one that the other side has most use for is taken, and of equals the first.
+three. Of readings that fit equally well, the first is taken.
 """
 
 from __future__ import annotations
@@ -13,22 +13,23 @@ from itertools import chain
 
 from tensorkeep.graph_mapping import words
 from tensorkeep.graph_mapping.inference import fusions
-from tensorkeep.graph_mapping.inference.conventions import Conventions, Reading
+from tensorkeep.graph_mapping.inference.conventions import Conventions
 from tensorkeep.graph_mapping.inference.evidence import Evidence
+from tensorkeep.graph_mapping.inference.kernels import Reading
 from tensorkeep.graph_mapping.inference.layers import Layer
-from tensorkeep.graph_mapping.inference.parts import Unit
+from tensorkeep.graph_mapping.inference.units import Unit
 
 _NO_USE, _LAST_RESORT, _SAME_FORM, _SAME_PARTS, _SAME_PURPOSE = range(5)
 
 
-class _Offer:
-    """What one side has."""
+class _Inventory:
+    """The units that one side has, against which the other side's readings are ranked."""
 
-    def __init__(self, readings: Iterable[Reading], takers: Iterable[Reading]) -> None:
-        """`takers` are the usual readings of the other side."""
+    def __init__(self, readings: Iterable[Reading], rivals: Iterable[Reading]) -> None:
+        """`rivals` are the other side's usual readings, which compete for these units."""
         units = list(chain(*readings))
         self._forms = Counter(unit.form for unit in units)
-        self._taken = Counter(unit.form for unit in chain(*takers))
+        self._taken = Counter(unit.form for unit in chain(*rivals))
         self._signatures = {unit.signature for unit in units}
         self._bare = {unit.signature for unit in units if "" in unit.layer.tensors}
         self._units = units
@@ -38,7 +39,8 @@ class _Offer:
     def _named(self) -> set[tuple[object, frozenset[str]]]:
         return {(unit.form, unit.layer.own_words - words.VAGUE) for unit in self._units}
 
-    def use_for(self, reading: Reading) -> int:
+    def fit(self, reading: Reading) -> int:
+        """Rank how well a reading of the other side fits these units. Higher is better."""
         first = reading[0]
         if not all(unit.form in self._forms for unit in reading):
             return _NO_USE
@@ -59,7 +61,7 @@ class _Offer:
         best, most = list[Unit](), -1
         for reading in readings:
             # A fused layer that the other side has no use for is better left whole.
-            if (use := self.use_for(reading)) > most or (most == _NO_USE and best[0].is_fused):
+            if (use := self.fit(reading)) > most or (most == _NO_USE and best[0].is_fused):
                 best, most = reading, use
             if most >= _SAME_PARTS + ("unoriented" in reading[0].traits):
                 break
@@ -78,7 +80,10 @@ class _Offer:
 def _read(
     layers: Sequence[Layer], evidence: Evidence
 ) -> tuple[list[Reading], list[Iterator[Reading]]]:
-    """Return the usual readings, and all of each layer's. A fused layer is usual cut and whole."""
+    """Return the usual readings, and an iterator over each layer's readings.
+
+    For a fused layer, both the split and the whole readings count as usual.
+    """
     usual, every = list[Reading](), list[Iterator[Reading]]()
     for readings in map(Conventions(layers, evidence).readings, layers):
         first = [next(readings)]
@@ -94,5 +99,5 @@ def units_of(
 ) -> tuple[list[Unit], list[Unit]]:
     """Read the layers of the source and of the template as units."""
     (our_usual, ours), (their_usual, theirs) = _read(*source), _read(*template)
-    chosen = list(map(_Offer(their_usual, our_usual).best, ours))
-    return list(chain(*chosen)), list(chain(*map(_Offer(chosen, their_usual).best, theirs)))
+    chosen = list(map(_Inventory(their_usual, our_usual).best, ours))
+    return list(chain(*chosen)), list(chain(*map(_Inventory(chosen, their_usual).best, theirs)))

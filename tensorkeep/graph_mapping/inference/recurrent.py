@@ -1,6 +1,6 @@
-"""Each framework's recurrent cells in the neutral form.
+"""Read each framework's recurrent cells as units. A reader returns None for any other layer.
 
-Neutral gates are in Keras's order: i, f, c, o for an LSTM, and z, r, h for a GRU. A GRU that
+Canonical gates are in Keras's order: i, f, c, o for an LSTM, and z, r, h for a GRU. A GRU that
 resets after its matrix product has two biases; one that resets before is another kind of layer.
 """
 
@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tensorkeep.graph_mapping.inference.layers import Layer, shape_of
-from tensorkeep.graph_mapping.inference.parts import Part, Step, Unit, View, permute, reshape
+from tensorkeep.graph_mapping.inference.units import Part, Step, Unit, View, permute, reshape
 from tensorkeep.graph_mapping.table import Item
 
 _KINDS = {4: "lstm", 3: "gru", 1: "rnn"}
@@ -99,7 +99,7 @@ def flax_cell(layer: Layer) -> Unit | None:
 
 
 def _stacked(items: Sequence[tuple[Item, tuple[Step, ...]]], units: int) -> dict[str, Part]:
-    """TensorFlow 1 puts the input's rows above the state's, in one kernel."""
+    """Split TensorFlow 1's kernels, which have the input's rows above the state's, in two."""
     rows = shape_of(items[0][0])[0]
     return {
         role: Part(tuple(View(item, steps, (0, *span), shape_of(item)[1]) for item, steps in items))

@@ -13,7 +13,7 @@ from tensorkeep.graph_mapping import values
 from tensorkeep.graph_mapping.inference.answers import KEPT, Doubt
 from tensorkeep.graph_mapping.inference.groups import Group
 from tensorkeep.graph_mapping.inference.layers import shape_of
-from tensorkeep.graph_mapping.inference.parts import Part, Unit
+from tensorkeep.graph_mapping.inference.units import Part, Unit
 from tensorkeep.graph_mapping.table import Getter, Item, Recipe
 from tensorkeep.graph_mapping.values import Value
 
@@ -24,7 +24,7 @@ _MAX_ALIKE = 4
 def resized(
     groups: Sequence[Group], named: Mapping[Unit, Unit], template: Sequence[Unit]
 ) -> Iterator[tuple[Item, Doubt]]:
-    """Find the unpaired tables and heads that differ from a source only in their number of rows.
+    """Give a doubt for each unpaired table or head that differs from a source only in its rows.
 
     `named` has the targets to which an equal key or a rule gave a source of another shape.
     """

@@ -1,4 +1,4 @@
-"""One checkpoint as the mapper sees it: weights in layers, optimizers, and the rest."""
+"""Sort one checkpoint's items into layers of weights, optimizer state, and the rest."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _COUNTS = (
 def counters(
     source: Side, template: Side, recipes: Mapping[Item, Recipe]
 ) -> Iterator[tuple[Item, Item]]:
-    """A norm's count of what it has seen comes from the layer that gives its mean."""
+    """Pair each norm's count of batches or samples with that of the norm that gives its mean."""
     theirs = source.counts_by_mean()
     for mean, (unit, count) in template.counts_by_mean().items():
         for each in recipes[mean].items[:1] if mean in recipes else ():
@@ -45,7 +45,10 @@ class Description:
 
 
 class Side:
-    """Made before any rule applies: a rule changes names and values, but not what a layer is."""
+    """One checkpoint of a mapping: the source or the template.
+
+    Make it before any rule applies: a rule changes names and values, but not what a layer is.
+    """
 
     def __init__(self, table: Table, evidence: Evidence) -> None:
         self.table = table
@@ -82,7 +85,7 @@ class Side:
         return dtypes.is_floating(item.value.info.dtype) and bool(item.value.info.shape)
 
     def refresh(self) -> None:
-        """Take account of the rules."""
+        """Update the layers after rules have renamed, dropped or added items."""
         now = self._spellings()
         self.present = set(now)
         self.renamed = {item for item in now if now[item] != self._before.get(item)}
@@ -97,9 +100,9 @@ class Side:
                 bare.append(tensors[""])
                 continue
             for item in [i for i in tensors.values() if i in self.renamed][:1]:
-                for channel, text in now[item].items():
-                    if text != self._before[item][channel]:
-                        layer = layers.renamed(layer, channel, text)
+                for ordering, text in now[item].items():
+                    if text != self._before[item][ordering]:
+                        layer = layers.renamed(layer, ordering, text)
             if tensors:
                 kept.append(layer if tensors == layer.tensors else replace(layer, tensors=tensors))
         kept += self._described(bare) if bare else []
@@ -118,7 +121,7 @@ class Side:
         )
 
     def could_be_in_a_layer(self, item: Item) -> bool:
-        """A single float or a table of integers can be part of a layer too, as a scale can."""
+        """Tell whether an item is a weight, or a single float or integer table such as a scale."""
         info = item.value and item.value.info
         is_number = info and info.itemsize and (info.shape or dtypes.is_floating(info.dtype))
         return bool(is_number) and not (item.owner or item in self.state or item in self._optional)

@@ -1,4 +1,4 @@
-"""Let tensors that are not stored stand in for those that are, so that layers look alike.
+"""Replace stacked and factored weights with stand-ins, so that both sides' layers look alike.
 
 A slice stands in for its part of a stack (Flax's scan and vmap, or experts along an axis), and a
 plain weight for the factors of a weight norm. Matching sees only the stand-ins. Afterwards each
@@ -19,7 +19,7 @@ from tensorkeep.graph_mapping.grouping import grouped
 from tensorkeep.graph_mapping.inference import answers, layers
 from tensorkeep.graph_mapping.inference.answers import Answer, Doubt
 from tensorkeep.graph_mapping.inference.layers import Layer, shape_of
-from tensorkeep.graph_mapping.rules import factors, weight_values
+from tensorkeep.graph_mapping.rules import factors
 from tensorkeep.graph_mapping.table import Getter, Item, Recipe, Values
 from tensorkeep.graph_mapping.values import Stored, Value
 from tensorkeep.regions import Shape
@@ -29,7 +29,7 @@ Scope = tuple[str, ...]
 
 
 class StandIns:
-    """The layers of both sides as matching is to see them: `sources` and `targets`."""
+    """Makes stand-in tensors, and remembers how each is computed from stored ones."""
 
     def __init__(self) -> None:
         self._made: dict[Item, Recipe] = {}
@@ -111,7 +111,11 @@ class StandIns:
         return {item: answers.mapped(answer, self._rewritten) for item, answer in result.items()}
 
     def _factored(self, parts: Mapping[str, Item], answer: Answer) -> Iterator[tuple[Item, Answer]]:
-        """Copy factors from their like. Those of weight norm also follow from a plain weight."""
+        """Give the answers for a target's factors, from the answer for their product.
+
+        Factors are copied from factors of the same kind. Those of weight norm also follow from a
+        plain weight.
+        """
         if isinstance(answer, Recipe) and (alike := self._from_factors(parts, answer)):
             yield from alike.items()
         elif isinstance(answer, Recipe) and not self._factors.keys().isdisjoint(answer.items):
@@ -162,7 +166,7 @@ def _magnitude(like: Item, recipe: Recipe) -> Recipe:
     def build(get: Getter) -> Value:
         if get.of_slots:
             raise ValueError("the slots of a weight do not give those of its factors")
-        return weight_values.magnitude(recipe.value(get), get.template(like.key))
+        return factors.magnitude(recipe.value(get), get.template(like.key))
 
     return replace(recipe, build=build)
 

@@ -1,4 +1,4 @@
-"""Deal with a weight that is tied: stored under several names on one side, or under one."""
+"""Handle tied weights, which one side stores under more names than the other."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from tensorkeep.graph_mapping.inference import layers, transfer
 from tensorkeep.graph_mapping.inference.answers import KEPT, Answer, Doubt
 from tensorkeep.graph_mapping.inference.evidence import Evidence
 from tensorkeep.graph_mapping.inference.groups import Group
-from tensorkeep.graph_mapping.inference.parts import Unit
+from tensorkeep.graph_mapping.inference.units import Unit
 from tensorkeep.graph_mapping.table import Item
 from tensorkeep.lazy import np
 
@@ -41,7 +41,7 @@ def copies(units: Sequence[Unit], others: Sequence[Unit], evidence: Evidence) ->
 def without_aliases(
     units: Sequence[Unit], others: Sequence[Unit], ties: Iterable[Sequence[Item]]
 ) -> list[Unit]:
-    """Keep as many names of each tied weight as the other side has layers left for."""
+    """Drop the extra names of each tied weight, keeping as many as the other side can pair."""
     by_item = {unit.items[0]: unit for unit in units if len(unit.parts) == 1 and not unit.suffix}
     surplus = Counter(unit.form for unit in units)
     surplus.subtract(unit.form for unit in others)
@@ -66,7 +66,7 @@ def without_aliases(
 
 
 def heads_of_tables(groups: Sequence[Group], source: Evidence) -> Iterator[tuple[Item, Answer]]:
-    """Answer for a head with no source from the table of tokens, which tied weights share."""
+    """Fill an output head that has no source from the token embedding, or offer to."""
     tables = {
         g.sources[0].form: g.sources[0] for g in groups if g.is_pair and g.sources[0].is_table
     }

@@ -1,4 +1,4 @@
-"""Carry optimizer state: each slot follows its variable, and the step follows the slots."""
+"""Map optimizer state: each slot as its variable is mapped, and the step with the slots."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from functools import partial
 from tensorkeep.graph_mapping import optimizers, values, words
 from tensorkeep.graph_mapping.grouping import grouped
 from tensorkeep.graph_mapping.inference import layers, orders
-from tensorkeep.graph_mapping.inference.parts import Unit
 from tensorkeep.graph_mapping.inference.sides import Side
 from tensorkeep.graph_mapping.inference.training_state import STEP, Optimizer
+from tensorkeep.graph_mapping.inference.units import Unit
 from tensorkeep.graph_mapping.rules import optimizer_values
 from tensorkeep.graph_mapping.table import Getter, Item, Recipe
 from tensorkeep.graph_mapping.values import Value
@@ -35,7 +35,10 @@ _KERAS_OWN = re.compile("_?(query|key|value|output)_dense|(for|back)ward_layer")
 def link_numbered(
     optimizer: Optimizer, units: Sequence[Unit], partners: Mapping[Unit, Unit]
 ) -> None:
-    """A Keras 3 file only lists slots, in the order of the trainable variables. Find theirs."""
+    """Link the slots of a Keras 3 optimizer to their variables.
+
+    Its file only numbers them, in the order of the trainable variables.
+    """
     shapes = [item.value.info.shape for item in optimizer.unlinked if item.value]
     each = _NUMBERED_SLOTS.get(optimizer.name, ())
     if (
@@ -104,7 +107,10 @@ def _ranks(units: Sequence[Unit], partners: Mapping[Unit, Unit]) -> dict[Unit, i
 
 
 def _differ_by_attribute(units: Sequence[Unit]) -> bool:
-    """Variables follow the order in which a subclass assigned its layers, which no file shows."""
+    """Tell whether units lie under different attributes of a subclassed model.
+
+    Variables follow the order in which a subclass assigned its layers, which no file shows.
+    """
     branches = defaultdict(set)
     for unit in units:
         for depth, name in enumerate(path := unit.layer.path):
@@ -134,6 +140,8 @@ def _slot_getter(slots: Mapping[Item, Item], keys: Mapping[str, str], get: Gette
 
 
 class Training:
+    """Makes the recipes for a template's optimizer state, from those for its weights."""
+
     def __init__(
         self, source: Side, recipes: Mapping[Item, Recipe], equal: Mapping[Item, list[Item]]
     ) -> None:
@@ -149,7 +157,7 @@ class Training:
 
     def carry(self, target: Optimizer) -> Iterator[tuple[Item, Recipe | str]]:
         """Give a recipe for the state that has one, and for other slots the reason why not."""
-        givers: dict[Optimizer, None] = {}
+        origins: dict[Optimizer, None] = {}
         meanings = target.meanings()
         for slot, (variable, meaning) in meanings.items():
             recipe = self._recipes.get(variable)
@@ -162,11 +170,11 @@ class Training:
             found = {item: self._slot_of(item, meaning, slot) for item in recipe.items}
             chosen = {item: each for item, each in found.items() if each is not None}
             if len(chosen) == len(found):
-                giver = next(iter(chosen.values()))[1]
-                givers |= {giver: None} if meaning != optimizers.AVERAGE else {}
+                origin = next(iter(chosen.values()))[1]
+                origins |= {origin: None} if meaning != optimizers.AVERAGE else {}
                 slots = {item: each[0] for item, each in chosen.items()}
                 getter = partial(_slot_getter, slots, {variable.key: slot.key})
-                yield slot, self._follow(recipe, getter, slots, meaning, giver, target)
+                yield slot, self._follow(recipe, getter, slots, meaning, origin, target)
             elif (
                 meaning == "rmsprop momentum"
                 and STEP not in target.scalars
@@ -176,13 +184,13 @@ class Training:
             else:
                 yield slot, f"{recipe.items[0].key!r} has no slot {meaning!r}, or has several"
         if not meanings and not target.unlinked:
-            givers = {
+            origins = {
                 each: None
                 for each in self._source.optimizers
                 if set(each.scalars.values()) == set(each.items)
             }
-        if len(givers) == 1:
-            yield from self._scalars(next(iter(givers)), target)
+        if len(origins) == 1:
+            yield from self._scalars(next(iter(origins)), target)
 
     def _slot_of(self, item: Item, meaning: str, slot: Item) -> tuple[Item, Optimizer] | None:
         found = self._slots.get((item, meaning), [])
@@ -196,15 +204,16 @@ class Training:
         getter: Callable[[Getter], Getter],
         slots: dict[Item, Item],
         meaning: str,
-        giver: Optimizer,
+        origin: Optimizer,
         target: Optimizer,
     ) -> Recipe | str:
+        """Return a slot's recipe (its variable's, applied to slots), or why there is none."""
         items, reason = tuple(slots.values()), f"{meaning}, following its variable"
-        to_keras, from_keras = (STEP in each.scalars for each in (target, giver))
+        to_keras, from_keras = (STEP in each.scalars for each in (target, origin))
         if meaning != "sgd momentum" or to_keras == from_keras:
             build = None if recipe.build is None else lambda get: recipe.value(getter(get))
             return Recipe(items, reason, build)
-        rate = (target if to_keras else giver).scalars.get("learning_rate")
+        rate = (target if to_keras else origin).scalars.get("learning_rate")
         if rate is None:
             return (
                 "momentum is in other units in Keras, and no learning rate is stored to convert it"
@@ -220,7 +229,10 @@ class Training:
         return Recipe(items if to_keras else (*items, rate), reason, convert)
 
     def _shares_slots(self) -> bool:
-        """TensorFlow 1 numbers slots for each variable, but powers for each optimizer."""
+        """Tell whether the source has several Adams whose slots cannot be told apart.
+
+        TensorFlow 1 numbers slots for each variable, but powers for each optimizer.
+        """
         powers = sum(_POWERS[0] in item.key for item in self._source.state)
         return powers > sum(
             bool(o.slots and _POWERS[0] in o.scalars) for o in self._source.optimizers
@@ -230,14 +242,14 @@ class Training:
         if text not in self.warnings:
             self.warnings.append(text)
 
-    def _scalars(self, giver: Optimizer, target: Optimizer) -> Iterator[tuple[Item, Recipe | str]]:
+    def _scalars(self, origin: Optimizer, target: Optimizer) -> Iterator[tuple[Item, Recipe | str]]:
         theirs = {
-            name: item for name, item in giver.scalars.items() if item in self._source.present
+            name: item for name, item in origin.scalars.items() if item in self._source.present
         }
         counter = global_step(self._source)
         for name, item in target.scalars.items():
             reason = f"the optimizer's {name}"
-            if name in theirs and (name == STEP or giver.family() == target.family()):
+            if name in theirs and (name == STEP or origin.family() == target.family()):
                 yield item, counted_as(item, theirs[name], reason)
             elif name == STEP and set(_POWERS) <= set(theirs) and self._shares_slots():
                 yield item, "the source has several Adams, and does not say whose powers are whose"
@@ -252,18 +264,19 @@ class Training:
                 yield item, Recipe((), "the source's optimizer counts no steps")
             elif name in _POWERS and STEP in theirs and set(_POWERS) <= set(target.scalars):
                 yield item, _power(_POWERS.index(name) + 1, theirs, target, reason)
-        if set(giver.scalars) != set(target.scalars):
+        if set(origin.scalars) != set(target.scalars):
             self._warn("Make the optimizers' settings equal: learning rate, betas and epsilon.")
 
 
 def _as(target: Item, value: Value) -> Value:
+    """Cast an integer `value` to the integer dtype of `target`. Leave any other as it is."""
     assert target.value is not None
     is_count = "int" in value.info.dtype and "int" in target.value.info.dtype
     return values.cast(value, target.value.info.dtype, repr(target.key)) if is_count else value
 
 
 def counted_as(target: Item, source: Item, reason: str) -> Recipe:
-    """Copy a scalar. A count may change its type of integer."""
+    """Return the recipe that copies a scalar. A count may change its type of integer."""
     if source.value and _as(target, source.value) is not source.value:
         return Recipe((source,), reason, lambda get: _as(target, get(source)))
     return Recipe((source,), reason)
@@ -296,5 +309,6 @@ def _is_global_step(item: Item) -> bool:
 
 
 def global_step(side: Side) -> Item | None:
+    """Return the side's count of steps outside any optimizer, if it has exactly one."""
     found = [item for item in side.table.items if item not in side.state and _is_global_step(item)]
     return found[0] if len(found) == 1 else None

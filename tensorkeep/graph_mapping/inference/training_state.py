@@ -33,6 +33,8 @@ _SLOT_NAMES = {
 
 @dataclass(eq=False)
 class Optimizer:
+    """The items that hold one optimizer's state."""
+
     name: str = ""
     #: Each slot with its variable and its name in the file.
     slots: dict[Item, tuple[Item, str]] = field(default_factory=dict)
@@ -48,6 +50,7 @@ class Optimizer:
         return [*self.slots, *self.scalars.values(), *self.unlinked]
 
     def family(self) -> str:
+        """Return the algorithm, such as "adam", from its name or its slots' names, or ""."""
         names = [name for _, name in self.slots.values() if name != optimizers.AVERAGE]
         if self.name:
             return "sgd" if self.name == "momentum" else self.name
@@ -58,7 +61,7 @@ class Optimizer:
         return "adam" if {"m", "v"} <= set(names) else ""
 
     def meanings(self) -> dict[Item, tuple[Item, str]]:
-        """Give each slot its variable, and a name that is the same in every layout."""
+        """Return each slot's variable, and a name for the slot that is the same in every layout."""
         family = self.family()
         names = _SLOT_NAMES.get(family, {})
         return {

@@ -1,4 +1,4 @@
-"""From a pair of units to the recipes of the template's tensors, or to the reason why not."""
+"""Build the recipes that turn a source unit into a target unit, or say why that is uncertain."""
 
 from __future__ import annotations
 
@@ -8,18 +8,18 @@ from functools import partial
 
 from tensorkeep.graph_mapping import values
 from tensorkeep.graph_mapping.inference import answers
+from tensorkeep.graph_mapping.inference.flattening import Flattening
 from tensorkeep.graph_mapping.inference.layers import is_rearranged, shape_of
-from tensorkeep.graph_mapping.inference.parts import Cut, Part, Piece, Unit, without_shared_steps
-from tensorkeep.graph_mapping.inference.spatial import Flattening
+from tensorkeep.graph_mapping.inference.units import Cut, Part, Piece, Unit, without_shared_steps
 from tensorkeep.graph_mapping.table import Getter, Recipe
 from tensorkeep.graph_mapping.values import Value
 
-#: Changes a part's neutral value on its way.
+#: A change to a part's canonical value between reading and writing it.
 Change = Callable[[Value], Value]
 
 
 def obstacle(source: Unit, target: Unit, name: str) -> str:
-    """Return why the files do not say how the part `name` carries over, if they do not."""
+    """Return why it is uncertain how to convert the part `name`, or "" if it is certain."""
     traits, one_sided = source.traits | target.traits, source.traits ^ target.traits
     if source.kind == target.kind == "vector" and len({source.tag, target.tag} - {""}) > 1:
         return f"one is a {source.tag} and the other a {target.tag}"
@@ -82,24 +82,26 @@ def pieces(
     folds = name == "bias" and "folded biases" in target.traits - source.traits
     extra = source.parts["recurrent_bias"] if folds else None
 
-    def neutral(get: Getter) -> Value:
+    def canonical(get: Getter) -> Value:
         value = ours.read(get) if extra is None else _folded(ours, extra, get)
         return value if change is None else change(value)
 
-    return written(theirs, Recipe((*ours.items, *(extra.items if extra else ())), "", neutral))
+    return written(theirs, Recipe((*ours.items, *(extra.items if extra else ())), "", canonical))
 
 
-def written(part: Part, neutral: Recipe) -> dict[Piece, Recipe]:
-    """Return how each view of `part` is made from a recipe for its neutral value."""
+def written(part: Part, canonical: Recipe) -> dict[Piece, Recipe]:
+    """Return how each view of `part` is made from a recipe for its canonical value."""
 
     def build(number: int, get: Getter) -> Value:
-        return list(part.write(neutral.value(get), get))[number]
+        return list(part.write(canonical.value(get), get))[number]
 
-    return {place: replace(neutral, build=partial(build, n)) for n, place in enumerate(part.pieces)}
+    return {
+        place: replace(canonical, build=partial(build, n)) for n, place in enumerate(part.pieces)
+    }
 
 
 def _folded(bias: Part, recurrent: Part, get: Getter) -> Value:
-    """Flax's GRU has one bias for each of its two gates, which is the sum of the others' two."""
+    """Return a Flax GRU's bias: for its two gates, the sum of the input and recurrent biases."""
     first, second = (values.split(part.read(get), 0, 3, None) for part in (bias, recurrent))
     sums = [values.combined("add", [first[gate], second[gate]]) for gate in (0, 1)]
     return values.concatenated([*sums, first[2]], 0)
@@ -120,7 +122,10 @@ def joined(cuts: Sequence[Cut], found: Sequence[Recipe]) -> Recipe:
 
 
 def _of_flax(source: Unit, target: Unit, name: str) -> list[Change | None]:
-    """By default Flax's transposed convolution has its window flipped and its channels swapped."""
+    """Return the changes that a transposed convolution may need, to or from Flax.
+
+    By default Flax's transposed convolution has its window flipped and its channels swapped.
+    """
     *window, a, b = range(len(target.shape))
 
     def flipped(value: Value) -> Value:

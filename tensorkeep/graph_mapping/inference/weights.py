@@ -1,4 +1,4 @@
-"""Infer the recipe of each of the template's weights: a pure function of the two descriptions."""
+"""Infer a recipe for each of the template's weights, as a pure function of both descriptions."""
 
 from __future__ import annotations
 
@@ -12,28 +12,28 @@ from tensorkeep.graph_mapping import values
 from tensorkeep.graph_mapping.grouping import grouped
 from tensorkeep.graph_mapping.inference import (
     assembly,
+    by_producer,
+    flattening,
     heads,
-    hosts,
     matching,
     optional_parts,
-    places,
+    purposes,
     readings,
     resizing,
-    spatial,
     ties,
 )
 from tensorkeep.graph_mapping.inference.answers import Answer, Doubt
 from tensorkeep.graph_mapping.inference.groups import Group, partners_of
 from tensorkeep.graph_mapping.inference.optional_parts import OptionalParts
-from tensorkeep.graph_mapping.inference.parts import Unit
 from tensorkeep.graph_mapping.inference.sides import Description
 from tensorkeep.graph_mapping.inference.stand_ins import StandIns
+from tensorkeep.graph_mapping.inference.units import Unit
 from tensorkeep.graph_mapping.table import Item, Recipe, Values
 
 
 @dataclass(frozen=True)
 class Weights:
-    """What inference found, by the template's stored tensors."""
+    """The result of inference. `answers` is keyed by the template's stored tensors."""
 
     answers: Mapping[Item, Answer]
     #: The tensors for which a copy of an equal key would be wrong, or may be.
@@ -42,7 +42,7 @@ class Weights:
     paired: frozenset[Item] = frozenset()
     #: The tensors of each of the template's layers, the main one first.
     layers: Sequence[Sequence[Item]] = ()
-    #: The template's tensors that are one variable, by the file's word or by their values.
+    #: The template's tensors that are one variable, according to the file or to their values.
     ties: Sequence[Sequence[Item]] = ()
     sources: Sequence[Unit] = ()
     targets: Sequence[Unit] = ()
@@ -59,16 +59,16 @@ class Weights:
 
 
 def infer(source: Description, template: Description, known: Mapping[Item, Recipe]) -> Weights:
-    """Answer for each of the template's weights.
+    """Return a recipe, a doubt or None for each of the template's weights.
 
     `known` has the recipes that are certain on other grounds, such as a rule or an equal key. They
-    tie their layers together, and the other layers are matched in their light.
+    pair their layers, and those pairs are evidence for matching the other layers.
     """
     stand_ins = StandIns()
     source_layers, template_layers = stand_ins.substitute(source.layers, template.layers)
     sides = readings.units_of(
-        (places.placed(source_layers), source.evidence),
-        (places.placed(template_layers), template.evidence),
+        (purposes.annotated(source_layers), source.evidence),
+        (purposes.annotated(template_layers), template.evidence),
     )
     given, misfits, settled = _given(*sides, known, stand_ins)
     ours, theirs = ([unit for unit in side if unit not in settled] for side in sides)
@@ -77,13 +77,13 @@ def infer(source: Description, template: Description, known: Mapping[Item, Recip
     theirs = ties.without_aliases(theirs, ours, tied)
     copies = [*source.ties, *ties.copies(ours, theirs, source.evidence)]
     ours = ties.without_aliases(ours, theirs, copies)
-    hosted = hosts.hosts_of(sides[0]) | hosts.hosts_of(sides[1])
-    groups = matching.match(ours, theirs, given, hosted)
+    producers = by_producer.producers_of(sides[0]) | by_producer.producers_of(sides[1])
+    groups = matching.match(ours, theirs, given, producers)
     pairs = [group for group in groups if group.is_pair]
 
-    optional = OptionalParts(groups, hosted)
+    optional = OptionalParts(groups, producers)
     only_pools = source.evidence.only_pools or template.evidence.only_pools
-    flattened = spatial.flattenings(pairs, only_pools=only_pools)
+    flattened = flattening.flattenings(pairs, only_pools=only_pools)
     found = assembly.assembled(groups, sides[1], optional, flattened)
     found |= ties.heads_of_tables(groups, source.evidence)
     found |= dict(optional.moved_biases(sides[1], found))
@@ -111,7 +111,10 @@ def infer(source: Description, template: Description, known: Mapping[Item, Recip
 def _without_new(
     targets: Sequence[Unit], sources: Sequence[Unit], known: Mapping[Item, Recipe]
 ) -> list[Unit]:
-    """Leave out the layers that a rule calls new, unless they keep the others in their places."""
+    """Leave out the targets that a rule keeps as new, unless both sides have as many of the form.
+
+    In that case they stay, so that the other layers keep their positions.
+    """
     new = {unit for unit in targets if unit.items[0] in known and not known[unit.items[0]].items}
     surplus = Counter(unit.form for unit in targets if new)
     surplus.subtract(unit.form for unit in sources if new)
@@ -133,7 +136,7 @@ def _given(
     known: Mapping[Item, Recipe],
     stand_ins: StandIns,
 ) -> tuple[list[Group], dict[Unit, Unit], set[Unit]]:
-    """Return the pairs that `known` makes, those whose shapes differ, and all that it settles."""
+    """Return the pairs that `known` implies, those whose shapes differ, and the settled units."""
     if not known:
         return [], {}, set()
     holders = grouped((item, unit) for unit in sources for item in stand_ins.all_stored(unit.items))
@@ -159,7 +162,10 @@ def _given(
 
 
 def _joined_at(target: Unit, sources: Sequence[Unit], known: Mapping[Item, Recipe]) -> list[Unit]:
-    """Return the source that a rule puts at a fused unit's place, if it only joins equal layers."""
+    """Return the source that a rule concatenates into a fused unit's position, in a list.
+
+    The list is empty unless the rule does nothing but join layers of that unit's form.
+    """
     view, *_ = next(iter(target.parts.values())).views
     recipe = view.item and known.get(view.item)
     if not (recipe and view.cut) or any(unit.form != target.form for unit in sources):

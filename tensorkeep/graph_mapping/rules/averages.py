@@ -1,4 +1,4 @@
-"""Pair the moving averages that are kept as a copy of the model, such as `model_ema`, with it."""
+"""Match a moving-average copy of a model, such as `model_ema`, with the model's variables."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Read the notation in which values print, such as transpose('dense/kernel', [1, 0]).
+"""Parse the notation in which values print, such as transpose('dense/kernel', [1, 0]).
 
 It is parsed as Python but never run: only these functions, keys, lists and numbers mean anything.
 """
@@ -11,7 +11,7 @@ from typing import Any
 
 from tensorkeep import dtypes
 from tensorkeep.graph_mapping import values
-from tensorkeep.graph_mapping.rules import optimizer_values, weight_values
+from tensorkeep.graph_mapping.rules import factors, head_rows, optimizer_values
 from tensorkeep.graph_mapping.table import Getter, Item, Names, Recipe
 from tensorkeep.graph_mapping.values import Computed, Stored, Value
 from tensorkeep.regions import Region
@@ -29,13 +29,13 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "add": lambda *found: values.combined("add", found),
     "subtract": lambda *found: values.combined("subtract", found),
     "multiply": lambda *found: values.combined("multiply", found),
-    "weight_norm": weight_values.weight_norm,
-    "magnitude": weight_values.magnitude,
-    "spectral_norm": weight_values.spectral_norm,
-    "rotary_halves": weight_values.rotary_halves,
-    "rotary_pairs": weight_values.rotary_pairs,
-    "qkv_in_blocks": weight_values.qkv_in_blocks,
-    "qkv_by_head": weight_values.qkv_by_head,
+    "weight_norm": factors.weight_norm,
+    "magnitude": factors.magnitude,
+    "spectral_norm": factors.spectral_norm,
+    "rotary_halves": head_rows.rotary_halves,
+    "rotary_pairs": head_rows.rotary_pairs,
+    "qkv_in_blocks": head_rows.qkv_in_blocks,
+    "qkv_by_head": head_rows.qkv_by_head,
     "adam_step": optimizer_values.adam_step,
     "beta_power": optimizer_values.beta_power,
     "velocity": optimizer_values.velocity,
@@ -45,7 +45,7 @@ _LITERAL_ARGUMENTS = ("full", "template")
 
 
 def parse(text: str, source: Names, place: str) -> Recipe:
-    """Raises ValueError, now or when the recipe is followed."""
+    """Return the recipe for an expression. Raises ValueError, now or when the recipe is used."""
     try:
         tree = ast.parse(text.strip(), mode="eval").body
     except (SyntaxError, RecursionError, MemoryError) as error:
@@ -69,6 +69,7 @@ def parse(text: str, source: Names, place: str) -> Recipe:
 
 
 def _keys(tree: ast.AST) -> list[str]:
+    """Return the source's keys in an expression, and check that it uses only known functions."""
     keys, pending = [], [tree]
     for node in pending:
         if isinstance(node, ast.Constant) and isinstance(node.value, str):
@@ -87,6 +88,8 @@ def _keys(tree: ast.AST) -> list[str]:
 
 
 class _Evaluation:
+    """Turns a parsed expression into a `Value`."""
+
     def __init__(self, items: dict[str, Item], get: Getter, place: str) -> None:
         self._items = items
         self._get = get

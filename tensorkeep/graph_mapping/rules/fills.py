@@ -63,7 +63,7 @@ def expanded(
 
 
 def _number(pattern: Pattern, text: str) -> str:
-    """A star outside quotes is an index: the number in what the target's last star matched."""
+    """Return the index that a star outside quotes stands for: what the target's last matched."""
     matched = pattern.captures(text)[-1:]
     if not matched or not (number := re.fullmatch(r"_?([0-9]{0,9})", matched[0])):
         raise ValueError(f"a star as an index needs the target's to match a number in {text!r}")
@@ -73,6 +73,7 @@ def _number(pattern: Pattern, text: str) -> str:
 def _keys(
     pattern: Pattern, key: str, texts: Mapping[Item, str], names: Names, filled: Container[Item]
 ) -> list[str]:
+    """Return the key that a quoted `key`, which may have stars, stands for with each target."""
     if key in names.spellings:
         return [key] * len(texts)
     found = []

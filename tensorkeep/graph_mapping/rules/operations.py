@@ -56,10 +56,11 @@ class Rule(ABC):
 
     @abstractmethod
     def apply(self, table: Table) -> None:
-        """Change `table`, or raise ValueError with the cause."""
+        """Change `table`, or raise ValueError with the cause. For `apply_rules` only."""
 
 
 def apply_rules(table: Table, rules: Iterable[Rule], where: str) -> None:
+    """Apply the rules to `table` in order. Raises RuleError, whose text begins with `where`."""
     rules = list(rules)
     if any(isinstance(rule, Cast) for rule in rules[1:]):
         _note_exact(table)
@@ -377,7 +378,7 @@ class StripOptimizer(Rule):
 
     @staticmethod
     def _strip_graph(table: Table, root: DraftNode) -> None:
-        """Only what is known to be state goes, since a model can look like an optimizer."""
+        """Remove the edges that are known to be state, and no more: a model can look alike."""
         found = optimizers.optimizer_nodes(root)
         outside = builder.edge_paths(root, found)
         for node in found:

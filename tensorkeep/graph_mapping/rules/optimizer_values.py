@@ -1,4 +1,4 @@
-"""The optimizer state that TensorFlow 1 and Keras keep in different terms."""
+"""Convert the optimizer state that TensorFlow 1 and Keras store in different terms."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def _other_exponent(first: float, second: float) -> int | None:
 
 
 def adam_step(*inputs: Value) -> Value:
-    """From beta1_power, beta2_power and, if there is one, global_step.
+    """Return Adam's step count, from beta1_power, beta2_power and, if given, global_step.
 
     The powers count Adam's own steps, which global_step need not. But they can only be read if the
     betas were the usual ones, and once the first has underflowed nothing shows that they were.
@@ -75,7 +75,11 @@ def adam_step(*inputs: Value) -> Value:
 
 
 def beta_power(which: int, *inputs: Value) -> Value:
-    """From a step, and either two betas or an optimizer's two powers, which begin as its betas."""
+    """Return TensorFlow 1's beta1_power or beta2_power for a step.
+
+    The inputs are the step, and either two betas or an optimizer's two powers, which begin as its
+    betas.
+    """
     _check(inputs, 3, 3)
     if which not in (1, 2):
         raise ValueError("the beta is 1 or 2")
@@ -90,11 +94,12 @@ def beta_power(which: int, *inputs: Value) -> Value:
 
 
 def velocity(accumulator: Value, rate: Value) -> Value:
-    """TensorFlow 1's momentum sums gradients, and Keras's sums steps: gradients times -rate."""
+    """Convert TensorFlow 1's momentum, a sum of gradients, to Keras's: the same times -rate."""
     return _by_rate(accumulator, rate, np.multiply, "velocity({})")
 
 
 def accumulator(velocity: Value, rate: Value) -> Value:
+    """Convert Keras's momentum to TensorFlow 1's, which undoes `velocity`."""
     return _by_rate(velocity, rate, np.divide, "accumulator({})")
 
 

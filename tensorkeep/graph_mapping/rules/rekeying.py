@@ -14,6 +14,7 @@ from tensorkeep.tensors import TensorInfo
 
 
 def to_names(table: Table, *, paths_if_ambiguous: bool, where: str) -> None:
+    """Drop the object graph, and key each tensor by its variable's name."""
     if table.root is None:
         return
     names = {item.key: item.name for item in table.items}
@@ -24,7 +25,10 @@ def to_names(table: Table, *, paths_if_ambiguous: bool, where: str) -> None:
 
 
 def to_objects(table: Table) -> None:
-    """Scopes become edges, and optimizer state becomes slots. Every name is kept in the graph."""
+    """Build an object graph: scopes become edges, and optimizer state becomes slots.
+
+    Every name is kept in the graph.
+    """
     if table.root is not None:
         return
     states = slot_links.loose_states(table)

@@ -19,7 +19,10 @@ _HEADER = re.compile(r"""\s*\[\[\s*["']?rule["']?\s*\]\]""")
 
 
 def parse_rules(data: bytes, path: str) -> list[Rule]:
-    """Windows editors save with a BOM, with CRLF or as UTF-16, and all of those are taken."""
+    """Parse the contents of a rules file. Raises RuleError.
+
+    Windows editors save with a BOM, with CRLF or as UTF-16, and all of those are accepted.
+    """
     try:
         text = re.sub(r"\r\n?", "\n", decode_edited(data))
         document = tomllib.loads(text)
@@ -67,5 +70,6 @@ def toml_string(text: str) -> str:
 
 
 def fill_rule(target: str, value: str) -> list[str]:
+    """Return the lines of TOML for one `fill` rule."""
     lines = ["[[rule]]", 'op = "fill"', f"target = {toml_string(target)}"]
     return [*lines, f"value = {toml_string(value)}"]

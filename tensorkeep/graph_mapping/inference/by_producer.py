@@ -1,4 +1,4 @@
-"""Find the layer whose output each norm takes: its host."""
+"""Find each norm's producer, the layer whose output it takes, and split groups of norms by it."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 from tensorkeep.graph_mapping.grouping import grouped_sides
 from tensorkeep.graph_mapping.inference import orders
 from tensorkeep.graph_mapping.inference.groups import Group, Splitter, split_by
-from tensorkeep.graph_mapping.inference.parts import Unit
+from tensorkeep.graph_mapping.inference.units import Unit
 
 
-def hosts_of(units: Sequence[Unit]) -> dict[Unit, Unit]:
+def producers_of(units: Sequence[Unit]) -> dict[Unit, Unit]:
     """Return for each norm the layer whose output it takes, where names or counts show that."""
     widths: dict[int, tuple[list[Unit], list[Unit]]] = defaultdict(lambda: ([], []))
     for unit in units:
@@ -29,30 +29,36 @@ def hosts_of(units: Sequence[Unit]) -> dict[Unit, Unit]:
         # Where most convolutions are plain, as in a U-Net, the transposed ones often have no norm.
         plain = [unit for unit in convolutions if "transposed" not in unit.traits]
         plain *= 2 * len(plain) > len(convolutions)
-        for hosts in (convolutions, layers, unbiased, plain) if has_means else (convolutions,):
-            if found := _in_each_scope(norms, hosts) or (are_apart and _nth_to_nth(norms, hosts)):
+        for producers in (convolutions, layers, unbiased, plain) if has_means else (convolutions,):
+            if found := _in_each_scope(norms, producers) or (
+                are_apart and _nth_to_nth(norms, producers)
+            ):
                 result.update(found)
                 break
     return result
 
 
 def _in_each_scope(norms: Sequence[Unit], layers: Sequence[Unit]) -> dict[Unit, Unit]:
-    """Give every norm a layer of its own scope, or none any."""
+    """Give every norm a layer of its own scope, or return nothing if some norm has none."""
     scopes = grouped_sides((norms, layers), lambda unit: unit.layer.path[:-1])
     found = [_nth_to_nth(*each) for each in scopes.values() if each[0]]
-    return {norm: host for each in found for norm, host in each.items()} if all(found) else {}
+    return (
+        {norm: producer for each in found for norm, producer in each.items()} if all(found) else {}
+    )
 
 
 def _nth_to_nth(norms: Sequence[Unit], layers: Sequence[Unit]) -> dict[Unit, Unit]:
-    """Pair them in the order on which all of their orders agree."""
+    """Pair the n-th norm with the n-th layer, if all of their orderings agree on that."""
     if len(norms) != len(layers):
         return {}
     found = []
-    for channel in orders.channels_of([*norms, *layers]):
-        runs = orders.ordered(norms, channel), orders.ordered(layers, channel)
+    for ordering in orders.orderings_of([*norms, *layers]):
+        runs = orders.ordered(norms, ordering), orders.ordered(layers, ordering)
         if len(runs[0]) == len(runs[1]) == len(norms):
             pairs = [(layer, norm) for (norm,), (layer,) in zip(*runs, strict=True)]
-            if (channel == "stored" and not _follow(pairs)) or any(map(_are_numbered_apart, pairs)):
+            if (ordering == "stored" and not _follow(pairs)) or any(
+                map(_are_numbered_apart, pairs)
+            ):
                 return {}
             found.append({norm: layer for layer, norm in pairs})
     return found[0] if found and all(each == found[0] for each in found) else {}
@@ -72,24 +78,27 @@ def _follow(pairs: Sequence[tuple[Unit, Unit]]) -> bool:
     return all(each == sorted(each) for each in series)
 
 
-def host_groups(groups: Sequence[Group], hosts: Mapping[Unit, Unit]) -> dict[Unit, Group]:
-    """Return for each norm with a host the group that its host is in."""
+def producer_groups(groups: Sequence[Group], producers: Mapping[Unit, Unit]) -> dict[Unit, Group]:
+    """Return for each norm with a producer the group that its producer is in."""
     holders = {unit: group for group in groups for unit in group.units}
-    return {norm: holders[host] for norm, host in hosts.items() if host in holders}
+    return {norm: holders[producer] for norm, producer in producers.items() if producer in holders}
 
 
-def by_host(held: Mapping[Unit, Group]) -> Splitter:
-    """A norm goes where its convolution goes, which a shortcut can put elsewhere in the order."""
+def splitter(held: Mapping[Unit, Group]) -> Splitter:
+    """Return a splitter that pairs norms as their convolutions are paired.
 
-    def splitter(group: Group) -> list[Group] | None:
+    Order alone will not do, since a shortcut can be defined at different points.
+    """
+
+    def split_norms(group: Group) -> list[Group] | None:
         if not all(unit in held for unit in group.units):
             return None
         return split_by(group, held, "its convolution")
 
-    return splitter
+    return split_norms
 
 
-def waits_for_hosts(norms: Group, held: Mapping[Unit, Group]) -> bool:
-    """Tell whether all these norms' hosts are in one group, which is then not settled either."""
+def waits_for_producers(norms: Group, held: Mapping[Unit, Group]) -> bool:
+    """Tell whether all these norms' producers are in one group, which is then unsettled too."""
     found = {held.get(unit) for unit in norms.units}
     return len(found) == 1 and None not in found

@@ -1,4 +1,4 @@
-"""The neutral form of a layer, and the reversible steps that lead to it from stored tensors.
+"""Units: layers in a canonical layout, with the reversible steps from their stored tensors.
 
 A dense kernel is (in, out), a convolution's (*window, in / groups, out), and a recurrent one's
 (in, gates * units). One side's steps forwards and the other's backwards give any transform.
@@ -27,6 +27,8 @@ _DENSE = frozenset({"dense"})
 
 @dataclass(frozen=True, slots=True)
 class Step:
+    """A reversible change of layout."""
+
     op: Literal["transpose", "reshape", "reorder", "offset"]
     #: The axes, the shape, the order of the last axis's blocks, or what is added.
     forward: tuple[int, ...]
@@ -47,11 +49,12 @@ class Step:
 
 @cache
 def permute(op: Literal["transpose", "reorder"], *order: int) -> Step:
+    """Return the step that permutes axes ("transpose") or the last axis's blocks ("reorder")."""
     return Step(op, order, tuple(order.index(n) for n in range(len(order))))
 
 
-def reshape(stored: Shape, neutral: Shape) -> tuple[Step, ...]:
-    return () if stored == neutral else (Step("reshape", neutral, stored),)
+def reshape(stored: Shape, canonical: Shape) -> tuple[Step, ...]:
+    return () if stored == canonical else (Step("reshape", canonical, stored),)
 
 
 @dataclass(slots=True)  # Not frozen, which would treble the cost of making one.
@@ -67,13 +70,14 @@ class View:
 
 @dataclass(slots=True)
 class Part:
-    """One neutral tensor: its views side by side along the last axis or, if `summed`, added up."""
+    """One canonical tensor: its views joined along the last axis or, if `summed`, added up."""
 
     views: tuple[View, ...]
     summed: bool = False
 
     @staticmethod
     def of(item: Item, *steps: Step, cut: Cut | None = None) -> Part:
+        """Return the part that has a single view."""
         return Part((View(item, steps, cut),))
 
     @property
@@ -85,6 +89,7 @@ class Part:
         return [(view.item, view.cut) for view in self.views if view.item is not None]
 
     def has_form_of(self, other: Part) -> bool:
+        """Tell whether both parts are stored in the same way, so that a plain copy will do."""
         if self.summed != other.summed or len(self.views) != len(other.views):
             return False
         for a, b in zip(self.views, other.views, strict=True):
@@ -94,6 +99,7 @@ class Part:
         return True
 
     def read(self, get: Getter) -> Value:
+        """Return the canonical tensor, made from the stored ones."""
         found = [None if v.item is None else _read(v, get(v.item), get) for v in self.views]
         like = next(value.info for value in found if value is not None)
         joined = [
@@ -105,7 +111,7 @@ class Part:
         return values.combined("add", joined) if self.summed else values.concatenated(joined, -1)
 
     def write(self, value: Value, get: Getter) -> Iterator[Value]:
-        """Give what each view that has an item holds of the neutral `value`."""
+        """Undo `read`: give the canonical `value` as it is stored, for each view with an item."""
         shares = [value, *[values.full(value.info, 0)] * (len(self.views) - 1)]
         if len(self.views) > 1 and not self.summed:
             shares = values.split(value, -1, len(self.views), [view.width for view in self.views])
@@ -136,7 +142,10 @@ def without_shared_steps(source: Part, target: Part) -> tuple[Part, Part]:
 
 @dataclass(eq=False, slots=True)
 class Unit:
-    """What is matched: a layer, or one of several that a layer fuses. Equal forms fit."""
+    """The thing that is matched: a layer, or one of the layers that a fused kernel holds.
+
+    Two units can be paired only if their `form` is equal.
+    """
 
     layer: Layer
     kind: str
@@ -207,7 +216,8 @@ class Unit:
 
     @property
     def says_norm(self) -> bool:
-        labels = (self.labels.get(channel, ()) for channel in NAME_LABELS)
+        """Whether its name ends in a word for a norm."""
+        labels = (self.labels.get(ordering, ()) for ordering in NAME_LABELS)
         return any(token.word == "norm" for label in labels for token in label[-2:])
 
     @property
@@ -216,6 +226,7 @@ class Unit:
 
     @property
     def signature(self) -> tuple[object, ...]:
+        """Like `form`, but it differs if only one of two units has a bias, scale or shift."""
         return self.kind, self.shape, self.detail
 
     @property

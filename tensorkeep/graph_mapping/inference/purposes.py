@@ -1,4 +1,7 @@
-"""Say what each layer is for and where it stands in a forward pass, by the field's customs."""
+"""Infer each layer's purpose, and its position in the forward pass, from its name.
+
+The names are looked up in the tables of `customs`.
+"""
 
 from __future__ import annotations
 
@@ -18,10 +21,10 @@ from tensorkeep.regions import Shape
 _SHORTCUT = re.compile(customs.PROJECTION_SHORTCUT)
 
 
-def placed(layers: Sequence[Layer]) -> list[Layer]:
-    """Return the layers with their purposes, and with a label for their "custom" order."""
+def annotated(layers: Sequence[Layer]) -> list[Layer]:
+    """Return the layers with their purposes, and with a label for the "custom" ordering."""
     feed_forward = dict(_feed_forward(layers))
-    orders = [_custom_order(layers, channel) for channel in NAME_LABELS]
+    orders = [_custom_order(layers, ordering) for ordering in NAME_LABELS]
     _, order, whole = max(orders, key=lambda found: found[0])
     return [
         replace(
@@ -46,6 +49,7 @@ def _main_shape(layer: Layer) -> Shape:
 
 @lru_cache(maxsize=1 << 12)
 def _by_ending(phrase: str, rank: int, is_lone: bool, is_batch_norm: bool) -> str:
+    """Return the purpose that the end of a layer's phrase gives it, or ""."""
     in_block = bool(re.search("[0-9]", phrase))
     rows = {
         **(customs.TABLES if rank == 2 and is_lone else {}),
@@ -78,7 +82,7 @@ def _feed_forward(layers: Sequence[Layer]) -> Iterator[tuple[Layer, str]]:
         if _could_be_a_block(scope) or _could_be_a_block(layer.path[-1:], -1):
             scopes[scope, block][name] = layer
     for found in scopes.values():
-        for names in _habits(tuple(found)):
+        for names in _feed_forward_names(tuple(found)):
             *widening, narrowing = (_main_shape(found[name]) for name in names)
             is_fused = len(names) == 2 and math.prod(widening[0]) == 2 * math.prod(narrowing)
             if set(widening) == {narrowing[::-1]} or is_fused:
@@ -103,8 +107,11 @@ def _own_phrase(name: str, is_flat: bool) -> tuple[Label, str]:
 
 
 @lru_cache(maxsize=1 << 10)
-def _habits(names: tuple[str, ...]) -> list[list[str]]:
-    """Return the names that each habit would take. One with no gate must explain every name."""
+def _feed_forward_names(names: tuple[str, ...]) -> list[list[str]]:
+    """Return, for each row of `FEED_FORWARD` that fits, the names that it selects.
+
+    A row with no gate must account for every name.
+    """
     others = [name for name in names if "attention" not in name]
     result = []
     for row in customs.FEED_FORWARD:
@@ -115,13 +122,14 @@ def _habits(names: tuple[str, ...]) -> list[list[str]]:
 
 
 def _custom_order(
-    layers: Sequence[Layer], channel: str
+    layers: Sequence[Layer], ordering: str
 ) -> tuple[int, dict[Layer, Label], set[Layer]]:
-    """Put a number before each word at which names part, if custom says where that word stands.
+    """Label the layers by their usual positions in a forward pass.
 
-    Returns how many numbers were put in, the labels, and the layers whose whole names are placed.
+    Wherever names branch at a word whose position `customs` knows, that position is put before the
+    word. Returns how many were put in, the labels, and the layers whose whole names are explained.
     """
-    labels = {layer: layer.labels[channel] for layer in layers if channel in layer.labels}
+    labels = {layer: layer.labels[ordering] for layer in layers if ordering in layer.labels}
     result, count, whole = dict(labels), 0, set[Layer]()
     pending = [list(labels.items())] if len(labels) > 1 else []
     while pending:
@@ -133,7 +141,7 @@ def _custom_order(
         is_fork = len(branches) > 1
         stacks = {word for word, found in branches.items() if is_fork and _is_stack(found)}
         for layer, rest in group:
-            if is_fork and (place := _place_of(layer, channel, rest, stacks)):
+            if is_fork and (place := _place_of(layer, ordering, rest, stacks)):
                 count += 1
                 start = result[layer][: -len(rest)]
                 result[layer] = (*start, Token("", place[:1]), *(() if place[1] else rest))
@@ -149,12 +157,14 @@ def _is_stack(labels: Sequence[Label]) -> bool:
     return len(labels) > 1 and any(token.numbers for label in labels for token in label[:-1])
 
 
-def _place_of(layer: Layer, channel: str, rest: Label, stacks: Set[str]) -> tuple[int, bool] | None:
-    """Return where custom puts the `rest` of a layer's label, and if that explains all of it."""
-    phrase, is_top = words.phrase(rest), len(rest) == len(layer.labels[channel])
+def _place_of(
+    layer: Layer, ordering: str, rest: Label, stacks: Set[str]
+) -> tuple[int, bool] | None:
+    """Return the usual position for the `rest` of a layer's label, and if it explains all of it."""
+    phrase, is_top = words.phrase(rest), len(rest) == len(layer.labels[ordering])
     is_norm = "norm" in phrase and len(_main_shape(layer)) == 1
     # Keras calls its first norm `layer_normalization`, wherever it stands.
-    is_named = phrase != "norm" or channel in layer.chosen or layer.spelling == ".weight"
+    is_named = phrase != "norm" or ordering in layer.chosen or layer.spelling == ".weight"
     # In a model of a few layers and no blocks, people call them anything.
     if not (phrase and is_named and (stacks or is_norm or not is_top)):
         return None

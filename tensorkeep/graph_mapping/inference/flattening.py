@@ -1,6 +1,6 @@
-"""Find the layers next to a flattened feature map, between a channels-first and a -last framework.
+"""Find the layers next to a flattened feature map, when only one side has its channels first.
 
-The same values lie in another order there, unless the model's code permutes them. No file says
+The same values are in another order there, unless the model's code permutes them. No file says
 whether it does, and the shapes fit either way.
 """
 
@@ -15,20 +15,24 @@ from tensorkeep.graph_mapping.inference import orders
 from tensorkeep.graph_mapping.inference.fusions import QKV
 from tensorkeep.graph_mapping.inference.groups import Group
 from tensorkeep.graph_mapping.inference.layers import shape_of
-from tensorkeep.graph_mapping.inference.parts import Unit
+from tensorkeep.graph_mapping.inference.units import Unit
 
 
 @dataclass(frozen=True, slots=True)
 class Flattening:
+    """How a flattened feature map may have reordered a unit's features."""
+
     #: The feature map's channels.
     channels: int
-    #: The parts that it reorders, each with the neutral axis.
+    #: The parts that it reorders, each with the canonical axis.
     axes: dict[str, int]
     source_has_channels_first: bool
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class _Connection:
+    """A pair of layers, with its numbers of input and output features."""
+
     pair: Group
     kind: str
     inputs: int
@@ -141,12 +145,12 @@ def _writers(
 
 
 def flattenings(pairs: Sequence[Group], *, only_pools: bool) -> dict[Unit, Flattening]:
-    """Return what is in doubt, by the template's unit."""
+    """Return the template's units whose features may be in another order than the source's."""
     return _between_frameworks(pairs, only_pools) | dict(_of_patches(pairs))
 
 
 def _of_patches(pairs: Sequence[Group]) -> Iterator[tuple[Unit, Flattening]]:
-    """A dense layer that stands for a convolution may have flattened its window in either order."""
+    """Give the dense layers paired with convolutions, whose windows flatten in either order."""
     for source, target in (pair.units for pair in pairs):
         for unit in (each for each in (source, target) if "patches" in each.traits):
             channels = shape_of(unit.items[0])[1 if unit.channels_first else -2]
