@@ -22,7 +22,7 @@ from tensorkeep import dtypes
 from tensorkeep.graph_mapping import builder, customs, optimizers, slot_links
 from tensorkeep.graph_mapping.builder import VARIABLE, DraftNode
 from tensorkeep.graph_mapping.names import object_path
-from tensorkeep.graph_mapping.optimizer_scopes import TORCH_MOMENTS, optimizer_scopes
+from tensorkeep.graph_mapping.optimizers import TORCH_MOMENTS, optimizer_scopes
 from tensorkeep.graph_mapping.table import Item, Table
 
 Role = Literal["weight", "slot", "average", "counter", "setting", "buffer"]

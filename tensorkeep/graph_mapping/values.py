@@ -99,6 +99,7 @@ def combined(operation: Literal["add", "subtract", "multiply"], terms: Sequence[
 
 
 def checked_axis(axis: int, info: TensorInfo) -> int:
+    """Return `axis` as a number from 0 up. Raises ValueError if the shape has no such axis."""
     if not -len(info.shape) <= axis < len(info.shape):
         raise ValueError(f"its shape {info.shape} has no axis {axis}")
     return axis % len(info.shape)
@@ -154,6 +155,7 @@ def _slab(value: Value, axis: int, start: int, stop: int) -> Region:
 
 
 def cut(value: Value, axis: int, start: int, stop: int) -> Value:
+    """Return the range from `start` to `stop` along `axis`."""
     return boxed(value, _slab(value, checked_axis(axis, value.info), start, stop))
 
 

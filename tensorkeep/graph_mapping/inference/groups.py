@@ -97,5 +97,6 @@ def partners_of(groups: Sequence[Group]) -> dict[Unit, Unit]:
 
 
 def merged(groups: Sequence[Group], doubt: str) -> Group:
+    """Join groups into one, with this doubt and no reasons."""
     sources = tuple(unit for each in groups for unit in each.sources)
     return Group(sources, tuple(unit for each in groups for unit in each.targets), (), doubt)

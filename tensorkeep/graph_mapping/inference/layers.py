@@ -163,7 +163,7 @@ def _parsed_keys(items: Sequence[Item], table: Table, evidence: Evidence) -> Ite
         )
 
 
-def _grouped(members: Sequence[_ParsedKey]) -> dict[tuple[str, ...], dict[str, _ParsedKey]]:
+def _by_layer(members: Sequence[_ParsedKey]) -> dict[tuple[str, ...], dict[str, _ParsedKey]]:
     """Group tensors by their layer's path, and then by role."""
     scopes = {parsed.scope for parsed in members}
     found: dict[tuple[str, ...], dict[str, _ParsedKey]] = defaultdict(dict)
@@ -221,9 +221,9 @@ def _pair_unnamed(found: dict[tuple[str, ...], dict[str, _ParsedKey]]) -> None:
 
 
 def _graph_positions(table: Table) -> dict[DraftNode, Label]:
-    """Return each node's position in the order in which its object was built, if known.
+    """Return each node's position in the order in which attributes were set, if that is known.
 
-    Objects list their attributes as they were set, but a Checkpoint sorts its keywords.
+    A Checkpoint sorts its keywords, so their order shows nothing.
     """
     if table.root is None:
         return {}
@@ -245,10 +245,7 @@ def _graph_positions(table: Table) -> dict[DraftNode, Label]:
 
 
 def _counter(name: Sequence[str]) -> Label:
-    """Return the label of an automatic name, whose number gives the order of creation.
-
-    Keras numbers the layers of a class through the whole process, whatever holds them.
-    """
+    """Return the label of an automatic name, which Keras numbers by class across the process."""
     for at, part in enumerate(name):
         if words.is_automatic(part) and not part.startswith(("sequential", "functional")):
             return words.label_of(name[at:])
@@ -283,7 +280,7 @@ def _named_layers(items: Sequence[Item], table: Table, evidence: Evidence) -> It
     positions = _graph_positions(table)
     ranks = _stored_ranks(evidence)
     series = evidence.framework in ("tensorflow", "keras") or table.root is not None
-    for scope, members in _grouped(list(_parsed_keys(items, table, evidence))).items():
+    for scope, members in _by_layer(list(_parsed_keys(items, table, evidence))).items():
         main = members.get("kernel") or next(iter(members.values()))
         item, name = main.item, main.name if main.item.node else scope
         labels = {"path": words.label_of(scope, series=series)}
@@ -339,9 +336,8 @@ def _keras_3_roles(kind: str, shapes: Sequence[Shape]) -> Sequence[str] | None:
         if len(shapes) == 4 or (len(shapes) == 3 and is_norm):
             return (*(("gamma", "beta") if len(shapes) == 4 else ("affine",)), "mean", "variance")
         if len(shapes) == 2 and is_norm:
-            return (
-                ("mean", "variance") if re.search(r"batch|\bnormal|bn", kind) else ("gamma", "beta")
-            )
+            has_statistics = re.search(r"batch|\bnormal|bn", kind)
+            return ("mean", "variance") if has_statistics else ("gamma", "beta")
         return None
     if ranks == (2,):
         is_dense = re.search(customs.DENSE, kind)

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
-from tensorkeep.graph_mapping import optimizers, values, words
+from tensorkeep.graph_mapping import builder, optimizers, values, words
 from tensorkeep.graph_mapping.grouping import grouped
 from tensorkeep.graph_mapping.inference import layers, orders
 from tensorkeep.graph_mapping.inference.sides import Side
@@ -255,7 +255,7 @@ class Training:
                 yield item, "the source has several Adams, and does not say whose powers are whose"
             elif name == STEP and set(_POWERS) <= set(theirs):
                 inputs = (*(theirs[each] for each in _POWERS), *filter(None, [counter]))
-                yield item, _step_from_powers(item, inputs, reason)
+                yield item, Recipe(inputs, reason, partial(_step_from_powers, item, inputs))
                 if counter is None:
                     self._warn("With no global_step, Adam's step is worked out from its powers.")
             elif name == STEP and counter is not None:
@@ -282,10 +282,8 @@ def counted_as(target: Item, source: Item, reason: str) -> Recipe:
     return Recipe((source,), reason)
 
 
-def _step_from_powers(target: Item, inputs: tuple[Item, ...], reason: str) -> Recipe:
-    return Recipe(
-        inputs, reason, lambda get: _as(target, optimizer_values.adam_step(*map(get, inputs)))
-    )
+def _step_from_powers(target: Item, inputs: Sequence[Item], get: Getter) -> Value:
+    return _as(target, optimizer_values.adam_step(*map(get, inputs)))
 
 
 def _power(which: int, theirs: Mapping[str, Item], target: Optimizer, reason: str) -> Recipe:
@@ -300,15 +298,12 @@ def _power(which: int, theirs: Mapping[str, Item], target: Optimizer, reason: st
     return Recipe((theirs[STEP], *stored), reason, build)
 
 
-def _is_global_step(item: Item) -> bool:
-    is_count = (
-        item.value is not None and "int" in item.value.info.dtype and not item.value.info.shape
-    )
-    spellings = (item.name, item.key.partition("/.ATTRIBUTES/")[0])
-    return is_count and any(re.search(r"(\A|/)global_step\Z|\Astep\Z", each) for each in spellings)
-
-
 def global_step(side: Side) -> Item | None:
     """Return the side's count of steps outside any optimizer, if it has exactly one."""
-    found = [item for item in side.table.items if item not in side.state and _is_global_step(item)]
+    found = []
+    for item in (each for each in side.table.items if each not in side.state):
+        if item.value and "int" in item.value.info.dtype and not item.value.info.shape:
+            spellings = (item.name, item.key.partition(builder.ATTRIBUTES)[0])
+            if any(re.search(r"(\A|/)global_step\Z|\Astep\Z", each) for each in spellings):
+                found.append(item)
     return found[0] if len(found) == 1 else None

@@ -64,15 +64,15 @@ class Optimizer:
         """Return each slot's variable, and a name for the slot that is the same in every layout."""
         family = self.family()
         names = _SLOT_NAMES.get(family, {})
-        return {
-            slot: (
-                of,
-                name if name == optimizers.AVERAGE else f"{family} {names.get(name, name)}".strip(),
-            )
-            for slot, (of, name) in self.slots.items()
-        }
+
+        def meaning(name: str) -> str:
+            is_average = name == optimizers.AVERAGE
+            return name if is_average else f"{family} {names.get(name, name)}".strip()
+
+        return {slot: (of, meaning(name)) for slot, (of, name) in self.slots.items()}
 
     def add(self, item: Item, name: str, variable: Item | None) -> None:
+        """Record an item as a slot of `variable`, as a named scalar, or else as unlinked."""
         name = name.lstrip("_")
         name = STEP if name in ("iter", "iteration", "iterations") else name
         if variable is not None:
@@ -83,6 +83,7 @@ class Optimizer:
             self.unlinked.append(item)
 
     def learn_name(self, text: str) -> None:
+        """Take the optimizer's name from a variable's name or scope, if it has none yet."""
         parts = re.split("[/ ]", text)
         for match in filter(None, map(_NAME.fullmatch, (*parts[:2], *parts[-2:]))):
             self.name = self.name or match[1].lower().replace("_", "")
