@@ -1,4 +1,4 @@
-"""A checkpoint's contents while rules change them. No values are read.
+"""The editable list of a checkpoint's tensors, which rules change. No values are read.
 
 Where there is an object graph, the graph is what changes, and the keys follow from it, so the two
 cannot disagree. A change that cannot be made raises ValueError.
@@ -12,7 +12,6 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from tensorkeep.graph_mapping import builder, optimizers
 from tensorkeep.graph_mapping.builder import VARIABLE, DraftNode
@@ -30,7 +29,7 @@ _SLOTS = "\0slots"
 
 @dataclass(eq=False, slots=True)
 class Item:
-    """A tensor or, with no `value`, the `leaf` of a tree that is not one."""
+    """One entry of a table: a tensor or, if `value` is None, a tree's `leaf` that is no tensor."""
 
     key: str
     value: Value | None
@@ -54,40 +53,51 @@ class Item:
 
     @property
     def called(self) -> str:
-        """What stands for the variable's name: outside a graph, that is the key."""
+        """The variable's name if it is in an object graph, and otherwise its key."""
         return self.name if self.node else self.key
 
-
-class Getter(Protocol):
-    """Gives the value of a source's tensor or else, if `of_slots`, of one of its slots."""
-
-    @property
-    def of_slots(self) -> bool: ...
-
-    def __call__(self, item: Item) -> Value: ...
-
-    def template(self, key: str) -> Value: ...
+    def has_shape_of(self, other: Item | None) -> bool:
+        """Tell whether both are tensors, and have one shape."""
+        theirs = other and other.value
+        return bool(self.value and theirs and self.value.info.shape == theirs.info.shape)
 
 
-class Values:
-    """Gives the source's values as they are, and the template's as they were when it was made."""
+@dataclass(frozen=True, slots=True)
+class Getter:
+    """Supplies the input values of a `Recipe`. Call it with one of the source's items."""
 
-    of_slots = False
-
-    def __init__(self, template: Table | None = None) -> None:
-        self._names = template.names if template else Names({}, {})
-        self._own = {item: item.value for item in self._names.by_key.values()}
+    source: Callable[[Item], Value]
+    #: Gives the template's own value for a key.
+    template: Callable[[str], Value]
+    #: Whether it gives each tensor's optimizer slot in place of the tensor.
+    of_slots: bool = False
 
     def __call__(self, item: Item) -> Value:
-        if item.value is None:
-            raise ValueError(f"{item.key!r} is not a tensor")
-        return item.value
+        return self.source(item)
 
-    def template(self, key: str) -> Value:
-        value = self._own[self._names.named(key)]
-        if not isinstance(value, Stored):
-            raise ValueError(f"{key!r} is not a tensor")
-        return Stored(value.info, value.key, "template", value.region)
+    def with_source(self, source: Callable[[Item], Value]) -> Getter:
+        return Getter(source, self.template, self.of_slots)
+
+
+class Values(Getter):
+    """Gives the source's values as they are, and the template's as they were when it was made."""
+
+    def __init__(self, template: Table | None = None) -> None:
+        names = template.names if template else Names({}, {})
+        own = {item: item.value for item in names.by_key.values()}
+
+        def from_source(item: Item) -> Value:
+            if item.value is None:
+                raise ValueError(f"{item.key!r} is not a tensor")
+            return item.value
+
+        def from_template(key: str) -> Value:
+            value = own[names.named(key)]
+            if not isinstance(value, Stored):
+                raise ValueError(f"{key!r} is not a tensor")
+            return Stored(value.info, value.key, "template", value.region)
+
+        super().__init__(from_source, from_template)
 
 
 @dataclass(slots=True, unsafe_hash=True)  # Not frozen, which would treble the cost of making one.
@@ -111,14 +121,14 @@ class Recipe:
 
 @dataclass(frozen=True, slots=True)
 class Names:
-    """A table's items by their keys, object paths and names."""
+    """An index of a table's items by their keys, object paths and names."""
 
     spellings: Mapping[str, list[Item]]
     by_key: Mapping[str, Item]
     _matches: dict[str, dict[Item, str]] = field(default_factory=dict)
 
     def matching(self, pattern: Pattern) -> Mapping[Item, str]:
-        """Return the items that match, each with the text that does, in their numbers' order."""
+        """Return the items that match, each with the text that does, in natural order."""
         if pattern.text not in self._matches:
             found = self._matches[pattern.text] = {}
             for text in sorted(filter(pattern.matches, self.spellings), key=natural_order):
@@ -138,7 +148,7 @@ class Names:
 
 @dataclass(frozen=True, slots=True)
 class Filling:
-    """A `fill` rule, with the source's names as they were when its turn came."""
+    """A `fill` rule, with the source's names as they were when the rule was applied."""
 
     target: str
     value: str
@@ -147,6 +157,8 @@ class Filling:
 
 
 class Table:
+    """A checkpoint's items and, if it has an object graph, the `root` of a draft of that."""
+
     def __init__(
         self,
         tensors: Mapping[str, TensorInfo],
@@ -157,19 +169,19 @@ class Table:
         keys = [key for key in tensors if graph is None or key != GRAPH_KEY]
         unsaved = set(transient)
         self.items = [Item(k, Stored(tensors[k], k), is_transient=k in unsaved) for k in keys]
-        self.root = None if graph is None else self._claim(graph)
+        self.root = None if graph is None else self._attach_graph(graph)
         self.items += [Item(key, None, leaf) for key, leaf in others.items()]
         #: Whether the graph is no longer the stored one.
         self.rewired = False
         #: What `fill` rules have said of a template's keys.
         self.fills: list[Filling] = []
-        #: The counters and settings that rules have met, which a new name does not disguise.
+        #: The counters and settings found so far, remembered because a rule may rename them.
         self.exact: set[Item] = set()
-        #: For those of them that a cast of every float has passed over, the dtype of that cast.
+        #: For those of them that a cast of every float has skipped, the dtype of that cast.
         self.uncast: dict[Item, str] = {}
         self._names: Names | None = None
 
-    def _claim(self, graph: ObjectGraph) -> DraftNode:
+    def _attach_graph(self, graph: ObjectGraph) -> DraftNode:
         """Give each tensor its node. Some attributes are stored under extensions of their key."""
         by_key, nodes = {item.key: item for item in self.items}, builder.draft_of(graph)
         ordered, exact = sorted(by_key), {attribute.key for attribute in graph.attributes()}
@@ -197,7 +209,7 @@ class Table:
         return paths | builder.edge_paths(self.root, optimizers.optimizer_nodes(self.root))
 
     def labels(self) -> dict[Item, str]:
-        """Return the text by which patterns know each item, besides its name."""
+        """Return each item's object path or, if it is outside the graph, its key."""
         paths = self.paths()
         return {
             item: item.key
@@ -218,6 +230,7 @@ class Table:
         return self._names
 
     def matching(self, pattern: Pattern) -> list[Item]:
+        """Return the items that `pattern` selects or, if none, those whose keys it matches."""
         labels = self.labels()
         found = [item for item in self.items if pattern.selects(item.key, labels[item], item.name)]
         return found or [item for item in self.items if pattern.matches(item.key)]
@@ -230,7 +243,7 @@ class Table:
             self.rewire()
 
     def rewire(self) -> ObjectGraph:
-        """Bring the keys into line with the graph, dropping what can no longer be reached."""
+        """Derive the keys from the graph again, and drop the items that it no longer reaches."""
         assert self.root is not None
         self.rewired = True
         held = {(item.node, item.attribute) for item in self.items}
@@ -244,7 +257,7 @@ class Table:
         return graph
 
     def check_keys(self) -> None:
-        """Call this after any change."""
+        """Raise ValueError if two items have one key, and reset `names`. Call it after a change."""
         self._names = None
         holders = defaultdict(list)
         for item in self.items:
@@ -277,7 +290,7 @@ class Table:
         return matched
 
     def _rename_slots(self, before: Mapping[Item, str]) -> None:
-        """A slot's name, such as Adam/V/m, holds its variable's, and must go on doing so."""
+        """Rename the slots of renamed variables, since a name such as Adam/V/m contains V's."""
         after = {item: item.called for item in self.items}
         for item in self.items:
             if item.owner not in before or after[item] != before[item] or item.owner is None:
@@ -332,7 +345,7 @@ class Table:
         return matched
 
     def attach(self, edges: list[str], node: DraftNode) -> None:
-        """Put `node` at a path. If an object is already there, it takes in `node`'s contents."""
+        """Put `node` at a path. If an object is already there, merge `node`'s contents into it."""
         assert self.root is not None
         there = self.root
         if edges:

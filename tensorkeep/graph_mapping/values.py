@@ -1,4 +1,4 @@
-"""How a tensor is made from stored ones. A value knows its dtype and shape before anything is read.
+"""Lazy expressions over stored tensors, whose dtype and shape are known before any read.
 
 Making a value that does not fit its inputs raises ValueError.
 """
@@ -36,6 +36,8 @@ class Stored:
 
 @dataclass(frozen=True, slots=True)
 class Computed:
+    """A tensor that `function` computes from the arrays of `inputs`."""
+
     info: TensorInfo
     inputs: tuple[Value, ...]
     function: Callable[..., Array] = field(compare=False)
@@ -52,11 +54,13 @@ Value = Stored | Computed
 
 
 def _operand(value: Value) -> str:
-    is_ours = isinstance(value, Stored) and value.side == "template"
-    return f"template({value.key!r})" if isinstance(value, Stored) and is_ours else str(value)
+    if isinstance(value, Stored) and value.side == "template":
+        return f"template({value.key!r})"
+    return str(value)
 
 
 def stored_in(value: Value) -> list[Stored]:
+    """Return the stored tensors that `value` is made from."""
     if isinstance(value, Stored):
         return [value]
     return [each for inner in value.inputs for each in stored_in(inner)]
@@ -93,11 +97,8 @@ def combined(operation: Literal["add", "subtract", "multiply"], terms: Sequence[
     return Computed(info, tuple(terms), function, f"{operation}({{}})")
 
 
-def added(terms: Sequence[Value]) -> Value:
-    return combined("add", terms)
-
-
 def checked_axis(axis: int, info: TensorInfo) -> int:
+    """Return `axis` as a number from 0 up. Raises ValueError if the shape has no such axis."""
     if not -len(info.shape) <= axis < len(info.shape):
         raise ValueError(f"its shape {info.shape} has no axis {axis}")
     return axis % len(info.shape)
@@ -107,7 +108,7 @@ def _resized(info: TensorInfo, axis: int, length: int) -> TensorInfo:
     return replace(info, shape=(*info.shape[:axis], length, *info.shape[axis + 1 :]))
 
 
-def transposed(value: Value, axes: Sequence[int] | None) -> Value:
+def transposed(value: Value, axes: Sequence[int] | None = None) -> Value:
     shape = value.info.shape
     axes = range(len(shape))[::-1] if axes is None else axes
     order = [checked_axis(axis, value.info) for axis in axes]
@@ -131,6 +132,11 @@ def reshaped(value: Value, shape: Sequence[int]) -> Value:
     return Computed(info, (value,), lambda x: x.reshape(sides), f"reshape({{}}, {list(sides)})")
 
 
+def with_shape(value: Value, shape: tuple[int, ...]) -> Value:
+    """Reshape `value`, unless it has that shape already."""
+    return value if value.info.shape == shape else reshaped(value, shape)
+
+
 def split(value: Value, axis: int, count: int, sizes: Sequence[int] | None) -> list[Value]:
     axis = checked_axis(axis, value.info)
     total = value.info.shape[axis]
@@ -148,10 +154,12 @@ def _slab(value: Value, axis: int, start: int, stop: int) -> Region:
 
 
 def cut(value: Value, axis: int, start: int, stop: int) -> Value:
+    """Return the range from `start` to `stop` along `axis`."""
     return boxed(value, _slab(value, checked_axis(axis, value.info), start, stop))
 
 
 def boxed(value: Value, region: Region) -> Value:
+    """Return one region of `value`."""
     if not region.fits(value.info.shape):
         raise ValueError(f"{region} is outside its shape {value.info.shape}")
     return Computed(replace(value.info, shape=region.shape), (value,), region.view, f"{{}}{region}")
@@ -192,6 +200,7 @@ def indexed(value: Value, axis: int, index: int) -> Value:
 
 
 def reordered(value: Value, axis: int, order: Sequence[int]) -> Value:
+    """Cut `axis` into equal blocks, and put block `order[i]` at position i."""
     if not order or sorted(order) != list(range(len(order))):
         raise ValueError(f"{list(order)} does not list each block from 0 up once")
     split(value, axis, len(order), None)
@@ -204,7 +213,10 @@ def reordered(value: Value, axis: int, order: Sequence[int]) -> Value:
 
 
 def cast(value: Value, dtype: str, where: str) -> Value:
-    """`where` begins the error if, once it is read, the tensor turns out not to fit."""
+    """Return `value` in another dtype.
+
+    If it turns out not to fit once it is read, the error begins with `where`.
+    """
     if value.info.dtype == dtype:
         return value
     if value.info.itemsize is None or ("complex" in value.info.dtype and "complex" not in dtype):

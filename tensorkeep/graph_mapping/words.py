@@ -1,4 +1,4 @@
-"""Read names as people write them: words, the numbers that go with them, and synonyms."""
+"""Split names into words and numbers, and order names by their numbers."""
 
 from __future__ import annotations
 
@@ -10,17 +10,21 @@ from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
 from tensorkeep.graph_mapping import customs
+from tensorkeep.graph_mapping.grouping import grouped
 
 _T = TypeVar("_T")
 
 
 class Token(NamedTuple):
+    """One word of a name, after synonyms are replaced, with the numbers that follow it."""
+
     word: str
     numbers: tuple[int, ...] = ()
     #: Whether it could be of a series `dense`, `dense_1`, in which the one with no number is first.
     in_series: bool = False
 
 
+#: A name as tokens: `encoder.layers.0.norm` is (encoder), (layer 0), (norm).
 Label = tuple[Token, ...]
 
 
@@ -40,6 +44,7 @@ QUALIFIERS = frozenset(customs.QUALIFIERS.split())
 
 @lru_cache(maxsize=1 << 14)
 def is_automatic(component: str) -> bool:
+    """Tell whether this is a name that a framework generates, such as `dense_1`."""
     return _AUTOMATIC.fullmatch(component) is not None
 
 
@@ -66,13 +71,16 @@ def _tokens(component: str) -> Label:
 
 
 def label_of(parts: Iterable[str], *, series: bool = True) -> Label:
-    """A bare number goes with the word before it, so that `layers.0` reads as `layer_0` does."""
+    """Return the tokens of a name's parts.
+
+    A bare number goes with the word before it, so that `layers.0` reads as `layer_0` does.
+    """
     return _label_of(tuple(parts), series)
 
 
 @lru_cache(maxsize=1 << 14)
 def _label_of(parts: tuple[str, ...], series: bool) -> Label:
-    """Neighbouring keys share all but their last parts, so those are looked up."""
+    """Tokenize a prefix at a time: neighbouring keys share theirs, which the cache then has."""
     if not parts:
         return ()
     is_long = len(parts) > 64  # Halving keeps the recursion shallow.
@@ -91,26 +99,28 @@ def _own_label(part: str, series: bool) -> Label:
 
 
 def ranked(*positions: int) -> Label:
+    """Return a label of bare numbers, which sorts by `positions`."""
     return tuple(Token("", (position,)) for position in positions)
 
 
-def telling_words(labels: Iterable[Label]) -> frozenset[str]:
+def distinctive_words(labels: Iterable[Label]) -> frozenset[str]:
+    """Return the labels' words, without generic ones such as `dense` or `layer`."""
     return frozenset([token.word for label in labels for token in label]) - _GENERIC
 
 
 def phrase(label: Label) -> str:
-    """Write a label as the table of customs does."""
+    """Write a label as text, in the form that the patterns of `customs` match."""
     return " ".join(filter(None, map(_phrase, label)))
 
 
 @lru_cache(maxsize=1 << 14)
 def _phrase(token: Token) -> str:
-    """Long numbers all read as 9, so that a few phrases serve every block."""
+    """Write one token. Numbers above 9 become 9, so that a few phrases serve every block."""
     numbers = (str(min(number, 9)) for number in token.numbers)
     return " ".join(atom for atom in (token.word, *numbers) if atom not in _FILLERS)
 
 
-def shared_length(labels: Sequence[Label]) -> int:
+def shared_length(labels: Sequence[Label] | Sequence[tuple[str, ...]]) -> int:
     """Return the length of the prefix that all of `labels` share."""
     first, last = min(labels), max(labels)
     for depth, token in enumerate(first):
@@ -120,7 +130,10 @@ def shared_length(labels: Sequence[Label]) -> int:
 
 
 def _by_number(tokens: Sequence[Token]) -> dict[tuple[int, ...], int | None]:
-    """Rank the numbers that go with one word. Having none is a rank only in a series."""
+    """Rank the numbers of tokens that share a word. None means that the rank is unknown.
+
+    A token with no number has a rank only in a series such as `dense`, `dense_1`.
+    """
     numbers = sorted({token.numbers for token in tokens})
     if any(a and a == b[: len(a)] for a, b in itertools.pairwise(numbers)):
         return dict.fromkeys(numbers)  # Nothing says whether block_1 comes before block_1_2.
@@ -129,13 +142,12 @@ def _by_number(tokens: Sequence[Token]) -> dict[tuple[int, ...], int | None]:
     return {each: rank - 1 if rank else None for rank, each in enumerate(numbers)}
 
 
-def in_order(things: Sequence[_T], label: Callable[[_T], Label]) -> list[list[_T]]:
-    """Cut `things` into consecutive groups, as finely as the numbers in their labels allow."""
-    return _runs(list(things), label, 0)
+def in_order(things: Sequence[_T], label: Callable[[_T], Label], start: int = 0) -> list[list[_T]]:
+    """Sort `things` by the numbers in their labels, into runs that those numbers cannot order.
 
-
-def _runs(things: list[_T], label: Callable[[_T], Label], start: int) -> list[list[_T]]:
-    result, pending = [], [(things, start)]
+    The first `start` tokens of each label are ignored.
+    """
+    result, pending = [], [(list(things), start)]
     while pending:
         group, depth = pending.pop()
         if len(group) < 2:
@@ -150,22 +162,21 @@ def _runs(things: list[_T], label: Callable[[_T], Label], start: int) -> list[li
         if len({token.word for token in tokens}) > 1 or None in _by_number(tokens).values():
             result.append(group)
             continue
-        parts = defaultdict(list)
-        for each, token in zip(group, tokens, strict=True):
-            parts[token.numbers].append(each)
+        parts = grouped(zip((token.numbers for token in tokens), group, strict=True))
         pending += ((parts[numbers], depth + 1) for numbers in sorted(parts, reverse=True))
     return result
 
 
 def sequences(things: Sequence[_T], label: Callable[[_T], Label]) -> list[list[list[_T]]]:
-    """Sort `things` into sequences that numbers put in order, each cut as `in_order` cuts it.
+    """Group `things` into numbered sequences, each sorted into runs by `in_order`.
 
-    Things whose labels part at a word, such as `conv_1` and `dense_1`, are in different sequences.
+    Things whose labels differ in a word, such as `conv_1` and `dense_1`, are in different
+    sequences.
     """
     result, pending = [], [(list(things), 0)]
     while pending:
         group, depth = pending.pop()
-        if len(runs := _runs(group, label, depth)) > 1:
+        if len(runs := in_order(group, label, depth)) > 1:
             result.append(runs)
         elif len(group) > 1:
             depth = max(depth, shared_length([label(each) for each in group]))
@@ -178,15 +189,12 @@ def sequences(things: Sequence[_T], label: Callable[[_T], Label]) -> list[list[l
 
 
 def renumbered(labels: Sequence[Label]) -> list[tuple[object, ...]]:
-    """Drop the prefix that `labels` share, and put each number's rank among its siblings for it."""
+    """Drop the prefix that `labels` share, and replace each number with its rank among siblings."""
     shortest = min(map(len, labels))
     start = next((d for d in range(shortest) if len({x[d][:2] for x in labels}) > 1), shortest)
     labels = [label[start:] for label in labels]
-    families = defaultdict(list)
     keys = [[(tuple(t[:2] for t in x[:d]), x[d].word) for d in range(len(x))] for x in labels]
-    for label, found in zip(labels, keys, strict=True):
-        for token, key in zip(label, found, strict=True):
-            families[key].append(token)
+    families = grouped(zip(itertools.chain(*keys), itertools.chain(*labels), strict=True))
     ranks = {key: _by_number(tokens) for key, tokens in families.items()}
     return [
         tuple((t.word, ranks[key][t.numbers]) for t, key in zip(label, found, strict=True))

@@ -1,31 +1,35 @@
-"""Pair the units of two sides, or say between which of them the evidence does not decide.
+"""Pair the units of the two sides, leaving in groups those that the evidence cannot tell apart.
 
 The strongest evidence that splits any group is used first, and then all of it is tried again.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from functools import cache, partial
+from itertools import islice
 
-from tensorkeep.graph_mapping.inference import by_name, by_neighbours, hosts
-from tensorkeep.graph_mapping.inference.audit import Audit
+from tensorkeep.graph_mapping.grouping import grouped, grouped_sides
+from tensorkeep.graph_mapping.inference import by_name, by_neighbours, by_producer
 from tensorkeep.graph_mapping.inference.by_neighbours import Scopes
 from tensorkeep.graph_mapping.inference.by_order import ByOrder
 from tensorkeep.graph_mapping.inference.groups import Group, Splitter, merged
+from tensorkeep.graph_mapping.inference.layers import NAME_LABELS
 from tensorkeep.graph_mapping.inference.orders import Ranks
-from tensorkeep.graph_mapping.inference.parts import Unit
+from tensorkeep.graph_mapping.inference.units import Unit
 
 Splitters = Sequence[Splitter]
+
+#: The reasons of the pairs that were certain before matching began.
+_GIVEN = (("rule",), ("key",))
 
 
 def match(
     sources: Sequence[Unit],
     targets: Sequence[Unit],
     given: Sequence[Group],
-    hosted: Mapping[Unit, Unit],
+    producers: Mapping[Unit, Unit],
 ) -> list[Group]:
     """Return groups that hold every unit once, with the pairs `given` among them."""
     everything = merged([Group(tuple(sources), tuple(targets)), *given], "")
@@ -36,31 +40,24 @@ def match(
         by_name.by_whole_name,
         partial(by_name.by_words, background=background),
     )
-    groups = [*_checked(given), *_refined(_by_form(sources, targets), own)]
-    scopes = cache(partial(Scopes, *everything.sides))
+    forms = grouped_sides((sources, targets), lambda unit: unit.form)
+    by_form = (Group(tuple(ours), tuple(theirs)) for ours, theirs in forms.values())
+    groups = [*_checked(given), *_refined(by_form, own)]
+    scopes = cache(partial(by_neighbours.scopes_of, *everything.sides))
     if any(group.is_open for group in groups):
-        groups = _with_context(groups, scopes, Ranks(*everything.sides), hosted, own)
-    return Audit(groups, scopes, background).groups()
-
-
-def _by_form(sources: Sequence[Unit], targets: Sequence[Unit]) -> list[Group]:
-    sides: dict[object, tuple[list[Unit], list[Unit]]] = defaultdict(lambda: ([], []))
-    for side, units in enumerate((sources, targets)):
-        for unit in units:
-            sides[unit.form][side].append(unit)
-    return [Group(tuple(ours), tuple(theirs)) for ours, theirs in sides.values()]
+        groups = _with_context(groups, scopes, Ranks(*everything.sides), producers, own)
+    return _audited(groups, scopes, background)
 
 
 def _checked(given: Sequence[Group]) -> Iterator[Group]:
-    """An equal path is no proof if the two variables' names point elsewhere."""
-    alike = defaultdict(list)
-    for pair in given:
-        alike[pair.reasons, pair.targets[0].signature].append(pair)
+    """Put in doubt the pairs made by equal keys whose variables' names point to other layers."""
+    alike = grouped(((pair.reasons, pair.targets[0].signature), pair) for pair in given)
     for (reasons, _), pairs in alike.items():
         yield from by_name.without_crossed(pairs, merged(pairs, "")) if "key" in reasons else pairs
 
 
 def _refined(groups: Iterable[Group], splitters: Splitters) -> list[Group]:
+    """Split the groups, and their parts in turn, until no splitter splits any more."""
     done, pending = [], list(groups)
     while pending:
         group = pending.pop()
@@ -76,19 +73,20 @@ def _with_context(
     groups: list[Group],
     scopes: Callable[[], Scopes],
     ranks: Ranks,
-    hosted: Mapping[Unit, Unit],
+    producers: Mapping[Unit, Unit],
     own: Splitters,
 ) -> list[Group]:
+    """Split the open groups by evidence from outside them: other pairs, and the orderings."""
     while unsettled := [group for group in groups if group.is_open]:
-        order, held = ByOrder(groups, ranks), hosts.host_groups(groups, hosted)
-        waiting = {g for g in unsettled if held and hosts.waits_for_hosts(g, held)}
+        order, held = ByOrder(groups, ranks), by_producer.producer_groups(groups, producers)
+        waiting = {g for g in unsettled if held and by_producer.waits_for_producers(g, held)}
         by_pairs: list[Callable[[], Splitter]] = []
         if any(group.is_pair for group in groups):
             by_pairs.append(partial(by_neighbours.by_scope, groups, scopes()))
             by_pairs.append(partial(by_neighbours.ByAnalogy, groups, scopes(), ranks))
         steps: tuple[Callable[[], Splitter], ...] = (
             *by_pairs,
-            partial(hosts.by_host, held),
+            partial(by_producer.splitter, held),
             # Norms come last, since the layers around them mostly show where they go.
             partial(_in_order, order, waiting, norms=False),
             partial(_in_order, order, waiting, norms=True),
@@ -98,7 +96,7 @@ def _with_context(
         )
         for splitter in (step() for step in steps):
             found = {g: parts for g in unsettled if (parts := splitter(g))}
-            found = {g: parts for g, parts in found.items() if not any(map(_is_absurd, parts))}
+            found = {g: parts for g, parts in found.items() if not any(map(_mixes_purposes, parts))}
             if found:
                 parts = [part for each in found.values() for part in each]
                 groups = [g for g in groups if g not in found] + _refined(parts, own)
@@ -109,8 +107,11 @@ def _with_context(
     return groups
 
 
-def _is_absurd(group: Group) -> bool:
-    """Evidence that would pair a query with a key, say, is not to be trusted with the rest."""
+def _mixes_purposes(group: Group) -> bool:
+    """Tell whether a group pairs different purposes, such as a query with a key.
+
+    Evidence that would do so is not trusted for the rest of its split either.
+    """
     return group.is_pair and by_name.differ_in_purpose(group.sources[0], group.targets[0])
 
 
@@ -121,3 +122,74 @@ def _in_order(order: ByOrder, waiting: set[Group], *, norms: bool) -> Splitter:
         return parts and by_name.without_crossed(parts, group)
 
     return splitter
+
+
+def _audited(
+    groups: Sequence[Group], scopes: Callable[[], Scopes], background: Set[str]
+) -> list[Group]:
+    """Put in doubt the inferred pairs at the places where the two models visibly differ.
+
+    Shapes and orders are evidence only because both files are taken to hold one architecture.
+    """
+    pairs = [group for group in groups if group.is_pair]
+    named = sum(map(_is_named, pairs))
+    # A layer that is repeated in many blocks is still one unknown layer.
+    unknown = {(u.form, u.words) for group in groups if not group.sources for u in group.targets}
+    has_layers = named or any(
+        len(g.targets[0].items) > 1 or g.targets[0].traits & {"table", "dense"} for g in pairs
+    )
+    unmatched = (u for g in groups if not g.is_balanced for u in max(g.sides, key=len))
+    unmatched_inputs = {unit.inputs for unit in unmatched if unit.is_dense}
+    targets = (unit for group in groups for unit in group.targets)
+    inputs = {unit.inputs for unit in targets if unit.is_dense or unit.kind == "conv"}
+
+    @cache
+    def pairs_by_scope() -> dict[int, set[int]]:
+        return {scope: set(found) for scope, found in scopes().settled(pairs).items()}
+
+    def crosses_blocks(pair: Group) -> bool:
+        """Tell whether both layers lie in numbered blocks that have no other pair in common."""
+        blocks = []
+        for unit in pair.units:
+            label = unit.labels.get("path", ())[:-1]
+            depths = [depth for depth, token in enumerate(label) if token.numbers]
+            if not depths:
+                return False
+            blocks.append(pairs_by_scope()[scopes().around[unit]["path"][depths[-1]]])
+        smaller, larger = sorted(blocks, key=len)
+        shared = islice(filter(larger.__contains__, smaller), 2)
+        return len(smaller) > 2 and len(list(shared)) == 1
+
+    def judged(pair: Group) -> Group:
+        source, target = pair.units
+        if by_name.differ_in_purpose(source, target):
+            why = f"one is named as a {source.purpose} and the other as a {target.purpose}"
+            return replace(pair, doubt=why)
+        if crosses_blocks(pair):
+            return replace(pair, doubt="the other layers of its block go to another block")
+        if _is_named(pair):
+            return pair
+        are_bare = "" in source.layer.tensors and "" in target.layer.tensors
+        if (are_bare and not has_layers) or len(unknown) > len(pairs):
+            return replace(pair, doubt="only its shape fits, and the two models differ")
+        ours, theirs = (unit.words - background for unit in pair.units)
+        is_head = target.is_dense and target.outputs not in inputs
+        if is_head and ours and theirs and not (source.purpose and target.purpose):
+            if target.inputs in unmatched_inputs and not pair.reasons:
+                return replace(pair, doubt="only its shape fits, and the models' heads differ")
+            # Where all else kept its name, a head that did not may well be a new one.
+            return replace(pair, is_weak=pair.is_weak or named == len(pairs) - 1 > 0)
+        return pair
+
+    return [judged(g) if g.is_pair and g.reasons not in _GIVEN else g for g in groups]
+
+
+def _is_named(pair: Group) -> bool:
+    """Tell whether a pair rests on a rule, a key or names, or its layers' own names are equal."""
+    if pair.reasons in _GIVEN or "name" in pair.reasons:
+        return True
+    ours, theirs = (
+        {unit.labels[name][-1][:2] for name in NAME_LABELS if name in unit.labels}
+        for unit in pair.units
+    )
+    return bool(ours & theirs)

@@ -1,18 +1,18 @@
-"""Carry optimizer state: each slot follows its variable, and the step follows the slots."""
+"""Map optimizer state: each slot as its variable is mapped, and the step with the slots."""
 
 from __future__ import annotations
 
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 
-from tensorkeep.graph_mapping import optimizers, values, words
+from tensorkeep.graph_mapping import builder, optimizers, values, words
+from tensorkeep.graph_mapping.grouping import grouped
 from tensorkeep.graph_mapping.inference import layers, orders
-from tensorkeep.graph_mapping.inference.parts import Unit
 from tensorkeep.graph_mapping.inference.sides import Side
 from tensorkeep.graph_mapping.inference.training_state import STEP, Optimizer
+from tensorkeep.graph_mapping.inference.units import Unit
 from tensorkeep.graph_mapping.rules import optimizer_values
 from tensorkeep.graph_mapping.table import Getter, Item, Recipe
 from tensorkeep.graph_mapping.values import Value
@@ -35,7 +35,10 @@ _KERAS_OWN = re.compile("_?(query|key|value|output)_dense|(for|back)ward_layer")
 def link_numbered(
     optimizer: Optimizer, units: Sequence[Unit], partners: Mapping[Unit, Unit]
 ) -> None:
-    """A Keras 3 file only lists slots, in the order of the trainable variables. Find theirs."""
+    """Link the slots of a Keras 3 optimizer to their variables.
+
+    Its file only numbers them, in the order of the trainable variables.
+    """
     shapes = [item.value.info.shape for item in optimizer.unlinked if item.value]
     each = _NUMBERED_SLOTS.get(optimizer.name, ())
     if (
@@ -67,9 +70,7 @@ def _shape(item: Item) -> Shape:
 def _by_shape_and_order(
     groups: Sequence[list[Item]], units: Sequence[Unit], partners: Mapping[Unit, Unit]
 ) -> Iterator[tuple[Item, list[Item]]]:
-    slots: dict[Shape, list[list[Item]]] = defaultdict(list)
-    for group in groups:
-        slots[_shape(group[0])].append(group)
+    slots = grouped((_shape(group[0]), group) for group in groups)
     variables: dict[Shape, dict[Item, Unit]] = defaultdict(dict)
     for unit in units:
         for role, item in unit.layer.tensors.items():
@@ -100,15 +101,16 @@ def _ranks(units: Sequence[Unit], partners: Mapping[Unit, Unit]) -> dict[Unit, i
     order = orders.total_order([partners[unit] for unit in units]) or []
     if not (ranks := ranks or {partners[unit]: rank for rank, unit in enumerate(order)}):
         return None
-    classes = defaultdict(list)
-    for unit in sorted(units, key=ranks.__getitem__):
-        path = unit.labels["path"]
-        classes[tuple(token.word for token in path)].append([token.numbers for token in path])
+    paths = (unit.labels["path"] for unit in sorted(units, key=ranks.__getitem__))
+    classes = grouped((tuple(t.word for t in path), [t.numbers for t in path]) for path in paths)
     return ranks if all(found == sorted(found) for found in classes.values()) else None
 
 
 def _differ_by_attribute(units: Sequence[Unit]) -> bool:
-    """Variables follow the order in which a subclass assigned its layers, which no file shows."""
+    """Tell whether units lie under different attributes of a subclassed model.
+
+    Variables follow the order in which a subclass assigned its layers, which no file shows.
+    """
     branches = defaultdict(set)
     for unit in units:
         for depth, name in enumerate(path := unit.layer.path):
@@ -129,24 +131,17 @@ def _by_labels(labels: Mapping[Unit, words.Label]) -> dict[Unit, int] | None:
     return {unit: rank for rank, unit in enumerate(order)}
 
 
-@dataclass(frozen=True)
-class _Slots:
-    """Stands each variable's slot in for it."""
+def _slot_getter(slots: Mapping[Item, Item], keys: Mapping[str, str], get: Getter) -> Getter:
+    """Return a getter with which a variable's recipe makes that variable's slot.
 
-    slots: Mapping[Item, Item]
-    get: Getter
-    #: The keys of the template's variable and of the slot that is being filled.
-    keys: tuple[str, str]
-    of_slots: bool = True
-
-    def __call__(self, item: Item) -> Value:
-        return self.get(self.slots[item])
-
-    def template(self, key: str) -> Value:
-        return self.get.template(self.keys[1] if key == self.keys[0] else key)
+    `slots` goes from the source's variables to their slots, and `keys` likewise in the template.
+    """
+    return Getter(lambda i: get(slots[i]), lambda k: get.template(keys.get(k, k)), of_slots=True)
 
 
 class Training:
+    """Makes the recipes for a template's optimizer state, from those for its weights."""
+
     def __init__(
         self, source: Side, recipes: Mapping[Item, Recipe], equal: Mapping[Item, list[Item]]
     ) -> None:
@@ -162,7 +157,7 @@ class Training:
 
     def carry(self, target: Optimizer) -> Iterator[tuple[Item, Recipe | str]]:
         """Give a recipe for the state that has one, and for other slots the reason why not."""
-        givers: dict[Optimizer, None] = {}
+        origins: dict[Optimizer, None] = {}
         meanings = target.meanings()
         for slot, (variable, meaning) in meanings.items():
             recipe = self._recipes.get(variable)
@@ -175,11 +170,11 @@ class Training:
             found = {item: self._slot_of(item, meaning, slot) for item in recipe.items}
             chosen = {item: each for item, each in found.items() if each is not None}
             if len(chosen) == len(found):
-                giver = next(iter(chosen.values()))[1]
-                givers |= {giver: None} if meaning != optimizers.AVERAGE else {}
+                origin = next(iter(chosen.values()))[1]
+                origins |= {origin: None} if meaning != optimizers.AVERAGE else {}
                 slots = {item: each[0] for item, each in chosen.items()}
-                getter = partial(_Slots, slots, keys=(variable.key, slot.key))
-                yield slot, self._follow(recipe, getter, slots, meaning, giver, target)
+                getter = partial(_slot_getter, slots, {variable.key: slot.key})
+                yield slot, self._follow(recipe, getter, slots, meaning, origin, target)
             elif (
                 meaning == "rmsprop momentum"
                 and STEP not in target.scalars
@@ -189,13 +184,13 @@ class Training:
             else:
                 yield slot, f"{recipe.items[0].key!r} has no slot {meaning!r}, or has several"
         if not meanings and not target.unlinked:
-            givers = {
+            origins = {
                 each: None
                 for each in self._source.optimizers
                 if set(each.scalars.values()) == set(each.items)
             }
-        if len(givers) == 1:
-            yield from self._scalars(next(iter(givers)), target)
+        if len(origins) == 1:
+            yield from self._scalars(next(iter(origins)), target)
 
     def _slot_of(self, item: Item, meaning: str, slot: Item) -> tuple[Item, Optimizer] | None:
         found = self._slots.get((item, meaning), [])
@@ -209,15 +204,16 @@ class Training:
         getter: Callable[[Getter], Getter],
         slots: dict[Item, Item],
         meaning: str,
-        giver: Optimizer,
+        origin: Optimizer,
         target: Optimizer,
     ) -> Recipe | str:
+        """Return a slot's recipe (its variable's, applied to slots), or why there is none."""
         items, reason = tuple(slots.values()), f"{meaning}, following its variable"
-        to_keras, from_keras = (STEP in each.scalars for each in (target, giver))
+        to_keras, from_keras = (STEP in each.scalars for each in (target, origin))
         if meaning != "sgd momentum" or to_keras == from_keras:
             build = None if recipe.build is None else lambda get: recipe.value(getter(get))
             return Recipe(items, reason, build)
-        rate = (target if to_keras else giver).scalars.get("learning_rate")
+        rate = (target if to_keras else origin).scalars.get("learning_rate")
         if rate is None:
             return (
                 "momentum is in other units in Keras, and no learning rate is stored to convert it"
@@ -233,7 +229,10 @@ class Training:
         return Recipe(items if to_keras else (*items, rate), reason, convert)
 
     def _shares_slots(self) -> bool:
-        """TensorFlow 1 numbers slots for each variable, but powers for each optimizer."""
+        """Tell whether the source has several Adams whose slots cannot be told apart.
+
+        TensorFlow 1 numbers slots for each variable, but powers for each optimizer.
+        """
         powers = sum(_POWERS[0] in item.key for item in self._source.state)
         return powers > sum(
             bool(o.slots and _POWERS[0] in o.scalars) for o in self._source.optimizers
@@ -243,20 +242,20 @@ class Training:
         if text not in self.warnings:
             self.warnings.append(text)
 
-    def _scalars(self, giver: Optimizer, target: Optimizer) -> Iterator[tuple[Item, Recipe | str]]:
+    def _scalars(self, origin: Optimizer, target: Optimizer) -> Iterator[tuple[Item, Recipe | str]]:
         theirs = {
-            name: item for name, item in giver.scalars.items() if item in self._source.present
+            name: item for name, item in origin.scalars.items() if item in self._source.present
         }
         counter = global_step(self._source)
         for name, item in target.scalars.items():
             reason = f"the optimizer's {name}"
-            if name in theirs and (name == STEP or giver.family() == target.family()):
+            if name in theirs and (name == STEP or origin.family() == target.family()):
                 yield item, counted_as(item, theirs[name], reason)
             elif name == STEP and set(_POWERS) <= set(theirs) and self._shares_slots():
                 yield item, "the source has several Adams, and does not say whose powers are whose"
             elif name == STEP and set(_POWERS) <= set(theirs):
                 inputs = (*(theirs[each] for each in _POWERS), *filter(None, [counter]))
-                yield item, _step_from_powers(item, inputs, reason)
+                yield item, Recipe(inputs, reason, partial(_step_from_powers, item, inputs))
                 if counter is None:
                     self._warn("With no global_step, Adam's step is worked out from its powers.")
             elif name == STEP and counter is not None:
@@ -265,27 +264,26 @@ class Training:
                 yield item, Recipe((), "the source's optimizer counts no steps")
             elif name in _POWERS and STEP in theirs and set(_POWERS) <= set(target.scalars):
                 yield item, _power(_POWERS.index(name) + 1, theirs, target, reason)
-        if set(giver.scalars) != set(target.scalars):
+        if set(origin.scalars) != set(target.scalars):
             self._warn("Make the optimizers' settings equal: learning rate, betas and epsilon.")
 
 
 def _as(target: Item, value: Value) -> Value:
+    """Cast an integer `value` to the integer dtype of `target`. Leave any other as it is."""
     assert target.value is not None
     is_count = "int" in value.info.dtype and "int" in target.value.info.dtype
     return values.cast(value, target.value.info.dtype, repr(target.key)) if is_count else value
 
 
 def counted_as(target: Item, source: Item, reason: str) -> Recipe:
-    """Copy a scalar. A count may change its type of integer."""
+    """Return the recipe that copies a scalar. A count may change its type of integer."""
     if source.value and _as(target, source.value) is not source.value:
         return Recipe((source,), reason, lambda get: _as(target, get(source)))
     return Recipe((source,), reason)
 
 
-def _step_from_powers(target: Item, inputs: tuple[Item, ...], reason: str) -> Recipe:
-    return Recipe(
-        inputs, reason, lambda get: _as(target, optimizer_values.adam_step(*map(get, inputs)))
-    )
+def _step_from_powers(target: Item, inputs: Sequence[Item], get: Getter) -> Value:
+    return _as(target, optimizer_values.adam_step(*map(get, inputs)))
 
 
 def _power(which: int, theirs: Mapping[str, Item], target: Optimizer, reason: str) -> Recipe:
@@ -300,14 +298,12 @@ def _power(which: int, theirs: Mapping[str, Item], target: Optimizer, reason: st
     return Recipe((theirs[STEP], *stored), reason, build)
 
 
-def is_global_step(item: Item) -> bool:
-    is_count = (
-        item.value is not None and "int" in item.value.info.dtype and not item.value.info.shape
-    )
-    spellings = (item.name, item.key.partition("/.ATTRIBUTES/")[0])
-    return is_count and any(re.search(r"(\A|/)global_step\Z|\Astep\Z", each) for each in spellings)
-
-
 def global_step(side: Side) -> Item | None:
-    found = [item for item in side.table.items if item not in side.state and is_global_step(item)]
+    """Return the side's count of steps outside any optimizer, if it has exactly one."""
+    found = []
+    for item in (each for each in side.table.items if each not in side.state):
+        if item.value and "int" in item.value.info.dtype and not item.value.info.shape:
+            spellings = (item.name, item.key.partition(builder.ATTRIBUTES)[0])
+            if any(re.search(r"(\A|/)global_step\Z|\Astep\Z", each) for each in spellings):
+                found.append(item)
     return found[0] if len(found) == 1 else None

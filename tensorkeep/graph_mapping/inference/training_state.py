@@ -33,6 +33,8 @@ _SLOT_NAMES = {
 
 @dataclass(eq=False)
 class Optimizer:
+    """The items that hold one optimizer's state."""
+
     name: str = ""
     #: Each slot with its variable and its name in the file.
     slots: dict[Item, tuple[Item, str]] = field(default_factory=dict)
@@ -48,6 +50,7 @@ class Optimizer:
         return [*self.slots, *self.scalars.values(), *self.unlinked]
 
     def family(self) -> str:
+        """Return the algorithm, such as "adam", from its name or its slots' names, or ""."""
         names = [name for _, name in self.slots.values() if name != optimizers.AVERAGE]
         if self.name:
             return "sgd" if self.name == "momentum" else self.name
@@ -58,18 +61,18 @@ class Optimizer:
         return "adam" if {"m", "v"} <= set(names) else ""
 
     def meanings(self) -> dict[Item, tuple[Item, str]]:
-        """Give each slot its variable, and a name that is the same in every layout."""
+        """Return each slot's variable, and a name for the slot that is the same in every layout."""
         family = self.family()
         names = _SLOT_NAMES.get(family, {})
-        return {
-            slot: (
-                of,
-                name if name == optimizers.AVERAGE else f"{family} {names.get(name, name)}".strip(),
-            )
-            for slot, (of, name) in self.slots.items()
-        }
+
+        def meaning(name: str) -> str:
+            is_average = name == optimizers.AVERAGE
+            return name if is_average else f"{family} {names.get(name, name)}".strip()
+
+        return {slot: (of, meaning(name)) for slot, (of, name) in self.slots.items()}
 
     def add(self, item: Item, name: str, variable: Item | None) -> None:
+        """Record an item as a slot of `variable`, as a named scalar, or else as unlinked."""
         name = name.lstrip("_")
         name = STEP if name in ("iter", "iteration", "iterations") else name
         if variable is not None:
@@ -80,6 +83,7 @@ class Optimizer:
             self.unlinked.append(item)
 
     def learn_name(self, text: str) -> None:
+        """Take the optimizer's name from a variable's name or scope, if it has none yet."""
         parts = re.split("[/ ]", text)
         for match in filter(None, map(_NAME.fullmatch, (*parts[:2], *parts[-2:]))):
             self.name = self.name or match[1].lower().replace("_", "")

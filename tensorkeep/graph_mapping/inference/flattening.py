@@ -1,6 +1,6 @@
-"""Find the layers next to a flattened feature map, between a channels-first and a -last framework.
+"""Find the layers next to a flattened feature map, when only one side has its channels first.
 
-The same values lie in another order there, unless the model's code permutes them. No file says
+The same values are in another order there, unless the model's code permutes them. No file says
 whether it does, and the shapes fit either way.
 """
 
@@ -15,20 +15,24 @@ from tensorkeep.graph_mapping.inference import orders
 from tensorkeep.graph_mapping.inference.fusions import QKV
 from tensorkeep.graph_mapping.inference.groups import Group
 from tensorkeep.graph_mapping.inference.layers import shape_of
-from tensorkeep.graph_mapping.inference.parts import Unit
+from tensorkeep.graph_mapping.inference.units import Unit
 
 
 @dataclass(frozen=True, slots=True)
 class Flattening:
+    """How a flattened feature map may have reordered a unit's features."""
+
     #: The feature map's channels.
     channels: int
-    #: The parts that it reorders, each with the neutral axis.
+    #: The parts that it reorders, each with the canonical axis.
     axes: dict[str, int]
     source_has_channels_first: bool
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class _Connection:
+    """A pair of layers, with its numbers of input and output features."""
+
     pair: Group
     kind: str
     inputs: int
@@ -44,18 +48,13 @@ def _link(pair: Group) -> _Connection | None:
     if unit.kind == "conv":
         inputs, outputs = unit.shape[-2:][:: -1 if "transposed" in traits else 1]
         return _Connection(pair, "conv", inputs, outputs)
+    if unit.kind == "matrix" and "table" in traits:
+        return _Connection(pair, "table", 0, unit.shape[1])
     if unit.kind == "matrix":
-        is_table = "table" in traits
-        return (
-            _Connection(pair, "table", 0, unit.shape[1])
-            if is_table
-            else _Connection(pair, "dense", *unit.shape[::-1])
-        )
-    return (
-        _Connection(pair, unit.kind, *unit.shape)
-        if unit.kind in ("dense", "lstm", "gru", "rnn")
-        else None
-    )
+        return _Connection(pair, "dense", *unit.shape[::-1])
+    if unit.kind in ("dense", "lstm", "gru", "rnn"):
+        return _Connection(pair, unit.kind, *unit.shape)
+    return None
 
 
 def _in_order(links: Sequence[_Connection]) -> list[_Connection] | None:
@@ -146,12 +145,12 @@ def _writers(
 
 
 def flattenings(pairs: Sequence[Group], *, only_pools: bool) -> dict[Unit, Flattening]:
-    """Return what is in doubt, by the template's unit."""
+    """Return the template's units whose features may be in another order than the source's."""
     return _between_frameworks(pairs, only_pools) | dict(_of_patches(pairs))
 
 
 def _of_patches(pairs: Sequence[Group]) -> Iterator[tuple[Unit, Flattening]]:
-    """A dense layer that stands for a convolution may have flattened its window in either order."""
+    """Give the dense layers paired with convolutions, whose windows flatten in either order."""
     for source, target in (pair.units for pair in pairs):
         for unit in (each for each in (source, target) if "patches" in each.traits):
             channels = shape_of(unit.items[0])[1 if unit.channels_first else -2]
@@ -174,12 +173,9 @@ def _between_frameworks(pairs: Sequence[Group], only_pools: bool) -> dict[Unit, 
         found[link.pair.targets[0]] = Flattening(channels, {"kernel": 1, "bias": 0}, from_first)
         widths[link.outputs] = channels
     for unit in (pair.targets[0] for pair in pairs):
-        if unit.kind in ("norm", "vector") and unit.shape[0] in widths and len(unit.shape) == 1:
-            found[unit] = Flattening(
-                widths[unit.shape[0]], dict.fromkeys(unit.parts, 0), from_first
-            )
-        elif unit.kind in ("norm", "other") and sum(side > 1 for side in unit.shape) > 2 - (
-            unit.kind == "norm"
-        ):
-            found[unit] = Flattening(0, dict.fromkeys(unit.parts, 0), from_first)
+        axes, rank = dict.fromkeys(unit.parts, 0), sum(side > 1 for side in unit.shape)
+        if unit.is_norm and unit.shape[0] in widths and len(unit.shape) == 1:
+            found[unit] = Flattening(widths[unit.shape[0]], axes, from_first)
+        elif (unit.kind == "norm" and rank > 1) or (unit.kind == "other" and rank > 2):
+            found[unit] = Flattening(0, axes, from_first)
     return found
