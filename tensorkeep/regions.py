@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -90,6 +90,11 @@ class Region:
         for start in itertools.product(*axes):
             yield Region(start, tuple(map(min, tile_shape, map(operator.sub, stop, start))))
 
+    def cells(self, tile_shape: Sequence[int]) -> list[range]:
+        """Return, for each axis, the indices of the tiles that this meets in a tensor's grid."""
+        axes = zip(self.start, self.stop, tile_shape, strict=True)
+        return [range(low // side, -(-high // side)) for low, high, side in axes]
+
     def slabs(self, itemsize: int | None) -> list[Region]:
         """Cut this into blocks that follow one another in C order. Strings are never cut."""
         if itemsize is None or self.size * itemsize <= BLOCK_BYTES:
@@ -98,6 +103,19 @@ class Region:
 
     def __str__(self) -> str:
         return f"[{', '.join(f'{a}:{b}' for a, b in zip(self.start, self.stop, strict=True))}]"
+
+
+def grid_shape(shape: Sequence[int], tile_shape: Sequence[int]) -> Shape:
+    """Return the number of tiles along each axis. An empty tensor's tile may have a side of 0."""
+    return tuple(-(-length // (side or 1)) for length, side in zip(shape, tile_shape, strict=True))
+
+
+def flat_index(position: Iterable[int], shape: Shape) -> int:
+    """Return the number, in C order, of an element in a tensor or of a cell in a grid."""
+    number = 0
+    for index, side in zip(position, shape, strict=True):
+        number = number * side + index
+    return number
 
 
 def slab_shape(shape: Shape, itemsize: int) -> Shape:
@@ -120,10 +138,7 @@ def are_slabs(regions: Sequence[Region], shape: Shape) -> bool:
     """Tell whether `regions` are contiguous, and follow one another through `shape` in C order."""
     position = 0
     for region in regions:
-        first = 0
-        for start, side in zip(region.start, shape, strict=True):
-            first = first * side + start
-        if first != position or not is_prefix(region.shape, shape):
+        if flat_index(region.start, shape) != position or not is_prefix(region.shape, shape):
             return False
         position += region.size
     return position == math.prod(shape)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tensorkeep import regions
@@ -70,8 +70,12 @@ class Dataset:
 
     def _counts(self, region: Region) -> list[int]:
         """Return how many chunks `region` meets along each axis."""
-        axes = zip(region.start, region.stop, self._sides(), strict=True)
-        return [-(-high // side) - low // side for low, high, side in axes]
+        return list(map(len, region.cells(self._sides())))
+
+
+def parent_groups(keys: Iterable[str]) -> set[str]:
+    """Return the path of every group that one of `keys` lies under."""
+    return {key[:at] for key in keys for at, char in enumerate(key) if char == "/"}
 
 
 class SizeLimit:

@@ -17,7 +17,7 @@ from tensorkeep.dtypes import Array
 from tensorkeep.errors import CheckpointWarning, CorruptCheckpointError
 from tensorkeep.executor import Task, batches
 from tensorkeep.formats.hdf5 import process
-from tensorkeep.formats.hdf5.datasets import Dataset, SizeLimit
+from tensorkeep.formats.hdf5.datasets import Dataset, SizeLimit, parent_groups
 from tensorkeep.formats.hdf5.frames import Message
 from tensorkeep.formats.index import Index
 from tensorkeep.formats.packing import from_span
@@ -220,7 +220,7 @@ def _unlisted_keys(path: str, group_links: Mapping[str, str], keys: Iterable[str
     """Return a notice of further links to groups. One that leads back up adds no name of use."""
     if not group_links:
         return []
-    groups = {key[:at] for key in keys for at, char in enumerate(key) if char == "/"}
+    groups = parent_groups(keys)
     links = [
         link
         for link, group in group_links.items()

@@ -19,6 +19,7 @@ import numpy as np
 
 from tensorkeep import dtypes, keras_layout
 from tensorkeep.errors import InvalidArgumentError
+from tensorkeep.formats.hdf5.datasets import parent_groups
 from tensorkeep.formats.index import Index
 from tensorkeep.formats.singlefile.seal import Seal
 from tensorkeep.formats.singlefile.writer import FileWriter, check_file
@@ -47,7 +48,7 @@ def check(storage: Storage, path: str, format: str, index: Index, options: Write
             path=path,
         )
     problems = {}
-    groups = {key[:at] for key in index.tensors for at, char in enumerate(key) if char == "/"}
+    groups = parent_groups(index.tensors)
     for key, info in index.tensors.items():
         parts = key.split("/")
         if {"", "."} & set(parts) or "\0" in key or not is_utf8(key) or len(parts) > MAX_DEPTH:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorkeep.dtypes import ITEM_SIZES
-from tensorkeep.regions import Region, Shape
+from tensorkeep.regions import Region, Shape, flat_index, grid_shape
 from tensorkeep.text import printable
 
 METADATA_FILE = "zarr.json"
@@ -46,7 +46,7 @@ class ZarrArray:
 
     @property
     def grid(self) -> Shape:
-        return tuple(-(-a // b) for a, b in zip(self.shape, self.chunk_shape, strict=True))
+        return grid_shape(self.shape, self.chunk_shape)
 
     def cell(self, chunk: Region, piece: Region) -> Shape:
         """Return the place in the grid of `chunk`, where this array holds `piece` of a tensor."""
@@ -55,10 +55,7 @@ class ZarrArray:
 
     def number(self, cell: Shape) -> int:
         """Return the place of `cell` in C order, which is the order of the checksums."""
-        number = 0
-        for place, count in zip(cell, self.grid, strict=True):
-            number = number * count + place
-        return number
+        return flat_index(cell, self.grid)
 
     def chunk_file(self, cell: Shape) -> str:
         return ".".join(["c", *map(str, cell)])

@@ -23,7 +23,7 @@ from tensorkeep.formats.limits import MAX_HEADER_BYTES, can_expand, check_limit,
 from tensorkeep.formats.orbax.stores import Files
 from tensorkeep.formats.reader import damage
 from tensorkeep.formats.storage.tensorstore import reason, tensorstore_for
-from tensorkeep.regions import Region, slab_shape
+from tensorkeep.regions import Region, grid_shape, slab_shape
 from tensorkeep.tensors import TensorInfo
 
 _DRIVERS = {".zarray": "zarr", "zarr.json": "zarr3"}
@@ -97,7 +97,7 @@ class OrbaxArray:
         self._may_omit = not every_chunk and self._metadata.get("fill_value") is not None
         block = regions.BLOCK_BYTES
         weight = min(max(self._chunk_bytes, block // _GROUP_CHUNKS, 1), block)
-        grid = tuple(max(1, -(-a // b)) for a, b in zip(shape, self._chunk_shape, strict=True))
+        grid = tuple(max(count, 1) for count in grid_shape(shape, self._chunk_shape))
         self._group_shape = tuple(
             a * b for a, b in zip(slab_shape(grid, weight), self._chunk_shape, strict=True)
         )
@@ -190,14 +190,10 @@ class OrbaxArray:
         if not region.size:
             return
         # Counted out rather than made with `Region.tiles`, which holds every place on each axis.
-        firsts = [a // n for a, n in zip(region.start, self._chunk_shape, strict=True)]
-        counts = [
-            -(-b // n) - first
-            for b, n, first in zip(region.stop, self._chunk_shape, firsts, strict=True)
-        ]
-        for number in range(math.prod(counts)):
+        axes = region.cells(self._chunk_shape)
+        for number in range(math.prod(map(len, axes))):
             cell = []
-            for first, count in zip(firsts[::-1], counts[::-1], strict=True):
-                number, place = divmod(number, count)
-                cell.append(str(first + place))
+            for axis in reversed(axes):
+                number, index = divmod(number, len(axis))
+                cell.append(str(axis[index]))
             yield self._prefix + (separator.join([*lead, *cell[::-1]]) or "0")

@@ -9,6 +9,7 @@ from __future__ import annotations
 import base64
 import json
 import math
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
@@ -30,15 +31,13 @@ from tensorkeep.formats.reader import (
     scatter,
     unintelligible,
 )
-from tensorkeep.regions import Region, Shape
+from tensorkeep.regions import Region, Shape, flat_index, grid_shape
 from tensorkeep.tensors import TensorInfo
 from tensorkeep.tree import check_skeleton
 
 VERSION = 1
 #: The two entries of a file's metadata. Either needs the other, so damage cannot just hide them.
 TEXT, CHECKSUM = "tensorkeep", "tensorkeep_crc32c"
-
-_CHANGED = "so the file is damaged, or another program has changed it"
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,10 +48,11 @@ class Tiles:
     checksums: list[int]
 
     def number(self, tile: Region, whole: Shape) -> int:
-        number = 0
-        for start, side, length in zip(tile.start, self.shape, whole, strict=True):
-            number = number * -(-length // max(side, 1)) + start // max(side, 1)
-        return number
+        """Return the position in `checksums` of a tile of a tensor of shape `whole`."""
+        if len(self.checksums) == 1:
+            return 0
+        cell = map(operator.floordiv, tile.start, self.shape)
+        return flat_index(cell, grid_shape(whole, self.shape))
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,7 +85,7 @@ class Seal:
             **self.index.notes(),
         }
         text = json.dumps(document, separators=(",", ":"), allow_nan=False)
-        return {TEXT: text, CHECKSUM: f"{crc32c(text.encode()):08x}"}
+        return {TEXT: text, CHECKSUM: _checksum(text)}
 
     def _tensor(self, key: str, info: TensorInfo) -> list[Any]:
         described = [key, info.tf_dtype or info.dtype, info.shape]
@@ -100,7 +100,7 @@ def parse_seal(entries: Mapping[str, Any], path: str) -> Seal | None:
     if TEXT not in entries and CHECKSUM not in entries:
         return None
     text = entries.get(TEXT)
-    if not isinstance(text, str) or entries.get(CHECKSUM) != f"{crc32c(_raw(text)):08x}":
+    if not isinstance(text, str) or entries.get(CHECKSUM) != _checksum(text):
         raise damage(path, f"its metadata entry {TEXT!r} fails its checksum")
     try:
         document = json.loads(text)
@@ -111,8 +111,8 @@ def parse_seal(entries: Mapping[str, Any], path: str) -> Seal | None:
     raise needs_upgrade(path, "a later tensorkeep wrote this file")
 
 
-def _raw(text: str) -> bytes:
-    return text.encode("utf-8", "surrogatepass")
+def _checksum(text: str) -> str:
+    return f"{crc32c(text.encode('utf-8', 'surrogatepass')):08x}"
 
 
 @lru_cache(maxsize=4096, typed=True)  # By type too, so that 2.0 does not pass for 2.
@@ -122,8 +122,7 @@ def _info(dtype: str, *shape: int) -> TensorInfo:
 
 @lru_cache(maxsize=4096)
 def _tile_count(shape: Shape, tile: Shape) -> int:
-    sides = zip(shape, tile, strict=True)
-    return math.prod(-(-length // max(side, 1)) for length, side in sides) or 1
+    return math.prod(grid_shape(shape, tile)) or 1
 
 
 def _seal_of(document: Any) -> Seal:
@@ -150,7 +149,9 @@ def _seal_of(document: Any) -> Seal:
 
 
 def changed(path: str, problem: str, keys: Iterable[str] = ()) -> CorruptCheckpointError:
-    return damage(path, f"{problem}, {_CHANGED}", keys)
+    return damage(
+        path, f"{problem}, so the file is damaged, or another program has changed it", keys
+    )
 
 
 class SealedReader(Reader):
@@ -202,7 +203,8 @@ class SealedReader(Reader):
 
     def _fill_whole(self, items: Sequence[ReadItem]) -> None:
         self._inner.fill(items)
-        self._require([item.key for item in items if not self._passes(item)])
+        if failed := [item.key for item in items if not self._passes(item)]:
+            raise changed(self.path, "the data fails its checksum", failed)
 
     def _fill_tile(self, item: ReadItem, tile: Region) -> None:
         with filling(tile, [item]) as block:
@@ -210,11 +212,5 @@ class SealedReader(Reader):
 
     def _passes(self, item: ReadItem) -> bool:
         tiles = self.seal.tiles[item.key]
-        number = 0
-        if len(tiles.checksums) > 1:
-            number = tiles.number(item.region, self.tensors[item.key].shape)
+        number = tiles.number(item.region, self.tensors[item.key].shape)
         return crc32c(to_span(item.out)) == tiles.checksums[number]
-
-    def _require(self, failed: Sequence[str]) -> None:
-        if failed:
-            raise changed(self.path, "the data fails its checksum", failed)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import operator
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -17,11 +16,10 @@ from tensorkeep.formats.index import Index
 from tensorkeep.formats.packing import to_span
 from tensorkeep.formats.singlefile.seal import Tiles
 from tensorkeep.formats.singlefile.shards import INDEX_SUFFIX
-from tensorkeep.formats.singlefile.spans import c_strides
 from tensorkeep.formats.storage import Storage
 from tensorkeep.formats.storage.staging import Stage
 from tensorkeep.formats.writer import Block, WriteOptions, Writer, already_exists, refuse_contents
-from tensorkeep.regions import Region
+from tensorkeep.regions import Region, flat_index
 
 #: A file of such a name stands for the bundle, SavedModel or Orbax tree around it.
 _RESERVED = re.compile(
@@ -107,8 +105,7 @@ class FileWriter(Writer):
                     shape, tiles = self.index.tensors[block.key].shape, self._tiles[block.key]
                     offset, number = self._places[block.key][1], 0
                     if len(tiles.checksums) > 1:
-                        first = sum(map(operator.mul, block.region.start, c_strides(shape)))
-                        offset += first * block.values.itemsize
+                        offset += flat_index(block.region.start, shape) * block.values.itemsize
                         number = tiles.number(block.region, shape)
                     file.seek(offset)
                     tiles.checksums[number] = file.write(stored_bytes(block.values))
