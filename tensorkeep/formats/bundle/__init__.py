@@ -31,9 +31,9 @@ class _SavedModel(Format):
         return storage.modified(locate.index_path(path))
 
     def open(self, storage: Storage, path: str) -> Reader:
-        from tensorkeep.formats.bundle.reader import BundleReader
+        from tensorkeep.formats.bundle.reader import open_bundle
 
-        return BundleReader(self.name, storage, path)
+        return open_bundle(self.name, storage, path)
 
 
 class _Bundle(_SavedModel):

@@ -9,15 +9,16 @@ has an entry of its own under `slice_key`. Anything that cannot be true raises V
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tensorkeep import dtypes, protos
 from tensorkeep.errors import LaterReleaseError, UnsupportedFormatError
 from tensorkeep.formats.index import Index
+from tensorkeep.formats.reader import damage, needs_upgrade
 from tensorkeep.origin import Origin
-from tensorkeep.regions import Region, find_overlap
+from tensorkeep.regions import Region, covers, find_overlap
 from tensorkeep.tensors import TensorInfo
 
 VERSION = 1
@@ -137,11 +138,16 @@ def _header(data: bytes, path: str) -> Any:
 
 def check_version(version: Any, of: str, path: str) -> None:
     if version.min_consumer > VERSION or VERSION in version.bad_consumers:
-        raise LaterReleaseError(
-            f"{path}: it has {of} version {version.producer}, and this release reads "
-            f"version {VERSION}. Upgrade tensorkeep.",
-            path=path,
-        )
+        found = f"it has {of} version {version.producer}"
+        raise needs_upgrade(path, f"{found}, and this release reads version {VERSION}")
+
+
+def check_covered(path: str, key: str, saved: Sequence[Region], region: Region) -> None:
+    """Raise unless the `saved` slices of a tensor hold all of `region`."""
+    if not covers(saved, region):
+        listed = ", ".join(map(str, saved[:8]))
+        problem = f"only the slices {listed} were saved, which do not cover {region}"
+        raise damage(path, problem, [key])
 
 
 def _shape(entry: Any) -> tuple[int, ...]:

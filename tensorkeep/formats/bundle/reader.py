@@ -9,23 +9,25 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
+from dataclasses import dataclass
 
 from tensorkeep import regions
 from tensorkeep.dtypes import Array, byte_view
-from tensorkeep.errors import CorruptCheckpointError, UnsupportedFormatError
+from tensorkeep.errors import CorruptCheckpointError
 from tensorkeep.executor import Steps, Task, batches
 from tensorkeep.formats import diagnosis
 from tensorkeep.formats.bundle import elements
-from tensorkeep.formats.bundle.entries import BundlePiece, parse_entries
+from tensorkeep.formats.bundle.entries import BundlePiece, Entries, check_covered, parse_entries
 from tensorkeep.formats.bundle.locate import data_path, index_path
 from tensorkeep.formats.bundle.table import read_table
 from tensorkeep.formats.checksums import masked
 from tensorkeep.formats.reader import Reader, ReadItem, damage, filling, scatter, unread_bytes
+from tensorkeep.formats.singlefile.sources import parsing
 from tensorkeep.formats.storage import Storage
 from tensorkeep.formats.storage.local_files import InputFile
 from tensorkeep.lazy import np
 from tensorkeep.origin import Origin
-from tensorkeep.regions import Region, are_slabs, covers
+from tensorkeep.regions import Region, are_slabs
 
 _Job = tuple[str, BundlePiece, list[ReadItem]]
 
@@ -33,42 +35,54 @@ _MAX_PADDING = 4096
 _WRONG_CHECKSUM = "the data fails its checksum, so it is damaged or from another save"
 
 
-class BundleReader(Reader):
-    def __init__(self, format: str, storage: Storage, prefix: str) -> None:
-        path, origin = index_path(prefix), Origin(format=format, framework="tensorflow")
-        try:
-            with storage.open(path) as file:
-                entries = parse_entries(read_table(file), path, origin)
-        except (FileNotFoundError, EOFError) as error:
-            raise damage(path, "the index is missing or cut short") from error
-        except UnsupportedFormatError:
-            raise
-        except ValueError as error:
-            raise damage(path, f"the index is damaged: {error}") from error
+def open_bundle(format: str, storage: Storage, prefix: str) -> Reader:
+    """Read the index of the bundle whose files begin with `prefix`."""
+    path, origin = index_path(prefix), Origin(format=format, framework="tensorflow")
+    try:
+        with parsing(path, lambda e: f"the index is damaged: {e}"), storage.open(path) as file:
+            entries = parse_entries(read_table(file), path, origin)
+    except (FileNotFoundError, EOFError) as error:
+        raise damage(path, "the index is missing or cut short") from error
+    sizes, notices = _measure_shards(storage, prefix, entries)
+    reader = _BundleReader(format, storage, prefix, entries, sizes)
+    reader.notices = notices
+    return reader
+
+
+#: The name by which the writer opens a bundle.
+BundleReader = open_bundle
+
+
+def _measure_shards(
+    storage: Storage, prefix: str, entries: Entries
+) -> tuple[dict[int, int], list[str]]:
+    """Return the size of each data file, and notices of any bytes after its last tensor."""
+    ends, sizes = Counter[int](), {}
+    for piece in (piece for found in entries.pieces.values() for piece in found):
+        ends[piece.shard] = max(ends[piece.shard], piece.offset + piece.nbytes)
+
+    def unread(shard: int) -> list[str]:
+        path, end = data_path(prefix, shard, entries.shards), ends[shard]
+        with suppress(OSError, EOFError):  # Whatever reads the tensors will say so.
+            size = sizes[shard] = storage.size(path) or -1
+            if size > end:
+                with storage.open(path) as file:  # TensorFlow can pad with zeros.
+                    if size - end >= _MAX_PADDING or any(file.read(end, size - end)):
+                        return unread_bytes(path, end, size, "after its last tensor")
+        return []
+
+    return sizes, [notice for found in storage.each(unread, ends) for notice in found]
+
+
+class _BundleReader(Reader):
+    def __init__(
+        self, format: str, storage: Storage, prefix: str, entries: Entries, sizes: dict[int, int]
+    ) -> None:
         super().__init__(format, prefix, entries.index)
         self._storage = storage
         self._shards = entries.shards
         self._pieces = entries.pieces
-        self._sizes: dict[int, int] = {}
-        self.notices = self._unread_data()
-
-    def _unread_data(self) -> list[str]:
-        """Name the bytes that follow the last tensor of a data file."""
-        ends = Counter[int]()
-        for piece in (piece for found in self._pieces.values() for piece in found):
-            ends[piece.shard] = max(ends[piece.shard], piece.offset + piece.nbytes)
-
-        def unread(shard: int) -> list[str]:
-            path, end = data_path(self.path, shard, self._shards), ends[shard]
-            with suppress(OSError, EOFError):  # Whatever reads the tensors will say so.
-                size = self._sizes[shard] = self._storage.size(path) or -1
-                if size > end:
-                    with self._storage.open(path) as file:  # TensorFlow can pad with zeros.
-                        if size - end >= _MAX_PADDING or any(file.read(end, size - end)):
-                            return unread_bytes(path, end, size, "after its last tensor")
-            return []
-
-        return [notice for found in self._storage.each(unread, ends) for notice in found]
+        self._sizes = sizes
 
     def save_id(self) -> object:
         return hash(tuple(piece.checksum for found in self._pieces.values() for piece in found))
@@ -82,16 +96,14 @@ class BundleReader(Reader):
     def check_size(self, key: str, region: Region) -> None:
         pieces = self._pieces[key]
         whole = len(pieces) == 1 and pieces[0].region.shape == self.tensors[key].shape
-        if not whole and not covers([piece.region for piece in pieces], region):
-            saved = ", ".join(str(piece.region) for piece in pieces[:8])
-            problem = f"only the slices {saved} were saved, which do not cover {region}"
-            raise damage(index_path(self.path), problem, [key])
+        if not whole:
+            check_covered(index_path(self.path), key, [piece.region for piece in pieces], region)
         for piece in pieces:
             end = piece.offset + piece.nbytes
             if self._sizes.get(piece.shard, -1) < end and (whole or piece.region.intersect(region)):
                 size = self._storage.size(self._data_path(piece))
                 if size is None or size < end:
-                    raise self._short(key, piece)
+                    raise self._missing_data(key, piece)
                 self._sizes[piece.shard] = size
 
     def read_tasks(self, items: Sequence[ReadItem]) -> Iterable[Task]:
@@ -150,7 +162,7 @@ class BundleReader(Reader):
             offset = piece.offset + cursor.done
             cursor.checksum = file.read_into(offset, byte_view(out), cursor.checksum)
         except (FileNotFoundError, EOFError) as error:
-            raise self._short(key, piece) from error
+            raise self._missing_data(key, piece) from error
         cursor.done += out.nbytes
         if cursor.done == piece.nbytes and masked(cursor.checksum) != piece.checksum:
             raise self._damage(file.path, _WRONG_CHECKSUM, key)
@@ -160,7 +172,7 @@ class BundleReader(Reader):
         try:
             data = shard.open(path).read(piece.offset, piece.nbytes)
         except (FileNotFoundError, EOFError) as error:
-            raise self._short(key, piece) from error
+            raise self._missing_data(key, piece) from error
         try:
             found, checksum = elements.decode(self.tensors[key].dtype, data, piece.region.size)
         except ValueError as error:
@@ -173,7 +185,7 @@ class BundleReader(Reader):
     def _data_path(self, piece: BundlePiece) -> str:
         return data_path(self.path, piece.shard, self._shards)
 
-    def _short(self, key: str, piece: BundlePiece) -> CorruptCheckpointError:
+    def _missing_data(self, key: str, piece: BundlePiece) -> CorruptCheckpointError:
         path = self._data_path(piece)
         if self._storage.kind(path) != "file":
             return diagnosis.missing(self._storage, path, "this data file is missing", key)
@@ -189,13 +201,13 @@ class BundleReader(Reader):
         return stand_in or damage(path, problem, [key])
 
 
+@dataclass(slots=True)
 class _ReadCursor:
     """How far a piece has been read, and the checksum up to there."""
 
-    def __init__(self, piece: BundlePiece) -> None:
-        self.piece = piece
-        self.done = 0
-        self.checksum = 0
+    piece: BundlePiece
+    done: int = 0
+    checksum: int = 0
 
 
 class _OpenShard:

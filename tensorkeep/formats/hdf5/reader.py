@@ -161,7 +161,7 @@ def open_file(file: PinnedFile) -> Reader:
 
 def open_archive(file: PinnedFile) -> Reader:
     """Open a `.keras` file. Its weights pass the archive's checksum before they are parsed."""
-    archive = Archive(file)
+    archive = Archive.open(file)
     members = archive.members
     members[_WEIGHTS].check()
     reader, inner = _open(members[_WEIGHTS], "keras-zip", f"at the end of its member {_WEIGHTS!r}")

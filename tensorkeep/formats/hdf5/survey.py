@@ -22,25 +22,22 @@ from tensorkeep.tensors import shared_info
 from tensorkeep.text import bullets
 from tensorkeep.tree import MAX_DEPTH
 
-_OUTSIDE = "it lies in another file, which was not opened"
 #: About what a link takes in a file, and what a bytes object takes beyond its text.
 _LINK_BYTES, _STRING_BYTES = 64, 24
 
 
-class Survey:
-    """`progress` is called before each step, with the bytes that the step may have to work on."""
+class Scanner:
+    """Collects the datasets, attributes and links of one HDF5 file.
 
-    def __init__(self, file: Any, source: ByteSource, progress: Callable[[int], None]) -> None:
+    `progress` is called before each step, with the bytes that the step may have to work on.
+    """
+
+    def __init__(self, source: ByteSource, progress: Callable[[int], None]) -> None:
         self._source = source
         self._progress = progress
         self._datasets: dict[str, Dataset] = {}
         self._attributes: dict[str, dict[str, Any]] = {}
-        self._seal = {
-            name: _text(file.attrs[name])
-            for name in (seal.TEXT, seal.CHECKSUM)
-            if name in file.attrs
-        }
-        self._start, self._end = _extent(source, file.userblock_size)
+        self._seal: dict[str, str] = {}
         self._audit = ChunkAudit(progress)
         self._problems: dict[str, str] = {}
         self._keys_at: dict[object, list[str]] = defaultdict(list)
@@ -48,10 +45,16 @@ class Survey:
         #: From each further link to a group, to the path under which that group was walked.
         self._group_links: dict[str, str] = {}
         self._soft_links: list[str] = []
+
+    def scan(self, file: Any) -> dict[str, Any]:
+        """Walk the open h5py `file`, and return what it holds as JSON data. Call this once."""
+        names = (seal.TEXT, seal.CHECKSUM)
+        self._seal = {name: _text(file.attrs[name]) for name in names if name in file.attrs}
+        start, end = _extent(self._source, file.userblock_size)
         self._visit(file["/"], "", 0)
         # Only now is it known that no soft link leads by way of an external one.
         for key in self._soft_links if not self._problems else ():
-            progress(0)
+            self._progress(0)
             if (target := file.get(key)) is None:
                 self._problems[key] = "it is a link to nothing"
             else:
@@ -59,14 +62,15 @@ class Survey:
         if self._problems:
             lines = bullets(f"{key!r}: {problem}" for key, problem in self._problems.items())
             raise UnsupportedFormatError(
-                f"{source.path}: these cannot be read:{lines}Use h5py to copy the arrays that you "
-                "need into a file of their own.",
-                path=source.path,
+                f"{self._source.path}: these cannot be read:{lines}Use h5py to copy the arrays "
+                "that you need into a file of their own.",
+                path=self._source.path,
                 keys=self._problems,
             )
         self._audit.finish()
+        return {**self._to_json(), "start": start, "end": end}
 
-    def to_json(self) -> dict[str, Any]:
+    def _to_json(self) -> dict[str, Any]:
         self._progress(_LINK_BYTES * len(self._datasets))
         names = [field.name for field in fields(Dataset)]
         ties = [keys for keys in self._keys_at.values() if len(keys) > 1]
@@ -81,8 +85,6 @@ class Survey:
             "ties": ties,
             "group_links": self._group_links,
             "seal": self._seal,
-            "start": self._start,
-            "end": self._end,
         }
 
     def _visit(self, group: Any, path: str, depth: int) -> None:
@@ -125,7 +127,7 @@ class Survey:
         properties = node.id.get_create_plist()
         layout = properties.get_layout()
         if layout == h5py.h5d.VIRTUAL or properties.get_external_count():
-            self._problems[key] = _OUTSIDE
+            self._problems[key] = "it lies in another file, which was not opened"
             return
         dtype, shape = node.dtype, node.shape
         opaque = dtype.kind == "V" and not dtype.names and not dtype.subdtype

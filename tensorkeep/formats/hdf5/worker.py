@@ -25,7 +25,7 @@ from tensorkeep import dtypes, regions
 from tensorkeep.errors import UnsupportedFormatError
 from tensorkeep.formats.hdf5 import budgets, frames
 from tensorkeep.formats.hdf5.frames import Message
-from tensorkeep.formats.hdf5.survey import Survey
+from tensorkeep.formats.hdf5.survey import Scanner
 from tensorkeep.formats.packing import to_span
 from tensorkeep.formats.singlefile.sources import as_file
 
@@ -70,7 +70,10 @@ class _WorkerRequest:
             try:
                 self._deadline.renew()
                 with h5py.File(as_file(self), "r") as file:
-                    (self._decode if self._boxes else self._survey)(file)
+                    if self._boxes:
+                        self._decode(file)
+                    else:
+                        self._send(Scanner(self, self._deadline.renew).scan(file))
             except UnsupportedFormatError as error:
                 return {"outcome": "unsupported", "text": str(error), "keys": error.keys}
             except Exception as error:  # h5py gives HDF5's failures as many kinds of exception.
@@ -80,9 +83,6 @@ class _WorkerRequest:
             finally:
                 self._deadline.stop()
         return {"outcome": "done"}
-
-    def _survey(self, file: Any) -> None:
-        self._send(Survey(file, self, self._deadline.renew).to_json())
 
     def _decode(self, file: Any) -> None:
         current, dataset = None, file

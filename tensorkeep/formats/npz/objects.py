@@ -12,7 +12,7 @@ from tensorkeep.formats.limits import MAX_HEADER_BYTES
 from tensorkeep.formats.pytorch.allowed import Allowed
 from tensorkeep.formats.pytorch.arrays import ARRAY
 from tensorkeep.formats.pytorch.pickles import DICT, MALFORMED, Budget, Pickles, Record
-from tensorkeep.formats.pytorch.trees import Tree
+from tensorkeep.formats.pytorch.trees import TreeBuilder
 from tensorkeep.formats.singlefile.sources import PinnedFile, blaming
 from tensorkeep.formats.singlefile.spans import Span
 from tensorkeep.formats.singlefile.zips import Member
@@ -38,15 +38,16 @@ def with_pickled(
             with blaming(key):
                 data = member.read()[offset:]
             root = Pickles(io.BytesIO(data), len(data), budget).load(allowed.call, allowed.built)
-            tree = Tree(Record(DICT, pairs=[(key, root)]), budget, tensors)
+            builder = TreeBuilder(budget, tensors)
+            skeleton, views = builder.build(Record(DICT, pairs=[(key, root)]))
         except CorruptCheckpointError:
             raise
         except MALFORMED as error:
             notices += [f"{file.path!r}: the pickled member {key!r} was not read ({error!s:.200})."]
             items.append([key, f"<{ARRAY}, not loaded>"])
             continue
-        items += tree.skeleton["dict"]
-        notices += tree.notices(allowed.tensors)
-        for name, view in tree.views.items():
+        items += skeleton["dict"]
+        notices += builder.notices(allowed.tensors)
+        for name, view in views.items():
             tensors[name], spans[name] = TensorInfo(view.dtype, view.shape), view.span()
     return replace(plain, tensors=tensors, tree=({"dict": items},)), spans, notices

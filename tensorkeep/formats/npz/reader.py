@@ -9,6 +9,7 @@ from __future__ import annotations
 import io
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 from urllib.parse import quote
@@ -23,11 +24,11 @@ from tensorkeep.formats.index import Index
 from tensorkeep.formats.npz.objects import with_pickled
 from tensorkeep.formats.reader import Reader, ReadItem, damage, scatter
 from tensorkeep.formats.singlefile import seal
-from tensorkeep.formats.singlefile.sources import PinnedFile, blaming
+from tensorkeep.formats.singlefile.sources import PinnedFile, blaming, parsing
 from tensorkeep.formats.singlefile.spans import Span, SpanReader, c_strides
 from tensorkeep.formats.singlefile.zips import Archive, Member
 from tensorkeep.origin import Origin
-from tensorkeep.regions import Region
+from tensorkeep.regions import Region, Shape
 from tensorkeep.tensors import TensorInfo
 from tensorkeep.text import bullets
 
@@ -45,17 +46,25 @@ def member_name(key: str) -> str:
 
 
 def _start_of(member: Member, file: PinnedFile, size: int) -> bytes:
-    """Pass by the checksum where that can be done, so that damage to one array spares the rest."""
+    """Return a member's first bytes, unchecked if possible: damage to it then spares the rest."""
     return (
         file.read(member.start, min(size, member.size)) if member.is_stored else member.peek(size)
     )
 
 
+@dataclass(slots=True)  # Not frozen, which would treble the cost of making one.
 class _Array:
     """What the header of a `.npy` member says."""
 
-    def __init__(self, member: Member, file: PinnedFile) -> None:
-        self.member = member
+    member: Member
+    #: Where the values begin in the member.
+    offset: int
+    shape: Shape
+    dtype: np.dtype[Any]
+    fortran: bool
+
+    @classmethod
+    def open(cls, member: Member, file: PinnedFile) -> _Array:
         start = _start_of(member, file, 256)
         if start[6:7] != b"\1" or int.from_bytes(start[8:10], "little") > 246:
             start = _start_of(member, file, _MAX_NPY_HEADER)
@@ -65,14 +74,14 @@ class _Array:
         try:
             major, _ = npy.read_magic(stream)
             parse = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
-            shape, self.fortran, self.dtype = parse(stream)
-            self.shape = TensorInfo("uint8", shape).shape
+            shape, fortran, dtype = parse(stream)
+            shape = TensorInfo("uint8", shape).shape
         except Exception as error:  # NumPy lets through whatever Python's parser raises.
             problem = f"its member {member.name!r} is no NumPy array ({error!s:.100})"
             raise damage(member.path, problem) from error
-        self.offset = stream.tell()
-        if 0 in self.shape:  # No later read would check it.
+        if 0 in shape:  # No later read would check it.
             member.peek(_MAX_NPY_HEADER)
+        return cls(member, stream.tell(), shape, dtype, fortran)
 
     def check_size(self, info: TensorInfo) -> None:
         stored = self.member.size - self.offset
@@ -115,18 +124,16 @@ class _NpzReader(SpanReader):
         array, data = self._arrays[item.key], bytearray(self.nbytes(item.key))
         with blaming(item.key):
             array.member.read_into(array.offset, memoryview(data))
-        try:
+        with parsing(self.path, lambda e: f"some text is not Unicode ({e})", keys=[item.key]):
             if array.dtype.kind == "U":  # NumPy trusts these to be characters.
                 data.decode("utf-32-be" if array.dtype.byteorder == ">" else "utf-32-le")
             order: Any = "F" if array.fortran else "C"
             values = dtypes.as_strings(np.ndarray(array.shape, array.dtype, data, order=order))
-        except ValueError as error:
-            raise damage(self.path, f"some text is not Unicode ({error})", [item.key]) from error
         scatter(values, Region.whole(array.shape), [item])
 
 
 def open_file(file: PinnedFile) -> Reader:
-    archive = Archive(file)
+    archive = Archive.open(file)
     sealed, seal_bytes = _seal_of(archive)
     saved = sealed.index.tensors if sealed else {}
     arrays, tensors, problems, objects = {}, {}, {}, {}
@@ -138,7 +145,7 @@ def open_file(file: PinnedFile) -> Reader:
             problems[key] = "it is not an array"
             continue
         with blaming(key):
-            array = _Array(member, file)
+            array = _Array.open(member, file)
             if array.dtype.hasobject:
                 objects[key] = array
                 continue
@@ -180,7 +187,7 @@ def _seal_of(archive: Archive) -> tuple[seal.Seal | None, int]:
     file = archive.file
     tails = (file.read(max(end - 64, 0), min(end, 64)) for end in (file.size, archive.end))
     place = next(filter(None, (re.search(_PLACE, tail) for tail in tails)), None)
-    if place is None and not archive.comment.startswith(b"tensorkeep"):
+    if place is None and not archive.directory.comment.startswith(b"tensorkeep"):
         return None, 0
     if place is None:
         raise damage(file.path, "the end of this zip archive is cut short or damaged")

@@ -22,9 +22,9 @@ class _Orbax(Format):
         return max(storage.modified(os.path.join(path, name)) for name in locate.TREE_FILES)
 
     def open(self, storage: Storage, path: str) -> Reader:
-        from tensorkeep.formats.orbax.reader import OrbaxReader
+        from tensorkeep.formats.orbax.reader import open_folder
 
-        return OrbaxReader(self.name, storage, path)
+        return open_folder(self.name, storage, path)
 
 
 ORBAX = _Orbax()

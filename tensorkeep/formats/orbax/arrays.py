@@ -9,9 +9,11 @@ from __future__ import annotations
 
 import json
 import math
+import operator
 import threading
 import warnings
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -20,10 +22,11 @@ from tensorkeep import dtypes, regions
 from tensorkeep.dtypes import Array
 from tensorkeep.errors import CheckpointWarning, UnsupportedFormatError
 from tensorkeep.formats.limits import MAX_HEADER_BYTES, can_expand, check_limit, check_unstored
-from tensorkeep.formats.orbax.stores import Files
+from tensorkeep.formats.orbax.stores import FileStore
 from tensorkeep.formats.reader import damage
+from tensorkeep.formats.singlefile.sources import parsing
 from tensorkeep.formats.storage.tensorstore import reason, tensorstore_for
-from tensorkeep.regions import Region, grid_shape, slab_shape
+from tensorkeep.regions import Region, Shape, grid_shape, slab_shape
 from tensorkeep.tensors import TensorInfo
 
 _DRIVERS = {".zarray": "zarr", "zarr.json": "zarr3"}
@@ -38,7 +41,7 @@ def new_context(folder: str) -> Any:
     return tensorstore_for(folder).Context({"cache_pool#nodes": {"total_bytes_limit": 256 << 20}})
 
 
-class Absent:
+class AbsentChunkLimit:
     """Bounds the chunks that a checkpoint's arrays lack between them, which cost no stored byte."""
 
     def __init__(self) -> None:
@@ -55,57 +58,78 @@ class Absent:
         check_unstored(path, self._chunks, self._bytes, stored_bytes)
 
 
-class OrbaxArray:
-    def __init__(
-        self, store: Files, name: str, context: Any, absent: Absent, *, every_chunk: bool
-    ) -> None:
-        self._absent = absent
-        self._store = store
-        self._context = context
-        self._prefix = name if name.endswith("/") else f"{name}/"
-        self._sizes: dict[str, int] = {}
-        self._warned = False
+@dataclass(frozen=True, slots=True)
+class ZarrMetadata:
+    """An array's `.zarray` or `zarr.json`, checked by tensorstore."""
+
+    #: What the keys of the array's files begin with.
+    prefix: str
+    path: str
+    driver: str
+    fields: Any
+    info: TensorInfo
+    chunk_shape: Shape
+
+    @classmethod
+    def read(cls, store: FileStore, name: str) -> ZarrMetadata:
+        prefix = name if name.endswith("/") else f"{name}/"
         for file in _DRIVERS:
-            if (size := store.size(key := self._prefix + file)) is not None:
+            if (size := store.size(key := prefix + file)) is not None:
                 break
         else:
-            raise damage(store.path(self._prefix), f"the array {name!r} is missing")
-        self._driver, self._path = _DRIVERS[file], store.path(key)
-        check_limit(self._path, "bytes of metadata", size, MAX_HEADER_BYTES)
+            raise damage(store.path(prefix), f"the array {name!r} is missing")
+        driver, path = _DRIVERS[file], store.path(key)
+        check_limit(path, "bytes of metadata", size, MAX_HEADER_BYTES)
         text = store.read(key)
-        try:
-            self._metadata = json.loads(text)
+        problem = f"the array {name!r} has metadata that cannot be read"
+        with parsing(path, lambda e: f"{problem} ({reason(e)})", (ValueError, RecursionError)):
+            fields = json.loads(text)
             # Read as a file, every field must be there. Given in a spec, each has a default.
             tensorstore = tensorstore_for(store.folder)
             memory = tensorstore.KvStore.open("memory://").result()
             memory[file] = text
-            opened = tensorstore.open({"driver": self._driver}, kvstore=memory, read=True).result()
+            opened = tensorstore.open({"driver": driver}, kvstore=memory, read=True).result()
             dtype, shape = opened.dtype.name, tuple(opened.shape)
-            self._chunk_shape = tuple(opened.chunk_layout.write_chunk.shape or ())
-        except (ValueError, RecursionError) as error:
-            problem = f"the array {name!r} has metadata that cannot be read ({reason(error)})"
-            raise damage(self._path, problem) from error
+            chunk_shape = tuple(opened.chunk_layout.write_chunk.shape or ())
         if dtype not in dtypes.ITEM_SIZES:
             raise UnsupportedFormatError(
-                f"{self._path}: the array {name!r} has the dtype {dtype}, which this release does "
+                f"{path}: the array {name!r} has the dtype {dtype}, which this release does "
                 "not read. Restore it with Orbax, and save it again as numbers.",
-                path=self._path,
+                path=path,
             )
-        self.info = TensorInfo(dtype, shape)
-        self._itemsize = dtypes.ITEM_SIZES[dtype]
-        self._chunk_bytes = math.prod(self._chunk_shape) * self._itemsize
-        self._may_omit = not every_chunk and self._metadata.get("fill_value") is not None
+        return cls(prefix, path, driver, fields, TensorInfo(dtype, shape), chunk_shape)
+
+
+class OrbaxArray:
+    def __init__(
+        self,
+        store: FileStore,
+        zarr: ZarrMetadata,
+        context: Any,
+        absent: AbsentChunkLimit,
+        *,
+        every_chunk: bool,
+    ) -> None:
+        self.info = zarr.info
+        self._zarr = zarr
+        self._name = zarr.prefix[:-1]
+        self._absent = absent
+        self._store = store
+        self._context = context
+        self._sizes: dict[str, int] = {}
+        self._warned = False
+        self._itemsize = dtypes.ITEM_SIZES[zarr.info.dtype]
+        self._chunk_bytes = math.prod(zarr.chunk_shape) * self._itemsize
+        self._may_omit = not every_chunk and zarr.fields.get("fill_value") is not None
         block = regions.BLOCK_BYTES
         weight = min(max(self._chunk_bytes, block // _GROUP_CHUNKS, 1), block)
-        grid = tuple(max(count, 1) for count in grid_shape(shape, self._chunk_shape))
-        self._group_shape = tuple(
-            a * b for a, b in zip(slab_shape(grid, weight), self._chunk_shape, strict=True)
-        )
+        grid = tuple(max(count, 1) for count in grid_shape(zarr.info.shape, zarr.chunk_shape))
+        self._group_shape = tuple(map(operator.mul, slab_shape(grid, weight), zarr.chunk_shape))
 
     @property
-    def band_bytes(self) -> int:
+    def chunk_row_bytes(self) -> int:
         """The size of one row of chunks, which is held while the slabs in it are read."""
-        rows = min(self._chunk_shape[:1], self.info.shape[:1])
+        rows = min(self._zarr.chunk_shape[:1], self.info.shape[:1])
         return math.prod((*rows, *self.info.shape[1:])) * self._itemsize
 
     def memory_bytes(self, region: Region) -> int:
@@ -124,21 +148,23 @@ class OrbaxArray:
                 stored += size
             elif self._may_omit:
                 absent += 1
-                check_limit(self._path, "absent chunks", absent, _MAX_ABSENT_CHUNKS)
+                check_limit(self._zarr.path, "absent chunks", absent, _MAX_ABSENT_CHUNKS)
             else:
                 raise damage(self._store.path(key), f"the chunk {key!r} is missing")
         nbytes = max(region.size * self._itemsize, self._chunk_bytes if region.size else 0)
         if not can_expand(max(stored, self._store.total_bytes if absent else 0), nbytes):
-            raise damage(self._path, f"{stored:,} stored bytes cannot hold the {nbytes:,} declared")
+            raise damage(
+                self._zarr.path, f"{stored:,} stored bytes cannot hold the {nbytes:,} declared"
+            )
         if absent:
             filled = min(absent * self._chunk_bytes, nbytes)
-            self._absent.add(self._path, absent, filled, self._store.total_bytes)
+            self._absent.add(self._zarr.path, absent, filled, self._store.total_bytes)
         if absent and not self._warned:
             self._warned = True
             warnings.warn(
-                f"{self._store.folder!r}: absent chunks of {self._prefix[:-1]!r} are read as "
-                f"{self._metadata['fill_value']!r}. The Orbax that wrote it left such chunks out, "
-                "so one that was lost would look the same.",
+                f"{self._store.folder!r}: absent chunks of {self._name!r} are read as "
+                f"{self._zarr.fields['fill_value']!r}. The Orbax that wrote it left such chunks "
+                "out, so one that was lost would look the same.",
                 CheckpointWarning,
                 stacklevel=2,
             )
@@ -150,17 +176,17 @@ class OrbaxArray:
         tensorstore = tensorstore_for(self._store.folder)
         keys = [key for key in self._chunk_keys(region) if self._size(key) is not None]
         spec = {
-            "driver": self._driver,
-            "metadata": self._metadata,
+            "driver": self._zarr.driver,
+            "metadata": self._zarr.fields,
             "fill_missing_data_reads": self._may_omit,
         }
         options = {"open": True, "read": True, "assume_metadata": True}
-        if (kvstore := self._store.spec(self._prefix)) is not None:
+        if (kvstore := self._store.spec(self._zarr.prefix)) is not None:
             spec["kvstore"], options["context"] = kvstore, self._context
         else:
             memory = options["kvstore"] = tensorstore.KvStore.open("memory://").result()
             for key in keys:
-                memory[key.removeprefix(self._prefix)] = self._store.read(key)
+                memory[key.removeprefix(self._zarr.prefix)] = self._store.read(key)
         try:
             opened = tensorstore.open(spec, **options).result()
             box = tuple(map(slice, region.start, region.stop))
@@ -170,7 +196,7 @@ class OrbaxArray:
             for key in keys:
                 self._store.read(key)
             path = self._store.path(keys[0]) if len(keys) == 1 else self._store.folder
-            problem = f"a chunk of {self._prefix[:-1]!r} cannot be decoded ({reason(error)})"
+            problem = f"a chunk of {self._name!r} cannot be decoded ({reason(error)})"
             raise damage(path, problem) from error
         return out
 
@@ -180,20 +206,20 @@ class OrbaxArray:
         return self._sizes.get(key)
 
     def _chunk_keys(self, region: Region) -> Iterator[str]:
-        if self._driver == "zarr":
-            lead, separator = list[str](), self._metadata.get("dimension_separator", ".")
+        if self._zarr.driver == "zarr":
+            lead, separator = list[str](), self._zarr.fields.get("dimension_separator", ".")
         else:
-            encoding = self._metadata["chunk_key_encoding"]
+            encoding = self._zarr.fields["chunk_key_encoding"]
             encoding = {"name": encoding} if isinstance(encoding, str) else encoding
             lead, separator = (["c"], "/") if encoding["name"] == "default" else ([], ".")
             separator = encoding.get("configuration", {}).get("separator", separator)
         if not region.size:
             return
         # Counted out rather than made with `Region.tiles`, which holds every place on each axis.
-        axes = region.cells(self._chunk_shape)
+        axes = region.cells(self._zarr.chunk_shape)
         for number in range(math.prod(map(len, axes))):
             cell = []
             for axis in reversed(axes):
                 number, index = divmod(number, len(axis))
                 cell.append(str(axis[index]))
-            yield self._prefix + (separator.join([*lead, *cell[::-1]]) or "0")
+            yield self._zarr.prefix + (separator.join([*lead, *cell[::-1]]) or "0")

@@ -61,7 +61,7 @@ def trees(storage: Storage, path: str) -> list[str]:
         found = _in_step(storage, path) or _in_manager(storage, path)
     except StorageError as error:
         # A numbered folder that may not be read must not keep other formats from its neighbours.
-        if error.errno != errno.EACCES or _has(storage, path, _STEP_FILE):
+        if error.errno != errno.EACCES or has_file(storage, path, _STEP_FILE):
             raise
         return []
     return [tree for tree in found if TEMPORARY not in os.path.basename(tree)]
@@ -86,19 +86,19 @@ def uncommitted_step(storage: Storage, tree: str) -> str | None:
     for folder in (tree, os.path.dirname(storage.absolute(tree).rstrip("/"))):
         if notes := step_metadata(storage, folder):
             is_open = "commit_timestamp_nsecs" in notes and not notes["commit_timestamp_nsecs"]
-            return folder if is_open and not _has(storage, folder, _COMMIT_FILE) else None
+            return folder if is_open and not has_file(storage, folder, _COMMIT_FILE) else None
     return None
 
 
-def _has(storage: Storage, folder: str, name: str) -> bool:
+def has_file(storage: Storage, folder: str, name: str) -> bool:
     return storage.kind(os.path.join(folder, name)) == "file"
 
 
 def is_tree(storage: Storage, folder: str) -> bool:
-    if _has(storage, folder, METADATA_FILE):
+    if has_file(storage, folder, METADATA_FILE):
         # Parquet has a _metadata too, which is the same name on some file systems.
         return storage.read(os.path.join(folder, METADATA_FILE), 4) != b"PAR1"
-    return _has(storage, folder, MANIFEST_FILE) or has_aggregate(storage, folder)
+    return has_file(storage, folder, MANIFEST_FILE) or has_aggregate(storage, folder)
 
 
 def _in_step(storage: Storage, folder: str, *, numbered: bool = False) -> list[str]:
@@ -109,7 +109,7 @@ def _in_step(storage: Storage, folder: str, *, numbered: bool = False) -> list[s
     if not (
         numbered
         or _STEP.fullmatch(os.path.basename(folder))
-        or _has(storage, folder, _STEP_FILE)
+        or has_file(storage, folder, _STEP_FILE)
         or is_tree(storage, default)
     ):
         return []
@@ -118,7 +118,7 @@ def _in_step(storage: Storage, folder: str, *, numbered: bool = False) -> list[s
     items = [os.path.join(folder, name) for name in names] if 0 < len(names) <= 256 else [default]
     found = [item for item in items if is_tree(storage, item)]
     # A manager whose own name is a number has steps in it, not items.
-    steps = not _has(storage, folder, _STEP_FILE) and all(map(_is_step_name, found))
+    steps = not has_file(storage, folder, _STEP_FILE) and all(map(_is_step_name, found))
     return [] if steps else found
 
 
@@ -147,11 +147,11 @@ def _in_latest(storage: Storage, steps: list[str]) -> list[str]:
     if sample is None or (sample[0] in steps and not _is_step_name(sample[0])):
         return []
     latest = steps[0]
-    if any(_has(storage, step, _COMMIT_FILE) for step in steps):
+    if any(has_file(storage, step, _COMMIT_FILE) for step in steps):
         latest = next(
             step
             for step in steps
-            if _has(storage, step, _COMMIT_FILE)
+            if has_file(storage, step, _COMMIT_FILE)
             or step_metadata(storage, step).get("commit_timestamp_nsecs")
         )
     if found := _in_step(storage, latest, numbered=True):

@@ -8,8 +8,8 @@ from __future__ import annotations
 import json
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -17,17 +17,17 @@ import numpy as np
 
 from tensorkeep import dtypes, regions
 from tensorkeep.dtypes import Array
-from tensorkeep.errors import CheckpointError, InvalidArgumentError, UnsupportedFormatError
+from tensorkeep.errors import InvalidArgumentError, UnsupportedFormatError
 from tensorkeep.executor import Task
 from tensorkeep.formats.index import Index
 from tensorkeep.formats.limits import MAX_TENSORS, check_limit
 from tensorkeep.formats.orbax import locate, structure
-from tensorkeep.formats.orbax.arrays import Absent, OrbaxArray, new_context
-from tensorkeep.formats.orbax.stores import Database, Files, read_small
-from tensorkeep.formats.orbax.structure import StoredLeaf
+from tensorkeep.formats.orbax.arrays import AbsentChunkLimit, OrbaxArray, ZarrMetadata, new_context
+from tensorkeep.formats.orbax.stores import FileStore, OcdbtStore
+from tensorkeep.formats.orbax.structure import KeyPath, StoredLeaf
 from tensorkeep.formats.parts import stream_parts
 from tensorkeep.formats.reader import Reader, ReadItem, damage, filling, scatter
-from tensorkeep.formats.singlefile.sources import PinnedFile, blaming
+from tensorkeep.formats.singlefile.sources import PinnedFile, blaming, parsing
 from tensorkeep.formats.storage import Storage
 from tensorkeep.origin import Origin
 from tensorkeep.regions import Region
@@ -38,57 +38,94 @@ from tensorkeep.tree import flatten, flatten_values
 _STRINGS_FILE = "_strings.json"
 
 
-@contextmanager
-def _parsing(path: str) -> Iterator[None]:
+def _parsing(path: str) -> AbstractContextManager[None]:
+    return parsing(
+        path, lambda e: f"it is malformed ({type(e).__name__}: {e!s:.200})", structure.MALFORMED
+    )
+
+
+def open_folder(format: str, storage: Storage, path: str) -> Reader:
+    """Read the tree in the folder `path`, with its numbers, its text and its arrays' metadata."""
+    file, fields, tree = _read_tree(storage, path)
+    loader = _LeafLoader(storage, path, file, fields)
+    tree = loader.load(tree, ())
     try:
-        yield
-    except structure.MALFORMED as error:
-        if isinstance(error, CheckpointError):
-            raise
-        raise damage(path, f"it is malformed ({type(error).__name__}: {error!s:.200})") from error
+        skeleton, leaves = flatten(tree, where=path)
+    except InvalidArgumentError as error:
+        raise UnsupportedFormatError(
+            f"{path}: {quoted(error.keys)} cannot be given a key or a type of its own. "
+            "Restore it with Orbax, and save it again with other names or types.",
+            path=path,
+            keys=error.keys,
+        ) from error
+    check_limit(path, "tensors", len(leaves), MAX_TENSORS)
+    inline = {key: array for key, array in leaves.items() if key not in loader.arrays}
+    tensors = {
+        key: TensorInfo(str(dtypes.dtype_name(array.dtype)), array.shape)
+        if key in inline
+        else loader.arrays[key].info
+        for key, array in leaves.items()
+    }
+    custom = fields.get("custom_metadata")
+    custom = custom or locate.step_metadata(storage, path).get("custom_metadata")
+    metadata = None
+    if custom:
+        custom = custom if isinstance(custom, dict) else {"custom_metadata": custom}
+        metadata = flatten_values(custom, where=f"{path}: its custom_metadata")
+    index = Index(tensors, (skeleton,), metadata, Origin(format=format, framework="jax"))
+    reader = _OrbaxReader(format, path, index, file, loader.arrays, inline)
+    if step := locate.uncommitted_step(storage, path):
+        reader.notices = [
+            f"{step!r}: Orbax never committed this step, so it may be incomplete. Wait for the "
+            "save to finish, or take an earlier step."
+        ]
+    return reader
 
 
-class _Folder:
-    """The files that describe a tree, and the values that its leaves refer to."""
+def _read_tree(storage: Storage, folder: str) -> tuple[PinnedFile, dict[str, Any], Any]:
+    """Return the file that describes the tree, the fields of _METADATA if any, and the tree."""
 
-    def __init__(self, storage: Storage, path: str) -> None:
+    @cache
+    def aggregate() -> tuple[PinnedFile | None, Any]:
+        if not locate.has_aggregate(storage, folder):
+            return None, None
+        file = PinnedFile(storage, os.path.join(folder, locate.AGGREGATE_FILE))
+        with _parsing(file.path):
+            return file, structure.from_aggregate(file.read(0, file.size), file.path)
+
+    path = os.path.join(folder, locate.METADATA_FILE)
+    if locate.has_file(storage, folder, locate.METADATA_FILE):
+        file = PinnedFile(storage, path)
+        with _parsing(path):
+            fields = json.loads(file.read_small())
+            tree = structure.from_metadata(fields["tree_metadata"], lambda: aggregate()[1], path)
+        return file, fields, tree
+    older, tree = aggregate()
+    if older is None:
+        problem = "this file is missing, and only it tells which tree the arrays belong to"
+        raise damage(path, problem)
+    return older, {}, tree
+
+
+class _LeafLoader:
+    """Reads what the leaves of a tree refer to, and collects its arrays by key."""
+
+    def __init__(
+        self, storage: Storage, path: str, tree_file: PinnedFile, fields: dict[str, Any]
+    ) -> None:
+        self.arrays: dict[str, OrbaxArray] = {}
         self._storage = storage
         self._path = path
-        self.fields: dict[str, Any] = {}
-        self._absent = Absent()
-        if self._has(locate.METADATA_FILE):
-            self.file = self._pin(locate.METADATA_FILE)
-            with _parsing(self.file.path):
-                self.fields = json.loads(read_small(self.file))
-                entries = self.fields["tree_metadata"]
-                self.tree = structure.from_metadata(entries, cache(self._legacy), self.file.path)
-        elif locate.has_aggregate(storage, path):
-            self.file = self._pin(locate.AGGREGATE_FILE)
-            self.tree = self._aggregate(self.file)
-        else:
-            problem = "this file is missing, and only it tells which tree the arrays belong to"
-            raise damage(os.path.join(path, locate.METADATA_FILE), problem)
-
-    def _has(self, name: str) -> bool:
-        return self._storage.kind(os.path.join(self._path, name)) == "file"
-
-    def _pin(self, name: str) -> PinnedFile:
-        return PinnedFile(self._storage, os.path.join(self._path, name))
-
-    def _legacy(self) -> Any:
-        has = locate.has_aggregate(self._storage, self._path)
-        return self._aggregate(self._pin(locate.AGGREGATE_FILE)) if has else None
-
-    def _aggregate(self, file: PinnedFile) -> Any:
-        with _parsing(file.path):
-            return structure.from_aggregate(file.read(0, file.size), file.path)
+        self._tree_file = tree_file
+        self._fields = fields
+        self._absent = AbsentChunkLimit()
 
     @cached_property
-    def _store(self) -> Files:
-        used = self.fields.get("use_ocdbt")
+    def _store(self) -> FileStore:
+        used = self._fields.get("use_ocdbt")
         if used is None:
-            used = self._has(locate.MANIFEST_FILE)
-        return (Database if used else Files)(self._storage, self._path)
+            used = locate.has_file(self._storage, self._path, locate.MANIFEST_FILE)
+        return (OcdbtStore.open if used else FileStore)(self._storage, self._path)
 
     @cached_property
     def _context(self) -> Any:
@@ -96,23 +133,26 @@ class _Folder:
 
     @cached_property
     def _strings(self) -> Any:
-        file = self._pin(_STRINGS_FILE)
+        file = PinnedFile(self._storage, os.path.join(self._path, _STRINGS_FILE))
         with _parsing(file.path):
-            return json.loads(read_small(file))
+            return json.loads(file.read_small())
 
-    def value(self, leaf: StoredLeaf, key: str) -> object:
-        """Return a leaf's text or number, or the array that is still to be read."""
-        with blaming(key):
-            if leaf.kind == "string":
-                return self._string(leaf.name)
-            every_chunk = bool(self.fields.get("store_array_data_equal_to_fill_value"))
-            array = OrbaxArray(
-                self._store, leaf.name, self._context, self._absent, every_chunk=every_chunk
-            )
-            if leaf.kind == "array":
-                return array
-            if array.info.shape:
-                raise damage(self.file.path, f"a number is stored with shape {array.info.shape}")
+    def load(self, node: Any, steps: KeyPath) -> Any:
+        """Replace each stored leaf by its text or number or, for an array, by a placeholder."""
+        if not isinstance(node, StoredLeaf):
+            return structure.map_children(node, steps, self.load)
+        with blaming(key := "/".join(steps)):
+            if node.kind == "string":
+                return self._string(node.name)
+            store, context = self._store, self._context
+            zarr = ZarrMetadata.read(store, node.name)
+            every_chunk = bool(self._fields.get("store_array_data_equal_to_fill_value"))
+            array = OrbaxArray(store, zarr, context, self._absent, every_chunk=every_chunk)
+            if node.kind == "array":
+                self.arrays[key] = array
+                return np.empty(0)
+            if shape := array.info.shape:
+                raise damage(self._tree_file.path, f"a number is stored with shape {shape}")
             array.check(Region.whole(()))
             return array.read(Region.whole(())).item()
 
@@ -126,66 +166,29 @@ class _Folder:
         return node
 
 
-class OrbaxReader(Reader):
+class _OrbaxReader(Reader):
     checksummed = False
 
-    def __init__(self, format: str, storage: Storage, path: str) -> None:
-        folder = _Folder(storage, path)
-        self._pinned = folder.file
-        self._arrays: dict[str, OrbaxArray] = {}
-        tree = self._with_values(folder, folder.tree, ())
-        try:
-            skeleton, leaves = flatten(tree, where=path)
-        except InvalidArgumentError as error:
-            raise UnsupportedFormatError(
-                f"{path}: {quoted(error.keys)} cannot be given a key or a type of its own. "
-                "Restore it with Orbax, and save it again with other names or types.",
-                path=path,
-                keys=error.keys,
-            ) from error
-        check_limit(path, "tensors", len(leaves), MAX_TENSORS)
+    def __init__(
+        self,
+        format: str,
+        path: str,
+        index: Index,
+        tree_file: PinnedFile,
+        arrays: Mapping[str, OrbaxArray],
+        inline: Mapping[str, Array],
+    ) -> None:
+        super().__init__(format, path, index)
+        self._tree_file = tree_file
+        self._arrays = arrays
         #: The arrays that the msgpack file holds itself.
-        self._held = {key: array for key, array in leaves.items() if key not in self._arrays}
-        tensors = {
-            key: self._arrays[key].info
-            if key in self._arrays
-            else TensorInfo(str(dtypes.dtype_name(array.dtype)), array.shape)
-            for key, array in leaves.items()
-        }
-        custom = folder.fields.get("custom_metadata")
-        custom = custom or locate.step_metadata(storage, path).get("custom_metadata")
-        metadata = None
-        if custom:
-            custom = custom if isinstance(custom, dict) else {"custom_metadata": custom}
-            metadata = flatten_values(custom, where=f"{path}: its custom_metadata")
-        origin = Origin(format=format, framework="jax")
-        super().__init__(format, path, Index(tensors, (skeleton,), metadata, origin))
-        if step := locate.uncommitted_step(storage, path):
-            self.notices = [
-                f"{step!r}: Orbax never committed this step, so it may be incomplete. Wait for the "
-                "save to finish, or take an earlier step."
-            ]
-
-    def _with_values(self, folder: _Folder, node: Any, steps: tuple[str, ...]) -> Any:
-        """Replace each leaf by its value or, for an array, by one that only marks its place."""
-        if type(node) is dict:
-            return {k: self._with_values(folder, x, (*steps, str(k))) for k, x in node.items()}
-        if type(node) in (list, tuple):
-            items = (self._with_values(folder, x, (*steps, str(i))) for i, x in enumerate(node))
-            return type(node)(items)
-        if not isinstance(node, StoredLeaf):
-            return node
-        value = folder.value(node, key := "/".join(steps))
-        if not isinstance(value, OrbaxArray):
-            return value
-        self._arrays[key] = value
-        return np.empty(0)
+        self._inline = inline
 
     def is_sequential(self, key: str) -> bool:
         return self.held_bytes(key) > 0
 
     def held_bytes(self, key: str) -> int:
-        nbytes = self._arrays[key].band_bytes if key in self._arrays else 0
+        nbytes = self._arrays[key].chunk_row_bytes if key in self._arrays else 0
         return nbytes if nbytes > regions.BLOCK_BYTES else 0
 
     def check_size(self, key: str, region: Region) -> None:
@@ -211,8 +214,8 @@ class OrbaxReader(Reader):
                 yield Task.of(partial(self._deliver, key, box, meeting), nbytes, memory)
 
     def _deliver(self, key: str, region: Region, items: Sequence[ReadItem]) -> None:
-        if key in self._held:
-            scatter(region.view(self._held[key]), region, items)
+        if key in self._inline:
+            scatter(region.view(self._inline[key]), region, items)
             return
         with filling(region, items) as out:
             self._decode(key, region, out)
@@ -225,6 +228,6 @@ class OrbaxReader(Reader):
 
     def _decode(self, key: str, region: Region, out: Array | None = None) -> Array:
         # Another save may take the folder's place, and no checksum would tell its chunks from ours.
-        with self._pinned.opened(), blaming(key):
+        with self._tree_file.opened(), blaming(key):
             self._arrays[key].check(region)
             return self._arrays[key].read(region, out)

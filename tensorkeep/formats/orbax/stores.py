@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 from urllib.parse import unquote
 
@@ -19,7 +20,7 @@ from tensorkeep.errors import UnsupportedFormatError
 from tensorkeep.formats.limits import MAX_HEADER_BYTES, MAX_TENSORS, check_limit
 from tensorkeep.formats.orbax.locate import MANIFEST_FILE
 from tensorkeep.formats.reader import damage
-from tensorkeep.formats.singlefile.sources import PinnedFile
+from tensorkeep.formats.singlefile.sources import PinnedFile, parsing
 from tensorkeep.formats.storage import Storage
 from tensorkeep.formats.storage.tensorstore import reason, tensorstore_for
 
@@ -27,7 +28,7 @@ from tensorkeep.formats.storage.tensorstore import reason, tensorstore_for
 _MAX_KEYS = 10 * MAX_TENSORS
 
 
-def inside(folder: str, name: str) -> str:
+def _path_inside(folder: str, name: str) -> str:
     """Return the path of a file that the checkpoint names, or refuse one that would lead out."""
     parts = re.split(r"[\\/]", unquote(name))  # A web server would take %2e%2e for "..".
     if not parts[0] or ".." in parts or os.path.splitdrive(name)[0] or "\0" in name:
@@ -39,12 +40,7 @@ def inside(folder: str, name: str) -> str:
     return os.path.join(folder, name)
 
 
-def read_small(file: PinnedFile) -> bytes:
-    check_limit(file.path, "bytes of metadata", file.size, MAX_HEADER_BYTES)
-    return file.read(0, file.size)
-
-
-class Files:
+class FileStore:
     """Each key is the file of that name."""
 
     def __init__(self, storage: Storage, folder: str) -> None:
@@ -64,7 +60,7 @@ class Files:
 
     def path(self, key: str) -> str:
         """Return the file to blame for a key."""
-        return inside(self.folder, key)
+        return _path_inside(self.folder, key)
 
     def size(self, key: str) -> int | None:
         return self.storage.size(self.path(key))
@@ -85,75 +81,40 @@ class _FileRange:
     size: int
 
 
-class Database(Files):
-    def __init__(self, storage: Storage, folder: str) -> None:
+#: Opens each file once, so that all reads are of the same version of it.
+_Opener = Callable[[str], PinnedFile]
+_Values = dict[str, bytes | _FileRange]
+
+
+class OcdbtStore(FileStore):
+    def __init__(
+        self, storage: Storage, folder: str, values: _Values, file: _Opener, base: Any
+    ) -> None:
         super().__init__(storage, folder)
-        self._files: dict[str, PinnedFile] = {}
-        self._values: dict[str, bytes | _FileRange] = {}
-        self._spec = storage.kvstore(folder)
-        manifest = self._file(os.path.join(folder, MANIFEST_FILE))
-        versions = self._parse(manifest.path, MANIFEST_FILE, read_small(manifest)).get("versions")
+        self._values = values
+        self._file = file
+        #: How tensorstore reaches the folder, or None if it cannot.
+        self._base = base
+        self.total_bytes = sum(
+            each.size if isinstance(each, _FileRange) else len(each) for each in values.values()
+        )
+
+    @classmethod
+    def open(cls, storage: Storage, folder: str) -> OcdbtStore:
+        """Read the manifest and the B-tree of the database's latest version."""
+        file, base = cache(partial(PinnedFile, storage)), storage.kvstore(folder)
+        manifest = file(os.path.join(folder, MANIFEST_FILE))
+        versions = _parse(folder, manifest.path, MANIFEST_FILE, manifest.read_small()).get(
+            "versions"
+        )
         if versions is None:
             raise UnsupportedFormatError(
                 f"{manifest.path}: this database has numbered manifests, which this release does "
                 "not read. Restore it with Orbax and save it again on a local disk.",
                 path=manifest.path,
             )
-        if versions and (root := versions[-1]["root"].get("location")):
-            self._walk(root)
-        self.total_bytes = sum(
-            each.size if isinstance(each, _FileRange) else len(each)
-            for each in self._values.values()
-        )
-
-    def _walk(self, root: str) -> None:
-        pending, seen = [(b"", root)], set[_FileRange]()
-        for prefix, location in pending:
-            span = self._span(location)
-            if span in seen:
-                raise damage(
-                    span.path, "a node of the database is its own child or has two parents"
-                )
-            seen.add(span)
-            check_limit(span.path, "bytes of metadata", span.size, MAX_HEADER_BYTES)
-            # The names in a node are relative to the base of the node's own name.
-            base = location.split(":")[1]
-            node = self._parse(
-                span.path,
-                f"{unquote(base)}node",
-                self._read(span),
-                f"btreenode:{base}:node:0:{span.size}",
-            )
-            for entry in node["entries"]:
-                if node["height"]:
-                    pending.append((prefix + entry["subtree_common_prefix"], entry["location"]))
-                else:
-                    outside = entry.get("indirect_value")
-                    value = self._span(outside) if outside else entry["inline_value"]
-                    self._values[protos.to_text(prefix + entry["key"])] = value
-            check_limit(span.path, "keys", len(self._values) + len(pending), _MAX_KEYS)
-
-    def _parse(self, path: str, name: str, data: bytes, location: str | None = None) -> Any:
-        tensorstore = tensorstore_for(self.folder)
-        memory = tensorstore.KvStore.open("memory://").result()
-        try:
-            memory[name] = data
-            return tensorstore.ocdbt.dump(memory, location).result()
-        except ValueError as error:
-            raise damage(path, f"the database is damaged ({reason(error)})") from error
-
-    def _span(self, location: str) -> _FileRange:
-        """Parse "kind:base:name:offset:size"."""
-        _, base, name, offset, size = location.split(":")
-        return _FileRange(inside(self.folder, unquote(base + name)), int(offset), int(size))
-
-    def _file(self, path: str) -> PinnedFile:
-        if path not in self._files:
-            self._files[path] = PinnedFile(self.storage, path)
-        return self._files[path]
-
-    def _read(self, span: _FileRange) -> bytes:
-        return self._file(span.path).read(span.offset, span.size)
+        root = versions and versions[-1]["root"].get("location")
+        return cls(storage, folder, _read_btree(folder, root, file) if root else {}, file, base)
 
     def path(self, key: str) -> str:
         value = self._values.get(key)
@@ -173,14 +134,57 @@ class Database(Files):
 
     def read(self, key: str) -> bytes:
         value = self._values[key]
-        return self._read(value) if isinstance(value, _FileRange) else value
+        if isinstance(value, _FileRange):
+            return self._file(value.path).read(value.offset, value.size)
+        return value
 
     def spec(self, name: str) -> dict[str, Any] | None:
-        if self._spec is None:
+        if self._base is None:
             return None
         return {
             "driver": "ocdbt",
-            "base": self._spec,
+            "base": self._base,
             "path": name,
             "cache_pool": "cache_pool#nodes",
         }
+
+
+def _read_btree(folder: str, root: str, file: _Opener) -> _Values:
+    """Return every key under the node at `root`, with its value or where that is stored."""
+    values: _Values = {}
+    pending, seen = [(b"", root)], set[_FileRange]()
+    for prefix, location in pending:
+        span = _file_range(folder, location)
+        if span in seen:
+            raise damage(span.path, "a node of the database is its own child or has two parents")
+        seen.add(span)
+        check_limit(span.path, "bytes of metadata", span.size, MAX_HEADER_BYTES)
+        data = file(span.path).read(span.offset, span.size)
+        # The names in a node are relative to the base of the node's own name.
+        base = location.split(":")[1]
+        in_memory = f"btreenode:{base}:node:0:{span.size}"
+        node = _parse(folder, span.path, f"{unquote(base)}node", data, in_memory)
+        for entry in node["entries"]:
+            if node["height"]:
+                pending.append((prefix + entry["subtree_common_prefix"], entry["location"]))
+            else:
+                outside = entry.get("indirect_value")
+                value = _file_range(folder, outside) if outside else entry["inline_value"]
+                values[protos.to_text(prefix + entry["key"])] = value
+        check_limit(span.path, "keys", len(values) + len(pending), _MAX_KEYS)
+    return values
+
+
+def _parse(folder: str, path: str, name: str, data: bytes, location: str | None = None) -> Any:
+    """Have tensorstore decode a manifest, or the node at `location`, from memory under `name`."""
+    tensorstore = tensorstore_for(folder)
+    memory = tensorstore.KvStore.open("memory://").result()
+    with parsing(path, lambda error: f"the database is damaged ({reason(error)})"):
+        memory[name] = data
+        return tensorstore.ocdbt.dump(memory, location).result()
+
+
+def _file_range(folder: str, location: str) -> _FileRange:
+    """Parse "kind:base:name:offset:size"."""
+    _, base, name, offset, size = location.split(":")
+    return _FileRange(_path_inside(folder, unquote(base + name)), int(offset), int(size))

@@ -20,6 +20,9 @@ from tensorkeep.errors import UnsupportedFormatError
 from tensorkeep.formats.limits import MAX_TENSORS, check_limit
 from tensorkeep.tree import MAX_DEPTH
 
+#: The names that lead from the root to a node.
+KeyPath = tuple[str, ...]
+
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 
 _SEQUENCE, _MAPPING = 1, 2
@@ -144,10 +147,10 @@ def from_aggregate(data: bytes, path: str) -> Any:
             return array if code == 1 else array[()]
         return complex(*fields) if code == 2 else {4: tuple}[code](fields)
 
-    return _resolved(unpack(data, 0), path, ())
+    return _resolved(path, unpack(data, 0), ())
 
 
-def _resolved(node: Any, path: str, steps: tuple[str, ...]) -> Any:
+def _resolved(path: str, node: Any, steps: KeyPath) -> Any:
     check_limit(path, "levels of nesting", len(steps), MAX_DEPTH - 1)
     if isinstance(node, str) and node.startswith(_PLACEHOLDERS):
         return StoredLeaf(".".join(steps), "array")
@@ -156,12 +159,17 @@ def _resolved(node: Any, path: str, steps: tuple[str, ...]) -> Any:
     ):
         where = "/".join(steps)
         raise _refusal(path, f"{where!r} points to an array as T5X or Flax did before Orbax")
-    if isinstance(node, dict):
-        if _PIECES in node:
-            return _joined(node)
-        return {k: _resolved(child, path, (*steps, str(k))) for k, child in node.items()}
+    if isinstance(node, dict) and _PIECES in node:
+        return _joined(node)
+    return map_children(node, steps, partial(_resolved, path))
+
+
+def map_children(node: Any, steps: KeyPath, change: Callable[[Any, KeyPath], Any]) -> Any:
+    """Rebuild a dict, list or tuple from `change(child, its path)`. Any other node stays."""
+    if type(node) is dict:
+        return {name: change(child, (*steps, str(name))) for name, child in node.items()}
     if type(node) in (list, tuple):
-        return type(node)(_resolved(x, path, (*steps, str(i))) for i, x in enumerate(node))
+        return type(node)(change(child, (*steps, str(at))) for at, child in enumerate(node))
     return node
 
 

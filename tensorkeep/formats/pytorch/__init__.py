@@ -55,11 +55,11 @@ class TorchFormat(FileFormat):
         return _FIRST_MEMBER.fullmatch(first) is not None
 
     def open_file(self, file: PinnedFile) -> Reader:
-        from tensorkeep.formats.pytorch.reader import TorchReader
+        from tensorkeep.formats.pytorch.reader import open_file
 
         if (layout := _layout(file.read(0, min(file.size, HEAD_BYTES)))) is None:
             raise damage(file.path, "it does not begin as a torch file does")
-        return TorchReader(file, layout)
+        return open_file(file, layout)
 
 
 TORCH = TorchFormat()

@@ -68,7 +68,7 @@ class _Storages:
 
 
 def read_zip(file: PinnedFile, budget: Budget) -> Contents:
-    archive = Archive(file)
+    archive = Archive.open(file)
     members = archive.members
     pickles = [name for name in members if re.fullmatch(r"[^/]*/data\.pkl", name)]
     if len(pickles) != 1:
@@ -149,8 +149,7 @@ def read_legacy(file: PinnedFile, budget: Budget) -> Contents:
         # torch turns elements to little-endian, but sees only bytes in an untyped storage.
         storage.block.big_endian = big_endian and storage.itemsize == 1
         position += 8 + storage.block.nbytes
-    if position > file.size:
-        raise damage(file.path, f"it has {file.size:,} of {position:,} bytes, so it is cut short")
+    _check_length(file, position)
     notices = unread_bytes(file.path, position, file.size, "after its last storage")
     return Contents(root, allowed.tensors, list(storages.found.values()), notices)
 
@@ -211,6 +210,10 @@ def _tar_members(file: PinnedFile) -> tuple[dict[str, tuple[int, int]], int]:
             raise ValueError(f"a tar header is invalid: {error}") from error
         members[entry.name] = (position + tarfile.BLOCKSIZE, size(entry.size))
         position += tarfile.BLOCKSIZE + entry.size + -entry.size % tarfile.BLOCKSIZE
-    if position > file.size:
-        raise damage(file.path, f"it has {file.size:,} of {position:,} bytes, so it is cut short")
+    _check_length(file, position)
     return members, position
+
+
+def _check_length(file: PinnedFile, needed: int) -> None:
+    if needed > file.size:
+        raise damage(file.path, f"it has {file.size:,} of {needed:,} bytes, so it is cut short")

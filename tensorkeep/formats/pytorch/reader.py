@@ -8,51 +8,60 @@ from functools import partial
 
 import numpy as np
 
-from tensorkeep.errors import CheckpointError, UnsupportedFormatError
+from tensorkeep.errors import UnsupportedFormatError
 from tensorkeep.executor import INLINE, Task
 from tensorkeep.formats import limits
 from tensorkeep.formats.index import Index
 from tensorkeep.formats.pytorch import layouts
 from tensorkeep.formats.pytorch.pickles import MALFORMED, Budget
-from tensorkeep.formats.pytorch.trees import Tree
+from tensorkeep.formats.pytorch.trees import TreeBuilder
 from tensorkeep.formats.pytorch.views import StorageView
-from tensorkeep.formats.reader import ReadItem, damage
-from tensorkeep.formats.singlefile.sources import PinnedFile
+from tensorkeep.formats.reader import Reader, ReadItem
+from tensorkeep.formats.singlefile.sources import PinnedFile, parsing
 from tensorkeep.formats.singlefile.spans import SpanReader
+from tensorkeep.formats.singlefile.zips import Member
 from tensorkeep.origin import Origin
 from tensorkeep.tensors import TensorInfo
 
 _LAYOUTS = {"zip": layouts.read_zip, "legacy": layouts.read_legacy, "tar": layouts.read_tar}
 
 
-class TorchReader(SpanReader):
-    def __init__(self, file: PinnedFile, layout: str) -> None:
-        budget = Budget(file.path, file.size)
-        try:
-            contents = _LAYOUTS[layout](file, budget)
-            tree = Tree(contents.root, budget)
-        except CheckpointError:
-            raise
-        except MALFORMED as error:
-            detail = f"{error}" if type(error) is ValueError else f"{type(error).__name__}: {error}"
-            problem = f"its pickle is cut short or damaged ({detail[:200]})"
-            raise damage(file.path, problem) from error
-        self._views = tree.views
-        self._members = contents.members
-        self.checksummed = contents.checksummed
-        self.notices = [*contents.notices, *tree.notices(contents.tensors, contents.storages)]
-        tensors = {key: TensorInfo(view.dtype, view.shape) for key, view in tree.views.items()}
-        _check_expansion(file, tensors)
-        origin = Origin(
-            format="torch",
-            framework="torch",
-            order=tuple(tensors),
-            ties=_ties(tree.views),
-            transient=tuple(dict.fromkeys(key for key in tree.transient if key in tensors)),
-            versions=tree.versions,
-        )
-        spans = {key: view.span() for key, view in tree.views.items()}
-        super().__init__("torch", file.path, Index(tensors, (tree.skeleton,), None, origin), spans)
+def open_file(file: PinnedFile, layout: str) -> Reader:
+    """Read the index of a torch file whose `layout` is "zip", "legacy" or "tar"."""
+    budget = Budget(file.path, file.size)
+    builder = TreeBuilder(budget)
+    with parsing(file.path, _describe, MALFORMED):
+        contents = _LAYOUTS[layout](file, budget)
+        skeleton, views = builder.build(contents.root)
+    tensors = {key: TensorInfo(view.dtype, view.shape) for key, view in views.items()}
+    _check_expansion(file, tensors)
+    origin = Origin(
+        format="torch",
+        framework="torch",
+        order=tuple(tensors),
+        ties=_ties(views),
+        transient=tuple(dict.fromkeys(key for key in builder.transient if key in tensors)),
+        versions=builder.versions,
+    )
+    index = Index(tensors, (skeleton,), None, origin)
+    reader = _TorchReader(file.path, index, views, contents.members)
+    reader.checksummed = contents.checksummed
+    reader.notices = [*contents.notices, *builder.notices(contents.tensors, contents.storages)]
+    return reader
+
+
+def _describe(error: Exception) -> str:
+    detail = f"{error}" if type(error) is ValueError else f"{type(error).__name__}: {error}"
+    return f"its pickle is cut short or damaged ({detail[:200]})"
+
+
+class _TorchReader(SpanReader):
+    def __init__(
+        self, path: str, index: Index, views: Mapping[str, StorageView], members: Sequence[Member]
+    ) -> None:
+        super().__init__("torch", path, index, {key: view.span() for key, view in views.items()})
+        self._views = views
+        self._members = members
 
     def check_tasks(self) -> Iterable[Task]:
         read = {view.block.source for view in self._views.values() if view.stored_bytes}

@@ -28,10 +28,10 @@ _SHARDED = re.compile(r"torch\.distributed\..*\.(DTensor|ShardedTensor)\Z")
 _ARRAYS = (META, arrays.ARRAY, "numpy.ma.core._mareconstruct")
 
 
-class Tree:
+class TreeBuilder:
     """The skeleton of a pickle's `root`, and its tensors by key, none of which is in `taken`."""
 
-    def __init__(self, root: Any, budget: Budget, taken: Iterable[str] = ()) -> None:
+    def __init__(self, budget: Budget, taken: Iterable[str] = ()) -> None:
         self._budget = budget
         self._leaves: list[tuple[str, StorageView, Skeleton]] = []
         self._other_keys = set(taken)
@@ -47,8 +47,11 @@ class Tree:
         self._without_new_tensors: set[int] = set()
         self._renamed: list[str] = []
         self._left_out: list[str] = []
-        self.skeleton = self._visit(root, None)
-        self.views = self._assign_keys()
+
+    def build(self, root: Any) -> tuple[Skeleton, dict[str, StorageView]]:
+        """Return the skeleton of `root`, and its tensors by key. Call this once."""
+        skeleton = self._visit(root, None)
+        return skeleton, self._assign_keys()
 
     def notices(
         self, tensors: Iterable[StorageView], storages: Iterable[StorageView] = ()

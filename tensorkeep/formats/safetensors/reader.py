@@ -14,7 +14,7 @@ from tensorkeep.formats import limits
 from tensorkeep.formats.index import Index
 from tensorkeep.formats.reader import Reader, damage
 from tensorkeep.formats.singlefile import seal
-from tensorkeep.formats.singlefile.sources import PinnedFile
+from tensorkeep.formats.singlefile.sources import PinnedFile, parsing
 from tensorkeep.formats.singlefile.spans import Span, SpanReader
 from tensorkeep.origin import Origin
 from tensorkeep.tensors import TensorInfo, shared_info
@@ -38,11 +38,6 @@ DTYPES = {
 _FRAMEWORKS = {"pt": "torch", "tf": "tensorflow", "flax": "jax", "mlx": "mlx"}
 
 
-class _SafetensorsReader(SpanReader):
-    flat = True
-    checksummed = False
-
-
 def plain_metadata(index: Index) -> dict[str, str]:
     """Return the entries that other programs see. Weights from torch are marked as such."""
     entries = {"format": "pt"} if index.origin.framework == "torch" else {}
@@ -60,13 +55,13 @@ def open_file(file: PinnedFile) -> Reader:
         raise damage(file.path, "its metadata is not all text")
     sealed = seal.parse_seal(metadata, file.path)  # It tells a later release's dtype from damage.
     limits.check_limit(file.path, "tensors", len(header), limits.MAX_TENSORS)
-    tensors, offsets = _tensors(file, header, start)
-    spans = {key: Span(file, start + offset) for key, offset in offsets.items()}
+    tensors, spans = _tensors(file, header, start)
     # The library sorts by dtype and name, so the stored order says nothing of the model.
     origin = Origin(format="safetensors", framework=_FRAMEWORKS.get(metadata.get("format", "")))
     metadata = {k: v for k, v in metadata.items() if k not in (seal.TEXT, seal.CHECKSUM)}
     index = Index(tensors, (), _skeleton(metadata), origin)
-    reader = _SafetensorsReader("safetensors", file.path, index, spans)
+    reader = SpanReader("safetensors", file.path, index, spans)
+    reader.flat, reader.checksummed = True, False
     if re.search(r'"saved_offsets": ?\[[0, ]*[1-9]', metadata.get("DCP_SHARDING_INFO", "")):
         reader.notices = [
             f"{file.path!r} holds one rank's slices of larger tensors. Consolidate the files of "
@@ -99,12 +94,10 @@ def _header(file: PinnedFile) -> tuple[dict[str, Any], int]:
         raise damage(file.path, f"{problem}, so it is cut short or damaged")
     limits.check_limit(file.path, "bytes of header", length, limits.MAX_HEADER_BYTES)
     data = file.read(8, length)
-    try:
+    with parsing(file.path, lambda e: f"its header is damaged ({e})", (ValueError, RecursionError)):
         header = json.loads(data.decode(), object_pairs_hook=_without_repeats)
         if not isinstance(header, dict):
             raise ValueError("it is no JSON object")
-    except (ValueError, RecursionError) as error:
-        raise damage(file.path, f"its header is damaged ({error})") from error
     return header, 8 + length
 
 
@@ -117,7 +110,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _tensors(
     file: PinnedFile, header: dict[str, Any], start: int
-) -> tuple[dict[str, TensorInfo], dict[str, int]]:
+) -> tuple[dict[str, TensorInfo], dict[str, Span]]:
     tensors, bounds, unknown = {}, [], {}
     for key, entry in header.items():
         try:
@@ -148,4 +141,4 @@ def _tensors(
         cause = "cut short, as by a download that did not finish" if lost else "damaged"
         problem = f"it has {file.size:,} bytes and should have {start + position:,}"
         raise damage(file.path, f"{problem}, so it is {cause}", lost)
-    return tensors, {key: low for low, _, key in bounds}
+    return tensors, {key: Span(file, start + low) for low, _, key in bounds}

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
 
-from tensorkeep.errors import CorruptCheckpointError
+from tensorkeep.errors import CheckpointError, CorruptCheckpointError, InvalidArgumentError
+from tensorkeep.formats import limits
 from tensorkeep.formats.reader import damage
 from tensorkeep.formats.storage import Storage
 from tensorkeep.formats.storage.local_files import InputFile
@@ -67,6 +68,11 @@ class PinnedFile:
         with self.opened() as file:
             return file.read(offset, size)
 
+    def read_small(self, what: str = "metadata") -> bytes:
+        """Return the whole file, unless it is over the limit for a header. `what` is for errors."""
+        limits.check_limit(self.path, f"bytes of {what}", self.size, limits.MAX_HEADER_BYTES)
+        return self.read(0, self.size)
+
     def read_into(self, offset: int, out: memoryview) -> None:
         with self.opened() as file:
             file.read_into(offset, out, None)
@@ -86,6 +92,33 @@ def blaming(*keys: str) -> Iterator[None]:
         if error.keys or error.path is None:
             raise
         raise damage(error.path, error.problem, keys) from error
+
+
+@contextmanager
+def parsing(
+    path: str,
+    describe: Callable[[Exception], str],
+    errors: tuple[type[Exception], ...] = (ValueError,),
+    keys: Iterable[str] = (),
+) -> Iterator[None]:
+    """Turn a parser's `errors` into damage to `path`, with the problem that `describe` gives.
+
+    Our own errors pass through, except `InvalidArgumentError`: here the argument, such as an
+    impossible shape, came from the file.
+    """
+    try:
+        yield
+    except errors as error:
+        if isinstance(error, CheckpointError) and not isinstance(error, InvalidArgumentError):
+            raise
+        raise damage(path, describe(error), keys) from error
+
+
+def first_zip_member(head: bytes) -> bytes | None:
+    """Return the name of the first member if `head` is the start of a zip archive, or else None."""
+    if not head.startswith(b"PK\x03\x04"):
+        return None
+    return head[30 : 30 + int.from_bytes(head[26:28], "little")]
 
 
 class _Stream(io.RawIOBase):

@@ -14,6 +14,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property
 from typing import IO
 
@@ -22,8 +23,7 @@ from tensorkeep.formats import limits
 from tensorkeep.formats.reader import damage, unread_bytes
 from tensorkeep.formats.singlefile.sources import PinnedFile, as_file
 
-MAGICS = (b"PK\x03\x04", b"PK\x05\x06")
-
+_MEMBER_MAGIC, _END_MAGIC = b"PK\x03\x04", b"PK\x05\x06"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _END_BYTES, _DESCRIPTOR_BYTES = 22, 24
 #: Room for a ZIP64 field, a descriptor and torch's alignment to 64 bytes, but for no array.
@@ -35,44 +35,43 @@ _MALFORMED = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, ValueError
 
 def member_names(file: PinnedFile) -> list[str]:
     """Return the names in an archive, by which its format is told."""
-    return list(Archive(file).members)
+    return list(Archive.open(file).members)
 
 
+@dataclass(frozen=True, slots=True)
 class Archive:
-    def __init__(self, file: PinnedFile) -> None:
-        self.file = file
-        with _parsing(file.path, "this zip archive is cut short or damaged"):
-            self._zip = zipfile.ZipFile(as_file(file))
-        entries = [entry for entry in self._zip.infolist() if not entry.filename.endswith("/")]
+    """A zip archive whose directory has been read and checked."""
+
+    file: PinnedFile
+    directory: zipfile.ZipFile
+    members: dict[str, Member]
+    #: Where the archive begins and ends. The file may have other bytes around it.
+    start: int
+    end: int
+
+    @classmethod
+    def open(cls, file: PinnedFile) -> Archive:
+        with _unzipping(file.path, "this zip archive is cut short or damaged"):
+            directory = zipfile.ZipFile(as_file(file))
+        entries = [entry for entry in directory.infolist() if not entry.filename.endswith("/")]
         limits.check_limit(file.path, "members", len(entries), limits.MAX_TENSORS)
-        self.members = {entry.filename: Member(file, self._zip, entry) for entry in entries}
-        if len(self.members) < len(entries):
+        members = {entry.filename: Member(file, directory, entry) for entry in entries}
+        if len(members) < len(entries):
             raise damage(file.path, "this zip archive has two members of one name")
         if sum(entry.compress_size for entry in entries) > file.size:
             raise damage(file.path, "its members declare more bytes than this zip archive has")
-        #: Where the archive begins and ends, which the file may not.
-        self.start = min([self._zip.start_dir, *(e.header_offset for e in self._zip.infolist())])
-        self.end = self._find_end()
-        if self.start < 0:
+        start = min([directory.start_dir, *(e.header_offset for e in directory.infolist())])
+        end, declared = _read_end_record(file, len(directory.comment))
+        # A damaged directory can swallow members, which only the declared count shows.
+        if start < 0 or declared not in (len(directory.infolist()), 0xFFFF):
             raise damage(file.path, "the directory of this zip archive is damaged")
-
-    def _find_end(self) -> int:
-        """Find the last record, and check its count: a damaged directory can swallow members."""
-        file, length = self.file, _END_BYTES + len(self.comment)
-        at = max(file.size - length, 0)
-        if not file.read(at, min(length, file.size)).startswith(MAGICS[1]):
-            start = max(file.size - _END_BYTES - (1 << 16), 0)
-            at = start + file.read(start, file.size - start).rfind(MAGICS[1])
-        declared = int.from_bytes(file.read(at + 10, 2), "little")
-        if declared not in (len(self._zip.infolist()), 0xFFFF):
-            raise damage(file.path, "the directory of this zip archive is damaged")
-        return at + length
+        return cls(file, directory, members, start, end)
 
     def notices(self, own_bytes: int = 0) -> list[str]:
         """Name the bytes that are in no member, but for `own_bytes` just before the directory."""
         path, found = self.file.path, []
-        entries = sorted(self._zip.infolist(), key=lambda entry: entry.header_offset)
-        stops = [*(entry.header_offset for entry in entries[1:]), self._zip.start_dir - own_bytes]
+        entries = sorted(self.directory.infolist(), key=lambda entry: entry.header_offset)
+        stops = [*(e.header_offset for e in entries[1:]), self.directory.start_dir - own_bytes]
         for entry, stop in zip(entries, stops, strict=False):
             member = self.members.get(entry.filename)
             # Only a member's own header says how it is padded, and most leave no room to ask.
@@ -87,9 +86,15 @@ class Archive:
             *unread_bytes(path, self.end, self.file.size, "after its zip archive"),
         ]
 
-    @property
-    def comment(self) -> bytes:
-        return self._zip.comment
+
+def _read_end_record(file: PinnedFile, comment_bytes: int) -> tuple[int, int]:
+    """Return where the archive's last record ends, and the number of members that it declares."""
+    length = _END_BYTES + comment_bytes
+    at = max(file.size - length, 0)
+    if not file.read(at, min(length, file.size)).startswith(_END_MAGIC):
+        start = max(file.size - _END_BYTES - (1 << 16), 0)
+        at = start + file.read(start, file.size - start).rfind(_END_MAGIC)
+    return at + length, int.from_bytes(file.read(at + 10, 2), "little")
 
 
 class Member:
@@ -130,7 +135,7 @@ class Member:
         own = self._entry.orig_filename.encode(
             "utf-8" if self._entry.flag_bits & 0x800 else "cp437"
         )
-        if magic != MAGICS[0] or self._file.read(offset + _LOCAL_HEADER.size, name) != own:
+        if magic != _MEMBER_MAGIC or self._file.read(offset + _LOCAL_HEADER.size, name) != own:
             raise damage(self.path, f"the header of its member {self.name!r} is damaged")
         return int(offset + _LOCAL_HEADER.size + name + extra)
 
@@ -222,12 +227,12 @@ class Member:
     @contextmanager
     def _reading(self) -> Iterator[IO[bytes]]:
         problem = f"its member {self.name!r} fails its checksum or cannot be unpacked"
-        with _parsing(self.path, problem), self._archive.open(self._entry) as stream:
+        with _unzipping(self.path, problem), self._archive.open(self._entry) as stream:
             yield stream
 
 
 @contextmanager
-def _parsing(path: str, problem: str) -> Iterator[None]:
+def _unzipping(path: str, problem: str) -> Iterator[None]:
     try:
         yield
     except CheckpointError:

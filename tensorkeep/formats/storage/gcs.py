@@ -28,9 +28,6 @@ class GcsStore(ObjectStore):
             pass  # The right to read objects does not include the right to look at their bucket.
         return fs
 
-    def key(self, inner: str) -> str:
-        return inner
-
     def kvstore(self, key: str) -> dict[str, Any] | None:
         # tensorstore can only find the application default credentials, and use Google's endpoint.
         if (

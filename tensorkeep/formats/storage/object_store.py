@@ -32,6 +32,8 @@ _T = TypeVar("_T")
 
 #: For the first answer of a service. Later requests get its library's patience.
 CONTACT_SECONDS = 10.0
+#: By default tensorstore tries 32 times, for up to 32 s each, which looks like a hang.
+DRIVER_RETRIES = {"max_retries": 2, "initial_delay": "0.1s", "max_delay": "0.5s"}
 
 _TIME_FIELDS = ("mtime", "LastModified", "last_modified", "updated", "created")
 _TAG_FIELDS = ("ETag", "etag", "generation", "md5Hash", "blob_id", "ino", "CRC", *_TIME_FIELDS)
@@ -150,6 +152,8 @@ class ObjectStore:
         return "Check the URL, storage_options and the network."
 
     def key(self, inner: str) -> str:
+        if self.rooted:
+            return inner
         tail = "" if self.url.tail.startswith("::") else self.url.tail
         return str(self.fs._strip_protocol(f"{self.url.scheme}://{inner}{tail}"))
 
@@ -273,7 +277,3 @@ def _seconds(value: object) -> float:
     if isinstance(value, datetime):
         return value.timestamp()
     return value if isinstance(value, int | float) else 0
-
-
-#: By default tensorstore tries 32 times, for up to 32 s each, which looks like a hang.
-DRIVER_RETRIES = {"max_retries": 2, "initial_delay": "0.1s", "max_delay": "0.5s"}

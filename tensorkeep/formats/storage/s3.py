@@ -95,9 +95,6 @@ class S3Store(ObjectStore):
         where = f" The endpoint is {self._endpoint}" if self._endpoint else ""
         return _ADVICE.get(_code(error), usual) + where
 
-    def key(self, inner: str) -> str:
-        return inner
-
     def _call(self, method: str, key: str, **arguments: Any) -> Any:
         bucket, _, name = key.partition("/")
         return self.fs._call_s3(method, Bucket=bucket, Key=name, **arguments)

@@ -90,9 +90,9 @@ class _V1(Format):
         return max(map(storage.modified, _files(storage, path)))
 
     def open(self, storage: Storage, path: str) -> Reader:
-        from tensorkeep.formats.v1.reader import V1Reader
+        from tensorkeep.formats.v1.reader import open_shards
 
-        return V1Reader(self.name, storage, path, _files(storage, path))
+        return open_shards(self.name, storage, path, _files(storage, path))
 
 
 V1 = _V1()

@@ -9,25 +9,25 @@ from __future__ import annotations
 
 import bisect
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from tensorkeep import protos
 from tensorkeep.dtypes import Array
-from tensorkeep.errors import CheckpointError, InvalidArgumentError, UnsupportedFormatError
-from tensorkeep.executor import Steps, Task
+from tensorkeep.errors import UnsupportedFormatError
+from tensorkeep.executor import Task
 from tensorkeep.formats.bundle import entries
 from tensorkeep.formats.bundle.table import MAX_SNAPPY_RATIO, BlockHandle, list_blocks, read_block
 from tensorkeep.formats.index import Index
 from tensorkeep.formats.limits import MAX_HEADER_BYTES, MAX_TENSORS, check_limit
 from tensorkeep.formats.parts import stream_parts
 from tensorkeep.formats.reader import Reader, ReadItem, damage, scatter
-from tensorkeep.formats.singlefile.sources import PinnedFile, blaming
+from tensorkeep.formats.singlefile.sources import PinnedFile, blaming, parsing
 from tensorkeep.formats.storage import Storage
 from tensorkeep.formats.v1 import values
 from tensorkeep.origin import Origin
-from tensorkeep.regions import Region, covers, find_overlap
+from tensorkeep.regions import Region, find_overlap
 from tensorkeep.tensors import TensorInfo
 
 
@@ -40,17 +40,10 @@ class _Slice:
     record_key: bytes
 
 
-@contextmanager
-def _parsing(path: str) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        if isinstance(error, CheckpointError) and not isinstance(error, InvalidArgumentError):
-            raise
-        raise damage(path, f"it is damaged: {error}") from error
+_parsing = partial(parsing, describe=lambda error: f"it is damaged: {error}")
 
 
-def _listed(file: PinnedFile) -> Iterator[tuple[str, TensorInfo, list[_Slice]]]:
+def _read_header(file: PinnedFile) -> Iterator[tuple[str, TensorInfo, list[_Slice]]]:
     """Give what one shard says of each of its tensors."""
     with file.opened() as opened:
         blocks = list_blocks(opened)
@@ -76,10 +69,8 @@ def _listed(file: PinnedFile) -> Iterator[tuple[str, TensorInfo, list[_Slice]]]:
                 keys=[key],
             )
         for extents in map(entries.slice_extents, entry.slices):
-            region, record_key = (
-                entries.slice_region(extents, info),
-                entries.slice_key(entry.name, extents),
-            )
+            region = entries.slice_region(extents, info)
+            record_key = entries.slice_key(entry.name, extents)
             if (number := bisect.bisect_left(last_keys, record_key)) == len(blocks):
                 raise ValueError(f"the slice {region} of {key!r} has no record")
             block = blocks[number][1]
@@ -90,22 +81,30 @@ def _listed(file: PinnedFile) -> Iterator[tuple[str, TensorInfo, list[_Slice]]]:
         yield key, info, slices
 
 
-class V1Reader(Reader):
-    def __init__(self, format: str, storage: Storage, path: str, files: Sequence[str]) -> None:
-        tensors: dict[str, TensorInfo] = {}
-        self._slices: dict[str, list[_Slice]] = defaultdict(list)
-        for file in [PinnedFile(storage, each) for each in files]:
-            with _parsing(file.path):
-                for key, info, slices in _listed(file):
-                    if tensors.setdefault(key, info) != info:
-                        problem = "it is from another save: the shards differ in a dtype or shape"
-                        raise damage(file.path, problem, [key])
-                    self._slices[key] += slices
-        for key, slices in self._slices.items():
-            if both := find_overlap([each.region for each in slices]):
-                raise damage(path, f"the slices {both[0]} and {both[1]} overlap", [key])
-        origin = Origin(format=format, framework="tensorflow")
-        super().__init__(format, path, Index(dict(sorted(tensors.items())), origin=origin))
+def open_shards(format: str, storage: Storage, path: str, files: Sequence[str]) -> Reader:
+    """Read and join the lists of tensors in `files`, the shards of the checkpoint at `path`."""
+    tensors: dict[str, TensorInfo] = {}
+    slices: dict[str, list[_Slice]] = defaultdict(list)
+    for file in [PinnedFile(storage, each) for each in files]:
+        with _parsing(file.path):
+            for key, info, found in _read_header(file):
+                if tensors.setdefault(key, info) != info:
+                    problem = "it is from another save: the shards differ in a dtype or shape"
+                    raise damage(file.path, problem, [key])
+                slices[key] += found
+    for key, found in slices.items():
+        if both := find_overlap([each.region for each in found]):
+            raise damage(path, f"the slices {both[0]} and {both[1]} overlap", [key])
+    origin = Origin(format=format, framework="tensorflow")
+    return _V1Reader(format, path, Index(dict(sorted(tensors.items())), origin=origin), slices)
+
+
+class _V1Reader(Reader):
+    def __init__(
+        self, format: str, path: str, index: Index, slices: Mapping[str, list[_Slice]]
+    ) -> None:
+        super().__init__(format, path, index)
+        self._slices = slices
 
     def is_sequential(self, key: str) -> bool:
         return True
@@ -119,11 +118,7 @@ class V1Reader(Reader):
         return self.nbytes(key)
 
     def check_size(self, key: str, region: Region) -> None:
-        saved = [each.region for each in self._slices[key]]
-        if not covers(saved, region):
-            listed = ", ".join(map(str, saved[:8]))
-            problem = f"only the slices {listed} were saved, which do not cover {region}"
-            raise damage(self.path, problem, [key])
+        entries.check_covered(self.path, key, [each.region for each in self._slices[key]], region)
 
     def read_tasks(self, items: Sequence[ReadItem]) -> Iterable[Task]:
         by_block: dict[tuple[PinnedFile, BlockHandle], dict[_Slice, list[ReadItem]]] = defaultdict(
@@ -134,12 +129,11 @@ class V1Reader(Reader):
                 if each.region.intersect(item.region):
                     by_block[each.file, each.block].setdefault(each, []).append(item)
         for (_, block), wanted in by_block.items():
-            yield Task(self._run(wanted, block.size), block.size, 2 * block.size)
+            yield Task.of(partial(self._fill, wanted), block.size, 2 * block.size)
 
-    def _run(self, wanted: dict[_Slice, list[ReadItem]], nbytes: int) -> Steps:
+    def _fill(self, wanted: dict[_Slice, list[ReadItem]]) -> None:
         for each, found in zip(wanted, self._decode(list(wanted)), strict=True):
             scatter(found, each.region, wanted[each])
-        yield nbytes
 
     def stream(self, key: str, regions: Sequence[Region]) -> Iterator[Array]:
         slices = {each.region: each for each in self._slices.get(key, ())}
