@@ -50,6 +50,7 @@ QUANTIZED = {
 
 @cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
+    """Return the NumPy dtype for one of our names, importing ml_dtypes only if it is needed."""
     if name in VARIABLE_LENGTH:
         return np.dtype(object)
     if name in NUMPY:
@@ -75,7 +76,7 @@ def is_floating(name: str) -> bool:
 
 
 def cast(array: Array, name: str) -> Array:
-    """Return a new array of the dtype `name`. Raises ValueError if that does more than round."""
+    """Return a copy of the dtype `name`. Raises ValueError if a value is more than rounded."""
     dtype = numpy_dtype(name)
     if array.dtype.kind == "c" and dtype.kind != "c":
         raise ValueError(f"complex numbers do not fit in {name}")

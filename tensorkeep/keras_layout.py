@@ -1,4 +1,4 @@
-"""What the groups and attributes of an HDF5 file say about the Keras model in it.
+"""Tell which Keras layout an HDF5 file has, and read its layer names and weight order.
 
 An attribute is kept as JSON: [kind, shape, values]. The kind is "text" (UTF-8, or of variable
 length), "bytes" (other strings, as Latin-1) or a NumPy type string, whose values are one run of hex
@@ -23,6 +23,7 @@ TRAINED = "tensorkeep_trains"
 
 
 def layout_of(keys: Collection[str], attributes: Attributes) -> str:
+    """Return `KERAS_2`, `KERAS_3` or `PLAIN` for a file with these keys and attributes."""
     if _weights_group(attributes) is not None:
         return KERAS_2
     numbered = any(re.search(r"(\A|/)vars/\d+\Z", key) for key in keys)
@@ -42,7 +43,10 @@ def _weights_group(attributes: Attributes) -> str | None:
 
 
 def texts(attributes: Attributes, path: str, name: str) -> list[str]:
-    """Return a list of names. Keras cuts a long one into name0, name1 and so on."""
+    """Return the strings in the attribute `name` of the group at `path`.
+
+    Keras splits a long list over the attributes name0, name1 and so on.
+    """
     found = attributes.get(path, {})
     pieces = itertools.takewhile(found.__contains__, (f"{name}{n}" for n in itertools.count()))
     result = []
@@ -81,6 +85,7 @@ def listed_weights(attributes: Attributes) -> Iterator[tuple[str, str]]:
 
 
 def origin_of(keys: Collection[str], attributes: Attributes) -> Origin:
+    """Return the `Origin` of an HDF5 file: its layout, weight order and layer names."""
     layout = layout_of(keys, attributes)
     order, names = dict[str, str](), dict[str, str]()
     if layout == KERAS_2:

@@ -1,4 +1,4 @@
-"""The few protobuf messages of TensorFlow's files.
+"""Declare, parse and print the protobuf messages of TensorFlow's files.
 
 They are declared in a private descriptor pool, so that tensorkeep and TensorFlow import together,
 and built on first use, so that no generated code ties us to a protobuf version.
@@ -58,7 +58,7 @@ _SCHEMAS = [_SCHEMA]
 
 
 def declare(schema: dict[str, list[str]]) -> None:
-    """Add messages that refer only to one another, and are built apart from the rest.
+    """Register more message types, which may refer only to one another.
 
     Beside "repeated" a field may be "packed", and its type "map<key,value>". An enum is a list of
     "NAME=number".
@@ -111,6 +111,7 @@ def _pool(position: int) -> Any:
 
 @cache
 def message_class(name: str) -> Any:
+    """Return the class of the declared message `name`."""
     from google.protobuf import message_factory
 
     pool = _pool(next(n for n, schema in enumerate(_SCHEMAS) if name in schema))
@@ -143,6 +144,7 @@ def parse_text(name: str, text: str, *, repeats: bool = True) -> Any:
 
 
 def format_text(message: Any) -> str:
+    """Return a message in protobuf's text format, in ASCII."""
     from google.protobuf import text_format
 
     return text_format.MessageToString(message, as_utf8=False)
@@ -154,6 +156,7 @@ def to_text(data: bytes) -> str:
 
 
 def from_text(text: str) -> bytes:
+    """Encode a name: the inverse of `to_text`."""
     return text.encode("utf-8", "surrogateescape")
 
 

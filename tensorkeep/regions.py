@@ -1,4 +1,4 @@
-"""Boxes in a tensor. One intersection serves TensorFlow's slices, chunks and device shards."""
+"""Boxes in a tensor, and their geometry: for TensorFlow's slices, chunks and device shards."""
 
 from __future__ import annotations
 
@@ -43,6 +43,7 @@ class Region:
     @staticmethod
     @lru_cache(maxsize=1024)
     def whole(shape: Shape) -> Region:
+        """Return the region that is all of a tensor of `shape`."""
         return Region((0,) * len(shape), shape)
 
     @property

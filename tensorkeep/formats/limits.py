@@ -17,6 +17,7 @@ _MAX_UNSTORED = 1 << 10
 
 
 def check_limit(path: str, what: str, amount: int, limit: int) -> None:
+    """Raise if the file at `path` declares more than `limit` of `what`."""
     if amount > limit:
         raise UnsupportedFormatError(
             f"{path}: it declares {amount:,} {what}, and the limit is {limit:,}. "
@@ -31,7 +32,7 @@ def can_expand(stored_bytes: int, nbytes: int) -> bool:
 
 
 def check_unstored(path: str, chunks: int, nbytes: int, stored_bytes: int) -> None:
-    """Bound what a whole checkpoint declares and does not store, which reads as a fill value."""
+    """Raise if a checkpoint leaves too many chunks or bytes to be read as the fill value."""
     check_limit(path, "chunks that are not stored", chunks, MAX_ABSENT_CHUNKS)
     limit = max(TRUSTED_BYTES, stored_bytes * _MAX_UNSTORED)
     check_limit(path, "bytes of values that are not stored", nbytes, limit)

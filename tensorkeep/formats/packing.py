@@ -1,4 +1,4 @@
-"""A whole tensor as a span of bytes, for the packs that small tensors and strings share.
+"""Convert a whole tensor to bytes and back, as in the packs of small tensors and strings.
 
 fixed-size elements   C order, little-endian
 strings and variants  u64 length of each element | the bytes of each
@@ -15,6 +15,7 @@ from tensorkeep.tensors import TensorInfo
 
 
 def to_span(values: Array) -> memoryview:
+    """Return a tensor's bytes, which may share its memory."""
     if values.dtype != object:
         return stored_bytes(values)
     elements = values.ravel().tolist()
@@ -22,7 +23,7 @@ def to_span(values: Array) -> memoryview:
 
 
 def from_span(span: memoryview, info: TensorInfo) -> Array:
-    """Return the tensor, which may share `span`'s memory. Raises ValueError if it cannot be."""
+    """Return the tensor in `span`, perhaps in the same memory. Raises ValueError if malformed."""
     if info.itemsize is not None:
         return np.ndarray(info.shape, info.numpy_dtype, span)
     lengths = np.frombuffer(span, "<u8", info.size).tolist()

@@ -1,9 +1,8 @@
-"""What a bundle's index says: each tensor's dtype and shape, and where its pieces are stored.
+"""Parse and build the entries of a bundle's index: dtypes, shapes and where values lie.
 
-The empty key holds the header, where a field that TensorFlow ignores carries our metadata.
-
-A sliced tensor has an entry that lists its slices, and each slice
-has an entry of its own under `slice_key`. Anything that cannot be true raises ValueError.
+The empty key holds the header, where a field that TensorFlow ignores carries our metadata. A sliced
+tensor has an entry that lists its slices, and each slice has an entry of its own under `slice_key`.
+An invalid entry raises ValueError.
 """
 
 from __future__ import annotations
@@ -74,12 +73,15 @@ class BundlePiece:
 
 @dataclass(frozen=True, slots=True)
 class Entries:
+    """A bundle's parsed index: the number of data files, the tensors, and each one's pieces."""
+
     shards: int
     index: Index
     pieces: dict[str, list[BundlePiece]]
 
 
 def parse_entries(table: Iterable[tuple[bytes, bytes]], path: str, origin: Origin) -> Entries:
+    """Parse and check the keys and values of a bundle's index table."""
     records = dict(table)
     if b"" not in records:
         raise ValueError("it has no header")
@@ -137,6 +139,7 @@ def _header(data: bytes, path: str) -> Any:
 
 
 def check_version(version: Any, of: str, path: str) -> None:
+    """Raise if TensorFlow's version record, of a bundle or a checkpoint, excludes this reader."""
     if version.min_consumer > VERSION or VERSION in version.bad_consumers:
         found = f"it has {of} version {version.producer}"
         raise needs_upgrade(path, f"{found}, and this release reads version {VERSION}")
@@ -157,6 +160,7 @@ def _shape(entry: Any) -> tuple[int, ...]:
 
 
 def tensor_info(entry: Any, key: str, path: str) -> TensorInfo:
+    """Return the dtype and shape in the entry of a bundle or a V1 file."""
     name = DTYPES.get(entry.dtype)
     if name is None:
         raise LaterReleaseError(
@@ -186,6 +190,7 @@ def slice_extents(stored: Any) -> list[tuple[int, int]]:
 
 
 def slice_region(extents: list[tuple[int, int]], info: TensorInfo) -> Region:
+    """Return the region for `slice_extents`. Raises ValueError if it is outside the tensor."""
     if len(extents) == len(info.shape):
         sides = (full if n == -1 else n for (_, n), full in zip(extents, info.shape, strict=True))
         region = Region(tuple(start for start, _ in extents), tuple(sides))

@@ -1,4 +1,4 @@
-"""From whatever a person points at to the prefix that a bundle's files share."""
+"""Find the prefix that a bundle's files share, from one of the files or from their folder."""
 
 from __future__ import annotations
 
@@ -45,7 +45,10 @@ def exists(storage: Storage, prefix: str) -> bool:
 
 
 def format_name(storage: Storage, prefix: str) -> str:
-    """A SavedModel is known by where its bundle lies, as saved_model.pb is often left behind."""
+    """Return "saved-model" for the variables of a SavedModel, and otherwise "tf-bundle".
+
+    Only the path decides, because saved_model.pb is often not copied with the variables.
+    """
     parts = os.path.normpath(storage.absolute(prefix)).split(os.sep)
     return "saved-model" if parts[-2:] == ["variables", "variables"] else "tf-bundle"
 
@@ -68,6 +71,7 @@ def prefixes(storage: Storage, path: str) -> list[str]:
 
 
 def listed(storage: Storage, directory: str) -> list[str]:
+    """Return the prefixes of the bundles directly in `directory`, in natural order."""
     names = (name for name in storage.names(directory) if name.endswith(".index"))
     found = (storage.join(directory, name.removesuffix(".index")) for name in names)
     return sorted((prefix for prefix in found if exists(storage, prefix)), key=natural_order)
@@ -103,6 +107,7 @@ def _of_saved_model(storage: Storage, directory: str) -> list[str]:
 
 
 def _refuse_lost_index(storage: Storage, prefix: str) -> None:
+    """Raise if `prefix`, which has no index, has data files."""
     if data := data_files(storage, prefix):
         problem = f"this index is missing, and {os.path.basename(data[0])} is no use without it"
         raise missing(storage, index_path(prefix), problem)

@@ -186,6 +186,7 @@ class _BundleReader(Reader):
         return data_path(self.path, piece.shard, self._shards)
 
     def _missing_data(self, key: str, piece: BundlePiece) -> CorruptCheckpointError:
+        """Return the error for a data file that is missing or too short."""
         path = self._data_path(piece)
         if self._storage.kind(path) != "file":
             return diagnosis.missing(self._storage, path, "this data file is missing", key)
@@ -195,7 +196,10 @@ class _BundleReader(Reader):
         )
 
     def _damage(self, path: str, problem: str, key: str) -> CorruptCheckpointError:
-        """Data that is empty or begins with zeros is no rarity, so only text is a stand-in."""
+        """Return the error for a bad data file, saying so if a failed download left it.
+
+        Only files that begin as text are examined: real data is often empty or begins with zeros.
+        """
         is_text = self._storage.read(path, 1) in (b"v", b"<", b"\n")
         stand_in = diagnosis.stand_in(self._storage, path, (key,)) if is_text else None
         return stand_in or damage(path, problem, [key])
@@ -211,7 +215,7 @@ class _ReadCursor:
 
 
 class _OpenShard:
-    """The data file that one task used last. A bundle can have more than a process may open."""
+    """Keeps one data file open at a time, as a bundle can have more than a process may open."""
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage

@@ -42,6 +42,7 @@ def read_varint(data: Bytes, position: int) -> tuple[int, int]:
 
 
 def has_magic(file: InputFile) -> bool:
+    """Tell whether a file ends with a table's magic number."""
     return file.size >= _FOOTER_BYTES and file.read(file.size - len(MAGIC), len(MAGIC)) == MAGIC
 
 
@@ -68,7 +69,10 @@ def read_table(file: InputFile) -> Iterator[tuple[bytes, bytes]]:
 
 
 def list_blocks(file: InputFile) -> list[tuple[bytes, BlockHandle]]:
-    """Return the data blocks, each with a key from its own last up to the next block's first."""
+    """Check the footer and the index block, and return each data block with its index key.
+
+    That key is at least the block's last key, and less than the next block's first.
+    """
     if not has_magic(file):
         raise ValueError("it does not end as an index does, so it is cut short or not an index")
     footer = file.read(file.size - _FOOTER_BYTES, _FOOTER_BYTES - len(MAGIC))
@@ -101,6 +105,7 @@ def _handle(file: InputFile, data: Bytes, position: int) -> tuple[BlockHandle, i
 
 
 def _contents(file: InputFile, handle: BlockHandle) -> memoryview:
+    """Read a block, check its checksum and decompress it."""
     offset, size = handle.offset, handle.size
     raw = memoryview(bytearray(size + _TRAILER_BYTES))
     file.read_into(offset, raw)
@@ -109,10 +114,10 @@ def _contents(file: InputFile, handle: BlockHandle) -> memoryview:
     contents, compression = raw[:size], raw[size]
     if compression > 1:
         raise ValueError(f"the block at byte {offset} has unknown compression {compression}")
-    return _unsnap(contents) if compression else contents
+    return _decompress_snappy(contents) if compression else contents
 
 
-def _unsnap(data: memoryview) -> memoryview:
+def _decompress_snappy(data: memoryview) -> memoryview:
     import cramjam
 
     if read_varint(data, 0)[0] > MAX_SNAPPY_RATIO * len(data):
@@ -148,6 +153,7 @@ def _entries(block: memoryview) -> Iterator[tuple[bytes, memoryview]]:
 
 
 def varint(number: int) -> bytes:
+    """Encode a number as a varint."""
     data = bytearray()
     while number >= 0x80:
         data.append(number & 0x7F | 0x80)

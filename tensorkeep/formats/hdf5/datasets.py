@@ -1,4 +1,4 @@
-"""Describe a dataset without h5py, plan its decoding, and bound what reading a file may take."""
+"""Describe an HDF5 dataset without h5py, and limit how much reading a file may allocate."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _FREE_CHUNKS, _FREE_BYTES = 16, 16 << 10
 
 @dataclass(slots=True, kw_only=True)
 class Dataset:
-    """What the survey found. It crosses the pipe as a JSON object."""
+    """The type, shape and storage of one dataset. The worker sends it as a JSON object."""
 
     #: None for an opaque type in a sealed file, which the seal names.
     dtype: str | None
@@ -39,7 +39,7 @@ class Dataset:
     #: What is not stored, and reads as the fill value.
     absent_chunks: int = 0
     absent_bytes: int = 0
-    #: Whether the index describes a chunk in a way that no sound file does.
+    #: Whether the index describes a chunk in a way that no valid file does.
     bad_index: bool = False
     #: Whether an earlier key is a link to the same dataset.
     is_alias: bool = False
@@ -49,7 +49,7 @@ class Dataset:
         return math.prod(self.chunks) * self.element_bytes
 
     def decoded_bytes(self, region: Region) -> int:
-        """Return the size of all the chunks that `region` meets. Without chunks it is its own."""
+        """Return the size of all the chunks that `region` meets, or its own size if unchunked."""
         return math.prod(self._counts(region)) * self.chunk_bytes
 
     def count_chunks(self, region: Region) -> int:
@@ -79,7 +79,9 @@ def parent_groups(keys: Iterable[str]) -> set[str]:
 
 
 class SizeLimit:
-    """Bounds what the keys of one file expand to between them, by the largest read of each.
+    """Limits the total size that the datasets of one file may expand to when read.
+
+    Each key counts with its largest read.
 
     So a load of everything is refused before anything is decoded, and a small read is not.
     """
@@ -91,15 +93,16 @@ class SizeLimit:
         self._totals: tuple[int, ...] = (0, 0, 0)
         self._lock = threading.Lock()
 
-    def problem_of(self, dataset: Dataset, region: Region) -> str | None:
-        """Say why the dataset's own stored bytes cannot be `region`, if they cannot."""
+    def size_problem(self, dataset: Dataset, region: Region) -> str | None:
+        """Say why the dataset stores too few bytes to hold `region`, or return None."""
         needed = max(region.size * dataset.element_bytes, dataset.chunk_bytes)
         if limits.can_expand(min(dataset.stored_bytes, self._file_bytes), needed):
             return None
         return f"{dataset.stored_bytes:,} stored bytes cannot be the {needed:,} declared"
 
     def check(self, key: str, dataset: Dataset, region: Region) -> None:
-        if problem := self.problem_of(dataset, region):
+        """Count a read of `region`, and raise if it or the total is impossibly large."""
+        if problem := self.size_problem(dataset, region):
             raise damage(self._path, problem, [key])
         nbytes = region.size * dataset.element_bytes
         absent = dataset.absent_chunks and min(dataset.absent_chunks, dataset.count_chunks(region))
@@ -107,6 +110,7 @@ class SizeLimit:
         self.add(key, absent, unstored, nbytes)
 
     def add(self, key: str, absent_chunks: int, unstored_bytes: int, nbytes: int) -> None:
+        """Count a read of these amounts, and raise if the file's totals pass their limits."""
         if absent_chunks <= _FREE_CHUNKS and nbytes <= _FREE_BYTES:
             return
         with self._lock:

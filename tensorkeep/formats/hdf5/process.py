@@ -44,7 +44,7 @@ _ROOT = os.path.abspath(os.path.join(__file__, *[os.pardir] * 4))
 #: Modules that add filters to the HDF5 library when they are imported.
 _PLUGINS = ("hdf5plugin",)
 _PIPE_BYTES = 1 << 20
-#: The worker then ends, lest a program that waits for all of its children wait for ever.
+#: An idle worker ends, so that a program which waits for all of its children does not hang.
 _IDLE_SECONDS = 3
 
 if sys.platform == "win32":
@@ -55,6 +55,8 @@ else:
 
 
 class _Worker:
+    """A running child process and its pipes."""
+
     def __init__(self, process: subprocess.Popen[bytes], plugins: list[str]) -> None:
         self.process = process
         self.plugins = plugins
@@ -108,7 +110,10 @@ _running: set[_Worker] = set()
 
 
 def ask(source: ByteSource, request: Message, deliver: Deliver) -> None:
-    """Have the worker answer `request` about `source`. `deliver` may be given a result twice."""
+    """Send the worker a `request` about `source`, and pass each result to `deliver`.
+
+    If the worker dies the request may be repeated, so `deliver` may be given a result twice.
+    """
     request = {**request, "path": source.path, "size": source.size, "idle": _IDLE_SECONDS}
     with _lock:
         while True:
@@ -125,12 +130,12 @@ def ask(source: ByteSource, request: Message, deliver: Deliver) -> None:
             status = worker.close()
             # An earlier file may have corrupted the memory of a worker that was used before.
             if worker.is_new or status == _HUNG:
-                raise _death(source.path, status)
+                raise _exit_error(source.path, status)
         worker.is_new = False
         close()
         _idle.append(worker)
     if last["outcome"] != "done":
-        raise _failure(source.path, last)
+        raise _reported_error(source.path, last)
 
 
 @atexit.register
@@ -141,6 +146,7 @@ def close() -> None:
 
 
 def _take_worker(path: str) -> _Worker:
+    """Return the idle worker if it is still usable, or else start one."""
     plugins = [name for name in _PLUGINS if sys.modules.get(name)]
     with suppress(IndexError):
         worker = _idle.pop()
@@ -166,7 +172,10 @@ def _take_worker(path: str) -> _Worker:
 
 
 def _import_path() -> list[str]:
-    """Return `sys.path` as absolute paths, with the working directory's last: it may have moved."""
+    """Return `sys.path` as absolute paths.
+
+    Relative entries come last, since the working directory may have changed.
+    """
     entries = [entry for entry in sys.path if isinstance(entry, str)]
     found = [entry for entry in entries if os.path.isabs(entry)]
     with suppress(OSError):
@@ -198,7 +207,7 @@ def _cannot_start(path: str, cause: str) -> CheckpointError:
     )
 
 
-def _death(path: str, status: int) -> CheckpointError:
+def _exit_error(path: str, status: int) -> CheckpointError:
     how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
     if status == _HUNG:
         return damage(path, "this HDF5 file is damaged (the HDF5 library hung on it)")
@@ -211,7 +220,7 @@ def _death(path: str, status: int) -> CheckpointError:
     )
 
 
-def _failure(path: str, last: Message) -> CheckpointError:
+def _reported_error(path: str, last: Message) -> CheckpointError:
     text = last["text"]
     if last["outcome"] == "unsupported":
         return UnsupportedFormatError(text, path=path, keys=last["keys"])

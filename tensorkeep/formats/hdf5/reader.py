@@ -52,12 +52,14 @@ class _Hdf5Reader(SpanReader):
         self._source = source
         self._datasets = datasets
         self._limit = SizeLimit(source.path, source.size)
-        doubtful = [key for key, each in datasets.items() if each.absent_bytes or each.bad_index]
+        suspect = [key for key, each in datasets.items() if each.absent_bytes or each.bad_index]
         covered = isinstance(source, Member) or all(d.checksummed for d in datasets.values())
-        self.checksummed = covered and not doubtful
-        # To read all of these is an error, so their notice waits for a read of a region.
-        self._vast = {k for k in doubtful if self._limit.problem_of(datasets[k], self._whole(k))}
-        self.notices = self._notices_of([key for key in doubtful if key not in self._vast])
+        self.checksummed = covered and not suspect
+        # Reading one of these whole is an error, so its notice waits for a read of a region.
+        self._oversized = {
+            k for k in suspect if self._limit.size_problem(datasets[k], self._whole(k))
+        }
+        self.notices = self._notices_of([k for k in suspect if k not in self._oversized])
 
     def _whole(self, key: str) -> Region:
         return Region.whole(self.tensors[key].shape)
@@ -70,9 +72,9 @@ class _Hdf5Reader(SpanReader):
                 "so those read as the fill value, usually 0. Unless they were never written, "
                 "chunks are missing from its index: copy it again from its source or a backup."
             )
-        if unsound := [key for key in keys if self._datasets[key].bad_index]:
+        if wrong := [key for key in keys if self._datasets[key].bad_index]:
             found.append(
-                f"{self.path!r} lists chunks of {quoted(unsound, 50)} whose place, size or filters "
+                f"{self.path!r} lists chunks of {quoted(wrong, 50)} whose place, size or filters "
                 "do not fit, so their values may be wrong. Copy it again from its source or a "
                 "backup."
             )
@@ -85,10 +87,10 @@ class _Hdf5Reader(SpanReader):
     def check_size(self, key: str, region: Region) -> None:
         super().check_size(key, region)
         self._limit.check(key, self._datasets[key], region)
-        if key in self._vast:
+        if key in self._oversized:
             for notice in self._notices_of([key]):
                 warnings.warn(notice, CheckpointWarning, stacklevel=2)
-            self._vast.discard(key)
+            self._oversized.discard(key)
 
     def check_tasks(self) -> Iterable[Task]:
         return (Task.of(member.check) for member in self.other_members)
@@ -121,6 +123,7 @@ class _Hdf5Reader(SpanReader):
             yield Task.of(partial(self._decode, group), nbytes, nbytes)
 
     def _decode(self, items: Sequence[ReadItem]) -> None:
+        """Fill `items` with values that the worker decodes, one box of chunks at a time."""
         boxes = [(item, box) for item in items for box in self._boxes(item)]
         text_bytes = Counter[str]()
         done = 0
@@ -156,6 +159,7 @@ class _Hdf5Reader(SpanReader):
 
 
 def open_file(file: PinnedFile) -> Reader:
+    """Read the index of an HDF5 file."""
     return _open(file, None, "after the end of its HDF5 data")[0]
 
 
@@ -179,12 +183,16 @@ def open_archive(file: PinnedFile) -> Reader:
 
 
 def _open(source: ByteSource, format: str | None, trailing: str) -> tuple[Reader, _Hdf5Reader]:
-    survey: Message = {}
-    process.ask(source, {}, lambda message, _: survey.update(message))
-    sealed = seal.parse_seal(survey["seal"], source.path)
-    datasets = {key: Dataset(**fields) for key, fields in survey["datasets"].items()}
-    ties = tuple(map(tuple, survey["ties"]))
-    origin = replace(keras_layout.origin_of(datasets, survey["attributes"]), ties=ties)
+    """Return the reader for the user, and the one inside it, which differ if there is a seal.
+
+    `trailing` says, in a notice, where any bytes after the HDF5 data lie.
+    """
+    scanned: Message = {}
+    process.ask(source, {}, lambda message, _: scanned.update(message))
+    sealed = seal.parse_seal(scanned["seal"], source.path)
+    datasets = {key: Dataset(**fields) for key, fields in scanned["datasets"].items()}
+    ties = tuple(map(tuple, scanned["ties"]))
+    origin = replace(keras_layout.origin_of(datasets, scanned["attributes"]), ties=ties)
     if lost := [key for key in origin.order if key not in datasets]:
         raise damage(source.path, "it lists weights that it does not hold", lost)
     keys = dict.fromkeys([*origin.order, *datasets])
@@ -192,9 +200,9 @@ def _open(source: ByteSource, format: str | None, trailing: str) -> tuple[Reader
     reader = _Hdf5Reader(format or str(origin.format), source, index, datasets)
     reader.notices = [
         *reader.notices,
-        *_unlisted_keys(source.path, survey["group_links"], datasets),
-        *unread_bytes(source.path, 0, survey["start"], "before its HDF5 data"),
-        *unread_bytes(source.path, survey["end"], source.size, trailing),
+        *_group_link_notices(source.path, scanned["group_links"], datasets),
+        *unread_bytes(source.path, 0, scanned["start"], "before its HDF5 data"),
+        *unread_bytes(source.path, scanned["end"], source.size, trailing),
     ]
     if sealed is None:
         return reader, reader
@@ -216,8 +224,13 @@ def _info(path: str, key: str, dataset: Dataset, sealed: seal.Seal | None) -> Te
     return shared_info(saved.dtype, tuple(dataset.shape))
 
 
-def _unlisted_keys(path: str, group_links: Mapping[str, str], keys: Iterable[str]) -> list[str]:
-    """Return a notice of further links to groups. One that leads back up adds no name of use."""
+def _group_link_notices(
+    path: str, group_links: Mapping[str, str], keys: Iterable[str]
+) -> list[str]:
+    """Return a notice of second links to groups, under which no keys are listed.
+
+    A link to one of its own ancestors is left out, since it adds no useful name.
+    """
     if not group_links:
         return []
     groups = parent_groups(keys)

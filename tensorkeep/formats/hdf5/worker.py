@@ -2,10 +2,10 @@
 
 A request has the file's "path" and "size", and the "idle" seconds to wait for another. With
 "boxes", each [key, start, shape, decoded bytes], it asks for their values, and otherwise for a
-survey. The worker sends these messages in return:
+scan. The worker sends these messages in return:
 
     {"read": [offset, size]}    the parent answers with just those bytes
-    {"box": number} + values    or the survey
+    {"box": number} + values    or the result of the scan
     {"outcome": ...}            the last: "done", "damaged", "unsupported" or "memory"
 """
 
@@ -23,9 +23,9 @@ import numpy as np
 
 from tensorkeep import dtypes, regions
 from tensorkeep.errors import UnsupportedFormatError
-from tensorkeep.formats.hdf5 import budgets, frames
+from tensorkeep.formats.hdf5 import frames, resource_limits
 from tensorkeep.formats.hdf5.frames import Message
-from tensorkeep.formats.hdf5.survey import Scanner
+from tensorkeep.formats.hdf5.scanner import Scanner
 from tensorkeep.formats.packing import to_span
 from tensorkeep.formats.singlefile.sources import as_file
 
@@ -35,7 +35,7 @@ _BASE_BYTES, _PER_FILE_BYTE, _PER_BOX_BYTE = 256 << 20, 32, 6
 
 
 class _WorkerRequest:
-    """One request. It is also the `Source` that the HDF5 library reads the parent's file from."""
+    """Answers one request, and is the `ByteSource` by which h5py reads the parent's file."""
 
     in_one_pass = False
 
@@ -45,7 +45,7 @@ class _WorkerRequest:
         self._boxes = request.get("boxes", ())
         self._requests = requests
         self._replies = replies
-        self._deadline = budgets.Deadline()
+        self._deadline = resource_limits.Deadline()
         self._pages_read: set[int] = set()
 
     def read_into(self, offset: int, out: memoryview) -> None:
@@ -66,7 +66,7 @@ class _WorkerRequest:
         """Send the results, and return the last message."""
         largest = max((nbytes for *_, nbytes in self._boxes), default=0)
         allowance = _BASE_BYTES + _PER_FILE_BYTE * self.size + _PER_BOX_BYTE * largest
-        with budgets.memory_allowance(allowance) as granted:
+        with resource_limits.memory_allowance(allowance) as granted:
             try:
                 self._deadline.renew()
                 with h5py.File(as_file(self), "r") as file:
@@ -102,10 +102,10 @@ class _WorkerRequest:
 
 
 def main(plugins: list[str]) -> None:
-    """Answer requests until the pipe closes or falls silent."""
+    """Answer requests until the pipe closes or none arrives in time."""
     for name in plugins:
         importlib.import_module(name)
-    budgets.forbid_core_files()
+    resource_limits.forbid_core_files()
     with open(os.dup(0), "rb", 0) as requests, open(os.dup(1), "wb", 0) as replies:
         null = os.open(os.devnull, os.O_RDWR)
         for descriptor in (0, 1, 2):  # Libraries print, and nobody would read it.

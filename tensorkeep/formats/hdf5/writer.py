@@ -1,4 +1,4 @@
-"""Write HDF5, in the layout that the index's origin describes if it describes one.
+"""Write HDF5: plain, or in the Keras layout that the source had.
 
 h5py can swallow a failed write and crash the process later. So it writes only the structure, to
 memory, with room left for each tensor; we copy that to the staged file and fill in the values.
@@ -37,6 +37,7 @@ _MAX_STRING_BYTES = (1 << 31) - 1
 
 
 def check(storage: Storage, path: str, format: str, index: Index, options: WriteOptions) -> None:
+    """Raise if `index` cannot be written to `path` in the HDF5 layout `format`."""
     found = keras_layout.layout_of(index.tensors, index.origin.attributes)
     if format not in (keras_layout.PLAIN, found):
         wanted = "model.weights.h5" if format == keras_layout.KERAS_3 else "model.h5"
@@ -104,6 +105,8 @@ class _FileStructure(io.RawIOBase):
 
 
 class Hdf5Writer(FileWriter):
+    """Writes each tensor as one contiguous dataset, and the seal as attributes of the root."""
+
     def __init__(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> None:
         self._structure = _FileStructure()
         self._file: Any = None
@@ -119,6 +122,7 @@ class Hdf5Writer(FileWriter):
             self._copy_structure()
 
     def _reserve(self, key: str, info: TensorInfo) -> int:
+        """Create a dataset without values, and return the offset at which they belong."""
         properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
         properties.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
         properties.set_fill_time(h5py.h5d.FILL_TIME_NEVER)

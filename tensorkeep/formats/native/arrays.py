@@ -24,11 +24,14 @@ _AS_BYTES = ("uint2", "uint4", "float6_e2m3fn", "float6_e3m2fn", "float8_e4m3", 
 
 
 def zarr_dtype(dtype: str) -> str:
+    """Return the zarr data type in which `dtype` is stored."""
     return "uint8" if dtype in _AS_BYTES else dtype
 
 
 @dataclass(frozen=True, slots=True)
 class ZarrArray:
+    """The layout of one stored array. `name` is its folder."""
+
     name: str
     dtype: str
     shape: Shape
@@ -49,12 +52,12 @@ class ZarrArray:
         return grid_shape(self.shape, self.chunk_shape)
 
     def cell(self, chunk: Region, piece: Region) -> Shape:
-        """Return the place in the grid of `chunk`, where this array holds `piece` of a tensor."""
+        """Return the grid position of a tensor's `chunk`, given the `piece` that this holds."""
         places = zip(chunk.start, piece.start, self.chunk_shape, strict=True)
         return tuple((start - origin) // side for start, origin, side in places)
 
     def number(self, cell: Shape) -> int:
-        """Return the place of `cell` in C order, which is the order of the checksums."""
+        """Return the position of `cell` in C order, which is the order of the checksums."""
         return flat_index(cell, self.grid)
 
     def chunk_file(self, cell: Shape) -> str:

@@ -1,4 +1,4 @@
-"""The manifest of a native checkpoint, to JSON and back.
+"""Write and read the JSON manifest of a native checkpoint.
 
 It begins with a fixed envelope, which every version keeps:
 
@@ -46,6 +46,8 @@ _AS_WRITTEN = re.compile(f'"version":{VERSION},"folder":"({FOLDER_NAME.pattern})
 
 @dataclass(frozen=True, slots=True)
 class StoredArray:
+    """A zarr array, with the checksums of its zarr.json and of its chunks in C order."""
+
     array: ZarrArray
     metadata_checksum: int
     chunk_checksums: tuple[int, ...]
@@ -73,6 +75,8 @@ Location = Packed | tuple[NativePiece, ...]
 
 @dataclass(frozen=True, slots=True)
 class Manifest:
+    """A checkpoint's index, the name of its data folder, and where each tensor is stored."""
+
     folder: str
     index: Index
     arrays: Mapping[str, StoredArray]
@@ -80,6 +84,7 @@ class Manifest:
 
 
 def encode(manifest: Manifest, path: str) -> bytes:
+    """Return the bytes of the manifest file. `path` is for errors."""
     index = manifest.index
     tensors = [_tensor_json(k, info, manifest.locations[k]) for k, info in index.tensors.items()]
     rest = {
@@ -123,7 +128,10 @@ def _info_json(dtype: str, shape: tuple[int, ...], tf_dtype: str | None) -> str:
 
 
 def _tensor_json(key: str, info: TensorInfo, location: Location) -> str:
-    """Text is made directly, as a dict for each of many tensors would take three times as long."""
+    """Return the JSON text of one tensor's entry.
+
+    It is made directly, as a dict for each of many tensors would take three times as long.
+    """
     if isinstance(location, Packed):
         place = '"packed":["%s",%d,%d,%d]' % location  # noqa: UP031
     else:
@@ -171,6 +179,7 @@ def _document(data: bytes, path: str) -> dict[str, Any]:
 
 
 def folder_of(storage: Storage, path: str) -> str:
+    """Return the name of the data folder in the manifest at `path`."""
     data = _checked_bytes(storage, path)
     if start := _AS_WRITTEN.match(data, _ENVELOPE_BYTES):  # Then the rest need not be parsed.
         return start[1].decode()
@@ -178,6 +187,7 @@ def folder_of(storage: Storage, path: str) -> str:
 
 
 def read(storage: Storage, path: str) -> Manifest:
+    """Read and check the manifest at `path`."""
     return _parse(_document(_checked_bytes(storage, path), path), path)
 
 

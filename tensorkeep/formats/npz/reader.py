@@ -21,7 +21,7 @@ from tensorkeep.errors import UnsupportedFormatError
 from tensorkeep.executor import Task
 from tensorkeep.formats import limits
 from tensorkeep.formats.index import Index
-from tensorkeep.formats.npz.objects import with_pickled
+from tensorkeep.formats.npz.pickled import with_pickled
 from tensorkeep.formats.reader import Reader, ReadItem, damage, scatter
 from tensorkeep.formats.singlefile import seal
 from tensorkeep.formats.singlefile.sources import PinnedFile, blaming, parsing
@@ -53,7 +53,7 @@ def _start_of(member: Member, file: PinnedFile, size: int) -> bytes:
 
 
 @dataclass(slots=True)  # Not frozen, which would treble the cost of making one.
-class _Array:
+class _NpyHeader:
     """What the header of a `.npy` member says."""
 
     member: Member
@@ -64,7 +64,7 @@ class _Array:
     fortran: bool
 
     @classmethod
-    def open(cls, member: Member, file: PinnedFile) -> _Array:
+    def open(cls, member: Member, file: PinnedFile) -> _NpyHeader:
         start = _start_of(member, file, 256)
         if start[6:7] != b"\1" or int.from_bytes(start[8:10], "little") > 246:
             start = _start_of(member, file, _MAX_NPY_HEADER)
@@ -96,7 +96,7 @@ class _NpzReader(SpanReader):
     flat = True
 
     def __init__(
-        self, path: str, index: Index, arrays: Mapping[str, _Array], pickled: Mapping[str, Span]
+        self, path: str, index: Index, arrays: Mapping[str, _NpyHeader], pickled: Mapping[str, Span]
     ) -> None:
         spans = {
             key: Span(
@@ -133,6 +133,7 @@ class _NpzReader(SpanReader):
 
 
 def open_file(file: PinnedFile) -> Reader:
+    """Read the index of an npz archive from the headers of its members."""
     archive = Archive.open(file)
     sealed, seal_bytes = _seal_of(archive)
     saved = sealed.index.tensors if sealed else {}
@@ -145,7 +146,7 @@ def open_file(file: PinnedFile) -> Reader:
             problems[key] = "it is not an array"
             continue
         with blaming(key):
-            array = _Array.open(member, file)
+            array = _NpyHeader.open(member, file)
             if array.dtype.hasobject:
                 objects[key] = array
                 continue

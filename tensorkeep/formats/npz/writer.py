@@ -25,6 +25,7 @@ from tensorkeep.tree import other_leaves
 
 
 def check(storage: Storage, path: str, index: Index, options: WriteOptions) -> None:
+    """Raise if `index` cannot be written to `path` as an npz archive."""
     problems = {}
     for key in index.tensors:
         if "\0" in key or not is_utf8(key) or len(key.encode()) > 4000:
@@ -36,7 +37,9 @@ def check(storage: Storage, path: str, index: Index, options: WriteOptions) -> N
     check_file(storage, path, "npz", options, problems)
 
 
-class _Output(io.RawIOBase):
+class _ZipOutput(io.RawIOBase):
+    """Adapts an `OutputFile` to the file interface that zipfile needs."""
+
     def __init__(self, file: OutputFile) -> None:
         self._file = file
         self._position = 0
@@ -53,6 +56,8 @@ class _Output(io.RawIOBase):
 
 
 class NpzWriter(FileWriter):
+    """Writes values to a temporary file, and copies them into the archive at the commit."""
+
     def __init__(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> None:
         check(storage, path, index, options)
         super().__init__(storage, path, index, options)
@@ -68,7 +73,7 @@ class NpzWriter(FileWriter):
         }
         entries = seal.Seal(self.index, self._tiles, carried).entries()
         with self._stage.local.create(self._stage.file(0)) as file:
-            output = _Output(file)
+            output = _ZipOutput(file)
             with zipfile.ZipFile(output, "w") as archive:
                 for key in (key for key in infos if key not in carried):
                     self._add(archive, key)
@@ -107,7 +112,10 @@ class NpzWriter(FileWriter):
 
 
 def _fits_fixed_width(values: Array) -> bool:
-    """NumPy pads with NULs, so it would lose any at the end, and one long string pads all."""
+    """Tell whether strings can be stored as a NumPy array of fixed width.
+
+    NumPy pads with NULs, so it would lose any at the end, and one long string pads all.
+    """
     lengths = [len(element) for element in values.flat]
     modest = max(lengths, default=0) * len(lengths) <= max(1 << 20, 16 * sum(lengths))
     return modest and not any(element.endswith(b"\0") for element in values.flat)

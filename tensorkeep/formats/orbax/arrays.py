@@ -1,8 +1,8 @@
-"""One zarr array of a checkpoint, version 2 or 3, decoded by tensorstore.
+"""Read one zarr array of an Orbax checkpoint, version 2 or 3, through tensorstore.
 
 Orbax stores every chunk, except that before it recorded `store_array_data_equal_to_fill_value` it
-left out those of a zarr 3 array that held only the fill value.
-Its zarr 2 arrays have no fill value.
+left out those of a zarr 3 array that held only the fill value. Its zarr 2 arrays have no fill
+value.
 """
 
 from __future__ import annotations
@@ -30,19 +30,19 @@ from tensorkeep.regions import Region, Shape, grid_shape, slab_shape
 from tensorkeep.tensors import TensorInfo
 
 _DRIVERS = {".zarray": "zarr", "zarr.json": "zarr3"}
-#: Each absent chunk costs a question to the storage, and no stored byte bounds their number.
+#: Each absent chunk costs a request to the storage, and no stored byte bounds their number.
 _MAX_ABSENT_CHUNKS = 1 << 14
 #: The most chunks that are read together.
 _GROUP_CHUNKS = 1 << 10
 
 
 def new_context(folder: str) -> Any:
-    """Return what the arrays of one checkpoint share: a cache of the database's nodes."""
+    """Return a tensorstore context, by which a checkpoint's arrays share a cache of nodes."""
     return tensorstore_for(folder).Context({"cache_pool#nodes": {"total_bytes_limit": 256 << 20}})
 
 
 class AbsentChunkLimit:
-    """Bounds the chunks that a checkpoint's arrays lack between them, which cost no stored byte."""
+    """Limits the total of absent chunks in a checkpoint, since no file's size bounds them."""
 
     def __init__(self) -> None:
         self._by_array: dict[str, tuple[int, int]] = {}
@@ -50,6 +50,7 @@ class AbsentChunkLimit:
         self._lock = threading.Lock()
 
     def add(self, path: str, chunks: int, nbytes: int, stored_bytes: int) -> None:
+        """Count a read of the array at `path`, and raise if the totals pass their limits."""
         with self._lock:
             before = self._by_array.get(path, (0, 0))
             now = self._by_array[path] = max(before, (chunks, nbytes))
@@ -101,6 +102,8 @@ class ZarrMetadata:
 
 
 class OrbaxArray:
+    """Checks and decodes regions of one array. With `every_chunk`, an absent chunk is damage."""
+
     def __init__(
         self,
         store: FileStore,
@@ -133,11 +136,11 @@ class OrbaxArray:
         return math.prod((*rows, *self.info.shape[1:])) * self._itemsize
 
     def memory_bytes(self, region: Region) -> int:
-        """Chunks are held both as they are stored and decoded."""
+        """Return the memory that reading `region` takes: its chunks, both stored and decoded."""
         return 2 * max(region.size * self._itemsize, self._chunk_bytes)
 
     def groups(self, region: Region) -> Iterator[Region]:
-        """Give the boxes of whole chunks, a block's worth each, that `region` meets."""
+        """Give the boxes of whole chunks, of about a block each, that `region` meets."""
         return Region.whole(self.info.shape).tiles(self._group_shape, region)
 
     def check(self, region: Region) -> None:
@@ -170,7 +173,7 @@ class OrbaxArray:
             )
 
     def read(self, region: Region, out: Array | None = None) -> Array:
-        """Return a region that has been checked, in `out` or in a new array."""
+        """Decode a region that has passed `check`, into `out` or a new array."""
         if out is None:
             out = np.empty(region.shape, self.info.numpy_dtype)
         tensorstore = tensorstore_for(self._store.folder)
@@ -206,6 +209,7 @@ class OrbaxArray:
         return self._sizes.get(key)
 
     def _chunk_keys(self, region: Region) -> Iterator[str]:
+        """Give the key in the store of each chunk that `region` meets, in C order."""
         if self._zarr.driver == "zarr":
             lead, separator = list[str](), self._zarr.fields.get("dimension_separator", ".")
         else:
@@ -215,7 +219,7 @@ class OrbaxArray:
             separator = encoding.get("configuration", {}).get("separator", separator)
         if not region.size:
             return
-        # Counted out rather than made with `Region.tiles`, which holds every place on each axis.
+        # Not `Region.tiles`, which holds every index of each axis in memory.
         axes = region.cells(self._zarr.chunk_shape)
         for number in range(math.prod(map(len, axes))):
             cell = []

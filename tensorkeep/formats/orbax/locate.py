@@ -1,4 +1,4 @@
-"""From a manager's directory, a step or an item to the folders that each hold one tree.
+"""Find the folders that each hold one Orbax tree, given a manager's folder, step or item.
 
     run/10/default/_METADATA    manager / step / item; a checkpointer writes the item alone
 
@@ -40,6 +40,7 @@ _MSGPACK = re.compile(
 
 
 def trees(storage: Storage, path: str) -> list[str]:
+    """Return the folder of every tree that `path` could mean."""
     folder, name = os.path.split(path)
     if storage.kind(path) == "file":
         # Any other file called checkpoint may be a state file, or a checkpoint of another format.
@@ -68,12 +69,16 @@ def trees(storage: Storage, path: str) -> list[str]:
 
 
 def has_aggregate(storage: Storage, folder: str) -> bool:
+    """Tell whether `folder` has the msgpack file in which older Orbax kept the tree."""
     file = os.path.join(folder, AGGREGATE_FILE)
     return storage.kind(file) == "file" and bool(_MSGPACK.match(storage.read(file, 16)))
 
 
 def step_metadata(storage: Storage, folder: str) -> dict[str, Any]:
-    """Orbax restores without this file, so one that is absent or malformed says nothing."""
+    """Return the fields of a step's _CHECKPOINT_METADATA file.
+
+    Orbax restores without this file, so one that is absent or malformed gives no fields.
+    """
     with suppress(FileNotFoundError, ValueError, RecursionError):
         found = json.loads(storage.read(os.path.join(folder, _STEP_FILE), MAX_HEADER_BYTES))
         if isinstance(found, dict):
@@ -85,8 +90,8 @@ def uncommitted_step(storage: Storage, tree: str) -> str | None:
     """Return the folder of the save that `tree` belongs to, if that was never committed."""
     for folder in (tree, os.path.dirname(storage.absolute(tree).rstrip("/"))):
         if notes := step_metadata(storage, folder):
-            is_open = "commit_timestamp_nsecs" in notes and not notes["commit_timestamp_nsecs"]
-            return folder if is_open and not has_file(storage, folder, _COMMIT_FILE) else None
+            unfinished = "commit_timestamp_nsecs" in notes and not notes["commit_timestamp_nsecs"]
+            return folder if unfinished and not has_file(storage, folder, _COMMIT_FILE) else None
     return None
 
 
@@ -95,6 +100,7 @@ def has_file(storage: Storage, folder: str, name: str) -> bool:
 
 
 def is_tree(storage: Storage, folder: str) -> bool:
+    """Tell whether `folder` itself holds an Orbax tree."""
     if has_file(storage, folder, METADATA_FILE):
         # Parquet has a _metadata too, which is the same name on some file systems.
         return storage.read(os.path.join(folder, METADATA_FILE), 4) != b"PAR1"
@@ -140,7 +146,10 @@ def _in_manager(storage: Storage, folder: str) -> list[str]:
 
 
 def _in_latest(storage: Storage, steps: list[str]) -> list[str]:
-    """`steps` begin with the latest. A damaged one is never passed over for an older one."""
+    """Return the trees of the latest committed step among `steps`, which are newest first.
+
+    A damaged step is never passed over for an older one.
+    """
     # A few tell whether this is a manager at all, so any folder of numbered things stays cheap.
     steps = [step for step in steps[:8] if storage.kind(step) == "directory"]
     sample = next(filter(None, (_in_step(storage, step, numbered=True) for step in steps)), None)

@@ -211,9 +211,9 @@ class _OrbaxReader(Reader):
             for box in [group] if whole else dict.fromkeys(boxes):
                 nbytes = box.size * meeting[0].out.itemsize
                 memory = self._arrays[key].memory_bytes(box) if key in self._arrays else 0
-                yield Task.of(partial(self._deliver, key, box, meeting), nbytes, memory)
+                yield Task.of(partial(self._fill, key, box, meeting), nbytes, memory)
 
-    def _deliver(self, key: str, region: Region, items: Sequence[ReadItem]) -> None:
+    def _fill(self, key: str, region: Region, items: Sequence[ReadItem]) -> None:
         if key in self._inline:
             scatter(region.view(self._inline[key]), region, items)
             return

@@ -1,4 +1,4 @@
-"""The keys under which a folder holds its arrays: plain files, or the B-tree of an OCDBT database.
+"""Read the key-value store that holds Orbax's arrays: plain files, or an OCDBT database.
 
 The B-tree names the files that hold its values. tensorstore is shown one node at a time, in memory,
 so that every such name is known to lie inside the folder before anything is read from it, and
@@ -41,7 +41,7 @@ def _path_inside(folder: str, name: str) -> str:
 
 
 class FileStore:
-    """Each key is the file of that name."""
+    """A key-value store in which each key is the file of that name in `folder`."""
 
     def __init__(self, storage: Storage, folder: str) -> None:
         self.storage = storage
@@ -59,10 +59,11 @@ class FileStore:
         return total
 
     def path(self, key: str) -> str:
-        """Return the file to blame for a key."""
+        """Return the file to name in an error about `key`."""
         return _path_inside(self.folder, key)
 
     def size(self, key: str) -> int | None:
+        """Return the size of a value, or None if the key is absent."""
         return self.storage.size(self.path(key))
 
     def read(self, key: str) -> bytes:
@@ -70,7 +71,7 @@ class FileStore:
         return file.read(0, file.size)
 
     def spec(self, name: str) -> dict[str, Any] | None:
-        """Return how tensorstore reaches the keys under `name` by itself, if it can."""
+        """Return a tensorstore spec for the keys under `name`, or None if there can be none."""
         return self.storage.kvstore(self.path(name))
 
 
@@ -87,6 +88,8 @@ _Values = dict[str, bytes | _FileRange]
 
 
 class OcdbtStore(FileStore):
+    """A key-value store whose values lie in the nodes of a B-tree, or in files that it names."""
+
     def __init__(
         self, storage: Storage, folder: str, values: _Values, file: _Opener, base: Any
     ) -> None:

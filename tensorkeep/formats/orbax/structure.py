@@ -1,4 +1,4 @@
-"""The tree of a checkpoint, with a `StoredLeaf` for each leaf whose value lies elsewhere.
+"""Parse the tree of an Orbax checkpoint, with a `StoredLeaf` for each value kept elsewhere.
 
 _METADATA lists each leaf's path and type. It tells sequences from mappings and no more, so, as in
 Orbax, tuples come back as lists, and named tuples and dataclasses as dicts with text for keys.
@@ -77,9 +77,11 @@ def from_metadata(entries: Any, aggregate: Callable[[], Any], path: str) -> Any:
                 raise ValueError(f"it leaves {name!r} to the file `checkpoint`, which lacks it")
             leaf = found[0] if found else _EMPTY[kind]()
         elif kind not in _KINDS:
-            raise _refusal(path, f"{name!r} was saved by a handler for {kind!r}, which is unknown")
+            raise _unsupported(
+                path, f"{name!r} was saved by a handler for {kind!r}, which is unknown"
+            )
         elif name in names:
-            raise _refusal(path, f"two leaves were both stored as {name!r}, so one is lost")
+            raise _unsupported(path, f"two leaves were both stored as {name!r}, so one is lost")
         else:
             names.add(name)
             leaf = StoredLeaf(name, _KINDS[kind])
@@ -91,11 +93,11 @@ def from_metadata(entries: Any, aggregate: Callable[[], Any], path: str) -> Any:
         if steps[-1] in branch:
             raise ValueError(f"{name!r} is listed twice")
         branch[steps[-1]] = leaf
-    return _finished(root, [_MAX_GAPS])
+    return _to_containers(root, [_MAX_GAPS])
 
 
 def _aggregated(node: Any, steps: list[Any]) -> list[Any]:
-    """Return the value that the msgpack file has at a path, in a list, or none."""
+    """Return `[value]` for the value at a path of the msgpack file's tree, or `[]`."""
     try:
         for step in steps:
             node = node[step if isinstance(node, list | tuple) else str(step)]
@@ -104,10 +106,11 @@ def _aggregated(node: Any, steps: list[Any]) -> list[Any]:
         return []
 
 
-def _finished(node: Any, gaps_left: list[int]) -> Any:
+def _to_containers(node: Any, gaps_left: list[int]) -> Any:
+    """Turn each `_Container` into a dict, or into a list with None at any missing index."""
     if not isinstance(node, _Container):
         return node
-    children = {step: _finished(child, gaps_left) for step, child in node.items()}
+    children = {step: _to_containers(child, gaps_left) for step, child in node.items()}
     if not any(isinstance(step, int) for step in children):
         return children
     gaps_left[0] -= max(children) + 1 - len(children)
@@ -116,7 +119,7 @@ def _finished(node: Any, gaps_left: list[int]) -> Any:
     return [children.get(place) for place in range(max(children) + 1)]
 
 
-def _refusal(path: str, problem: str) -> UnsupportedFormatError:
+def _unsupported(path: str, problem: str) -> UnsupportedFormatError:
     return UnsupportedFormatError(
         f"{path}: {problem}. Restore it with the program that wrote it, and save it again.",
         path=path,
@@ -142,15 +145,16 @@ def from_aggregate(data: bytes, path: str) -> Any:
         if code in (1, 3):
             shape, dtype, raw = fields
             if dtype not in dtypes.ITEM_SIZES:
-                raise _refusal(path, f"an array has the dtype {dtype!r}, which is unknown")
+                raise _unsupported(path, f"an array has the dtype {dtype!r}, which is unknown")
             array = np.frombuffer(raw, dtypes.numpy_dtype(dtype)).reshape(shape)
             return array if code == 1 else array[()]
         return complex(*fields) if code == 2 else {4: tuple}[code](fields)
 
-    return _resolved(path, unpack(data, 0), ())
+    return _mark_stored(path, unpack(data, 0), ())
 
 
-def _resolved(path: str, node: Any, steps: KeyPath) -> Any:
+def _mark_stored(path: str, node: Any, steps: KeyPath) -> Any:
+    """Replace the placeholders in a decoded msgpack tree by `StoredLeaf`s."""
     check_limit(path, "levels of nesting", len(steps), MAX_DEPTH - 1)
     if isinstance(node, str) and node.startswith(_PLACEHOLDERS):
         return StoredLeaf(".".join(steps), "array")
@@ -158,10 +162,10 @@ def _resolved(path: str, node: Any, steps: KeyPath) -> Any:
         isinstance(node, dict) and "driver" in node and "kvstore" in node
     ):
         where = "/".join(steps)
-        raise _refusal(path, f"{where!r} points to an array as T5X or Flax did before Orbax")
+        raise _unsupported(path, f"{where!r} points to an array as T5X or Flax did before Orbax")
     if isinstance(node, dict) and _PIECES in node:
-        return _joined(node)
-    return map_children(node, steps, partial(_resolved, path))
+        return _join_pieces(node)
+    return map_children(node, steps, partial(_mark_stored, path))
 
 
 def map_children(node: Any, steps: KeyPath, change: Callable[[Any, KeyPath], Any]) -> Any:
@@ -173,8 +177,8 @@ def map_children(node: Any, steps: KeyPath, change: Callable[[Any, KeyPath], Any
     return node
 
 
-def _joined(node: Any) -> Array:
-    """An array too large for one msgpack value is stored flat, in numbered pieces."""
+def _join_pieces(node: Any) -> Array:
+    """Join an array that was too large for one msgpack value, and is stored in flat pieces."""
     shape, pieces = ([node[k][str(i)] for i in range(len(node[k]))] for k in ("shape", "chunks"))
     joined: Array = np.concatenate(pieces, casting="no").reshape(shape)
     return joined

@@ -1,4 +1,4 @@
-"""NumPy's arrays and scalars, whose bytes lie in the pickle itself."""
+"""Rebuild pickled NumPy arrays and scalars, whose bytes lie in the pickle itself."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ ARRAY = "numpy.ndarray"
 
 
 @dataclass(eq=False, slots=True)
-class _Bytes:
-    """A `Source` in memory."""
+class _MemorySource:
+    """A `ByteSource` over bytes in memory."""
 
     path: str
     data: bytes
@@ -49,7 +49,7 @@ def element_type(dtype: Any) -> tuple[str, bool]:
 
 
 def array(budget: Budget, data: Any, dtype: Any, shape: Any, axes: Any) -> Any:
-    """Return a view, lists for objects or a row of text, or None for any other array.
+    """Rebuild an array as a view or, for objects or a row of text, as lists. Any other is None.
 
     `data` has `shape` in C order, and the array is its transpose by `axes`.
     """
@@ -75,7 +75,7 @@ def array(budget: Budget, data: Any, dtype: Any, shape: Any, axes: Any) -> Any:
         encoding = "utf-32-be" if big_endian else "utf-32-le"
         return [item.decode(encoding, "surrogatepass").rstrip("\0") for item in items]
     strides = c_strides(shape)
-    block = StorageBlock(len(data), _Bytes(budget.path, data), big_endian=big_endian)
+    block = StorageBlock(len(data), _MemorySource(budget.path, data), big_endian=big_endian)
     return StorageView(block, name, tuple(shape[a] for a in axes), tuple(strides[a] for a in axes))
 
 
@@ -93,6 +93,7 @@ def _nested(budget: Budget, items: Any, shape: tuple[int, ...]) -> Any:
 
 
 def from_state(budget: Budget, state: Any) -> Any:
+    """Rebuild an array from the state that `ndarray.__setstate__` would be given."""
     shape, dtype, fortran, data = state[-4:]
     axes = tuple(range(len(sizes(shape))))
     step = -1 if fortran else 1
@@ -102,13 +103,14 @@ def from_state(budget: Budget, state: Any) -> Any:
 def from_buffer(
     budget: Budget, data: Any, dtype: Any, shape: Any, order: Any, axes: Any = None
 ) -> Any:
+    """Rebuild an array from the arguments of NumPy's `_frombuffer`, in pickle protocol 5."""
     if order == "K" and axes is not None:
         return array(budget, data, dtype, shape, axes)
     return from_state(budget, (shape, dtype, order == "F", data))
 
 
 def scalar(budget: Budget, dtype: Any, data: Any = b"") -> Any:
-    """Return the Python number or text of exactly the same value, or None."""
+    """Return a pickled NumPy scalar as a Python number or text of the same value, or None."""
     if element_type(dtype)[0] == "U0":
         return ""
     found = array(budget, data, dtype, (1,), (0,))

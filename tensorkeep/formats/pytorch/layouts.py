@@ -1,4 +1,4 @@
-"""The three ways in which torch.save has laid out a pickle and the storages that it refers to.
+"""Find the pickle and the storages in each of the three file layouts of torch.save.
 
 zip      NAME/data.pkl, NAME/data/KEY for each storage, and NAME/byteorder.
 legacy   Five pickles: a magic number, a version, facts about the machine, the object, and a list
@@ -18,8 +18,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorkeep.errors import UnsupportedFormatError
-from tensorkeep.formats.pytorch.allowed import Allowed, storage_dtype, tensor, whole
-from tensorkeep.formats.pytorch.pickles import Budget, Pickles, is_dict
+from tensorkeep.formats.pytorch.allow_list import AllowList, storage_dtype, tensor, whole
+from tensorkeep.formats.pytorch.pickles import Budget, InertUnpickler, is_dict
 from tensorkeep.formats.pytorch.views import StorageBlock, StorageView, itemsize, size
 from tensorkeep.formats.reader import damage, unread_bytes
 from tensorkeep.formats.singlefile.sources import PinnedFile, as_file
@@ -33,6 +33,8 @@ _RECORDS = re.compile(r"\A__MACOSX/|\A[^/]*/(data\.pkl|version|byteorder|\..*)\Z
 
 @dataclass(frozen=True, slots=True)
 class Contents:
+    """What a torch file holds: the unpickled `root`, and what is needed to read and check it."""
+
     root: Any
     #: Every tensor that the pickle made, and every storage, so that none can go unreported.
     tensors: Sequence[StorageView]
@@ -42,7 +44,7 @@ class Contents:
     members: Sequence[Member] = ()
 
 
-class _Storages:
+class _StorageResolver:
     """Gives the storage, or in a legacy file the class, that a persistent id stands for."""
 
     def __init__(self) -> None:
@@ -94,8 +96,10 @@ def read_zip(file: PinnedFile, budget: Budget) -> Contents:
     order = b"little" if record is None else record.read()
     if order not in (b"little", b"big"):
         raise damage(file.path, "its byte order is neither little nor big")
-    data, storages, allowed = members[pickles[0]].read(), _Storages(), Allowed(budget)
-    root = Pickles(io.BytesIO(data), len(data), budget).load(allowed.call, allowed.built, storages)
+    data, storages, allowed = members[pickles[0]].read(), _StorageResolver(), AllowList(budget)
+    root = InertUnpickler(io.BytesIO(data), len(data), budget).load(
+        allowed.call, allowed.built, storages
+    )
     for key, storage in storages.found.items():
         block, source = storage.block, members.get(f"{folder}data/{key}")
         if source is None or source.size != block.nbytes:
@@ -110,7 +114,10 @@ def read_zip(file: PinnedFile, budget: Budget) -> Contents:
 
 
 class _CountedStorage:
-    """A `Source`. The count before it is checked on reading, so that opening seeks nowhere."""
+    """A `ByteSource` for a storage in a legacy file, where its element count precedes it.
+
+    The count is checked on the first read, so that opening the file need not seek to each one.
+    """
 
     in_one_pass = False
 
@@ -131,13 +138,13 @@ class _CountedStorage:
 
 
 def read_legacy(file: PinnedFile, budget: Budget) -> Contents:
-    stream = Pickles(as_file(file), file.size, budget)
+    stream = InertUnpickler(as_file(file), file.size, budget)
     stream.load()
     if stream.load() != _LEGACY_VERSION:
         raise ValueError(f"its version is not {_LEGACY_VERSION}")
     machine = stream.load()
     big_endian = is_dict(machine) and ("little_endian", False) in machine.pairs
-    storages, allowed = _Storages(), Allowed(budget)
+    storages, allowed = _StorageResolver(), AllowList(budget)
     root = stream.load(allowed.call, allowed.built, storages)
     keys = stream.load()
     listed = {key for key in keys if type(key) is str and key in storages.found}
@@ -157,8 +164,8 @@ def read_legacy(file: PinnedFile, budget: Budget) -> Contents:
 def read_tar(file: PinnedFile, budget: Budget) -> Contents:
     members, end = _tar_members(file)
 
-    def opened(name: str) -> Pickles:
-        return Pickles(as_file(file, *members[name]), members[name][1], budget)
+    def opened(name: str) -> InertUnpickler:
+        return InertUnpickler(as_file(file, *members[name]), members[name][1], budget)
 
     found: dict[int, StorageView] = {}
     stream = opened("storages")
@@ -185,7 +192,7 @@ def read_tar(file: PinnedFile, budget: Budget) -> Contents:
     def persistent(identity: Any) -> Any:
         return identity[0] if type(identity) is tuple else found[int(identity)]
 
-    allowed = Allowed(budget)
+    allowed = AllowList(budget)
     root = opened("pickle").load(allowed.call, allowed.built, persistent)
     # A tar archive ends with zeros, up to the end of a record.
     padding = file.read(end, min(file.size - end, tarfile.RECORDSIZE + 2 * tarfile.BLOCKSIZE))

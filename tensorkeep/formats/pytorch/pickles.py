@@ -62,6 +62,7 @@ NONE = Name("None")
 
 
 def resolved(node: Any) -> Any:
+    """Return the value that a record turned out to have, or else `node` itself."""
     if not isinstance(node, Record) or node.value is None:
         return node
     return None if node.value is NONE else node.value
@@ -72,7 +73,10 @@ def is_dict(node: Any) -> bool:
 
 
 class Budget:
-    """Keeps the work in proportion to the pickle, which can refer to one part again and again."""
+    """Limits the work of unpickling and of building the tree, in proportion to the pickle's size.
+
+    A small pickle could otherwise take any time, by referring to one part again and again.
+    """
 
     def __init__(self, path: str, file_bytes: int) -> None:
         self.path = path
@@ -81,6 +85,7 @@ class Budget:
         self._spent = 0
 
     def spend(self, steps: int) -> None:
+        """Count `steps` of work, and raise if the total is over the limit."""
         self._spent += steps
         if self._spent > _FREE_STEPS:
             earned = min(self.pickle_bytes, _COMPRESSION * self._file_bytes)
@@ -89,6 +94,7 @@ class Budget:
                 raise self.exceeded(f"unfolds to more than {limit:,} parts")
 
     def exceeded(self, problem: str) -> UnsupportedFormatError:
+        """Return the error for a pickle that is over one of the limits."""
         return UnsupportedFormatError(
             f"{self.path}: its pickle {problem}, which is the limit. If you trust the file, load "
             "it with torch and save a plain dict of its tensors.",
@@ -96,8 +102,11 @@ class Budget:
         )
 
 
-class Pickles:
-    """A stream of `size` bytes in which pickles follow one another, or other data."""
+class InertUnpickler:
+    """Loads pickles one after another from a stream of `size` bytes, running none of them.
+
+    Other data may lie between them, for `read` and `skip`.
+    """
 
     def __init__(self, stream: IO[bytes], size: int, budget: Budget) -> None:
         self._stream = stream
@@ -262,7 +271,7 @@ def _name(module: Any, name: Any) -> Name:
 
 
 def _python_2_string(data: bytes) -> str | bytes:
-    """One type held both. torch reads it as UTF-8."""
+    """Decode a Python 2 `str`, which held text or bytes, as UTF-8 if possible, as torch does."""
     try:
         return data.decode()
     except UnicodeDecodeError:

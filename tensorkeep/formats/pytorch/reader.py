@@ -1,4 +1,4 @@
-"""Index a torch file, and read its tensors as spans."""
+"""Read a torch file: list its tensors, and read each from its storage."""
 
 from __future__ import annotations
 
@@ -78,6 +78,7 @@ class _TorchReader(SpanReader):
         yield from super().read_tasks(plain)
 
     def _fill_flagged(self, item: ReadItem, view: StorageView) -> None:
+        """Read a tensor, and apply the conjugation or negation that torch left pending."""
         INLINE.run(super().read_tasks([item]))
         if view.conjugated and item.out.dtype.kind == "c":
             np.conjugate(item.out, out=item.out)
@@ -86,6 +87,7 @@ class _TorchReader(SpanReader):
 
 
 def _ties(views: Mapping[str, StorageView]) -> tuple[tuple[str, ...], ...]:
+    """Return the groups of keys that are the same view of the same storage."""
     groups = defaultdict(list)
     for key, view in views.items():
         if view.stored_bytes:
@@ -94,7 +96,10 @@ def _ties(views: Mapping[str, StorageView]) -> tuple[tuple[str, ...], ...]:
 
 
 def _check_expansion(file: PinnedFile, tensors: Mapping[str, TensorInfo]) -> None:
-    """Views repeat a storage at no cost in the file, so they are also bounded all together."""
+    """Raise if all the tensors together are impossibly large for the file.
+
+    Views repeat a storage at no cost in the file, so checking each one alone is not enough.
+    """
     sizes = {key: info.nbytes or 0 for key, info in tensors.items()}
     if not limits.can_expand(file.size, sum(sizes.values())):
         largest = max(sizes, key=sizes.__getitem__)

@@ -1,4 +1,4 @@
-"""From a pickle's records to a skeleton and the tensors by key.
+"""Turn the records of a pickle into a skeleton and its tensors by key.
 
 An object that is not on the allow-list becomes text such as "<argparse.Namespace, not loaded>".
 If there are tensors inside, it becomes instead a dict of its attributes, with that text under
@@ -14,7 +14,7 @@ from typing import Any
 
 from tensorkeep.formats import limits
 from tensorkeep.formats.pytorch import arrays
-from tensorkeep.formats.pytorch.allowed import META, is_constant
+from tensorkeep.formats.pytorch.allow_list import META, is_constant
 from tensorkeep.formats.pytorch.pickles import STEP_BYTES, Budget, Name, Record, is_dict, resolved
 from tensorkeep.formats.pytorch.views import BITS, StorageView
 from tensorkeep.text import quoted
@@ -29,7 +29,7 @@ _ARRAYS = (META, arrays.ARRAY, "numpy.ma.core._mareconstruct")
 
 
 class TreeBuilder:
-    """The skeleton of a pickle's `root`, and its tensors by key, none of which is in `taken`."""
+    """Builds the skeleton of one pickle, and gives each tensor a key that is not in `taken`."""
 
     def __init__(self, budget: Budget, taken: Iterable[str] = ()) -> None:
         self._budget = budget
@@ -82,6 +82,7 @@ class TreeBuilder:
         return [f"{self._budget.path!r}: {each}." for each in found]
 
     def _assign_keys(self) -> dict[str, StorageView]:
+        """Return the tensors by key, renaming any whose key is already in use."""
         taken = self._other_keys | {key for key, _, _ in self._leaves}
         views: dict[str, StorageView] = {}
         for position, (key, view, node) in enumerate(self._leaves):
@@ -92,7 +93,10 @@ class TreeBuilder:
         return views
 
     def _visit(self, node: Any, key: str | None) -> Skeleton:
-        """`key` is None at the root, which differs from a child whose name is empty."""
+        """Return the skeleton of `node`.
+
+        `key` is None at the root, which differs from a child whose name is empty.
+        """
         node = resolved(node)
         self._budget.spend(1 + len(key or "") // (4 * STEP_BYTES))
         if isinstance(node, StorageView):
@@ -172,7 +176,10 @@ class TreeBuilder:
                     self.versions[_child(key, f"{module}." if module else "")] = version
 
     def _mapping(self, pairs: Pairs, extras: Pairs, key: str | None) -> Skeleton:
-        """`extras` appear only where they hold a tensor that has no key yet."""
+        """Return the skeleton of a dict of `pairs`.
+
+        `extras` appear only where they hold a tensor that has no key yet.
+        """
         named = [(self._label(name, at), value) for at, (name, value) in enumerate(pairs)]
         taken: set[Any] = {name for name, _ in named}
         children: dict[str | int, Skeleton] = {}
@@ -190,14 +197,14 @@ class TreeBuilder:
         for name, value in named:
             add(name, value)
         for at, (name, value) in enumerate(extras):
-            if self._search(value, self._without_new_tensors, self._is_open, self._is_new):
+            if self._search(value, self._without_new_tensors, self._is_visited, self._is_new):
                 first = len(self._leaves)
                 add(self._label(name, at), value)
                 self.transient += (leaf[0] for leaf in self._leaves[first:])
         return {"dict": [[_skeleton(n), child] for n, child in children.items()]}
 
     def _label(self, name: Any, position: int) -> str | int:
-        """A skeleton's dict keys are text or integers, so any other becomes text."""
+        """Return a dict key as text or an integer, the only kinds that a skeleton has."""
         if type(name) is str or (type(name) is int and abs(name) < 2**64):
             return name
         members = name if type(name) is tuple else (name,)
@@ -219,7 +226,10 @@ class TreeBuilder:
         return [*enumerate(record.args), *items, *self._state_pairs(record.state)]
 
     def _state_pairs(self, state: Any) -> Pairs:
-        """An object's state is its __dict__, that and its slots, or whatever its class chose."""
+        """Return the names and values in an object's pickled state.
+
+        The state is its __dict__, that and its slots, or whatever its class chose.
+        """
         halves = state if type(state) is tuple and len(state) == 2 else (state,)
         if not all(half is None or is_dict(half) for half in halves):
             return [("state", state)]
@@ -228,7 +238,10 @@ class TreeBuilder:
         return pairs
 
     def _module_state(self, node: Any) -> Pairs | None:
-        """A module is known by its attributes, since its class may be anyone's."""
+        """Return the attributes of `node` if it is a torch.nn.Module, or else None.
+
+        A module is known by its attributes, since its class may be anyone's.
+        """
         if not isinstance(node, Record) or node.pairs:
             return None
         traced = node.name == "torch.fx.graph_module.reduce_graph_module" and node.args
@@ -239,6 +252,7 @@ class TreeBuilder:
     def _gather_module(
         self, module: Record, key: str | None, prefix: str, pairs: Pairs, extras: Pairs
     ) -> None:
+        """Add a module's state_dict entries to `pairs`, and its other attributes to `extras`."""
         state = self._module_state(module) or []
         parts = {name: value for name, value in state if name in _MODULE_PARTS and is_dict(value)}
         extras.extend(self._prefixed(prefix, [p for p in state if p[0] not in _MODULE_PARTS]))
@@ -260,13 +274,13 @@ class TreeBuilder:
                         self.transient.append(_child(key, name))
 
     def _holds_tensors(self, record: Record) -> bool:
-        def is_closed(node: Any) -> bool:
-            return node is not record and self._is_open(node)
+        def skip(node: Any) -> bool:
+            return node is not record and self._is_visited(node)
 
-        return self._search(record, self._without_tensors, is_closed, lambda view: True)
+        return self._search(record, self._without_tensors, skip, lambda view: True)
 
-    def _is_open(self, node: Any) -> bool:
-        """Tell whether the tensors in `node` are being seen to elsewhere."""
+    def _is_visited(self, node: Any) -> bool:
+        """Tell whether `node` is being visited or was unfolded, so its tensors get keys there."""
         return id(node) in self._ancestors or (isinstance(node, Record) and node in self._placed)
 
     def _is_new(self, view: StorageView) -> bool:
@@ -275,18 +289,21 @@ class TreeBuilder:
     def _search(
         self,
         start: Any,
-        barren: set[int],
+        searched: set[int],
         skip: Callable[[Any], bool],
         wanted: Callable[[StorageView], bool],
     ) -> bool:
-        """Tell whether a `wanted` tensor lies under `start`. `barren` remembers failed searches."""
+        """Tell whether a `wanted` tensor lies under `start`.
+
+        `searched` holds the ids of nodes under which an earlier search found none.
+        """
         seen: set[int] = set()
         pending = [start]
         while pending:
             node = resolved(pending.pop())
             if isinstance(node, _PLAIN) or type(node) is Name:
                 continue
-            if id(node) in seen or id(node) in barren or skip(node):
+            if id(node) in seen or id(node) in searched or skip(node):
                 continue
             if isinstance(node, StorageView) and wanted(node):
                 return True
@@ -294,7 +311,7 @@ class TreeBuilder:
             before = len(pending)
             pending.extend(_children(node))
             self._budget.spend(1 + (len(pending) - before) // 4)
-        barren |= seen
+        searched |= seen
         return False
 
 
@@ -307,7 +324,10 @@ def _children(node: Any) -> Iterable[Any]:
 
 
 def _skeleton(value: Any) -> Skeleton:
-    """Most values are their own skeleton, and a history of losses can have a million."""
+    """Return the skeleton of a plain value.
+
+    Most are their own skeleton, and skip `flatten_values`: a history of losses can have a million.
+    """
     if value is None or type(value) is str or (type(value) in (int, float) and abs(value) < 2**53):
         return value
     return flatten_values(value, where="")
@@ -328,6 +348,7 @@ def _placeholder(name: str) -> str:
 
 
 def _unused(name: str, position: int, taken: set[Any]) -> str:
+    """Return a variant of `name` that is not in `taken`, and add it there."""
     name = f"{name}~{position}"
     while name in taken:
         name += "~"

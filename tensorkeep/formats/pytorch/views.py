@@ -22,7 +22,10 @@ BITS = {
 
 @dataclass(eq=False, slots=True)
 class StorageBlock:
-    """A storage. A legacy file tells where it lies only after the pickle, so `source` may wait."""
+    """The bytes of one torch storage, and where they lie.
+
+    A legacy file says where only after the pickle, so `source` is None until then.
+    """
 
     nbytes: int
     source: ByteSource | None = None
@@ -32,6 +35,8 @@ class StorageBlock:
 
 @dataclass(eq=False, slots=True)
 class StorageView:
+    """A tensor as a shape, strides and an offset into a storage, checked to fit in it."""
+
     block: StorageBlock
     dtype: str
     shape: Shape
@@ -65,7 +70,7 @@ class StorageView:
         return Span(block.source, block.start + self.offset, self.strides, block.big_endian)
 
     def identity(self) -> tuple[object, ...]:
-        """Equal for views that are one variable."""
+        """Return a value that is equal for views which are the same tensor."""
         flags = (self.conjugated, self.negated)
         return (self.block, self.dtype, self.shape, self.strides, self.offset, flags)
 
@@ -75,12 +80,14 @@ def itemsize(dtype: str) -> int:
 
 
 def sizes(numbers: Any) -> Shape:
+    """Return an unpickled shape or strides as a tuple. Raises ValueError if it is invalid."""
     if not isinstance(numbers, tuple | list) or len(numbers) > MAX_RANK:
         raise ValueError(f"a shape is not a sequence of up to {MAX_RANK} numbers")
     return tuple(map(size, numbers))
 
 
 def size(number: Any) -> int:
+    """Return an unpickled size or offset. Raises ValueError if it is invalid."""
     if type(number) is not int or not 0 <= number < 2**63:
         raise ValueError("a size or an offset is out of range")
     return number

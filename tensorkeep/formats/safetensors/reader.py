@@ -39,7 +39,7 @@ _FRAMEWORKS = {"pt": "torch", "tf": "tensorflow", "flax": "jax", "mlx": "mlx"}
 
 
 def plain_metadata(index: Index) -> dict[str, str]:
-    """Return the entries that other programs see. Weights from torch are marked as such."""
+    """Return the text metadata to write for other programs, with format "pt" if from torch."""
     entries = {"format": "pt"} if index.origin.framework == "torch" else {}
     for name, value in (tree.unflatten(index.metadata, {}) or {}).items():
         is_text = isinstance(name, str) and isinstance(value, str)
@@ -49,6 +49,7 @@ def plain_metadata(index: Index) -> dict[str, str]:
 
 
 def open_file(file: PinnedFile) -> Reader:
+    """Read the header of one safetensors file, and check it against the seal if there is one."""
     header, start = _header(file)
     metadata = header.pop(METADATA, None) or {}
     if not isinstance(metadata, dict) or not all(type(v) is str for v in metadata.values()):
@@ -88,6 +89,7 @@ def _skeleton(metadata: dict[Any, Any]) -> tree.Skeleton:
 
 
 def _header(file: PinnedFile) -> tuple[dict[str, Any], int]:
+    """Return the parsed header, and the offset at which the values begin."""
     length = int.from_bytes(file.read(0, 8), "little")
     if 8 + length > file.size:
         problem = f"it has {file.size:,} bytes but declares a header of {length:,}"
@@ -111,6 +113,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _tensors(
     file: PinnedFile, header: dict[str, Any], start: int
 ) -> tuple[dict[str, TensorInfo], dict[str, Span]]:
+    """Return each tensor and where it lies, checking that they fill the file exactly."""
     tensors, bounds, unknown = {}, [], {}
     for key, entry in header.items():
         try:

@@ -37,6 +37,7 @@ _DEFAULT_SHARD_BYTES = 5_000_000_000
 
 
 def check(storage: Storage, path: str, index: Index, options: WriteOptions) -> None:
+    """Raise if `index` cannot be written to `path` as safetensors."""
     problems = {}
     for key, info in index.tensors.items():
         if info.itemsize is not None and info.dtype not in _CODES:
@@ -49,6 +50,8 @@ def check(storage: Storage, path: str, index: Index, options: WriteOptions) -> N
 
 
 class SafetensorsWriter(FileWriter):
+    """Writes one file, or shards and their index."""
+
     def __init__(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> None:
         check(storage, path, index, options)
         self._single = path.removesuffix(INDEX_SUFFIX)
@@ -140,13 +143,19 @@ class SafetensorsWriter(FileWriter):
             self._finish()
 
     def _keep_permissions(self, old: Sequence[str]) -> None:
-        """New shards may have new names, so they take after the file or shard that they replace."""
+        """Give the new files the permissions of the file or shard that they replace.
+
+        The names may differ, so publishing alone would not do it.
+        """
         self._like = old[-1] if old and not self._storage.kind(self._single) else self._single
         for number in range(len(self._groups)):
             self._storage.copy_permissions(self._like, self._stage.file(number))
 
     def _leftovers(self) -> list[str]:
-        """Return what killed saves left. A shard with a save's id in its name can only be that."""
+        """Return the files that killed saves left behind.
+
+        A shard with a save's id in its name can only be one of them.
+        """
         folder, stem = os.path.split(self._single.removesuffix(".safetensors"))
         marked = re.compile(re.escape(stem) + r"-\d{5,}-of-\d{5,}\.[0-9a-f]{16}\.safetensors")
         names = filter(marked.fullmatch, self._storage.names(folder or os.curdir))
@@ -179,7 +188,10 @@ class SafetensorsWriter(FileWriter):
         self._publish("index", self.path)
 
     def _take_usual_names(self, old: Sequence[str]) -> list[str]:
-        """Return the names that are no longer needed."""
+        """Link the shards to their usual names and switch the index to those, if possible.
+
+        Returns the names that are no longer needed.
+        """
         storage, usual, link = self._storage, self._usual_paths(), self._stage.file("link")
         if any(storage.kind(path) and path not in old for path in usual):
             return []

@@ -1,7 +1,8 @@
-"""What we add to the files of other formats: checksums, and whatever those have no room for.
+"""Write and check the seal: the checksums and metadata that we add to files of other formats.
 
-A seal is one JSON text with a CRC-32C of its own; docs/formats.md lists its fields. Other programs
-ignore it. Here it is the index, and the file must agree with it.
+A seal is one JSON text with a CRC-32C of its own; docs/formats.md lists its fields. It also holds
+whatever the format has no room for. Other programs ignore it. Here it is the index, and the file
+must agree with it.
 """
 
 from __future__ import annotations
@@ -42,7 +43,7 @@ TEXT, CHECKSUM = "tensorkeep", "tensorkeep_crc32c"
 
 @dataclass(frozen=True, slots=True)
 class Tiles:
-    """A checksum for each tile of `shape`, in C order."""
+    """The checksums of one tensor: one for each tile of `shape`, in C order."""
 
     shape: Shape
     checksums: list[int]
@@ -57,7 +58,10 @@ class Tiles:
 
 @dataclass(frozen=True, slots=True)
 class Shard:
-    """One of `count` files of a save. The first has the order of all keys, and the tree."""
+    """Marks a file as one of the `count` shards of a save.
+
+    The first shard has the order of all keys, and the tree.
+    """
 
     save: str
     count: int
@@ -66,6 +70,8 @@ class Shard:
 
 @dataclass(frozen=True, slots=True)
 class Seal:
+    """The contents of a seal: the index, each tensor's checksums, and tensors kept in it."""
+
     index: Index
     tiles: Mapping[str, Tiles]
     #: The tensors that are in the seal itself.
@@ -75,7 +81,10 @@ class Seal:
     labels: Mapping[str, str] = field(default_factory=dict)
 
     def entries(self) -> dict[str, str]:
-        """Return the two entries, in ASCII. Their lengths do not depend on the checksums."""
+        """Return the metadata entries `TEXT` and `CHECKSUM`, in ASCII.
+
+        Their lengths do not depend on the checksums.
+        """
         document = {
             "version": VERSION,
             "tensors": [self._tensor(key, info) for key, info in self.index.tensors.items()],
@@ -149,6 +158,7 @@ def _seal_of(document: Any) -> Seal:
 
 
 def changed(path: str, problem: str, keys: Iterable[str] = ()) -> CorruptCheckpointError:
+    """Return the error for a file that disagrees with its seal."""
     return damage(
         path, f"{problem}, so the file is damaged, or another program has changed it", keys
     )

@@ -1,4 +1,4 @@
-"""Runs of bytes that tensors are read from: a file here, a member of an archive in `zips`."""
+"""Read bytes from a file that must not change, and report what is wrong with them as damage."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ from tensorkeep.formats.storage.local_files import InputFile
 
 
 class ByteSource(Protocol):
-    """Thread-safe. Damage raises `CorruptCheckpointError`, to which `blaming` adds the keys."""
+    """Bytes that can be read at any offset, from any thread: a file, or a member of a zip.
+
+    Damage raises `CorruptCheckpointError`, to which `blaming` adds the keys.
+    """
 
     @property
     def path(self) -> str: ...
@@ -31,10 +34,11 @@ class ByteSource(Protocol):
 
 
 class PinnedFile:
-    """A file as it was when first seen. No descriptor is kept between reads.
+    """A `ByteSource` for a file, which fails if the file changes after it was first opened.
 
     Offsets from one file's header would read wrong values from its replacement, and many formats
     have no checksum to notice that. So every read checks that the file is still the same one.
+    No descriptor is kept between reads.
     """
 
     in_one_pass = False
@@ -52,6 +56,7 @@ class PinnedFile:
 
     @contextmanager
     def opened(self) -> Iterator[InputFile]:
+        """Open the file for several reads, and check at the end that it has not changed."""
         try:
             with self.storage.reopen(self._first) as file:
                 try:
@@ -85,7 +90,7 @@ class PinnedFile:
 
 @contextmanager
 def blaming(*keys: str) -> Iterator[None]:
-    """Name the tensors that depend on damage which was found without knowing them."""
+    """Add `keys` to a `CorruptCheckpointError` from the block that names no tensors yet."""
     try:
         yield
     except CorruptCheckpointError as error:
@@ -121,7 +126,7 @@ def first_zip_member(head: bytes) -> bytes | None:
     return head[30 : 30 + int.from_bytes(head[26:28], "little")]
 
 
-class _Stream(io.RawIOBase):
+class _SourceStream(io.RawIOBase):
     def __init__(self, source: ByteSource, start: int, size: int) -> None:
         self._source = source
         self._start = start
@@ -151,5 +156,5 @@ class _Stream(io.RawIOBase):
 
 def as_file(source: ByteSource, start: int = 0, size: int | None = None) -> io.BufferedReader:
     """Return part of `source` as a file object, for a library's parser. It needs no closing."""
-    stream = _Stream(source, start, source.size - start if size is None else size)
+    stream = _SourceStream(source, start, source.size - start if size is None else size)
     return io.BufferedReader(stream, 64 << 10)

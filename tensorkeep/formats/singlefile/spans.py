@@ -1,4 +1,4 @@
-"""Read tensors that lie as plain elements in a run of bytes, in any strides and byte order."""
+"""Read tensors that are stored uncompressed at an offset, in any strides and byte order."""
 
 from __future__ import annotations
 
@@ -35,6 +35,7 @@ class Span:
 
 
 def c_strides(shape: Shape) -> Shape:
+    """Return the strides, in elements, of an array in C order."""
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
@@ -46,13 +47,14 @@ def extent(shape: Shape, strides: Shape | None) -> int:
 
 
 class SpanReader(Reader):
-    """Reads the keys of `spans`. A subclass reads any others in `other_tasks`."""
+    """Reads the tensors that have a `Span`. A subclass reads any others in `other_tasks`."""
 
     def __init__(self, format: str, path: str, index: Index, spans: Mapping[str, Span]) -> None:
         super().__init__(format, path, index)
         self._spans = spans
 
     def other_tasks(self, items: Sequence[ReadItem]) -> Iterable[Task]:
+        """Plan the reading of the items whose keys have no span."""
         raise NotImplementedError
 
     def check_size(self, key: str, region: Region) -> None:
@@ -115,6 +117,7 @@ class SpanReader(Reader):
         return span.offset, span.offset + extent(info.shape, span.strides) * (info.itemsize or 0)
 
     def _small_tasks(self, items: list[ReadItem]) -> Iterator[Task]:
+        """Plan one read for each group of small tensors that lie close together."""
         runs: list[list[tuple[int, int, ReadItem]]] = []
         for entry in sorted(((*self._bounds(i.key), i) for i in items), key=lambda e: e[0]):
             if not runs or entry[0] - runs[-1][-1][1] > _SMALL_BYTES // 16:

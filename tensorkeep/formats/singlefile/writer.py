@@ -1,4 +1,4 @@
-"""What the writers of single files share: values go to their offsets in a staged file."""
+"""The base of the single-file writers, which write values at their offsets in a staged file."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _RESERVED = re.compile(
 def check_file(
     storage: Storage, path: str, format: str, options: WriteOptions, problems: Mapping[str, str]
 ) -> None:
-    """Refuse the keys with `problems`, and a path that may not be replaced."""
+    """Raise if any key has one of `problems`, or `path` or `options` cannot be used."""
     if options.compression is not None:
         raise InvalidArgumentError(
             f"{path}: {format} is written uncompressed. Nothing was written. Leave "
@@ -58,7 +58,10 @@ def check_file(
 
 
 class FileWriter(Writer):
-    """A subclass gives each fixed-size tensor a place. Strings wait in memory for the commit."""
+    """Writes and checksums each fixed-size tensor at the offset that a subclass gives it.
+
+    Strings wait in memory for the commit.
+    """
 
     def __init__(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> None:
         super().__init__(path, index, options)
@@ -85,7 +88,7 @@ class FileWriter(Writer):
         return [Region.whole(self.index.tensors[key].shape)]
 
     def _place(self, name: int | str, keys: Iterable[str], offset: int = 0) -> None:
-        """Begin a staged file in which `keys` follow one another."""
+        """Create a staged file, and assign `keys` consecutive offsets in it from `offset`."""
         self._stage.local.create(self._stage.file(name)).close()
         for key in keys:
             self._places[key] = name, offset

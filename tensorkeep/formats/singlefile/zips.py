@@ -34,7 +34,7 @@ _MALFORMED = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, ValueError
 
 
 def member_names(file: PinnedFile) -> list[str]:
-    """Return the names in an archive, by which its format is told."""
+    """Return the names of an archive's members."""
     return list(Archive.open(file).members)
 
 
@@ -68,7 +68,7 @@ class Archive:
         return cls(file, directory, members, start, end)
 
     def notices(self, own_bytes: int = 0) -> list[str]:
-        """Name the bytes that are in no member, but for `own_bytes` just before the directory."""
+        """Return notices of bytes in no member, except `own_bytes` just before the directory."""
         path, found = self.file.path, []
         entries = sorted(self.directory.infolist(), key=lambda entry: entry.header_offset)
         stops = [*(e.header_offset for e in entries[1:]), self.directory.start_dir - own_bytes]
@@ -98,7 +98,10 @@ def _read_end_record(file: PinnedFile, comment_bytes: int) -> tuple[int, int]:
 
 
 class Member:
-    """A `Source`. Its `path` is the archive's, since that is the file which a user can replace."""
+    """A `ByteSource` for one member of an archive.
+
+    Its `path` is the archive's, since that is the file which a user can replace.
+    """
 
     def __init__(self, file: PinnedFile, archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> None:
         self.path = file.path
@@ -140,7 +143,7 @@ class Member:
         return int(offset + _LOCAL_HEADER.size + name + extra)
 
     def peek(self, size: int) -> bytes:
-        """Return the first bytes, for an index. They are checked only if they are all there is."""
+        """Return the first `size` bytes, which are checksummed only if they are all there is."""
         with self._reading() as stream:
             return stream.read(size)
 
@@ -152,11 +155,11 @@ class Member:
         return bytes(data)
 
     def check(self) -> None:
-        """Pass the member's checksum, if no read has yet."""
+        """Verify the member's checksum, unless a read already has."""
         self.read_into(0, memoryview(bytearray()))
 
     def waive_checksum(self) -> None:
-        """For a format whose writer may leave the checksum out."""
+        """Skip the checksum of an uncompressed member, whose writer may have left it out."""
         self._checked = self._checked or self.is_stored
 
     def read_into(self, offset: int, out: memoryview) -> None:
@@ -188,6 +191,7 @@ class Member:
         self._checked = True
 
     def _inflate(self, offset: int, out: memoryview) -> None:
+        """Decompress the whole member, and put the part at `offset` into `out`."""
         # A copy is worth its disk space only if more reads are to be expected.
         copy = None if self.size - len(out) <= _STEP_BYTES else self._new_copy()
         position = 0
@@ -233,6 +237,7 @@ class Member:
 
 @contextmanager
 def _unzipping(path: str, problem: str) -> Iterator[None]:
+    """Turn zipfile's errors into damage, but let out any error of ours that it has hidden."""
     try:
         yield
     except CheckpointError:

@@ -1,4 +1,4 @@
-"""Files on a web server, through the session of fsspec's HTTP file system.
+"""Read files from a web server, through the session of fsspec's HTTP file system.
 
 Its own reads would take a whole file for the part that was asked for if the server ignores Range,
 and would report a server that cannot be reached as a missing file.
@@ -35,7 +35,7 @@ _SKIP_BYTES = 256 << 10
 _KEPT_COPIES = 32
 _MAX_LISTING_BYTES = 16 << 20
 _PAUSES_SECONDS = (0.2, 1.0, None)
-_PASSING_TROUBLE = (408, 429, 500, 502, 503, 504)
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
 class HttpStore(ObjectStore):
@@ -45,7 +45,7 @@ class HttpStore(ObjectStore):
 
     def __init__(self, url: Url, options: dict[str, Any]) -> None:
         super().__init__(url, options)
-        self._copies: dict[str, _Copy] = {}
+        self._copies: dict[str, _Download] = {}
         self._copying = threading.Lock()
         self._ranges = True
         self._answered = False
@@ -64,8 +64,8 @@ class HttpStore(ObjectStore):
         known = inspect.signature(aiohttp.ClientSession._request).parameters
         self._arguments = {name: value for name, value in fs.kwargs.items() if name in known}
         if "timeout" not in fs.client_kwargs:
-            patience = aiohttp.ClientTimeout(total=None, sock_connect=5, sock_read=30)
-            self._arguments.setdefault("timeout", patience)
+            timeout = aiohttp.ClientTimeout(total=None, sock_connect=5, sock_read=30)
+            self._arguments.setdefault("timeout", timeout)
         return fs
 
     def advice(self, error: Exception) -> str:
@@ -83,6 +83,7 @@ class HttpStore(ObjectStore):
     def _request(
         self, method: str, key: str, take: Callable[[Any], Awaitable[_T]], **headers: str
     ) -> _T:
+        """Send a request, retrying transient failures, and return `take(response)`."""
         self.fs  # noqa: B018 (connects)
         import aiohttp
         import yarl
@@ -98,7 +99,7 @@ class HttpStore(ObjectStore):
                 try:
                     async with self._session.request(method, address, **arguments) as answer:
                         self._answered = True
-                        if pause is None or answer.status not in _PASSING_TROUBLE:
+                        if pause is None or answer.status not in _TRANSIENT_STATUSES:
                             return await take(answer)
                 except (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError) as error:
                     if pause is None or isinstance(error, TimeoutError):
@@ -180,10 +181,12 @@ class HttpStore(ObjectStore):
                 return found
         return self._copy(key).get(start, stop)
 
-    def _copy(self, key: str) -> _Copy:
-        async def download(answer: Any) -> _Copy:
+    def _copy(self, key: str) -> _Download:
+        """Return the whole file, downloading it unless it is among the last few used."""
+
+        async def download(answer: Any) -> _Download:
             _check(answer)
-            copy, size = _Copy(), 0
+            copy, size = _Download(), 0
             async for block in answer.content.iter_chunked(1 << 20):
                 size += copy.file.write(block)
             copy.stat = _stat(answer) or Stat("file", size)
@@ -197,7 +200,7 @@ class HttpStore(ObjectStore):
         return copy
 
 
-class _Copy:
+class _Download:
     """A whole download, in a temporary file that has no name and ends with this object."""
 
     def __init__(self) -> None:

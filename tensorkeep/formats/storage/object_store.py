@@ -30,7 +30,7 @@ from tensorkeep.formats.storage.url import Url
 
 _T = TypeVar("_T")
 
-#: For the first answer of a service. Later requests get its library's patience.
+#: For the first answer of a service. Later requests use its library's timeouts.
 CONTACT_SECONDS = 10.0
 #: By default tensorstore tries 32 times, for up to 32 s each, which looks like a hang.
 DRIVER_RETRIES = {"max_retries": 2, "initial_delay": "0.1s", "max_delay": "0.5s"}
@@ -41,11 +41,13 @@ _TAG_FIELDS = ("ETag", "etag", "generation", "md5Hash", "blob_id", "ino", "CRC",
 _READ_TRIES = 10
 
 #: By process, since a forked child may inherit a lock that is held.
-_turns: dict[int, threading.RLock] = {}
+_process_locks: dict[int, threading.RLock] = {}
 
 
 @dataclass(frozen=True, slots=True)
 class Stat:
+    """What a service reports of a file or a directory."""
+
     kind: Literal["file", "directory"]
     size: int = 0
     modified: float = 0
@@ -57,10 +59,12 @@ DIRECTORY = Stat("directory")
 
 
 class HiddenError(PermissionError):
-    """A refusal by a service that also refuses, rather than admit it, when nothing is there."""
+    """Access was denied by a service that gives the same answer for a missing file."""
 
 
 class ObjectStore:
+    """Looks at, lists, reads, writes and deletes the objects of one fsspec file system."""
+
     #: Whether the first part of a path is a bucket or a server, which no path may leave.
     rooted = False
     #: Whether `names` gives everything that is in a directory, when it gives anything.
@@ -117,7 +121,10 @@ class ObjectStore:
             raise self.failure("connect", path, error) from None
 
     def failure(self, action: str, path: str, error: Exception) -> StorageError:
-        """Return our error for a library's, which is not to be chained: it may quote a secret."""
+        """Turn a library's error into a `StorageError` without secrets.
+
+        Do not chain the original, which may quote one.
+        """
         cause = str(error) or type(error).__name__
         cause = "no answer came in time" if isinstance(error, TimeoutError) else cause
         if isinstance(error, TypeError) and (name := re.search(r"keyword argument ('\w+')", cause)):
@@ -128,6 +135,7 @@ class ObjectStore:
         return StorageError(f"{path}: could not {action}: {text}", path=path, errno=number)
 
     def connect(self) -> Any:
+        """Return a new fsspec file system. Use `fs`, which keeps it."""
         import fsspec
 
         return fsspec.core.url_to_fs(self.url.written, **self.options)[0]
@@ -144,14 +152,16 @@ class ObjectStore:
 
     @property
     def read_only(self) -> str | None:
-        """Why nothing can be written here."""
+        """The reason why nothing can be written here, or None if it can."""
         # A cache could hide the present manifest from a save, which would then delete its data.
         return "a chained URL can only be read" if self.url.chained else None
 
     def advice(self, error: Exception) -> str:
+        """Return the next step to suggest after `error`."""
         return "Check the URL, storage_options and the network."
 
     def key(self, inner: str) -> str:
+        """Return the file system's own spelling of a path that `Url.inner` gave."""
         if self.rooted:
             return inner
         tail = "" if self.url.tail.startswith("::") else self.url.tail
@@ -179,7 +189,7 @@ class ObjectStore:
         return [posixpath.basename(each) for each in found if each.strip("/") != key.strip("/")]
 
     def get(self, key: str, start: int, stop: int) -> tuple[bytes, Stat]:
-        """Return what the file has of a range, and the state of the file that it came from."""
+        """Return the bytes in a range, fewer at the end of the file, and the version read."""
         for _ in range(_READ_TRIES):
             before = self.stat(key)
             if before is None or before.kind != "file":
@@ -211,7 +221,7 @@ class ObjectStore:
         fs.makedirs(folder, exist_ok=True)
         try:
             write(staged)
-            with nullcontext() if replace else _turn():
+            with nullcontext() if replace else _process_lock():
                 if not replace and self.stat(key):
                     raise FileExistsError(key)
                 fs.mv(staged, key)
@@ -234,26 +244,30 @@ class ObjectStore:
 
 
 class MemoryStore(ObjectStore):
-    """fsspec shows a file here while it is being filled, and fails to list one that is deleted."""
+    """fsspec's memory:// file system, with a lock around each request.
+
+    Without it, fsspec shows a file that is still being filled, and a listing fails if a file is
+    deleted meanwhile.
+    """
 
     def stat(self, key: str) -> Stat | None:
-        with _turn():
+        with _process_lock():
             return super().stat(key)
 
     def names(self, key: str) -> list[str] | None:
-        with _turn():
+        with _process_lock():
             return super().names(key)
 
     def get(self, key: str, start: int, stop: int) -> tuple[bytes, Stat]:
-        with _turn():
+        with _process_lock():
             return super().get(key, start, stop)
 
     def delete(self, key: str) -> None:
-        with _turn():
+        with _process_lock():
             super().delete(key)
 
     def put(self, key: str, data: bytes, *, replace: bool) -> None:
-        with _turn():
+        with _process_lock():
             if not replace and self.stat(key):
                 raise FileExistsError(key)
             self.fs.pipe_file(key, data)
@@ -265,9 +279,9 @@ class MemoryStore(ObjectStore):
         pass
 
 
-def _turn() -> threading.RLock:
-    """Return the lock by which threads take turns where a file system has no atomic request."""
-    return _turns.setdefault(os.getpid(), threading.RLock())
+def _process_lock() -> threading.RLock:
+    """Return the lock that makes requests atomic among threads, where a file system does not."""
+    return _process_locks.setdefault(os.getpid(), threading.RLock())
 
 
 def _seconds(value: object) -> float:

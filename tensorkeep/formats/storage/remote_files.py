@@ -1,4 +1,4 @@
-"""Remote files: read by ranges, and written whole."""
+"""Read remote files by ranges, and write them whole."""
 
 from __future__ import annotations
 
@@ -27,7 +27,10 @@ class Seen:
 
 
 class RemoteInput(InputFile):
-    """Every answer says which version it is from, so `version` costs no request of its own."""
+    """A remote file open for reading, which fetches ahead when small reads follow one another.
+
+    Every response says which version it is from, so `version` costs no request of its own.
+    """
 
     def __init__(
         self, path: str, seen: Seen, get: Callable[[int, int], tuple[bytes, Stat]]
@@ -77,7 +80,10 @@ class RemoteInput(InputFile):
 
 
 class RemoteOutput(OutputFile):
-    """Held in memory, and sent when it is closed. A large file goes by way of a `Stage`."""
+    """A remote file being written, which is held in memory and uploaded when it is closed.
+
+    A large file goes by way of a `Stage` instead.
+    """
 
     def __init__(self, path: str, data: bytes, put: Callable[[bytes], None]) -> None:
         self.path = path

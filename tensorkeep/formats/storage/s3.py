@@ -1,4 +1,4 @@
-"""S3 and the services that speak its protocol: s3fs's client, and the same for tensorstore."""
+"""Reach S3 and compatible services through s3fs, and give tensorstore the same access."""
 
 from __future__ import annotations
 
@@ -67,11 +67,14 @@ class S3Store(ObjectStore):
             for old in list(_clients)[:-_KEPT_CLIENTS]:
                 _clients.pop(old, None)
         self._endpoint = self.run(fs.set_session()).meta.endpoint_url
-        self._greet(fs)
+        self._check_bucket(fs)
         return fs
 
-    def _greet(self, fs: Any) -> None:
-        """Only a listing tells a wrong endpoint, bucket or key from a file that is not there."""
+    def _check_bucket(self, fs: Any) -> None:
+        """Raise if the endpoint, the bucket or the credentials are wrong.
+
+        Only a listing tells those from a file that is not there.
+        """
         inner = self.url.inner(self.url.path) or ""
         request = {"Bucket": self.url.host, "Prefix": inner.partition("/")[2], "MaxKeys": 1}
         try:
@@ -211,7 +214,10 @@ class S3Store(ObjectStore):
         return spec
 
     def _credentials(self, client: Any) -> dict[str, str] | None:
-        """Hand over what botocore resolved, so that tensorstore searches for none of its own."""
+        """Return botocore's credentials as a tensorstore spec, or None if that is impossible.
+
+        tensorstore then searches for none of its own.
+        """
         if self.fs.anon:
             return {"type": "anonymous"}
         found = getattr(getattr(client, "_request_signer", None), "_credentials", None)
@@ -233,7 +239,10 @@ class S3Store(ObjectStore):
 
 
 class _KeyFile:
-    """tensorstore takes keys only from the environment or a file. This one never meets a disk."""
+    """An AWS credentials file that exists only in memory.
+
+    tensorstore takes keys only from the environment or a file, and these must not reach a disk.
+    """
 
     def __init__(self) -> None:
         self._descriptor = os.memfd_create("tensorkeep")
@@ -244,6 +253,7 @@ class _KeyFile:
         weakref.finalize(self, os.close, self._descriptor)
 
     def holding(self, values: dict[str, str | None]) -> dict[str, str]:
+        """Write `values` to the file, and return the tensorstore spec that points to it."""
         lines = [f"{name} = {value}\n" for name, value in values.items() if value]
         text = f"[{self._profile}]\n{''.join(lines)}"
         with self._lock:

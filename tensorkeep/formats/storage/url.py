@@ -1,4 +1,4 @@
-"""A URL, parted into a path that may be shown and joined to, and all the rest.
+"""Split a URL into a path that is safe to show and to join names to, and the rest.
 
     simplecache:: https:// user:secret@ host/run/model ?token=secret
     -------------- scheme   userinfo    ------------- tail
@@ -18,6 +18,8 @@ _SECRET_OPTION = re.compile("key|secret|token|pass|auth|credential|headers|cooki
 
 
 class Url:
+    """The parts of a URL. `path` is the URL without its `userinfo` and `tail`."""
+
     def __init__(self, text: str) -> None:
         self.written = text
         self._start, rest = text.split("://", 1)
@@ -46,6 +48,7 @@ class Url:
         return "/" + inner if self.path.startswith(f"{start}:///") else inner
 
     def spell(self, inner: str) -> str:
+        """Return the full path for what `inner` gave."""
         return f"{self._start}://{inner}"
 
     def redact(self, text: str, options: Mapping[str, object]) -> str:

@@ -1,4 +1,4 @@
-"""Read tensors from V1 files.
+"""Read tensors from TensorFlow's V1 checkpoint files.
 
 Each shard is a table. Under the empty key it lists its tensors and its slices of them, and each
 slice is a record under `slice_key`. A block of records has one checksum and is read whole. Opening
@@ -44,7 +44,7 @@ _parsing = partial(parsing, describe=lambda error: f"it is damaged: {error}")
 
 
 def _read_header(file: PinnedFile) -> Iterator[tuple[str, TensorInfo, list[_Slice]]]:
-    """Give what one shard says of each of its tensors."""
+    """Give the key, the dtype and shape, and the slices of each tensor that a shard lists."""
     with file.opened() as opened:
         blocks = list_blocks(opened)
         first = next(read_block(opened, blocks[0][1]), None) if blocks else None

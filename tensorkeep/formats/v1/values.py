@@ -76,7 +76,10 @@ def _fields(message: memoryview, number: int) -> Iterator[memoryview]:
 
 
 def _varints(data: Array, dtype: str) -> Array:
-    """A negative number is stored as its 64 bits, so the low bits of any are the element's."""
+    """Decode packed varints as an array of `dtype`.
+
+    A negative number is stored as 64 bits, so an element is always the low bits of its varint.
+    """
     bits = np.dtype(f"u{dtypes.ITEM_SIZES[dtype]}")
     parts, position = [np.empty(0, bits)], 0
     while position < len(data):

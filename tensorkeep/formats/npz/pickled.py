@@ -9,9 +9,9 @@ from dataclasses import replace
 from tensorkeep.errors import CorruptCheckpointError
 from tensorkeep.formats.index import Index
 from tensorkeep.formats.limits import MAX_HEADER_BYTES
-from tensorkeep.formats.pytorch.allowed import Allowed
+from tensorkeep.formats.pytorch.allow_list import AllowList
 from tensorkeep.formats.pytorch.arrays import ARRAY
-from tensorkeep.formats.pytorch.pickles import DICT, MALFORMED, Budget, Pickles, Record
+from tensorkeep.formats.pytorch.pickles import DICT, MALFORMED, Budget, InertUnpickler, Record
 from tensorkeep.formats.pytorch.trees import TreeBuilder
 from tensorkeep.formats.singlefile.sources import PinnedFile, blaming
 from tensorkeep.formats.singlefile.spans import Span
@@ -31,13 +31,15 @@ def with_pickled(
     spans, notices = {}, []
     budget = Budget(file.path, file.size)
     for key, (member, offset) in members.items():
-        allowed = Allowed(budget)
+        allowed = AllowList(budget)
         try:
             if member.size > MAX_HEADER_BYTES - budget.pickle_bytes:
                 raise ValueError("it is too long")
             with blaming(key):
                 data = member.read()[offset:]
-            root = Pickles(io.BytesIO(data), len(data), budget).load(allowed.call, allowed.built)
+            root = InertUnpickler(io.BytesIO(data), len(data), budget).load(
+                allowed.call, allowed.built
+            )
             builder = TreeBuilder(budget, tensors)
             skeleton, views = builder.build(Record(DICT, pairs=[(key, root)]))
         except CorruptCheckpointError:

@@ -1,4 +1,4 @@
-"""Walk an HDF5 file once, in the worker, and refuse whatever would lead outside it."""
+"""List the contents of an HDF5 file, in the worker, refusing any that lie in another file."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import numpy as np
 from tensorkeep import dtypes
 from tensorkeep.errors import UnsupportedFormatError
 from tensorkeep.formats import limits
-from tensorkeep.formats.hdf5.chunks import ChunkAudit
+from tensorkeep.formats.hdf5.chunk_index import ChunkIndexChecker
 from tensorkeep.formats.hdf5.datasets import Dataset
 from tensorkeep.formats.singlefile import seal
 from tensorkeep.formats.singlefile.sources import ByteSource
@@ -38,7 +38,7 @@ class Scanner:
         self._datasets: dict[str, Dataset] = {}
         self._attributes: dict[str, dict[str, Any]] = {}
         self._seal: dict[str, str] = {}
-        self._audit = ChunkAudit(progress)
+        self._chunk_indexes = ChunkIndexChecker(progress)
         self._problems: dict[str, str] = {}
         self._keys_at: dict[object, list[str]] = defaultdict(list)
         self._group_at: dict[object, str] = {}
@@ -67,7 +67,7 @@ class Scanner:
                 path=self._source.path,
                 keys=self._problems,
             )
-        self._audit.finish()
+        self._chunk_indexes.finish()
         return {**self._to_json(), "start": start, "end": end}
 
     def _to_json(self) -> dict[str, Any]:
@@ -164,12 +164,12 @@ class Scanner:
         if not dataset.chunk_bytes:
             raise ValueError(f"{key!r} has elements or chunks of no size")
         if dataset.chunks:
-            self._audit.add(dataset, node, filters)
+            self._chunk_indexes.add(dataset, node, filters)
         elif not stored:
             dataset.absent_bytes = size * dataset.element_bytes
 
     def _attributes_of(self, node: Any, skip: tuple[str, ...]) -> dict[str, Any]:
-        """Return the attributes that are text or numbers, in the form that `layouts` describes."""
+        """Return the attributes that are text or numbers, in the form of `keras_layout`."""
         found: dict[str, Any] = {}
         for name in node.attrs:
             if name in skip or not isinstance(name, str):

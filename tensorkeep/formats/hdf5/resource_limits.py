@@ -24,7 +24,7 @@ _WALL_PER_CPU_SECOND = 15
 
 
 class Deadline:
-    """Kills the process unless it keeps making progress."""
+    """A watchdog timer that kills the process unless it is renewed in time."""
 
     def __init__(self) -> None:
         self._until = 0.0
@@ -45,7 +45,7 @@ class Deadline:
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        """Keep the block's wall time from counting, where the timer would count it."""
+        """Pause the timer during the block, on Windows, where it counts wall time."""
         if sys.platform == "win32":
             _set_timer(0)
         yield
@@ -69,7 +69,10 @@ def forbid_core_files() -> None:
 
 @contextmanager
 def memory_allowance(nbytes: int) -> Iterator[bool]:
-    """Let the block grow by `nbytes`, on Linux. Gives False if an inherited limit allows less."""
+    """Let the process grow by at most `nbytes` during the block, on Linux.
+
+    Gives False if that limit could not be set, or an inherited limit allows less.
+    """
     used = 0
     if sys.platform == "linux":
         with suppress(OSError), open("/proc/self/statm", "rb") as file:

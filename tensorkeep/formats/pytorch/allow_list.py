@@ -1,6 +1,6 @@
-"""The allow-list: the calls in a pickle that stand for a tensor or a plain value.
+"""Imitate the calls in a pickle that build a tensor or a plain value.
 
-Each is imitated here. Any other call stays a `Record`, which becomes a placeholder.
+None of them is run. Any other call stays a `Record`, which becomes a placeholder.
 """
 
 from __future__ import annotations
@@ -59,11 +59,12 @@ _CONSTANTS = {
 
 
 def is_constant(name: Name) -> bool:
-    """Tell whether the name says all there is, as that of a dtype does."""
+    """Tell whether `name` is one of the constants of torch, such as a dtype or a layout."""
     return name.text in _CONSTANTS
 
 
 def storage_dtype(kind: Any) -> str:
+    """Return the dtype of a storage class such as torch.FloatStorage."""
     name = kind.text.rpartition(".")[2] if isinstance(kind, Name) else ""
     if (dtype := _STORAGES.get(name.removesuffix("Storage"))) is None:
         raise ValueError(f"{name!r} is not a known kind of storage")
@@ -71,12 +72,14 @@ def storage_dtype(kind: Any) -> str:
 
 
 def whole(block: StorageBlock, dtype: str) -> StorageView:
+    """Return a view of all of a storage, as one row of `dtype`."""
     return StorageView(block, dtype, (block.nbytes // itemsize(dtype),), (1,))
 
 
 def tensor(
     storage: Any, offset: Any, shape: Any, strides: Any, dtype: str | None = None, flags: Any = None
 ) -> StorageView:
+    """Return the view of `storage` that the arguments of torch's `_rebuild_tensor` describe."""
     if not isinstance(storage, StorageView) or storage.strides != (1,):
         raise ValueError("a tensor has no storage")
     dtype = dtype or storage.dtype
@@ -94,18 +97,21 @@ def tensor(
     return view
 
 
-def parts(name: str, **named: Any) -> Record:
-    """Describe a tensor that no array can stand for by what it is made of."""
+def _composite(name: str, **named: Any) -> Record:
+    """Return a record of the parts of a tensor that is no plain array, such as a sparse one."""
     return Record(name, state=Record(DICT, pairs=list(named.items())))
 
 
-class Allowed:
+class AllowList:
+    """The `call` and `built` hooks of `InertUnpickler.load` for torch and NumPy pickles."""
+
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
         #: Every tensor that was made.
         self.tensors: list[StorageView] = []
 
     def call(self, name: str, args: tuple[Any, ...]) -> Any:
+        """Return what calling `name` would give if it is on the list, or else a `Record`."""
         module, _, function = name.rpartition(".")
         if module in ("torch._utils", "torch._tensor", "torch.tensor"):
             found = self._torch(function, args)
@@ -118,6 +124,7 @@ class Allowed:
         return Record(name, args) if found is None else found
 
     def built(self, record: Record) -> None:
+        """Set the value of a record whose state shows it to be an array or a tensor."""
         state = record.state
         if type(state) is not tuple or not state:
             return
@@ -152,7 +159,7 @@ class Allowed:
             ):
                 if isinstance(data := resolved(data), StorageView) and data.dtype == _dtype(kind):
                     return data
-                return parts("tensor of another dtype", data=data, dtype=kind)
+                return _composite("tensor of another dtype", data=data, dtype=kind)
             case "_rebuild_wrapper_subclass", (Name(subclass), _, _, _, _, _, _, _):
                 return Record(subclass)
             case "_rebuild_meta_tensor_no_storage", _:
@@ -168,19 +175,23 @@ class Allowed:
             ):
                 if storage.dtype in BITS:  # Several numbers to a byte.
                     layout = {"offset": offset, "size": shape, "stride": strides}
-                    return parts("quantized tensor", packed=storage, **layout, quantizer=quantizer)
+                    return _composite(
+                        "quantized tensor", packed=storage, **layout, quantizer=quantizer
+                    )
                 integers = tensor(storage, offset, shape, strides)
-                return parts("quantized tensor", int_repr=integers, quantizer=quantizer)
+                return _composite("quantized tensor", int_repr=integers, quantizer=quantizer)
             case "_rebuild_sparse_tensor", (
                 layout,
                 (indices, StorageView() as values, tuple(shape), *_),
             ):
-                return parts(
+                return _composite(
                     "sparse tensor", layout=layout, indices=indices, values=values, size=shape
                 )
             case "_rebuild_sparse_tensor", (layout, (compressed, plain, values, shape)):
                 named = {"compressed_indices": compressed, "plain_indices": plain}
-                return parts("sparse tensor", layout=layout, **named, values=values, size=shape)
+                return _composite(
+                    "sparse tensor", layout=layout, **named, values=values, size=shape
+                )
         return None
 
     def _numpy(self, function: str, args: tuple[Any, ...]) -> Any:

@@ -21,8 +21,8 @@ _FLETCHER32, _SHUFFLE = h5py.h5z.FILTER_FLETCHER32, h5py.h5z.FILTER_SHUFFLE
 _FLETCHER32_BYTES = 4
 
 
-class ChunkAudit:
-    """Notes in each `Dataset` the chunks that it lacks, and whether its index is unsound."""
+class ChunkIndexChecker:
+    """Records in each `Dataset` how many chunks it lacks, and whether its index is damaged."""
 
     def __init__(self, progress: Callable[[int], None]) -> None:
         self._progress = progress
@@ -31,9 +31,12 @@ class ChunkAudit:
         self._extents = array("Q")
 
     def add(self, dataset: Dataset, node: Any, filters: Sequence[int]) -> None:
+        """Check the index of the h5py dataset `node`, and record the findings in `dataset`."""
         grid = [range(0, n, side) for n, side in zip(dataset.shape, dataset.chunks, strict=True)]
         wanted, found = math.prod(map(len, grid)), self._walk(dataset, node, filters)
-        dataset.bad_index |= found > wanted or (_SHUFFLE in filters and _is_misshuffled(node))
+        dataset.bad_index |= found > wanted or (
+            _SHUFFLE in filters and _has_wrong_shuffle_size(node)
+        )
         if found >= wanted > 0:
             found = sum(self._can_find(node, start) for start in itertools.product(*grid))
         dataset.absent_chunks = max(wanted - found, 0)
@@ -63,11 +66,13 @@ class ChunkAudit:
         dtype = node.dtype
         plain_bytes = None if dtype.hasobject else math.prod(dataset.chunks) * dtype.itemsize
         self._progress(len(kinds))
-        dataset.bad_index = not all(_is_sound(filters, *kind, plain_bytes) for kind in kinds)
+        dataset.bad_index = not all(_is_valid_chunk(filters, *kind, plain_bytes) for kind in kinds)
         return (len(self._extents) - first) // 3
 
     def _can_find(self, node: Any, start: tuple[int, ...]) -> bool:
-        """Search the index as a read does, which a damaged key misleads although a walk succeeds.
+        """Tell whether a read would find the chunk at `start`.
+
+        A damaged key in the index misleads that search even though a walk lists the chunk.
 
         h5py offers that search only as the first step of a read. An empty buffer stops it there.
         """
@@ -79,13 +84,15 @@ class ChunkAudit:
         return False
 
 
-def _is_misshuffled(node: Any) -> bool:
+def _has_wrong_shuffle_size(node: Any) -> bool:
     """Tell whether the shuffle is for elements of another size. Fletcher-32 does not cover that."""
     _, sizes, _ = node.id.get_create_plist().get_filter_by_id(_SHUFFLE)
     return not node.dtype.hasobject and sizes != (node.id.get_type().get_size(),)
 
 
-def _is_sound(filters: Sequence[int], skipped: int, size: int, plain_bytes: int | None) -> bool:
+def _is_valid_chunk(
+    filters: Sequence[int], skipped: int, size: int, plain_bytes: int | None
+) -> bool:
     """Tell whether a chunk can have `size` bytes, without the filters whose bits are `skipped`."""
     if plain_bytes is None:  # The library itself skips filters for strings of variable length.
         return True
