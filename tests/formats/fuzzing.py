@@ -11,6 +11,7 @@ import resource
 import sys
 import traceback
 import warnings
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -18,6 +19,7 @@ import h5py
 import numpy as np
 
 import tensorkeep as tk
+from tests.formats.leaves import changes
 from tests.support import assert_same, case, random_tensor
 
 _MEMORY_BYTES = 4 << 30
@@ -80,7 +82,7 @@ CHECKSUMMED = {
     name: partial(_copied, name)
     for name in (
         *("keras3-zip", "npz-compressed", "torch-training-checkpoint"),
-        *("tf-strings", "tf2-max-shard-size", "v1-single-file"),
+        *("tf-strings", "tf2-max-shard-size", "v1-single-file", "orbax-ocdbt-zarr3"),
     )
 }
 SAMPLES = (
@@ -90,7 +92,7 @@ SAMPLES = (
         name: partial(_copied, name)
         for name in (
             *("hdf5-gzip-big-endian", "keras2-full-model", "keras3-bfloat16", "keras3-sharded"),
-            *("safetensors-dtypes", "torch-legacy", "orbax-ocdbt-zarr3", "orbax-no-ocdbt"),
+            *("safetensors-dtypes", "torch-legacy", "orbax-no-ocdbt"),
         )
     }
 )
@@ -117,6 +119,12 @@ def _load(path):
         return tk.load(path), {str(each.message) for each in warned}
 
 
+def _passes_as_checksummed(path):
+    with warnings.catch_warnings(action="ignore"), suppress(tk.CheckpointError):
+        return tk.verify(path).checksummed
+    return False
+
+
 def _outcome(path, good, usual_warnings):
     try:
         loaded, warned = _load(path)
@@ -129,7 +137,7 @@ def _outcome(path, good, usual_warnings):
     try:
         assert_same(loaded, good)
     except (AssertionError, ValueError):
-        return "different", ""
+        return "different", changes(loaded, good)
     return "same", ""
 
 
@@ -146,12 +154,14 @@ def main(folder, count, seed, *names):
         files = sorted(file for file in found if file.is_file() and any(file.read_bytes()))
         for file in chance.choices(files, k=int(count)):
             harm, data = _damaged(original := file.read_bytes(), chance)
-            trial = {"sample": name, "file": file.name, "harm": harm}
+            trial = {"sample": name, "file": f"{file.parent.name}/{file.name}", "harm": harm}
             print(json.dumps(trial), flush=True)
             file.write_bytes(data)
-            outcome, text = _outcome(path, good, usual_warnings)
+            outcome, detail = _outcome(path, good, usual_warnings)
+            if outcome == "different" and _passes_as_checksummed(path):
+                outcome = "different, but verified"
             file.write_bytes(original)
-            print(json.dumps(trial | {"outcome": outcome, "text": text}), flush=True)
+            print(json.dumps(trial | {"outcome": outcome, "detail": detail}), flush=True)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 import tensorkeep as tk
 from tensorkeep.formats.orbax.arrays import OrbaxArray
 from tensorkeep.formats.storage import Storage
+from tests.formats.leaves import changes, leaves
 from tests.support import DATA, assert_same, assert_tensors, case, corpus_cases
 
 MANAGER, LOOSE = case("orbax-manager"), case("orbax-no-ocdbt")
@@ -254,31 +255,58 @@ def test_a_folder_that_is_replaced_while_open_is_noticed(loose):
             checkpoint.read("moments/0")
 
 
-def load_or_refuse(folder):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", tk.CheckpointWarning)
+def assert_refused_or_contained(folder, file, original):
+    """Assert that damage to `file` is refused, or changes only what that file alone records."""
+    with warnings.catch_warnings(action="ignore", category=tk.CheckpointWarning):
         try:
-            tk.load(folder)
+            loaded = tk.load(folder)
         except tk.CheckpointError as error:
-            if isinstance(error, MemoryError):
-                pytest.fail(f"a size was believed: {error}")
+            if isinstance(error, MemoryError) or str(folder) not in str(error):
+                pytest.fail(f"a size was believed, or the error names no file: {error}")
+            return
+        changed = changes(loaded, original)
+        if changed:
+            assert not tk.verify(folder).checksummed
+    top = file.relative_to(folder).parts[0]
+    if (owner := top.replace(".", "/")) in leaves(original):  # The folder of one array.
+        is_metadata = file.name in (".zarray", "zarr.json")
+        assert changed in ({}, {owner: "value"}, {owner: "type"} if is_metadata else {})
+    elif top == "_strings.json":
+        assert changed in ({}, {"name": "value"})
+    elif top == "checkpoint" and (folder / "_METADATA").exists():
+        entries = json.loads((folder / "_METADATA").read_text())["tree_metadata"].values()
+        held = tuple(
+            "".join(f"{part['key']}/" for part in entry["key_metadata"])
+            for entry in entries
+            if entry["value_metadata"]["skip_deserialize"]
+        )
+        assert [key for key in changed if not f"{key}/".startswith(held)] == []
+    elif top == "checkpoint":  # It holds the whole tree, and every value but those of this array.
+        assert changed.get("params/w") != "value"
+    else:
+        # These databases keep all values in their checksummed nodes, _METADATA has each path
+        # twice, and the other files hold nothing of the tree.
+        assert_same(loaded, original)
 
 
 @pytest.fixture(scope="module")
 def copies(tmp_path_factory):
+    """Folders to damage, each with the tree that it holds."""
     root = tmp_path_factory.mktemp("orbax")
     sources = [
         MANAGER.path / "default",
         *(each.path for each in MADE[1:]),
         *sorted(OLDER.iterdir()),
     ]
-    return [shutil.copytree(source, root / str(i)) for i, source in enumerate(sources)]
+    folders = [shutil.copytree(source, root / str(i)) for i, source in enumerate(sources)]
+    with warnings.catch_warnings(action="ignore", category=tk.CheckpointWarning):
+        return [(folder, tk.load(folder)) for folder in folders]
 
 
 @settings(max_examples=250)
 @given(random=st.randoms(use_true_random=True))
-def test_damaged_files_give_a_result_or_our_error(copies, random):
-    folder = random.choice(copies)
+def test_a_damaged_file_is_refused_or_changes_only_what_it_records(copies, random):
+    folder, original = random.choice(copies)
     file = random.choice(sorted(path for path in folder.rglob("*") if path.is_file()))
     whole = file.read_bytes()
     at = random.randrange(len(whole))
@@ -288,15 +316,15 @@ def test_damaged_files_give_a_result_or_our_error(copies, random):
     if (damaged := random.choice([flipped, flipped, widened, whole[:at], None])) is not None:
         file.write_bytes(damaged)
     try:
-        load_or_refuse(folder)
+        assert_refused_or_contained(folder, file, original)
     finally:
         file.write_bytes(whole)
 
 
 @settings(max_examples=250)
 @given(random=st.randoms(use_true_random=True))
-def test_altered_json_gives_a_result_or_our_error(copies, random):
-    folder = random.choice([copies[1], copies[-1]])
+def test_altered_json_is_refused_or_changes_only_what_it_records(copies, random):
+    folder, original = random.choice([copies[1], copies[-1]])
     names = ("_METADATA", ".zarray", "zarr.json", "_strings.json", "_CHECKPOINT_METADATA")
     file = random.choice(sorted(path for path in folder.rglob("*") if path.name in names))
     whole = file.read_bytes()
@@ -309,7 +337,9 @@ def test_altered_json_gives_a_result_or_our_error(copies, random):
         [None, True, -1, 0, 3, 1 << 31, 1 << 61, 1.5, "", "|S9", "\ud800", [], [1], [[]], {}]
     )
     file.write_text(json.dumps(root[0]))
+    if key == "tree_metadata" and parent[key] == {}:  # This is a valid list of no leaves.
+        original = {}
     try:
-        load_or_refuse(folder)
+        assert_refused_or_contained(folder, file, original)
     finally:
         file.write_bytes(whole)
