@@ -36,9 +36,9 @@ class _SavedModel(Format):
         return ["Only its variables were checked, and not saved_model.pb or its assets."]
 
     def open(self, storage: Storage, path: str) -> Reader:
-        from tensorkeep.formats.bundle.reader import BundleReader
+        from tensorkeep.formats.bundle.reader import open_bundle
 
-        return BundleReader(self.name, storage, path)
+        return open_bundle(self.name, storage, path)
 
 
 class _Bundle(_SavedModel):

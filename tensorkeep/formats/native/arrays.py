@@ -9,7 +9,7 @@ from typing import Any
 
 from tensorkeep.dtypes import ITEM_SIZES
 from tensorkeep.formats.native.codec import CODECS
-from tensorkeep.regions import Region, Shape
+from tensorkeep.regions import Region, Shape, flat_index, grid_shape
 from tensorkeep.text import printable
 
 METADATA_FILE = "zarr.json"
@@ -24,11 +24,14 @@ _AS_BYTES = ("uint2", "uint4", "float6_e2m3fn", "float6_e3m2fn", "float8_e4m3", 
 
 
 def zarr_dtype(dtype: str) -> str:
+    """Return the zarr data type in which `dtype` is stored."""
     return "uint8" if dtype in _AS_BYTES else dtype
 
 
 @dataclass(frozen=True, slots=True)
 class ZarrArray:
+    """The layout of one stored array. `name` is its folder."""
+
     name: str
     dtype: str
     shape: Shape
@@ -46,19 +49,16 @@ class ZarrArray:
 
     @property
     def grid(self) -> Shape:
-        return tuple(-(-a // b) for a, b in zip(self.shape, self.chunk_shape, strict=True))
+        return grid_shape(self.shape, self.chunk_shape)
 
     def cell(self, chunk: Region, piece: Region) -> Shape:
-        """Return the place in the grid of `chunk`, where this array holds `piece` of a tensor."""
+        """Return the grid position of a tensor's `chunk`, given the `piece` that this holds."""
         places = zip(chunk.start, piece.start, self.chunk_shape, strict=True)
         return tuple((start - origin) // side for start, origin, side in places)
 
     def number(self, cell: Shape) -> int:
-        """Return the place of `cell` in C order, which is the order of the checksums."""
-        number = 0
-        for place, count in zip(cell, self.grid, strict=True):
-            number = number * count + place
-        return number
+        """Return the position of `cell` in C order, which is the order of the checksums."""
+        return flat_index(cell, self.grid)
 
     def chunk_file(self, cell: Shape) -> str:
         return ".".join(["c", *map(str, cell)])

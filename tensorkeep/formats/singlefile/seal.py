@@ -1,7 +1,8 @@
-"""What we add to the files of other formats: checksums, and whatever those have no room for.
+"""Write and check the seal: the checksums and metadata that we add to files of other formats.
 
-A seal is one JSON text with a CRC-32C of its own; docs/formats.md lists its fields. Other programs
-ignore it. Here it is the index, and the file must agree with it.
+A seal is one JSON text with a CRC-32C of its own; docs/formats.md lists its fields. It also holds
+whatever the format has no room for. Other programs ignore it. Here it is the index, and the file
+must agree with it.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 import base64
 import json
 import math
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
@@ -30,7 +32,7 @@ from tensorkeep.formats.reader import (
     scatter,
     unintelligible,
 )
-from tensorkeep.regions import Region, Shape
+from tensorkeep.regions import Region, Shape, flat_index, grid_shape
 from tensorkeep.tensors import TensorInfo
 from tensorkeep.tree import check_skeleton
 
@@ -38,26 +40,28 @@ VERSION = 1
 #: The two entries of a file's metadata. Either needs the other, so damage cannot just hide them.
 TEXT, CHECKSUM = "tensorkeep", "tensorkeep_crc32c"
 
-_CHANGED = "so the file is damaged, or another program has changed it"
-
 
 @dataclass(frozen=True, slots=True)
 class Tiles:
-    """A checksum for each tile of `shape`, in C order."""
+    """The checksums of one tensor: one for each tile of `shape`, in C order."""
 
     shape: Shape
     checksums: list[int]
 
     def number(self, tile: Region, whole: Shape) -> int:
-        number = 0
-        for start, side, length in zip(tile.start, self.shape, whole, strict=True):
-            number = number * -(-length // max(side, 1)) + start // max(side, 1)
-        return number
+        """Return the position in `checksums` of a tile of a tensor of shape `whole`."""
+        if len(self.checksums) == 1:
+            return 0
+        cell = map(operator.floordiv, tile.start, self.shape)
+        return flat_index(cell, grid_shape(whole, self.shape))
 
 
 @dataclass(frozen=True, slots=True)
 class Shard:
-    """One of `count` files of a save. The first has the order of all keys, and the tree."""
+    """Marks a file as one of the `count` shards of a save.
+
+    The first shard has the order of all keys, and the tree.
+    """
 
     save: str
     count: int
@@ -66,6 +70,8 @@ class Shard:
 
 @dataclass(frozen=True, slots=True)
 class Seal:
+    """The contents of a seal: the index, each tensor's checksums, and tensors kept in it."""
+
     index: Index
     tiles: Mapping[str, Tiles]
     #: The tensors that are in the seal itself.
@@ -75,7 +81,10 @@ class Seal:
     labels: Mapping[str, str] = field(default_factory=dict)
 
     def entries(self) -> dict[str, str]:
-        """Return the two entries, in ASCII. Their lengths do not depend on the checksums."""
+        """Return the metadata entries `TEXT` and `CHECKSUM`, in ASCII.
+
+        Their lengths do not depend on the checksums.
+        """
         document = {
             "version": VERSION,
             "tensors": [self._tensor(key, info) for key, info in self.index.tensors.items()],
@@ -85,7 +94,7 @@ class Seal:
             **self.index.notes(),
         }
         text = json.dumps(document, separators=(",", ":"), allow_nan=False)
-        return {TEXT: text, CHECKSUM: f"{crc32c(text.encode()):08x}"}
+        return {TEXT: text, CHECKSUM: _checksum(text)}
 
     def _tensor(self, key: str, info: TensorInfo) -> list[Any]:
         described = [key, info.tf_dtype or info.dtype, info.shape]
@@ -100,7 +109,7 @@ def parse_seal(entries: Mapping[str, Any], path: str) -> Seal | None:
     if TEXT not in entries and CHECKSUM not in entries:
         return None
     text = entries.get(TEXT)
-    if not isinstance(text, str) or entries.get(CHECKSUM) != f"{crc32c(_raw(text)):08x}":
+    if not isinstance(text, str) or entries.get(CHECKSUM) != _checksum(text):
         raise damage(path, f"its metadata entry {TEXT!r} fails its checksum")
     try:
         document = json.loads(text)
@@ -111,8 +120,8 @@ def parse_seal(entries: Mapping[str, Any], path: str) -> Seal | None:
     raise needs_upgrade(path, "a later tensorkeep wrote this file")
 
 
-def _raw(text: str) -> bytes:
-    return text.encode("utf-8", "surrogatepass")
+def _checksum(text: str) -> str:
+    return f"{crc32c(text.encode('utf-8', 'surrogatepass')):08x}"
 
 
 @lru_cache(maxsize=4096, typed=True)  # By type too, so that 2.0 does not pass for 2.
@@ -122,8 +131,7 @@ def _info(dtype: str, *shape: int) -> TensorInfo:
 
 @lru_cache(maxsize=4096)
 def _tile_count(shape: Shape, tile: Shape) -> int:
-    sides = zip(shape, tile, strict=True)
-    return math.prod(-(-length // max(side, 1)) for length, side in sides) or 1
+    return math.prod(grid_shape(shape, tile)) or 1
 
 
 def _seal_of(document: Any) -> Seal:
@@ -150,7 +158,10 @@ def _seal_of(document: Any) -> Seal:
 
 
 def changed(path: str, problem: str, keys: Iterable[str] = ()) -> CorruptCheckpointError:
-    return damage(path, f"{problem}, {_CHANGED}", keys)
+    """Return the error for a file that disagrees with its seal."""
+    return damage(
+        path, f"{problem}, so the file is damaged, or another program has changed it", keys
+    )
 
 
 class SealedReader(Reader):
@@ -202,7 +213,8 @@ class SealedReader(Reader):
 
     def _fill_whole(self, items: Sequence[ReadItem]) -> None:
         self._inner.fill(items)
-        self._require([item.key for item in items if not self._passes(item)])
+        if failed := [item.key for item in items if not self._passes(item)]:
+            raise changed(self.path, "the data fails its checksum", failed)
 
     def _fill_tile(self, item: ReadItem, tile: Region) -> None:
         with filling(tile, [item]) as block:
@@ -210,11 +222,5 @@ class SealedReader(Reader):
 
     def _passes(self, item: ReadItem) -> bool:
         tiles = self.seal.tiles[item.key]
-        number = 0
-        if len(tiles.checksums) > 1:
-            number = tiles.number(item.region, self.tensors[item.key].shape)
+        number = tiles.number(item.region, self.tensors[item.key].shape)
         return crc32c(to_span(item.out)) == tiles.checksums[number]
-
-    def _require(self, failed: Sequence[str]) -> None:
-        if failed:
-            raise changed(self.path, "the data fails its checksum", failed)

@@ -1,20 +1,24 @@
-"""Runs of bytes that tensors are read from: a file here, a member of an archive in `zips`."""
+"""Read bytes from a file that must not change, and report what is wrong with them as damage."""
 
 from __future__ import annotations
 
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
 
-from tensorkeep.errors import CorruptCheckpointError
+from tensorkeep.errors import CheckpointError, CorruptCheckpointError, InvalidArgumentError
+from tensorkeep.formats import limits
 from tensorkeep.formats.reader import damage
 from tensorkeep.formats.storage import Storage
 from tensorkeep.formats.storage.local_files import InputFile
 
 
 class ByteSource(Protocol):
-    """Thread-safe. Damage raises `CorruptCheckpointError`, to which `blaming` adds the keys."""
+    """Bytes that can be read at any offset, from any thread: a file, or a member of a zip.
+
+    Damage raises `CorruptCheckpointError`, to which `blaming` adds the keys.
+    """
 
     @property
     def path(self) -> str: ...
@@ -30,10 +34,11 @@ class ByteSource(Protocol):
 
 
 class PinnedFile:
-    """A file as it was when first seen. No descriptor is kept between reads.
+    """A `ByteSource` for a file, which fails if the file changes after it was first opened.
 
     Offsets from one file's header would read wrong values from its replacement, and many formats
     have no checksum to notice that. So every read checks that the file is still the same one.
+    No descriptor is kept between reads.
     """
 
     in_one_pass = False
@@ -51,6 +56,7 @@ class PinnedFile:
 
     @contextmanager
     def opened(self) -> Iterator[InputFile]:
+        """Open the file for several reads, and check at the end that it has not changed."""
         try:
             with self.storage.reopen(self._first) as file:
                 try:
@@ -67,6 +73,11 @@ class PinnedFile:
         with self.opened() as file:
             return file.read(offset, size)
 
+    def read_small(self, what: str = "metadata") -> bytes:
+        """Return the whole file, unless it is over the limit for a header. `what` is for errors."""
+        limits.check_limit(self.path, f"bytes of {what}", self.size, limits.MAX_HEADER_BYTES)
+        return self.read(0, self.size)
+
     def read_into(self, offset: int, out: memoryview) -> None:
         with self.opened() as file:
             file.read_into(offset, out, None)
@@ -79,7 +90,7 @@ class PinnedFile:
 
 @contextmanager
 def blaming(*keys: str) -> Iterator[None]:
-    """Name the tensors that depend on damage which was found without knowing them."""
+    """Add `keys` to a `CorruptCheckpointError` from the block that names no tensors yet."""
     try:
         yield
     except CorruptCheckpointError as error:
@@ -88,7 +99,34 @@ def blaming(*keys: str) -> Iterator[None]:
         raise damage(error.path, error.problem, keys) from error
 
 
-class _Stream(io.RawIOBase):
+@contextmanager
+def parsing(
+    path: str,
+    describe: Callable[[Exception], str],
+    errors: tuple[type[Exception], ...] = (ValueError,),
+    keys: Iterable[str] = (),
+) -> Iterator[None]:
+    """Turn a parser's `errors` into damage to `path`, with the problem that `describe` gives.
+
+    Our own errors pass through, except `InvalidArgumentError`: here the argument, such as an
+    impossible shape, came from the file.
+    """
+    try:
+        yield
+    except errors as error:
+        if isinstance(error, CheckpointError) and not isinstance(error, InvalidArgumentError):
+            raise
+        raise damage(path, describe(error), keys) from error
+
+
+def first_zip_member(head: bytes) -> bytes | None:
+    """Return the name of the first member if `head` is the start of a zip archive, or else None."""
+    if not head.startswith(b"PK\x03\x04"):
+        return None
+    return head[30 : 30 + int.from_bytes(head[26:28], "little")]
+
+
+class _SourceStream(io.RawIOBase):
     def __init__(self, source: ByteSource, start: int, size: int) -> None:
         self._source = source
         self._start = start
@@ -118,5 +156,5 @@ class _Stream(io.RawIOBase):
 
 def as_file(source: ByteSource, start: int = 0, size: int | None = None) -> io.BufferedReader:
     """Return part of `source` as a file object, for a library's parser. It needs no closing."""
-    stream = _Stream(source, start, source.size - start if size is None else size)
+    stream = _SourceStream(source, start, source.size - start if size is None else size)
     return io.BufferedReader(stream, 64 << 10)

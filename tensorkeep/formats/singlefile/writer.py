@@ -1,9 +1,8 @@
-"""What the writers of single files share: values go to their offsets in a staged file."""
+"""The base of the single-file writers, which write values at their offsets in a staged file."""
 
 from __future__ import annotations
 
 import itertools
-import operator
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -17,11 +16,10 @@ from tensorkeep.formats.index import Index
 from tensorkeep.formats.packing import to_span
 from tensorkeep.formats.singlefile.seal import Tiles
 from tensorkeep.formats.singlefile.shards import INDEX_SUFFIX
-from tensorkeep.formats.singlefile.spans import c_strides
 from tensorkeep.formats.storage import Storage
 from tensorkeep.formats.storage.staging import Stage
 from tensorkeep.formats.writer import Block, WriteOptions, Writer, already_exists, refuse_contents
-from tensorkeep.regions import Region
+from tensorkeep.regions import Region, flat_index
 
 #: A file of such a name stands for the bundle, SavedModel or Orbax tree around it.
 _RESERVED = re.compile(
@@ -32,7 +30,7 @@ _RESERVED = re.compile(
 def check_file(
     storage: Storage, path: str, format: str, options: WriteOptions, problems: Mapping[str, str]
 ) -> None:
-    """Refuse the keys with `problems`, and a path that may not be replaced."""
+    """Raise if any key has one of `problems`, or `path` or `options` cannot be used."""
     if options.compression is not None:
         raise InvalidArgumentError(
             f"{path}: {format} is written uncompressed. Nothing was written. Leave "
@@ -60,7 +58,10 @@ def check_file(
 
 
 class FileWriter(Writer):
-    """A subclass gives each fixed-size tensor a place. Strings wait in memory for the commit."""
+    """Writes and checksums each fixed-size tensor at the offset that a subclass gives it.
+
+    Strings wait in memory for the commit.
+    """
 
     def __init__(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> None:
         super().__init__(path, index, options)
@@ -89,7 +90,7 @@ class FileWriter(Writer):
         return [Region.whole(self.index.tensors[key].shape)]
 
     def _place(self, name: int | str, keys: Iterable[str], offset: int = 0) -> None:
-        """Begin a staged file in which `keys` follow one another."""
+        """Create a staged file, and assign `keys` consecutive offsets in it from `offset`."""
         self._stage.local.create(self._stage.file(name)).close()
         for key in keys:
             self._places[key] = name, offset
@@ -109,8 +110,7 @@ class FileWriter(Writer):
                     shape, tiles = self.index.tensors[block.key].shape, self._tiles[block.key]
                     offset, number = self._places[block.key][1], 0
                     if len(tiles.checksums) > 1:
-                        first = sum(map(operator.mul, block.region.start, c_strides(shape)))
-                        offset += first * block.values.itemsize
+                        offset += flat_index(block.region.start, shape) * block.values.itemsize
                         number = tiles.number(block.region, shape)
                     file.seek(offset)
                     tiles.checksums[number] = file.write(stored_bytes(block.values))
