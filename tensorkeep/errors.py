@@ -14,7 +14,7 @@ from tensorkeep.text import printable
 
 
 class CheckpointError(Exception):
-    """Base of every error of ours. `path` is the file at fault, `keys` the tensors concerned."""
+    """The base of our errors. `path` is the file at fault, and `keys` the tensors concerned."""
 
     def __init__(self, message: str, *, path: str | None = None, keys: Iterable[str] = ()) -> None:
         super().__init__("\n".join(map(printable, message.split("\n"))))
@@ -36,7 +36,7 @@ class CheckpointNotFoundError(CheckpointError, FileNotFoundError, ValueError):
 
 
 class CheckpointExistsError(CheckpointError, FileExistsError):
-    """Something that may not be replaced is at the target."""
+    """The target path holds something that may not be replaced."""
 
 
 class CorruptCheckpointError(CheckpointError, ValueError):
@@ -62,11 +62,17 @@ class UnsupportedFormatError(CheckpointError, ValueError):
 
 
 class LaterReleaseError(UnsupportedFormatError):
-    """A checkpoint is whole, but needs a later release. A run never takes this for damage."""
+    """A checkpoint is intact, but needs a later release of tensorkeep.
+
+    A `CheckpointManager` never treats this as damage.
+    """
 
 
 class UnintelligibleError(CorruptCheckpointError, LaterReleaseError):
-    """An index passes its checksum and cannot be understood, so it was written that way."""
+    """An index passes its checksum but cannot be parsed.
+
+    It was written that way, so it may be from a faulty writer or from a later release.
+    """
 
 
 class AmbiguousError(CheckpointError, ValueError):
@@ -143,7 +149,7 @@ class RuleError(InvalidArgumentError):
 
 
 class FailedPreconditionError(CheckpointError, RuntimeError):
-    """The call is valid, but not in this state: the session is closed, say."""
+    """The call is valid, but not in the present state, such as after the session is closed."""
 
 
 class ResourceExhaustedError(CheckpointError, MemoryError):
@@ -178,4 +184,4 @@ class StorageError(CheckpointError, OSError):
 
 
 class CheckpointWarning(UserWarning):
-    """Base of every warning of ours."""
+    """The base of our warnings."""

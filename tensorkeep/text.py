@@ -1,4 +1,4 @@
-"""Decode the text that people write, and put a checkpoint's into messages, where it stays text."""
+"""Format names, lists and sizes for messages, and decode the text files that people edit."""
 
 from __future__ import annotations
 
@@ -6,7 +6,10 @@ import bisect
 import codecs
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+_T = TypeVar("_T")
 
 #: Looking for near names is quadratic, and more suggestions than this would not be read.
 _MAX_HINTS = 20
@@ -31,11 +34,17 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def quoted(items: Iterable[object], limit: int = 8) -> str:
-    """Join the first few items' reprs, and count the rest."""
+def abridged(items: Iterable[_T], limit: int) -> tuple[list[_T], str]:
+    """Return the first `limit` items, and "and N more" for the rest, or "" if that is all."""
     items = list(items)
-    shown = ", ".join(map(repr, items[:limit]))
-    return shown if len(items) <= limit else f"{shown} and {len(items) - limit} more"
+    return items[:limit], f"and {len(items) - limit:,} more" if len(items) > limit else ""
+
+
+def quoted(items: Iterable[object], limit: int = 8, show: Callable[[object], str] = repr) -> str:
+    """Join the first `limit` items with commas, and count the rest: "'a', 'b' and 3 more"."""
+    first, more = abridged(items, limit)
+    shown = ", ".join(map(show, first))
+    return f"{shown} {more}" if more else shown
 
 
 def _sorted_near(text: str, choices: list[str]) -> list[str]:
@@ -45,7 +54,10 @@ def _sorted_near(text: str, choices: list[str]) -> list[str]:
 
 
 def nearest_hint(text: str, choices: Iterable[str], earlier: int = 0) -> str:
-    """Return " (nearest: ...)" or nothing, in a message that has `earlier` problems before it."""
+    """Suggest the choices that resemble a misspelt `text`, as " (nearest: ...)", or return "".
+
+    `earlier` is the number of problems before this one in the message. Only the first get hints.
+    """
     if earlier >= _MAX_HINTS:
         return ""
     if len(found := list(choices)) > 4 * _NEIGHBOURS:  # Compare only those that begin or end alike.
@@ -56,20 +68,22 @@ def nearest_hint(text: str, choices: Iterable[str], earlier: int = 0) -> str:
 
 
 def bullets(lines: Iterable[str]) -> str:
-    """Set out lines beneath a heading."""
+    """Return the lines indented, to follow a heading in a message."""
     return "".join(f"\n  {printable(line)}" for line in lines) + "\n"
 
 
 def natural_order(text: str) -> list[str]:
-    """A sort key under which ckpt-90 comes before ckpt-500."""
+    """Return a sort key under which ckpt-90 comes before ckpt-500."""
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", text)]
 
 
 def counted(count: int, noun: str) -> str:
+    """Return a count with its noun, as in "1 tensor" or "1,200 tensors"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def byte_size(nbytes: int) -> str:
+    """Return a size in binary units, as in "1.5 MiB"."""
     size = float(nbytes)
     for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
         if size < 1024 or unit == "TiB":

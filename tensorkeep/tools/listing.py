@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from tensorkeep.saver.analysis.describe import ROLES
-from tensorkeep.saver.analysis.inspect import InspectReport, TensorReport, as_json
+from tensorkeep.saver.analysis.describe import ROLES, TensorReport
+from tensorkeep.saver.analysis.inspect import InspectReport, as_json
 from tensorkeep.saver.analysis.outline import Scope, folded, outline
 from tensorkeep.text import byte_size, counted, natural_order, printable, quoted
 from tensorkeep.tools.terminal import Screen, Style, columns, cut, kind, number

@@ -1,4 +1,4 @@
-"""Compute on blocks of any dtype, a little at a time, so that widening them takes little memory."""
+"""Cut blocks into short vectors and widen them to float64, which then takes little memory."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _RUN = 1 << 16
 
 
 def runs(block: Array) -> Iterator[Array]:
-    """Give the elements in C order, as short vectors."""
+    """Yield the elements in C order, as short vectors."""
     flat = block.reshape(-1)
     return (flat[start : start + _RUN] for start in range(0, flat.size, _RUN))
 

@@ -10,15 +10,18 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from tensorkeep.formats import Index
 from tensorkeep.graph_mapping import ObjectGraph, builder, optimizers, roles
 from tensorkeep.graph_mapping.table import Item, Table
 from tensorkeep.tensors import TensorInfo
 
+if TYPE_CHECKING:
+    from tensorkeep.saver.analysis.statistics import Statistics
+
 Role = Literal["weights", "optimizer", "averages", "tied", "other"]
-ROLES: tuple[Role, ...] = ("weights", "optimizer", "averages", "tied", "other")
+ROLES: tuple[Role, ...] = get_args(Role)
 #: Listing a whole group for each of its members would be quadratic.
 _MOST_TIES = 64
 
@@ -41,8 +44,34 @@ class TensorEntry:
     slot_of: str | None = None
     #: The other keys or object paths that are the same variable.
     tied_to: tuple[str, ...] = ()
-    #: Whether frameworks differ in keeping it for the same model and optimizer.
+    #: Whether it is a counter or the like, which some frameworks store and others do not.
     is_bookkeeping: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TensorReport(TensorEntry):
+    """A tensor as `inspect` reports it, with its size and any statistics."""
+
+    nbytes: int
+    #: None unless they were asked for, and for strings, variants and damaged tensors.
+    stats: Statistics | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        optional = {
+            "tf_dtype": self.info.tf_dtype,
+            "object_path": self.path if self.path != self.key else None,
+            "slot_of": self.slot_of,
+            "tied_to": list(self.tied_to),
+            "stats": self.stats and self.stats.to_json(),
+        }
+        return {
+            "name": self.name,
+            "dtype": self.info.dtype,
+            "shape": list(self.info.shape),
+            "bytes": self.nbytes,
+            "role": self.role,
+            **{name: value for name, value in optional.items() if value},
+        }
 
 
 def describe(index: Index, graph: ObjectGraph | None) -> dict[str, TensorEntry]:
@@ -81,11 +110,11 @@ def _shown_role(purpose: roles.Purpose) -> Role:
 
 
 def _graph_ties(table: Table, labels: Mapping[Item, str]) -> dict[str, tuple[str, ...]]:
-    """Return the other paths of each variable that several objects hold, or whose layer they do."""
+    """Map each variable's key to its other paths, where it or its layer has several parents."""
     if table.root is None:
         return {}
     paths = builder.edge_paths(table.root, optimizers.optimizer_nodes(table.root))
-    holders: dict[str, dict[str, str]] = defaultdict(dict)
+    parents: dict[str, dict[str, str]] = defaultdict(dict)
     for parent, at in paths.items():
         is_list = all(map(str.isdigit, parent.children))
         if at.endswith("keras_api") or (is_list and _LISTING.search(at)):
@@ -94,8 +123,8 @@ def _graph_ties(table: Table, labels: Mapping[Item, str]) -> dict[str, tuple[str
             leads_back = child is table.root or f"{at}/".startswith(f"{paths.get(child)}/")
             if child in paths and not leads_back and not edge.startswith("capture_"):
                 alias = builder.join_path(None if parent is table.root else at, edge)
-                holders[paths[child]].setdefault(at, alias)
-    shared = {path: list(found.values()) for path, found in holders.items() if len(found) > 1}
+                parents[paths[child]].setdefault(at, alias)
+    shared = {path: list(found.values()) for path, found in parents.items() if len(found) > 1}
 
     def aliases(label: str) -> Iterator[str]:
         for scope in itertools.accumulate(label.split("/"), "{}/{}".format):

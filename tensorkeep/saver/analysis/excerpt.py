@@ -26,6 +26,8 @@ EDGE = 3
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Excerpt:
+    """The values of `tensor[index]`, or only their edges if there are too many to show."""
+
     key: str
     info: TensorInfo
     #: The shape of `tensor[index]`.
@@ -76,6 +78,7 @@ def excerpt(
 
 
 def _key_of(reader: Reader, name: str) -> str:
+    """Return the key of the one tensor that has `name` as its key, path or variable name."""
     if name in reader.tensors:
         return name
     entries = describe.describe(reader.index, read_graph(reader)).values()

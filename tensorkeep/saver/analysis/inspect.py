@@ -1,4 +1,4 @@
-"""Say what a checkpoint holds, what takes its room and, if asked, what its values are like."""
+"""List a checkpoint's tensors with their sizes and roles and, on request, their statistics."""
 
 from __future__ import annotations
 
@@ -6,17 +6,17 @@ import math
 from collections.abc import Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
-from tensorkeep import tree
-from tensorkeep.errors import CorruptCheckpointError, InvalidArgumentError
+from tensorkeep import tree, validate
+from tensorkeep.errors import CorruptCheckpointError
 from tensorkeep.executor import Executor, Progress
 from tensorkeep.formats import Index
 from tensorkeep.formats.discovery.resolve import open_reader
 from tensorkeep.formats.storage import PathLike, StorageOptions
 from tensorkeep.graph_mapping import ObjectGraph
 from tensorkeep.saver.analysis import describe
-from tensorkeep.saver.analysis.describe import ROLES, Role, TensorEntry
+from tensorkeep.saver.analysis.describe import ROLES, Role, TensorEntry, TensorReport
 from tensorkeep.saver.analysis.selection import Patterns, Selection
 from tensorkeep.saver.analysis.verify import Damage, findings
 from tensorkeep.saver.open import read_graph
@@ -26,30 +26,6 @@ if TYPE_CHECKING:
     from tensorkeep.saver.analysis.statistics import Statistics
 
 Order = Literal["stored", "name", "size"]
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class TensorReport(TensorEntry):
-    nbytes: int
-    #: None unless they were asked for, and for strings, variants and damaged tensors.
-    stats: Statistics | None = None
-
-    def to_json(self) -> dict[str, Any]:
-        optional = {
-            "tf_dtype": self.info.tf_dtype,
-            "object_path": self.path if self.path != self.key else None,
-            "slot_of": self.slot_of,
-            "tied_to": list(self.tied_to),
-            "stats": self.stats and self.stats.to_json(),
-        }
-        return {
-            "name": self.name,
-            "dtype": self.info.dtype,
-            "shape": list(self.info.shape),
-            "bytes": self.nbytes,
-            "role": self.role,
-            **{name: value for name, value in optional.items() if value},
-        }
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, repr=False)
@@ -106,7 +82,7 @@ class InspectReport:
         """Return one self-contained page. It has histograms if the report does."""
         from tensorkeep.saver.analysis.page import render
 
-        return render(self)
+        return render(self.to_json(), self.tensors, self.graph, self.left_out)
 
     def __repr__(self) -> str:
         amount = tensors_and_size(len(self.tensors), self.totals()["bytes"])
@@ -128,12 +104,11 @@ def inspect(
     """Describe a checkpoint from its index and object graph.
 
     `include` and `exclude` are patterns for keys, scopes and variable names. `stats` also reads
-    the chosen tensors, in bounded memory, and so does `histograms`, which adds one to each's
+    the chosen tensors, in bounded memory. `histograms` does the same, and adds a histogram to the
     statistics. Damage beyond the index does not raise, but is listed in the report.
     """
     selection = Selection(include, exclude, role)
-    if sort not in ("stored", "name", "size"):
-        raise InvalidArgumentError(f"sort is {sort!r}, and must be 'stored', 'name' or 'size'.")
+    validate.choice("sort", sort, get_args(Order))
     with closing(open_reader(path, storage_options)) as reader:
         try:
             graph, errors = read_graph(reader), []
@@ -182,7 +157,7 @@ def plain_values(index: Index) -> dict[str, Any]:
 
 
 def as_json(value: Any) -> Any:
-    """Return strict JSON data: text stands for bytes, complex numbers, NaN and infinity."""
+    """Convert a value to strict JSON data. Bytes, complex numbers, NaN and infinity become text."""
     if isinstance(value, Mapping):
         return {str(as_json(key)): as_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -7,10 +7,8 @@ import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from tensorkeep.saver.analysis.inspect import TensorReport
+from tensorkeep.saver.analysis.describe import TensorReport
 
 _MAX_DEPTH = 40
 #: Each part keeps the separator before it, so that a/b and a.b stay apart.
@@ -21,7 +19,7 @@ _NUMBERED = re.compile(r"(.*?)([_-]?)(0|[1-9][0-9]{0,8})([^0-9]*)", re.DOTALL)
 
 @dataclass(eq=False, slots=True)
 class Scope:
-    """A tensor, the scope of others, or both. The totals include everything beneath."""
+    """A node of the tree: a tensor, a scope of others, or both. Totals include descendants."""
 
     name: str
     tensor: TensorReport | None = None
@@ -32,42 +30,39 @@ class Scope:
 
 
 def outline(tensors: Iterable[TensorReport]) -> Scope:
-    """Return the root. Scopes come in the order of their first tensors."""
+    """Build the tree of scopes and return its root. Siblings keep the order of their tensors."""
     root = Scope("")
     known: dict[tuple[Scope, str], Scope] = {}
     for tensor in tensors:
         pattern = _AT_DOTS_TOO if tensor.path == tensor.key else _AT_SLASHES
         *scopes, last = pattern.split(tensor.path, _MAX_DEPTH)
-        trail = [root]
+        ancestors = [root]
         for depth, part in enumerate([*scopes, last]):
-            found = known.get((trail[-1], part))
+            found = known.get((ancestors[-1], part))
             if found is None or (depth == len(scopes) and found.tensor is not None):
-                found = known[trail[-1], part] = Scope(part)
-                trail[-1].children.append(found)
-            trail.append(found)
-        trail[-1].tensor = tensor
-        for scope in trail:
+                found = known[ancestors[-1], part] = Scope(part)
+                ancestors[-1].children.append(found)
+            ancestors.append(found)
+        ancestors[-1].tensor = tensor
+        for scope in ancestors:
             scope.count += 1
             scope.elements += tensor.info.size
             scope.nbytes += tensor.nbytes
     for child in root.children:
-        _tidy(child, top=True)
+        _collapse(child, top=True)
     return root
 
 
-def _tidy(scope: Scope, *, top: bool = False) -> None:
+def _collapse(scope: Scope, *, top: bool = False) -> None:
     """Join a scope to its only child, and drop the separator before its name."""
     while scope.tensor is None and len(scope.children) == 1:
         (only,) = scope.children
-        scope.name, scope.tensor, scope.children = (
-            scope.name + only.name,
-            only.tensor,
-            only.children,
-        )
+        scope.name += only.name
+        scope.tensor, scope.children = only.tensor, only.children
     if not top:
         scope.name = scope.name[1:] or scope.name
     for child in scope.children:
-        _tidy(child)
+        _collapse(child)
 
 
 def folded(scopes: Sequence[Scope]) -> list[tuple[str, list[Scope]]]:
@@ -75,7 +70,7 @@ def folded(scopes: Sequence[Scope]) -> list[tuple[str, list[Scope]]]:
     groups: dict[Hashable, list[Scope]] = defaultdict(list)
     for scope in scopes:
         before, _, _, after = _parts(scope.name)
-        groups[before, after, _form(scope)].append(scope)
+        groups[before, after, _structure(scope)].append(scope)
     leaders = {
         members[0]: members
         for members in groups.values()
@@ -95,10 +90,11 @@ def _parts(name: str) -> tuple[str, str, str, str]:
     return (match[1], match[2], match[3], match[4]) if match else (name, "", "", "")
 
 
-def _form(scope: Scope) -> Hashable:
+def _structure(scope: Scope) -> Hashable:
+    """Return a value that is equal for scopes with the same contents, whatever their own names."""
     tensor = scope.tensor
     own = tensor and (tensor.info, tensor.role, tensor.tied_to)
-    return own, frozenset((child.name, _form(child)) for child in scope.children)
+    return own, frozenset((child.name, _structure(child)) for child in scope.children)
 
 
 def _group_name(members: Sequence[Scope]) -> str:

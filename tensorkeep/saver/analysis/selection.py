@@ -1,4 +1,4 @@
-"""The filters that `inspect` and `diff` share."""
+"""Filter tensors by pattern and role, for `inspect` and `diff`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ Patterns = str | Iterable[str] | None
 
 
 class Selection:
-    """Chooses tensors by their roles, and by patterns as a rule does."""
+    """Chooses tensors by role, and by the same patterns that rules use."""
 
     def __init__(self, include: Patterns, exclude: Patterns, role: Role | Iterable[Role] | None):
         try:
@@ -21,16 +21,20 @@ class Selection:
             self._exclude = list(map(Pattern, _listed(exclude)))
         except ValueError as error:
             raise InvalidArgumentError(f"{error}. Mend the pattern.") from error
+        #: The patterns that select no scope, path or name, and so are matched against raw keys.
         self._by_key: set[Pattern] = set()
         self._roles = _listed(role) or ROLES
         if not set(self._roles) <= set(ROLES):
             raise InvalidArgumentError(f"role is {role!r}, and must be among {quoted(ROLES)}.")
 
     def check(self, entries: Sequence[TensorEntry], where: str) -> None:
-        """Refuse an `include` that matches nothing, which would look like a clean result."""
-        self._by_key = {p for p in self._include + self._exclude if not self._fits([p], entries)}
+        """Resolve the patterns against all the entries. Call this before `takes`.
+
+        An `include` that matches nothing raises: an empty result would look like a clean one.
+        """
+        self._by_key = {p for p in self._include + self._exclude if not self._matches([p], entries)}
         for pattern in self._include:
-            if not self._fits([pattern], entries):
+            if not self._matches([pattern], entries):
                 known = {text for e in entries for text in (e.path, e.name) if text}
                 hint = nearest_hint(pattern.text, known)
                 raise InvalidArgumentError(
@@ -39,7 +43,7 @@ class Selection:
                     path=where,
                 )
 
-    def _fits(self, patterns: Sequence[Pattern], entries: Sequence[TensorEntry]) -> bool:
+    def _matches(self, patterns: Sequence[Pattern], entries: Sequence[TensorEntry]) -> bool:
         return any(
             p.matches(e.key) if p in self._by_key else p.selects(e.key, e.path, e.name)
             for p in patterns
@@ -47,11 +51,11 @@ class Selection:
         )
 
     def takes(self, *entries: TensorEntry) -> bool:
-        """Judge one tensor, which has several entries where checkpoints call it differently."""
+        """Tell whether a tensor is chosen. In a diff, pass its entry from each checkpoint."""
         return (
             any(entry.role in self._roles for entry in entries)
-            and not self._fits(self._exclude, entries)
-            and (not self._include or self._fits(self._include, entries))
+            and not self._matches(self._exclude, entries)
+            and (not self._include or self._matches(self._include, entries))
         )
 
 

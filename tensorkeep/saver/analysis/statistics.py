@@ -29,7 +29,7 @@ _SAFE = (1e-100, 1e100)
 
 @dataclass(frozen=True, slots=True)
 class Histogram:
-    """`counts[i]` finite values are from `start + i * width` up to the next such edge."""
+    """Bins of equal width. `counts[i]` is of the finite values from `start + i * width` on."""
 
     start: float
     width: float
@@ -38,7 +38,11 @@ class Histogram:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Statistics:
-    """The first four are of the finite values, or of complex ones' magnitudes; None if none are."""
+    """A summary of one tensor's values.
+
+    `min`, `max`, `mean` and `std` are of the finite values, or None if there are none. Complex
+    values count by their magnitudes.
+    """
 
     min: float | None = None
     max: float | None = None
@@ -58,8 +62,8 @@ def measure(
     reader: Reader, keys: Iterable[str], executor: Executor, *, histograms: bool
 ) -> tuple[dict[str, Statistics], list[CorruptCheckpointError]]:
     """Return the statistics of the numeric tensors among `keys`, and any damage that was met."""
-    tallies = {
-        key: _Tally(is_exact(reader.tensors[key].dtype), histograms)
+    accumulators = {
+        key: _Accumulator(is_exact(reader.tensors[key].dtype), histograms)
         for key in keys
         if reader.tensors[key].itemsize is not None
     }
@@ -68,15 +72,17 @@ def measure(
         with np.errstate(all="ignore"):
             for block in blocks:
                 for values in runs(block.values):
-                    tallies[block.key].add(values)
+                    accumulators[block.key].add(values)
 
     scan = Scan(reader, deliver)
-    scan.read(tallies, executor)
-    found = {key: tally.result() for key, tally in tallies.items() if key not in scan.unreadable}
+    scan.read(accumulators, executor)
+    found = {key: each.result() for key, each in accumulators.items() if key not in scan.unreadable}
     return found, scan.errors
 
 
-class _Tally:
+class _Accumulator:
+    """Gathers one tensor's statistics from runs of values in any order. Thread-safe."""
+
     def __init__(self, exact: bool, histogram: bool) -> None:
         self._exact, self._histogram = exact, histogram
         self._lock = threading.Lock()
@@ -137,10 +143,10 @@ class _Tally:
         if not self._moments:
             return Statistics(nan=self._nan, inf=self._inf)
         total = sum(count for count, _, _ in self._moments)
-        unit = _unit(self._low, self._high)
-        parts = [(n / total, mean / unit, std / unit) for n, mean, std in self._moments]
-        mean = math.fsum(share * m for share, m, _ in parts)
-        variance = math.fsum(share * (s * s + (m - mean) ** 2) for share, m, s in parts)
+        scale = _scale(self._low, self._high)
+        parts = [(n / total, mean / scale, std / scale) for n, mean, std in self._moments]
+        mean = math.fsum(weight * m for weight, m, _ in parts)
+        variance = math.fsum(weight * (s * s + (m - mean) ** 2) for weight, m, s in parts)
         histogram = None
         if self._bins:
             first, width = min(self._bins), math.ldexp(1, self._exponent)
@@ -150,8 +156,8 @@ class _Tally:
         return Statistics(
             min=self._low,
             max=self._high,
-            mean=float(self._low) if constant else mean * unit,
-            std=0.0 if constant else math.sqrt(variance) * unit,
+            mean=float(self._low) if constant else mean * scale,
+            std=0.0 if constant else math.sqrt(variance) * scale,
             zeros=self._zeros,
             nan=self._nan,
             inf=self._inf,
@@ -159,17 +165,17 @@ class _Tally:
         )
 
 
-def _unit(low: float, high: float) -> float:
+def _scale(low: float, high: float) -> float:
     """Return a power of two by which to divide values so that they can be squared."""
     largest = max(-low, high)
     return 1.0 if _SAFE[0] < largest < _SAFE[1] else math.ldexp(0.5, math.frexp(largest)[1])
 
 
 def _moments(wide: Array, low: float, high: float) -> tuple[int, float, float]:
-    """Return the count, mean and deviation, using up `wide`."""
-    if (unit := _unit(low, high)) != 1:
-        wide /= unit
+    """Return the count, mean and deviation. This overwrites `wide`."""
+    if (scale := _scale(low, high)) != 1:
+        wide /= scale
     mean = float(wide.sum()) / wide.size
     wide -= mean
     wide *= wide
-    return wide.size, mean * unit, math.sqrt(float(wide.sum()) / wide.size) * unit
+    return wide.size, mean * scale, math.sqrt(float(wide.sum()) / wide.size) * scale

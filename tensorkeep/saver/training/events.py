@@ -1,4 +1,4 @@
-"""Write TensorBoard's event files. Each is a row of records, with no header:
+"""Write TensorBoard's event files. Each is a sequence of records, with no header:
 
     u64 length | u32 crc(length) | payload | u32 crc(payload)    (little-endian, masked CRC-32C)
 
@@ -38,7 +38,8 @@ protos.declare(
     }
 )
 
-#: A remote file cannot be added to, so it is sent whole: this often, and until it is this large.
+#: A remote file cannot be appended to, so it is uploaded whole at this interval. At this size, a
+#: new file is started.
 _UPLOAD_SECONDS, _UPLOAD_BYTES = 30, 1 << 20
 #: Values are sorted as doubles, this many at a time.
 _BATCH = 1 << 20
@@ -48,6 +49,8 @@ _file_numbers = itertools.count()
 
 @dataclass(frozen=True, slots=True)
 class SummaryHistogram:
+    """The fields of TensorBoard's HistogramProto."""
+
     min: float
     max: float
     num: float
@@ -60,7 +63,7 @@ class SummaryHistogram:
 
 @cache
 def _edges() -> Array:
-    """TensorFlow's: growing by a tenth from 1e-12 to 1e20, and mirrored about 0."""
+    """Return TensorFlow's bucket edges: growing by a tenth from 1e-12 to 1e20, mirrored about 0."""
     growing = itertools.accumulate(itertools.repeat(1.1), float.__mul__, initial=1e-12)
     positive = np.array([*itertools.takewhile(lambda x: x < 1e20, growing), np.finfo(float).max])
     return np.concatenate([-positive[::-1], [0], positive])
@@ -97,7 +100,10 @@ def _record(**fields: object) -> bytes:
 
 
 class EventWriter:
-    """For one thread at a time. It holds no file open, so a fork has nothing to inherit."""
+    """Appends events to a file in `directory`. It is not thread-safe.
+
+    It holds no file open, so a forked process has nothing to inherit.
+    """
 
     def __init__(self, storage: Storage, directory: str) -> None:
         self._storage = storage
@@ -140,6 +146,7 @@ class EventWriter:
         self._path, self._written, self._data = path, self._written + len(self._data), b""
 
     def flush(self) -> None:
+        """Upload any events that a remote file lacks. A local file is always up to date."""
         if self._storage.remote and self._path and len(self._data) > self._written:
             self._storage.replace_file(self._path, self._data)
             self._written = len(self._data)

@@ -102,7 +102,7 @@ class CheckpointManager:
             board = None if tensorboard is None else stack.enter_context(tensorboard.start())
             #: Where TensorBoard is serving, or None.
             self.tensorboard_url = None if board is None else board.url
-            self._preemption = Preemption() if save_on_sigterm else None
+            self._preemption = Preemption.install() if save_on_sigterm else None
             if self._preemption:
                 stack.callback(self._preemption.close)
             self._resources = stack.pop_all()
@@ -321,7 +321,7 @@ class CheckpointManager:
             self._view.writer.change(step, lambda entry: replace(entry, pinned=pinned))
             return
         runs.entry_at(self.directory, self._view.ledger().entries, step)
-        request = PinRequests(self._storage, self.directory).add(step, pinned=pinned)
+        request = PinRequests.read(self._storage, self.directory).add(step, pinned=pinned)
         try:
             runs.entry_at(self.directory, self._view.ledger().entries, step)
         except CheckpointNotFoundError:

@@ -1,10 +1,10 @@
-"""Pin and unpin a run's steps without being its writer, so that the trainer is never stopped.
+"""Pin and unpin a run's steps from another process, without taking the trainer's lock.
 
     run/.tensorkeep-pins/SERIAL-RANDOM-pin-STEP      an empty file for each request, or -unpin-
 
-The writer copies the requests into the ledger and then deletes them. Whoever pins leaves the
-request and then reads the ledger; the writer gives a step up in the ledger and then reads the
-requests, before it deletes anything. So one of the two always sees what the other did.
+The run's writer copies the requests into the ledger and then deletes them. A process that pins
+writes its request and then reads the ledger. The writer removes a step from the ledger and then
+reads the requests, before it deletes any file. So one of the two always sees what the other did.
 """
 
 from __future__ import annotations
@@ -24,10 +24,17 @@ _REQUEST = re.compile(r"(\d{12})-[0-9a-f]{8}-(pin|unpin)-(\d{1,19})")
 class PinRequests:
     """The requests that are waiting in a run's directory."""
 
-    def __init__(self, storage: Storage, directory: str) -> None:
+    def __init__(self, storage: Storage, folder: str, found: list[re.Match[str]]) -> None:
         self._storage = storage
-        self._folder = storage.join(directory, _FOLDER)
-        self._found = list(filter(None, map(_REQUEST.fullmatch, storage.names(self._folder))))
+        self._folder = folder
+        self._found = found
+
+    @classmethod
+    def read(cls, storage: Storage, directory: str) -> PinRequests:
+        """List the requests of the run in `directory`."""
+        folder = storage.join(directory, _FOLDER)
+        matches = map(_REQUEST.fullmatch, storage.names(folder))
+        return cls(storage, folder, list(filter(None, matches)))
 
     def applied(self, entries: Iterable[Entry]) -> list[Entry]:
         """Return the entries, each pinned or not as its last request says."""
@@ -35,7 +42,7 @@ class PinRequests:
         return [replace(e, pinned=wanted[e.step]) if e.step in wanted else e for e in entries]
 
     def add(self, step: int, *, pinned: bool) -> str:
-        """Leave a request, durably, and return its file."""
+        """Write a request durably, and return its path."""
         storage, serial = self._storage, int(self._found[-1][1]) + 1 if self._found else 0
         name = f"{serial:012d}-{os.urandom(4).hex()}-{'pin' if pinned else 'unpin'}-{step}"
         storage.sync(map(os.path.dirname, storage.make_directories(self._folder)))

@@ -1,41 +1,46 @@
-"""When a `CheckpointManager` saves, and what it keeps."""
+"""The policies that say when a `CheckpointManager` saves, and what it keeps."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Literal
 
-from tensorkeep.saver.retention import Retention, check_count
-from tensorkeep.saver.training.schedules import Mark, check_seconds, due_by_steps, due_by_time
+from tensorkeep.saver.retention import Retention
+from tensorkeep.saver.training.schedules import EverySeconds, EverySteps, Never, Schedule
 
 
-class CheckpointConfig(ABC):
-    """The base of the policies. They are pure: the manager brings the step and the time."""
-
-    @abstractmethod
-    def is_due(self, step: int, now: float, last: Mark) -> bool:
-        """`last` has the `step` and `time` of the last scheduled save.
-
-        Before there is one, `time` is None and `step` is where the run began or resumed.
-        """
+class CheckpointConfig(Schedule):
+    """The base of the checkpoint policies. Each has an `is_due`, which says when to save."""
 
 
 def retention_in(policy: CheckpointConfig) -> Retention:
+    """Return a policy's retention settings, checked. Those that it lacks keep everything."""
     names = (each.name for each in fields(Retention))
     return Retention(**{name: getattr(policy, name) for name in names if hasattr(policy, name)})
 
 
 @dataclass(frozen=True)
-class NoCheckpoints(CheckpointConfig):
-    """Save only when forced to, and delete nothing."""
+class _RetainingConfig(CheckpointConfig):
+    """The retention fields of a policy.
 
-    def is_due(self, step: int, now: float, last: Mark) -> bool:
-        return False
+    List it before the schedule among the bases, so that the interval is the first argument.
+    """
+
+    max_checkpoints_to_keep: int = 5
+    keep_checkpoint_every_n_hours: float | None = 10000
+    _: KW_ONLY
+    keep_best: int = 0
+    best_metric: str | None = None
+    best_mode: Literal["min", "max"] = "min"
 
 
 @dataclass(frozen=True)
-class StepBasedCheckpoints(CheckpointConfig):
+class NoCheckpoints(CheckpointConfig, Never):
+    """Save only when forced to, and delete nothing."""
+
+
+@dataclass(frozen=True)
+class StepBasedCheckpoints(_RetainingConfig, EverySteps):
     """Save at the first multiple of `steps`, and then whenever that many steps have passed.
 
     The last `max_checkpoints_to_keep` stay (0 keeps all). So do one for each
@@ -43,37 +48,18 @@ class StepBasedCheckpoints(CheckpointConfig):
     with `best_mode="max"`).
     """
 
-    steps: int = 1000
-    max_checkpoints_to_keep: int = 5
-    keep_checkpoint_every_n_hours: float | None = 10000
-    _: KW_ONLY
-    keep_best: int = 0
-    best_metric: str | None = None
-    best_mode: Literal["min", "max"] = "min"
-
     def __post_init__(self) -> None:
-        check_count(self.steps, "steps", 1)
+        super().__post_init__()
         retention_in(self)
-
-    def is_due(self, step: int, now: float, last: Mark) -> bool:
-        return due_by_steps(self.steps, step, last)
 
 
 @dataclass(frozen=True)
-class TimeBasedCheckpoints(CheckpointConfig):
-    """Save at once, and then whenever `seconds` have passed. Keeps as `StepBasedCheckpoints`."""
+class TimeBasedCheckpoints(_RetainingConfig, EverySeconds):
+    """Save at once, and then whenever `seconds` have passed.
 
-    seconds: float = 600
-    max_checkpoints_to_keep: int = 5
-    keep_checkpoint_every_n_hours: float | None = 10000
-    _: KW_ONLY
-    keep_best: int = 0
-    best_metric: str | None = None
-    best_mode: Literal["min", "max"] = "min"
+    The other fields say what to keep, as in `StepBasedCheckpoints`.
+    """
 
     def __post_init__(self) -> None:
-        check_seconds(self.seconds, "seconds")
+        super().__post_init__()
         retention_in(self)
-
-    def is_due(self, step: int, now: float, last: Mark) -> bool:
-        return due_by_time(self.seconds, now, last)

@@ -6,26 +6,37 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from types import FrameType
+from typing import Self
 
 from tensorkeep.errors import FailedPreconditionError
 
 
 class Preemption:
-    def __init__(self) -> None:
+    """A SIGTERM handler that only sets `pending`, so that the loop can save before it exits."""
+
+    def __init__(self, previous: Callable[[int, FrameType | None], object] | int) -> None:
+        self.pending = False
+        #: Why the last save failed, if it did.
+        self.failure: str | None = None
+        self._process: int | None = os.getpid()
+        self._previous = previous
+
+    @classmethod
+    def install(cls) -> Self:
+        """Take over SIGTERM until `close`."""
         if threading.current_thread() is not threading.main_thread():
             raise FailedPreconditionError(
                 "Only the main thread can catch SIGTERM. Make the manager there, or leave "
                 "save_on_sigterm off."
             )
-        self.pending = False
-        #: Why the last save failed, if it did.
-        self.failure: str | None = None
-        self._process: int | None = os.getpid()
-        previous = signal.signal(signal.SIGTERM, self._note)
-        self._previous = signal.SIG_DFL if previous is None else previous
+        previous = signal.getsignal(signal.SIGTERM)
+        handler = cls(signal.SIG_DFL if previous is None else previous)
+        signal.signal(signal.SIGTERM, handler)
+        return handler
 
-    def _note(self, number: int, frame: FrameType | None) -> None:
+    def __call__(self, number: int, frame: FrameType | None) -> None:
         if os.getpid() == self._process:
             self.pending = True
         elif callable(self._previous):
@@ -43,7 +54,7 @@ class Preemption:
             self._previous(signal.SIGTERM, None)
 
     def deliver_last(self) -> None:
-        """As `deliver` when no save will follow, but exit with status 1 after a failure."""
+        """Deliver a held signal when no save will follow. After a failure, exit with status 1."""
         failure = self.failure
         if not callable(self._previous) and is_failure(error := sys.exception()):
             failure = failure or f"{type(error).__name__}: {error}"
@@ -53,8 +64,9 @@ class Preemption:
         self.deliver()
 
     def close(self) -> None:
+        """Put the earlier handler back, unless another has been installed since."""
         self._process = None
-        ours = signal.getsignal(signal.SIGTERM) == self._note
+        ours = signal.getsignal(signal.SIGTERM) is self
         if ours and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, self._previous)
 

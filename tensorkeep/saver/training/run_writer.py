@@ -112,7 +112,7 @@ class RunWriter:
 
     def take_pins(self) -> Ledger:
         """Copy into the ledger the pins that others have asked for."""
-        requests = PinRequests(self._storage, self._directory)
+        requests = PinRequests.read(self._storage, self._directory)
         if (entries := requests.applied(self.ledger.entries)) != list(self.ledger.entries):
             self._write(entries, self.ledger.unwanted)
         with suppress(CheckpointError):  # Those that stay say what the ledger says.
@@ -190,7 +190,7 @@ class RunWriter:
         kept = [each for each, reasons in decided if reasons]
         surplus = [each for each, reasons in decided if not reasons]
         self._give_up(kept, surplus)
-        asked = PinRequests(self._storage, self._directory).applied(surplus) if surplus else []
+        asked = PinRequests.read(self._storage, self._directory).applied(surplus) if surplus else []
         if spared := [each for each in asked if each.pinned]:
             self._give_up([*kept, *spared], [])
         self._delete_unwanted()

@@ -65,7 +65,7 @@ def ledger_of(storage: Storage, directory: str) -> Ledger:
     """Return a run's ledger, with the pins that its writer has yet to take."""
     requests = None
     with suppress(StorageError):  # Not everyone who can read may list.
-        requests = PinRequests(storage, directory)
+        requests = PinRequests.read(storage, directory)
     if (run := ledger.read_or_rebuild(storage, directory)) is None:
         unknown = "no CheckpointManager of tensorkeep's has saved here"
         problem = unknown if storage.kind(directory) else "it is absent"

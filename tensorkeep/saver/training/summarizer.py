@@ -1,4 +1,4 @@
-"""A manager's summaries: what is written at which step. A failure to write them stops nothing."""
+"""Write a `CheckpointManager`'s summaries on schedule. A failure to write is only a warning."""
 
 from __future__ import annotations
 
@@ -8,21 +8,19 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from tensorkeep import dtypes
+from tensorkeep import dtypes, validate
 from tensorkeep.errors import CheckpointError, CheckpointWarning, InvalidTypeError
 from tensorkeep.formats import Reader, Storage
+from tensorkeep.graph_mapping.graph import VARIABLE_SUFFIX
 from tensorkeep.regions import Region
 from tensorkeep.saver.training.events import EventWriter, SummaryHistogram, histogram
 from tensorkeep.saver.training.schedules import Mark
 from tensorkeep.saver.training.summaries import NoSummaries, SummaryConfig
 
-_ATTRIBUTE = "/.ATTRIBUTES/VARIABLE_VALUE"
-
 
 def scalars_of(metrics: Mapping[str, Any] | None) -> dict[str, float]:
     """Return the metrics as floats. For a tensor on an accelerator, this waits for its value."""
-    if metrics is not None and not isinstance(metrics, Mapping):
-        raise InvalidTypeError(f"metrics must be a dict of numbers, not {metrics!r:.60}.")
+    validate.instance("metrics", metrics, Mapping | None, "a dict of numbers")
     scalars = {}
     for name, value in (metrics or {}).items():
         try:
@@ -38,6 +36,8 @@ def scalars_of(metrics: Mapping[str, Any] | None) -> dict[str, float]:
 
 
 class Summarizer:
+    """Tracks when summaries are due, and writes scalars and histograms to an event file."""
+
     def __init__(
         self, config: SummaryConfig, storage: Storage, directory: str, clock: Callable[[], float]
     ) -> None:
@@ -66,7 +66,7 @@ class Summarizer:
             tag: value for tag, value in scalars.items() if tag not in self._tags
         }
         for key, info in reader.tensors.items() if reader else ():
-            tag = f"histograms/{key.removesuffix(_ATTRIBUTE)}"
+            tag = f"histograms/{key.removesuffix(VARIABLE_SUFFIX)}"
             if reader and dtypes.is_floating(info.dtype) and info.size and tag not in self._tags:
                 slabs = Region.whole(info.shape).slabs(info.itemsize)
                 if found := histogram(reader.stream(key, slabs)):
@@ -75,7 +75,7 @@ class Summarizer:
         self._write(step, values)
 
     def add_save(self, step: int, seconds: float, nbytes: int) -> None:
-        """This alone may be called from the background."""
+        """Record a save's duration and size. Only this method may be called from another thread."""
         self._write(step, {"checkpoint/seconds": seconds, "checkpoint/bytes": nbytes})
         self.flush()
 

@@ -1,4 +1,4 @@
-"""The real TensorBoard, as a child process that does not outlive its parent."""
+"""Run TensorBoard as a child process that does not outlive its parent."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -20,7 +21,8 @@ from tensorkeep.formats.storage import PathLike, storage_for
 
 _START_SECONDS = 180
 
-# Left running by a trainer that was killed, it would keep the port from the one that resumes.
+# The child exits when its parent dies. Otherwise, after a trainer was killed, it would hold the
+# port that the resumed trainer needs.
 _PROGRAM = """
 import os, threading, time
 def watch(parent):
@@ -36,7 +38,13 @@ run_main()
 class TensorBoard:
     """A running TensorBoard, at `url`."""
 
-    def __init__(self, log_dir: PathLike, host: str, port: int, reload_interval: float) -> None:
+    def __init__(self, url: str, stop: Callable[[], None]) -> None:
+        self.url = url
+        self._stop = stop
+
+    @classmethod
+    def start(cls, log_dir: PathLike, host: str, port: int, reload_interval: float) -> Self:
+        """Start the process, and return once it is serving."""
         if importlib.util.find_spec("tensorboard") is None:
             raise FailedPreconditionError(
                 "TensorBoard, the extra tensorkeep[tensorboard], is not installed. "
@@ -47,38 +55,22 @@ class TensorBoard:
         flags.append(f"--reload_interval={reload_interval:g}")
         descriptor, log = tempfile.mkstemp(prefix="tensorboard-", suffix=".log")
         with os.fdopen(descriptor, "wb") as output:
-            self._process = subprocess.Popen(
+            process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _PROGRAM, *flags],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
             )
-        self._stop = partial(_end, self._process, log, os.getpid())
-        atexit.register(self._stop)
-        self.url = ""
+        stop = atexit.register(partial(_terminate, process, log, os.getpid()))
         try:
-            self.url = self._await(Path(log), f"{host}:{port}")
-        finally:
-            if not self.url:
-                self.stop()
-
-    def _await(self, log: Path, address: str) -> str:
-        deadline = time.monotonic() + _START_SECONDS
-        while True:
-            ended = self._process.poll() is not None
-            text = log.read_text("utf-8", "replace")
-            if not ended and (found := re.search(r"TensorBoard \S+ at (http\S+)\s", text)):
-                return found[1]
-            if ended or time.monotonic() > deadline:
-                said = "\n".join(text.splitlines()[-5:])
-                raise FailedPreconditionError(
-                    f"TensorBoard did not start at {address}. If the port is taken, choose another "
-                    f"or 0. Its last words were:\n{said}"
-                )
-            time.sleep(0.05)
+            return cls(_wait_for_url(process, Path(log), f"{host}:{port}"), stop)
+        except BaseException:
+            stop()
+            atexit.unregister(stop)
+            raise
 
     def stop(self) -> None:
-        """End it, and wait until its port is free."""
+        """End the process, and wait until its port is free."""
         self._stop()
         atexit.unregister(self._stop)
 
@@ -89,7 +81,23 @@ class TensorBoard:
         self.stop()
 
 
-def _end(process: subprocess.Popen[bytes], log: str, parent: int) -> None:
+def _wait_for_url(process: subprocess.Popen[bytes], log: Path, address: str) -> str:
+    deadline = time.monotonic() + _START_SECONDS
+    while True:
+        ended = process.poll() is not None
+        text = log.read_text("utf-8", "replace")
+        if not ended and (found := re.search(r"TensorBoard \S+ at (http\S+)\s", text)):
+            return found[1]
+        if ended or time.monotonic() > deadline:
+            tail = "\n".join(text.splitlines()[-5:])
+            raise FailedPreconditionError(
+                f"TensorBoard did not start at {address}. If the port is taken, choose another "
+                f"or 0. Its last words were:\n{tail}"
+            )
+        time.sleep(0.05)
+
+
+def _terminate(process: subprocess.Popen[bytes], log: str, parent: int) -> None:
     if os.getpid() == parent:  # A forked child leaves it running.
         process.terminate()
         with suppress(subprocess.TimeoutExpired):

@@ -1,4 +1,4 @@
-"""A checkpoint as HTML.
+"""Render a checkpoint as HTML: the page of `inspect --html`, and the table for notebooks.
 
 A checkpoint's text reaches the page only as JSON, which the script puts into text nodes. Should
 that ever fail, the page's content security policy still allows no other script and no request.
@@ -9,7 +9,6 @@ from __future__ import annotations
 import base64
 import hashlib
 import html
-import itertools
 import json
 from collections import defaultdict
 from collections.abc import Mapping
@@ -20,23 +19,32 @@ from typing import Any
 from tensorkeep.formats import Reader
 from tensorkeep.graph_mapping import ObjectGraph
 from tensorkeep.graph_mapping.builder import leading_to
-from tensorkeep.saver.analysis.describe import ROLES
-from tensorkeep.saver.analysis.inspect import InspectReport, TensorReport, as_json
+from tensorkeep.saver.analysis.describe import TensorReport
 from tensorkeep.saver.analysis.outline import Scope, outline
-from tensorkeep.text import byte_size, printable, tensors_and_size
+from tensorkeep.text import abridged, byte_size, printable, tensors_and_size
 
 _SCRIPTS = ("common.js", "tree.js", "treemap.js", "graph.js", "main.js")
 _NOTEBOOK_ROWS = 12
 
 
-def render(report: InspectReport) -> str:
+def render(
+    report: Mapping[str, Any],
+    tensors: Mapping[str, TensorReport],
+    graph: ObjectGraph | None,
+    left_out: int,
+) -> str:
+    """Return one self-contained page. `report` is the result of `InspectReport.to_json`."""
+
     def asset(name: str) -> str:
         return resources.files(__name__).joinpath(name).read_text("utf-8")
 
     script, style = '"use strict";\n' + "\n".join(map(asset, _SCRIPTS)), asset("page.css")
-    data = json.dumps(_data(report), separators=(",", ":"), allow_nan=False)
+    numbers = {key: number for number, key in enumerate(tensors)}
+    shown = _data(report, tensors, numbers)
+    shown |= {"leftOut": left_out, "graph": graph and _graph(graph, numbers)}
+    data = json.dumps(shown, separators=(",", ":"), allow_nan=False)
     return Template(asset("page.html")).substitute(
-        title=_text(report.path),
+        title=_text(report["path"]),
         style=style,
         style_hash=_hash(style),
         script=script,
@@ -53,29 +61,27 @@ def _text(text: str) -> str:
     return html.escape(printable(text))
 
 
-def _data(report: InspectReport) -> dict[str, Any]:
-    problems = {key: each.problem for each in report.damage for key in each.keys}
-    numbers = {key: number for number, key in enumerate(report.tensors)}
+def _data(
+    report: Mapping[str, Any], tensors: Mapping[str, TensorReport], numbers: Mapping[str, int]
+) -> dict[str, Any]:
+    problems = {key: each["problem"] for each in report["damage"] for key in each["keys"]}
 
     def scope(node: Scope) -> list[Any]:
         number = numbers[node.tensor.key] if node.tensor else -1
         return [printable(node.name), number, *map(scope, node.children)]
 
-    def listed(values: Mapping[Any, Any]) -> list[list[str]]:
-        shown = as_json(values).items()
-        return [[printable(key), printable(str(value))[:2000]] for key, value in shown]
+    def listed(values: Mapping[str, Any]) -> list[list[str]]:
+        return [[printable(key), printable(str(value))[:2000]] for key, value in values.items()]
 
     return {
-        "path": printable(report.path),
-        "format": report.format,
-        "parameters": report.parameters,
-        "roles": {role: report.totals(role) for role in ROLES},
-        "leftOut": report.left_out,
-        "tensors": [_tensor(each, problems.get(key)) for key, each in report.tensors.items()],
-        "tree": scope(outline(report.tensors.values())),
-        "graph": report.graph and _graph(report.graph, numbers),
-        "metadata": listed(report.metadata),
-        "values": listed(report.values),
+        "path": printable(report["path"]),
+        "format": report["format"],
+        "parameters": report["parameters"],
+        "roles": report["roles"],
+        "tensors": [_tensor(each, problems.get(key)) for key, each in tensors.items()],
+        "tree": scope(outline(tensors.values())),
+        "metadata": listed(report["metadata"]),
+        "values": listed(report["values"]),
     }
 
 
@@ -101,7 +107,7 @@ def _tensor(tensor: TensorReport, problem: str | None) -> dict[str, Any]:
 
 
 def _graph(graph: ObjectGraph, numbers: Mapping[str, int]) -> list[Any]:
-    """Give each node's edges and tensors. Objects that lead to no value would only be clutter."""
+    """Return each node's edges and tensors, without the edges that lead to no tensor."""
     edges = [list(node.children.items()) for node in graph.nodes]
     for node in graph.nodes:
         for slot in node.slots:
@@ -129,15 +135,15 @@ def short_table(reader: Reader, names: Mapping[str, str]) -> str:
         return f"<tr>{line}</tr>"
 
     rows = [row("th", "key", "variable name", "dtype", "shape", "size")]
-    for key, info in itertools.islice(reader.tensors.items(), _NOTEBOOK_ROWS):
+    first, more = abridged(reader.tensors.items(), _NOTEBOOK_ROWS)
+    for key, info in first:
         dtype, size = info.tf_dtype or info.dtype, byte_size(reader.nbytes(key))
         rows.append(row("td", key, names.get(key, ""), dtype, str(list(info.shape)), size))
-    more = len(reader.tensors) - _NOTEBOOK_ROWS
     amount = tensors_and_size(len(reader.tensors), sum(map(reader.nbytes, reader.tensors)))
     # These classes keep MathJax from reading a key with dollar signs as a formula.
     return (
         f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{_text(reader.path)}</b> '
         f"({_text(reader.format)}): {amount}</p><table>{''.join(rows)}</table>"
-        + (f"<p>and {more:,} more</p>" if more > 0 else "")
+        + (f"<p>{more}</p>" if more else "")
         + "</div>"
     )
