@@ -1,4 +1,4 @@
-"""The threads and devices of the whole process, named as in tf.config.
+"""Configure the threads and devices of the whole process, with the names of tf.config.
 
 They can be changed until the runtime starts: at the first Session, Variable or call of
 `list_logical_devices`. Saving, loading and converting obey them, and start nothing.
@@ -76,7 +76,7 @@ def set_visible_devices(
 
 
 def get_memory_growth(device: PhysicalDevice) -> bool | None:
-    """Return a GPU's setting, which is None until it is set."""
+    """Return whether a GPU's memory is taken as it is needed, or None if that was never set."""
     return settings.PROCESS.growth.get(_known(device, "GPU"))
 
 
@@ -85,7 +85,7 @@ def set_memory_growth(device: PhysicalDevice, enable: bool) -> None:
     enable = validate.flag("enable", enable)
     with settings.changing("Memory growth", get_memory_growth(device), enable):
         if device in settings.PROCESS.logical:
-            raise _growth_and_shares(device)
+            raise _growth_conflict(device)
         settings.PROCESS.growth[device] = enable
 
 
@@ -99,26 +99,30 @@ def get_logical_device_configuration(
 def set_logical_device_configuration(
     device: PhysicalDevice, logical_devices: list[LogicalDeviceConfiguration]
 ) -> None:
-    """Divide a physical device. Unlike TensorFlow's, a CPU's shares may have memory limits."""
+    """Divide a physical device into logical ones.
+
+    Unlike in TensorFlow, those of a CPU may have memory limits.
+    """
     present = get_logical_device_configuration(device)
-    shares = validate.listed("logical_devices", logical_devices)
-    if not all(isinstance(each, LogicalDeviceConfiguration) for each in shares):
+    parts = validate.listed("logical_devices", logical_devices)
+    if not all(isinstance(each, LogicalDeviceConfiguration) for each in parts):
         raise InvalidTypeError("logical_devices must be a list of LogicalDeviceConfiguration.")
-    validate.integer("The number of logical devices", len(shares), 1, validate.MAX_COUNT)
+    validate.integer("The number of logical devices", len(parts), 1, validate.MAX_COUNT)
     on_gpu = device.device_type == "GPU"
-    if on_gpu and any(each.memory_limit is None for each in shares):
+    if on_gpu and any(each.memory_limit is None for each in parts):
         raise InvalidArgumentError(f"Each logical device of {device.name} needs a memory_limit.")
     for name in ("experimental_priority", "experimental_device_ordinal"):
-        given = sum(getattr(each, name) is not None for each in shares)
-        if given and (not on_gpu or given < len(shares)):
+        given = sum(getattr(each, name) is not None for each in parts)
+        if given and (not on_gpu or given < len(parts)):
             raise InvalidArgumentError(f"{name} goes on all of a GPU's devices, or else on none.")
-    with settings.changing("The logical devices", present, shares):
+    with settings.changing("The logical devices", present, parts):
         if settings.PROCESS.growth.get(device):
-            raise _growth_and_shares(device)
-        settings.PROCESS.logical[device] = shares
+            raise _growth_conflict(device)
+        settings.PROCESS.logical[device] = parts
 
 
 def _known(device: object, device_type: str | None = None) -> PhysicalDevice:
+    """Return `device` if this machine has it, or raise. The CPU needs no search for GPUs."""
     is_device = isinstance(device, PhysicalDevice)
     if is_device and device == settings.CPU and device_type in (None, "CPU"):
         return settings.CPU
@@ -132,7 +136,7 @@ def _known(device: object, device_type: str | None = None) -> PhysicalDevice:
     return device
 
 
-def _growth_and_shares(device: PhysicalDevice) -> InvalidArgumentError:
+def _growth_conflict(device: PhysicalDevice) -> InvalidArgumentError:
     return InvalidArgumentError(
         f"{device.name} cannot have both memory growth and logical devices. Choose one."
     )

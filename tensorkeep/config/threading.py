@@ -1,4 +1,4 @@
-"""The threads of every save, load and conversion in the process. 0 lets the system choose."""
+"""Limit the threads of every save, load and conversion in the process. 0 means automatic."""
 
 from __future__ import annotations
 

@@ -45,7 +45,8 @@ class DeviceLayout:
                 for site in layout._cpus:
                     site.bounds = None
                 layout._bounds = None
-            return settings.PROCESS.layout
+            found: DeviceLayout = settings.PROCESS.layout
+            return found
 
     def __init__(self, config: SessionConfig, backend: str | None) -> None:
         self._config = config

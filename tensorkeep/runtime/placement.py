@@ -1,4 +1,4 @@
-"""Decide which device a new variable asks for. Whether there is one is the session's affair."""
+"""Decide which device a new variable asks for. The session then checks that it exists."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _VARIABLE_OPS = ("Variable", "VariableV2", "VarHandleOp")
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """What a device function is told of a new variable. `device` is what is settled so far."""
+    """A new variable, as a device function sees it. `device` is its placement so far."""
 
     name: str
     shape: tuple[int, ...]
@@ -32,7 +32,7 @@ class Request:
 
 DeviceFunction = Callable[[Request], str | Device | None]
 
-_BLOCKS: ContextVar[tuple[DeviceSpec | DeviceFunction, ...]] = ContextVar("devices", default=())
+_SCOPES: ContextVar[tuple[DeviceSpec | DeviceFunction, ...]] = ContextVar("devices", default=())
 
 
 def _parse(name: str | Device | LogicalDevice | None) -> DeviceSpec:
@@ -49,22 +49,23 @@ def device(
     and `device` so far, and returns its device.
     """
     if device_name is None:
-        return _block(None)
-    return _block(device_name if callable(device_name) else _parse(device_name))
+        return _scope(None)
+    return _scope(device_name if callable(device_name) else _parse(device_name))
 
 
 @contextmanager
-def _block(rule: DeviceSpec | DeviceFunction | None) -> Iterator[None]:
-    token = _BLOCKS.set(() if rule is None else (rule, *_BLOCKS.get()))
+def _scope(rule: DeviceSpec | DeviceFunction | None) -> Iterator[None]:
+    token = _SCOPES.set(() if rule is None else (rule, *_SCOPES.get()))
     try:
         yield
     finally:
-        _BLOCKS.reset(token)
+        _SCOPES.reset(token)
 
 
 def requested_device(own: str | Device | LogicalDevice | None, request: Request) -> DeviceSpec:
+    """Merge a variable's `own` device with the enclosing `device` blocks, innermost first."""
     spec = _parse(own)
-    for rule in _BLOCKS.get():
+    for rule in _SCOPES.get():
         if isinstance(rule, DeviceSpec):
             spec = rule.merged(spec)
         elif (answer := rule(replace(request, device=str(spec)))) is not None:
@@ -81,13 +82,14 @@ def replica_device_setter(
     ps_ops: Collection[str] | None = None,
     ps_strategy: Callable[[Request], int] | None = None,
 ) -> DeviceFunction | None:
-    """Return a function for `device` that deals variables to the ps tasks, or None with no tasks.
+    """Return a function for `device` that assigns variables to the ps tasks in round-robin order.
 
-    `cluster` overrides `ps_tasks`, and `ps_strategy` chooses each task in place of taking turns.
+    With no ps tasks it returns None. `cluster` overrides `ps_tasks`, and `ps_strategy` chooses each
+    task in place of the round robin.
     What a variable has already asked for wins; without `merge_devices` it is left as it is.
     Variables go to `worker_device` only if `ps_ops` is given and names no kind of variable.
 
-    Unlike TensorFlow's, this deals to the tasks that a sparse job has, not to 0, 1 and so on.
+    Unlike TensorFlow's, this uses the indices that a sparse job has, not to 0, 1 and so on.
     """
     ps, worker = _parse(ps_device), _parse(worker_device)
     tasks = list(range(validate.integer("ps_tasks", ps_tasks, 0, validate.MAX_COUNT)))
@@ -96,7 +98,7 @@ def replica_device_setter(
         tasks = known.task_indices(ps.job) if ps.job and ps.job in known.jobs else []
     if not tasks:
         return None
-    turns = itertools.cycle(tasks)
+    round_robin = itertools.cycle(tasks)
     on_ps = ps_ops is None or any(each in ps_ops for each in _VARIABLE_OPS)
 
     def choose(request: Request) -> str:
@@ -107,7 +109,7 @@ def replica_device_setter(
             return str(worker.merged(asked))
         if ps.job is None or asked.job not in (None, ps.job):
             return str(ps.merged(asked))
-        task = next(turns) if ps_strategy is None else ps_strategy(request)
+        task = next(round_robin) if ps_strategy is None else ps_strategy(request)
         if task not in tasks:
             raise InvalidArgumentError(
                 f"ps_strategy chose task {task!r} for {request.name!r}. Return one of {tasks}."

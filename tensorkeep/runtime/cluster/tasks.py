@@ -1,6 +1,6 @@
 """Start the tasks of a cluster: one in this process, or all of them on this machine.
 
-Every server is given its host. Left to itself, Dask listens everywhere and looks for a route out.
+Every server is given its host. By default Dask listens on all interfaces and probes the network.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ _LOG = logging.getLogger("distributed")
 _CHILD = "from tensorkeep.runtime.cluster.tasks import _child; _child()"
 
 
-def _prepare(memory_limit: float | None) -> None:
+def _configure(memory_limit: float | None) -> None:
     dask()
     dask("dask.config").set(_NO_PAGES)
     _LOG.setLevel(logging.ERROR)
@@ -66,9 +66,9 @@ def serve_task(
     host: str | None,
     scheduler: str | None,
     memory_limit: float | None,
-    tell: Callable[[str], None],
+    log: Callable[[str], None],
 ) -> None:
-    """Be one task, until interrupted. Without `scheduler`, the job's first task runs one."""
+    """Run one task until interrupted. Without `scheduler`, the job's first task starts one."""
     address, name = cluster.task_address(job, index), f"/job:{job}/task:{index}"
     protocol, known_as, port = endpoint(address)
     bound = host or known_as
@@ -78,7 +78,7 @@ def serve_task(
             "sent, so say where it may listen with --host, on a trusted network or with TLS."
         )
     first = cluster.task_indices(job)[0]
-    _prepare(memory_limit)
+    _configure(memory_limit)
     _LOG.setLevel(logging.CRITICAL)  # A failure to start is reported below, with no traceback.
 
     async def main() -> None:
@@ -90,12 +90,12 @@ def serve_task(
                 own = await servers.enter_async_context(_scheduler(protocol, bound))
                 found = f"{protocol}://{known_as}:{own.port}"
             else:
-                found = await _scheduler_of(cluster.task_address(job, first), tell)
+                found = await _scheduler_of(cluster.task_address(job, first), log)
             contact = f"{protocol}://{known_as}:{port}" if host else None
             worker = _worker(found, protocol, bound, port, name=name, contact_address=contact)
             await servers.enter_async_context(worker)
             _LOG.setLevel(logging.ERROR)
-            tell(f"{name} is listening at {worker.listen_address}. Its scheduler is {found}.")
+            log(f"{name} is listening at {worker.listen_address}. Its scheduler is {found}.")
             await worker.finished()
 
     try:
@@ -108,8 +108,8 @@ def serve_task(
     raise FailedPreconditionError(f"{name} has lost its scheduler, or was shut down by it.")
 
 
-async def _scheduler_of(address: str, tell: Callable[[str], None]) -> str:
-    tell(f"Waiting for the job's first task, at {address}.")
+async def _scheduler_of(address: str, log: Callable[[str], None]) -> str:
+    log(f"Waiting for the job's first task, at {address}.")
     while True:
         try:
             found: str = (await rpc.ask(address, "worker", op="identity"))["scheduler"]
@@ -133,7 +133,7 @@ class LocalCluster:
         if not isinstance(jobs, Mapping) or not jobs:
             raise InvalidTypeError(f"jobs must be a dict such as {{'ps': 2}}, not {jobs!r:.60}.")
         counts = {j: validate.integer(f"The size of {j!r}", n, 1, 1024) for j, n in jobs.items()}
-        ClusterConfig(dict.fromkeys(jobs, ()))
+        ClusterConfig(dict.fromkeys(jobs, ()))  # Check the jobs' names before starting anything.
         limit = memory_limit
         if memory_limit is not None:
             limit = validate.number("memory_limit", memory_limit, zero=False)
@@ -141,14 +141,16 @@ class LocalCluster:
         self._children: list[subprocess.Popen[str]] = []
         self._stop = weakref.finalize(self, _stop, self._children, os.getpid())
         try:
-            head = self._spawn()
+            scheduler = self._spawn()
             tasks = {job: [self._spawn() for _ in range(count)] for job, count in counts.items()}
-            _order(head, protocol)
-            self.scheduler = _address(head)
+            _send_arguments(scheduler, protocol)
+            self.scheduler = _read_address(scheduler)
             for job, children in tasks.items():
                 for index, child in enumerate(children):
-                    _order(child, protocol, self.scheduler, f"/job:{job}/task:{index}", limit)
-            self.config = ClusterConfig({j: list(map(_address, c)) for j, c in tasks.items()})
+                    _send_arguments(
+                        child, protocol, self.scheduler, f"/job:{job}/task:{index}", limit
+                    )
+            self.config = ClusterConfig({j: list(map(_read_address, c)) for j, c in tasks.items()})
         except BaseException:
             self.close()
             raise
@@ -176,6 +178,7 @@ class LocalCluster:
         return child
 
     def close(self) -> None:
+        """Kill the processes, and wait for them."""
         self._stop()
 
     def __enter__(self) -> Self:
@@ -185,12 +188,12 @@ class LocalCluster:
         self.close()
 
 
-def _order(child: subprocess.Popen[str], *order: object) -> None:
+def _send_arguments(child: subprocess.Popen[str], *arguments: object) -> None:
     with suppress(OSError):  # If it has died, it gives no address either.
-        print(json.dumps(order), file=child.stdin, flush=True)
+        print(json.dumps(arguments), file=child.stdin, flush=True)
 
 
-def _address(child: subprocess.Popen[str]) -> str:
+def _read_address(child: subprocess.Popen[str]) -> str:
     for line in child.stdout or ():
         if line.startswith(("tcp://", "tls://")):
             return line.strip()
@@ -207,10 +210,10 @@ def _stop(children: list[subprocess.Popen[str]], owner: int) -> None:
 
 
 def _child() -> None:
-    """Be the scheduler or a task, as the first line of input says, until the input ends."""
+    """Run the scheduler or a task, as the first line of stdin says, until stdin is closed."""
     dask()
     protocol, *task = json.loads(sys.stdin.readline())
-    _prepare(task[2] if task else None)
+    _configure(task[2] if task else None)
 
     def watch() -> None:
         sys.stdin.read()

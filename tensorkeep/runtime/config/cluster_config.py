@@ -17,7 +17,7 @@ from tensorkeep.text import is_utf8, quoted
 
 
 def _index(value: Any) -> int:
-    """JSON and TOML have only text for keys."""
+    """Check a task's index. It may be text, since JSON and TOML have only text for keys."""
     is_digits = isinstance(value, str) and re.fullmatch(r"\d{1,10}", value, re.ASCII)
     return validate.integer("A task's index", int(value) if is_digits else value, 0)
 
@@ -30,10 +30,8 @@ class JobConfig:
 
     def __init__(self, tasks: JobConfig | Sequence[str] | Mapping[Any, str]) -> None:
         tasks = tasks.tasks if isinstance(tasks, JobConfig) else tasks
-        if not isinstance(tasks, Mapping | list | tuple):
-            raise InvalidTypeError(
-                f"A job is a list of addresses, or a dict of them by index, not {tasks!r:.60}."
-            )
+        wanted = "a list of addresses, or a dict of them by index"
+        validate.instance("A job", tasks, Mapping | list | tuple, wanted)
         pairs = tasks.items() if isinstance(tasks, Mapping) else enumerate(tasks)
         found = {_index(index): address for index, address in pairs}
         if len(found) < len(tasks):
@@ -50,8 +48,9 @@ class JobConfig:
 
 @dataclass(frozen=True, slots=True, init=False)
 class ClusterConfig:
-    """Jobs by name: from a dict, the bytes of a ClusterDef, or TensorFlow's own ClusterSpec or Def.
+    """The jobs of a cluster, by name.
 
+    Make one from a dict, the bytes of a ClusterDef, or TensorFlow's own ClusterSpec or ClusterDef.
     `task` is this process's job and index, if `from_tf_config` found them.
     """
 
@@ -64,8 +63,7 @@ class ClusterConfig:
         elif not isinstance(jobs, Mapping):
             jobs = jobs.as_dict() if hasattr(jobs, "as_dict") else _jobs_in(jobs)
         for name in jobs:
-            if not isinstance(name, str):
-                raise InvalidTypeError(f"A job's name must be text, not {name!r:.60}.")
+            validate.instance("A job's name", name, str, "text")
             if not re.fullmatch(JOB_NAME, name, re.ASCII):
                 raise InvalidArgumentError(
                     f"{name!r:.60} cannot name a job. Use letters, digits, '_', '.' and '-'."
@@ -80,7 +78,7 @@ class ClusterConfig:
 
     @staticmethod
     def from_tf_config(value: str | Mapping[str, Any] | None = None) -> ClusterConfig:
-        """Read TF_CONFIG: the environment's, unless it is given. Unset, it has no jobs."""
+        """Parse `value`, or else the TF_CONFIG variable. If that is unset, there are no jobs."""
         value = os.environ.get("TF_CONFIG", "{}") if value is None else value
         try:
             found = json.loads(value) if isinstance(value, str) else value
@@ -106,7 +104,7 @@ class ClusterConfig:
         return data
 
     def as_dict(self) -> dict[str, list[str] | dict[int, str]]:
-        """Give a dense job as a list, and a sparse or an empty one as a dict."""
+        """Return the jobs by name: a dense one as a list, a sparse or an empty one as a dict."""
         return {
             name: list(job.tasks.values()) if job.tasks and job.is_dense else dict(job.tasks)
             for name, job in self.jobs.items()
@@ -140,12 +138,8 @@ class ClusterConfig:
 
 
 def _jobs_in(data: object) -> dict[str, Any]:
-    try:
-        message = config_proto.parse("ClusterDef", data)
-    except (TypeError, ValueError) as error:
-        raise (InvalidTypeError if isinstance(error, TypeError) else InvalidArgumentError)(
-            f"This is no cluster: {error}. Give a dict such as {{'ps': ['host:2222']}}."
-        ) from error
+    advice = "a dict such as {'ps': ['host:2222']}"
+    message = config_proto.parse_argument("ClusterDef", data, "cluster", advice)
     jobs = {job.name: dict(job.tasks) for job in message.job}
     if len(jobs) < len(message.job):
         raise InvalidArgumentError("The cluster has two jobs of one name. Join or rename them.")

@@ -1,4 +1,4 @@
-"""TensorFlow's ConfigProto message.
+"""Declare TensorFlow's ConfigProto message, and read and write it as bytes and text.
 
 Fields that mean nothing here are declared too, since text can be read only by name. Those that
 TensorFlow adds later are kept by number.
@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tensorkeep import protos
+from tensorkeep.errors import InvalidArgumentError, InvalidTypeError
 
 _DECLARATIONS = """
 ConfigProto:
@@ -158,7 +159,23 @@ def parse(name: str, data: object) -> Any:
     return protos.parse(name, bytes(data))
 
 
+def parse_argument(name: str, data: object, noun: str, advice: str) -> Any:
+    """Parse what a user gave as a `noun`, and turn a failure into our error, with `advice`."""
+    try:
+        return parse(name, data)
+    except (TypeError, ValueError) as error:
+        kind = InvalidTypeError if isinstance(error, TypeError) else InvalidArgumentError
+        raise kind(f"This is no {noun}: {error}. Give {advice}.") from error
+
+
+def parse_bytes(data: object) -> Any:
+    """Parse a binary ConfigProto."""
+    advice = "a SessionConfig or a ConfigProto's bytes"
+    return parse_argument("ConfigProto", data, "configuration", advice)
+
+
 def format_text(message: Any) -> str:
+    """Return a ConfigProto as text, with any unknown fields in a final comment."""
     known = parse("ConfigProto", message)
     known.DiscardUnknownFields()
     text = protos.format_text(message)
@@ -170,15 +187,21 @@ def format_text(message: Any) -> str:
 
 
 def parse_text(text: str) -> Any:
-    """Raises ValueError, with the line and column."""
-    message = protos.parse_text("ConfigProto", text, repeats=False)
-    for digits in re.findall(f"^{_UNKNOWN}(.*)", text, re.MULTILINE):
-        _add_unknown(message, parse("ConfigProto", bytes.fromhex(digits)))
+    """Parse a ConfigProto in text. An error gives the line and column."""
+    try:
+        message = protos.parse_text("ConfigProto", text, repeats=False)
+        for digits in re.findall(f"^{_UNKNOWN}(.*)", text, re.MULTILINE):
+            _add_unknown(message, parse("ConfigProto", bytes.fromhex(digits)))
+    except ValueError as error:
+        raise InvalidArgumentError(
+            f"This is not a ConfigProto in text: {str(error).rstrip('.')}. "
+            "Write a field as in allow_soft_placement: true"
+        ) from error
     return message
 
 
 def _children(message: Any) -> Iterator[tuple[str, list[Any] | None]]:
-    """Give each field that is set, with its messages if it holds any."""
+    """Yield the name of each field that is set, with its messages if it holds any."""
     for field, value in message.ListFields():
         if field.message_type is None or field.message_type.GetOptions().map_entry:
             yield field.name, None

@@ -6,13 +6,10 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 from tensorkeep import validate
 from tensorkeep.errors import FailedPreconditionError
-
-if TYPE_CHECKING:
-    from tensorkeep.runtime.layout import DeviceLayout
 
 
 class PhysicalDevice(NamedTuple):
@@ -38,10 +35,10 @@ CPU = physical("CPU", 0)
 
 @dataclass(frozen=True, slots=True)
 class LogicalDeviceConfiguration:
-    """One share of a physical device. `memory_limit` is in MB of 2**20 bytes.
+    """The settings of one logical device, a part of a physical one.
 
-    The other two are for GPUs: the lowest priority that has room is preferred in placement, and
-    devices are numbered in the order of their ordinals.
+    `memory_limit` is in MB of 2**20 bytes. The other two are for GPUs: placement prefers the lowest
+    priority that has room, and devices are numbered in the order of their ordinals.
     """
 
     memory_limit: float | None = None
@@ -59,13 +56,15 @@ class LogicalDeviceConfiguration:
 
 @dataclass
 class Settings:
+    """What `tk.config` has set for this process, and whether the runtime has started."""
+
     hidden: set[PhysicalDevice] = field(default_factory=set)
     growth: dict[PhysicalDevice, bool] = field(default_factory=dict)
     logical: dict[PhysicalDevice, list[LogicalDeviceConfiguration]] = field(default_factory=dict)
     #: What started the runtime, once something has.
     started_by: str | None = None
-    #: The devices of the variables that are made outside any session.
-    layout: DeviceLayout | None = None
+    #: The `DeviceLayout` for variables that are made outside any session, once there is one.
+    layout: Any = None
 
 
 LOCK = threading.RLock()
@@ -74,7 +73,7 @@ PROCESS = Settings()
 
 @contextmanager
 def changing(setting: str, present: object, wanted: object) -> Iterator[None]:
-    """Let the block change a setting. After the start, it may only repeat the present value."""
+    """Lock the settings for a change. Once the runtime has started, refuse a new value."""
     with LOCK:
         if PROCESS.started_by is not None and wanted != present:
             raise FailedPreconditionError(

@@ -1,7 +1,8 @@
-"""What holds a variable's value: NumPy, torch or JAX.
+"""The backends that store a variable's value: NumPy, torch and JAX.
 
-A backend finds its hardware, and moves values between NumPy and what it holds. A *unit* is its own
-name for one piece of hardware. Nothing else in the runtime looks into a unit or a held value.
+A backend finds its hardware, and moves values between NumPy and its own arrays. Below, `unit` is
+its handle for a device, such as a `torch.device`, and `held` is one of its arrays. Both are opaque
+to the rest of the runtime.
 """
 
 from __future__ import annotations
@@ -13,13 +14,13 @@ import os
 import sys
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 
-from tensorkeep import dtypes, regions
+from tensorkeep import dtypes, regions, validate
 from tensorkeep.dtypes import Array
 from tensorkeep.errors import FailedPreconditionError, InvalidArgumentError
 from tensorkeep.regions import Region
@@ -29,6 +30,8 @@ Blocks = Iterable[tuple[Region, Array]]
 
 
 class Backend(ABC):
+    """The interface to one kind of array, and to the devices that can store it."""
+
     name: str
     #: Whether `fill` overwrites what is held, and so needs no room for a second copy.
     in_place = False
@@ -36,11 +39,11 @@ class Backend(ABC):
     remote = False
 
     def cpus(self, count: int) -> list[Any]:
-        """Return the units of so many CPU devices, or raise."""
+        """Return the handles of `count` CPU devices, or raise if there cannot be so many."""
         return [None] * count
 
     def gpus(self) -> list[tuple[Any, int]]:
-        """Return each GPU's unit and memory in bytes."""
+        """Return each GPU's handle, and its memory in bytes."""
         return []
 
     def prepare(self, unit: Any, *, growth: bool, reserve_bytes: int, unified: bool) -> None:  # noqa: B027
@@ -55,18 +58,18 @@ class Backend(ABC):
 
     @abstractmethod
     def put(self, array: Array, unit: Any) -> Any:
-        """Return what holds the values of `array`, which the caller will not use again."""
+        """Return a backend array with the values of `array`, which the caller will not reuse."""
 
     @abstractmethod
     def get(self, held: Any) -> Array:
-        """Return the values, in an array that nothing will change."""
+        """Return the values as a NumPy array that nothing will change."""
 
     @abstractmethod
     def fill(self, held: Any, blocks: Blocks, unit: Any) -> Any:
-        """Return what holds a new value, given as slabs in C order."""
+        """Return a backend array to replace `held`, with the values of `blocks` in C order."""
 
     def lend(self, held: Any) -> Any:
-        """Return what `Variable.value` gives."""
+        """Return the array for `Variable.value`, without copying it."""
         return held
 
 
@@ -90,18 +93,15 @@ class _NumPy(Backend):
 
 
 class _Framework(Backend):
-    def __init__(self) -> None:
-        try:
-            self._module: Any = importlib.import_module(self.name)
-        except ImportError as error:
-            raise FailedPreconditionError(
-                f"The {self.name} backend cannot be loaded ({error}). "
-                f"It is the extra tensorkeep[{self.name}]. Run: pip install {self.name}"
-            ) from error
+    #: Converts a NumPy array, or raises ValueError for a dtype that the framework lacks.
+    _convert: Callable[[Array], Any]
 
-    def _refusal(self, convert: Any, dtype: np.dtype[Any]) -> str | None:
+    def __init__(self, module: Any) -> None:
+        self._module = module
+
+    def refusal(self, dtype: np.dtype[Any]) -> str | None:
         try:
-            convert(np.zeros(1, dtype))
+            self._convert(np.zeros(1, dtype))
         except ValueError as error:
             return str(error)
         return None
@@ -109,6 +109,7 @@ class _Framework(Backend):
 
 class _Torch(_Framework):
     name = "torch"
+    _convert = staticmethod(arrays.to_torch)
     in_place = True
     _pinned_lock = threading.Lock()
 
@@ -130,9 +131,6 @@ class _Torch(_Framework):
             )
         # torch's allocator keeps what has been freed, so this takes the memory from the driver.
         self._module.empty(reserve_bytes, dtype=self._module.uint8, device=unit)
-
-    def refusal(self, dtype: np.dtype[Any]) -> str | None:
-        return self._refusal(arrays.to_torch, dtype)
 
     def is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, MemoryError | self._module.cuda.OutOfMemoryError)
@@ -170,6 +168,7 @@ class _Torch(_Framework):
 
 class _Jax(_Framework):
     name = "jax"
+    _convert = staticmethod(arrays.to_jax)
 
     def cpus(self, count: int) -> list[Any]:
         found: list[Any] = self._module.local_devices(backend="cpu")
@@ -194,9 +193,6 @@ class _Jax(_Framework):
                     f"JAX cannot turn on {setting} once it has started. Set {variable}={values[0]} "
                     "in the environment."
                 )
-
-    def refusal(self, dtype: np.dtype[Any]) -> str | None:
-        return self._refusal(arrays.to_jax, dtype)
 
     def is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
@@ -245,19 +241,25 @@ _FRAMEWORKS: dict[str, type[_Framework]] = {"torch": _Torch, "jax": _Jax}
 
 
 def backend_named(name: str) -> Backend:
-    if name not in ("numpy", *_FRAMEWORKS):
-        raise InvalidArgumentError(f"backend is {name!r:.60}. Use 'numpy', 'torch' or 'jax'.")
+    validate.choice("backend", name, ("numpy", *_FRAMEWORKS))
     return NUMPY if name == "numpy" else _loaded(name)
 
 
 @cache
 def _loaded(name: str) -> Backend:
-    return _FRAMEWORKS[name]()
+    try:
+        module = importlib.import_module(name)
+    except ImportError as error:
+        raise FailedPreconditionError(
+            f"The {name} backend cannot be loaded ({error}). "
+            f"It is the extra tensorkeep[{name}]. Run: pip install {name}"
+        ) from error
+    return _FRAMEWORKS[name](module)
 
 
 @cache
 def gpu_backend() -> Backend:
-    """Return the first framework that has a GPU. None is imported on a machine with no driver."""
+    """Return the first backend that has a GPU, or NumPy. With no driver, import no framework."""
     if _has_gpu_driver():
         for name in _FRAMEWORKS:
             if importlib.util.find_spec(name) is not None and (found := _loaded(name)).gpus():

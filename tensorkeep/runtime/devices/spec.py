@@ -25,7 +25,7 @@ _PARTS = [
 
 @dataclass(frozen=True, slots=True)
 class Device:
-    """A place that holds variables."""
+    """A CPU or GPU of one task, on which variables can be placed."""
 
     device_type: str
     index: int
@@ -56,7 +56,7 @@ class DeviceSpec:
 
     @staticmethod
     def parse(text: str | Device | None) -> DeviceSpec:
-        """Every part is optional, in any order.
+        """Parse a device string. Every part is optional, and they may come in any order.
 
         Unlike TensorFlow, this refuses a negative index, an empty job and a part given twice.
         """
@@ -87,13 +87,14 @@ class DeviceSpec:
         return replace(self, **other._given())
 
     def matching(self, devices: Iterable[Device]) -> list[Device]:
+        """Return the devices that agree with every field that is set."""
         given = self._given().items()
         return [each for each in devices if all(getattr(each, k) == v for k, v in given)]
 
     def candidates(self, devices: Iterable[Device], *, soft: bool) -> list[Device]:
-        """Return the devices that will do. With no type named, those are CPUs.
+        """Return the devices on which a variable may be placed. With no type named, those are CPUs.
 
-        `soft` gives up the index and then the type, but never the job or the task.
+        If none matches, `soft` drops the index and then the type, but never the job or the task.
         """
         devices = list(devices)
         wanted = replace(self, device_type=self.device_type or "CPU")
