@@ -1,4 +1,4 @@
-"""What `inspect` prints."""
+"""Format the report of `inspect` as a table or a tree, with notes and totals."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ _AMOUNTS_WIDTH = 19
 
 
 def listing(report: InspectReport, body: Iterable[str], screen: Screen) -> Iterator[str]:
+    """Yield all the lines: a title, the `body` (a table or a tree), the notes and the totals."""
     yield from screen.wrapped(f"{report.path} ({report.format})", "bold")
     yield ""
     yield from body
@@ -40,13 +41,13 @@ def table(report: InspectReport, screen: Screen, *, stats: bool) -> Iterator[str
         rows.append(row + ["-" if each is None else number(each) for each in figures])
     widths = [min(100, max(map(len, column))) for column in zip(*rows, strict=True)]
     shown = [i for i in range(len(widths)) if i != 1 or any(row[1] for row in rows[1:])]
-    styles: list[Style] = ["faint", *(_alarm(each.stats) for each in report.tensors.values())]
+    styles: list[Style] = ["faint", *(_style_of(each.stats) for each in report.tensors.values())]
     for row, style in zip(rows, styles, strict=True):
         line = "  ".join((row[i].ljust if i < 4 else row[i].rjust)(widths[i]) for i in shown)
         yield screen.paint(line, style)
 
 
-def _alarm(stats: Statistics | None) -> Style:
+def _style_of(stats: Statistics | None) -> Style:
     return "red" if stats and (stats.nan or stats.inf) else ""
 
 
@@ -112,7 +113,7 @@ class TreeListing:
         yield label + paint(what, "" if tensor else "faint") + amounts
         below: list[tuple[str, Style]] = [(note, "faint") for note in notes]
         if tensor and tensor.stats:
-            below += [(_statistics(tensor.stats), _alarm(tensor.stats))]
+            below += [(_statistics(tensor.stats), _style_of(tensor.stats))]
         for text, style in below:
             for part in cut(printable(text), self._width - len(indent)) if text else ():
                 yield indent + paint(part, style)
@@ -136,10 +137,10 @@ def _statistics(stats: Statistics) -> str:
         figures = ((name, getattr(stats, name)) for name in _STATISTICS[:4])
         parts = [f"{name} {number(value)}" for name, value in figures if value is not None]
         parts += [f"zeros {stats.zeros:,}"] * bool(stats.zeros)
-    alarms = [
+    not_finite = [
         f"{name} {count:,}" for name, count in [("NaN", stats.nan), ("inf", stats.inf)] if count
     ]
-    return "  ".join(alarms + parts)
+    return "  ".join(not_finite + parts)
 
 
 def _short(count: int) -> str:
@@ -153,9 +154,7 @@ def _notes(report: InspectReport, screen: Screen) -> Iterator[str]:
     for title, values in (("Metadata", report.metadata), ("Other values", report.values)):
         pairs = [f"{key:.60}={value!r:.60}" for key, value in as_json(values).items()]
         if pairs:
-            more = len(pairs) - _MOST_NOTES
-            text = ", ".join(pairs[:_MOST_NOTES]) + (f" and {more} more" if more > 0 else "")
-            yield from screen.wrapped(f"{title}: {text}")
+            yield from screen.wrapped(f"{title}: {quoted(pairs, _MOST_NOTES, str)}")
     if tied := [each for each in report.tensors.values() if each.tied_to and each.role != "tied"]:
         for tensor in tied[:_MOST_NOTES]:
             yield from screen.wrapped(f"Tied: {' = '.join([tensor.path, *tensor.tied_to])}")

@@ -1,4 +1,7 @@
-"""The options that several commands take."""
+"""The options that several commands take.
+
+Each is named for the keyword argument of the library that it sets, so a command can pass it on.
+"""
 
 import json
 from collections.abc import Sequence
@@ -12,7 +15,10 @@ _ROLES = ["weights", "optimizer", "averages", "tied", "other"]
 
 
 def _parse_storage(_: click.Context, __: click.Parameter, options: Sequence[str]) -> Storage:
-    """Values are text, except for true, false and JSON objects: a key may well be all digits."""
+    """Parse KEY=VALUE pairs into fsspec options.
+
+    Values stay text, except for true, false and JSON objects: an access key may be all digits.
+    """
     parsed: dict[str, Any] = {}
     for key, equals, value in (option.partition("=") for option in options):
         try:
@@ -29,11 +35,11 @@ def _parse_storage(_: click.Context, __: click.Parameter, options: Sequence[str]
 
 _PAIRS: dict[str, Any] = {"multiple": True, "metavar": "KEY=VALUE", "callback": _parse_storage}
 storage = click.option(
-    "--storage-option", "storage", help="An fsspec option for URLs. Repeatable.", **_PAIRS
+    "--storage-option", "storage_options", help="An fsspec option for URLs. Repeatable.", **_PAIRS
 )
 target_storage = click.option(
     "--target-storage-option",
-    "target_storage",
+    "target_storage_options",
     help="The same for TARGET alone, where it differs.",
     **_PAIRS,
 )

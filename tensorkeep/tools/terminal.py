@@ -1,4 +1,4 @@
-"""Print lines that fit a terminal, and that stay whole and plain in a pipe."""
+"""Print results and progress. Lines fit a terminal, and stay whole and plain in a pipe."""
 
 from __future__ import annotations
 
@@ -8,12 +8,14 @@ import shutil
 import sys
 import unicodedata
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from tensorkeep.text import printable
 
 if TYPE_CHECKING:
+    from tensorkeep.executor import Progress
     from tensorkeep.tensors import TensorInfo
 
 Style = Literal["", "bold", "faint", "red", "green"]
@@ -22,7 +24,10 @@ _CODES = {"bold": 1, "faint": 2, "red": 31, "green": 32}
 
 @dataclass(frozen=True, slots=True)
 class Screen:
-    """Standard output. Text is made printable here, so only our own colours reach it."""
+    """The width, colour and encoding of standard output.
+
+    Its methods escape the text that they are given, so only our own colour codes are printed.
+    """
 
     is_terminal: bool
     width: int
@@ -41,6 +46,7 @@ class Screen:
         )
 
     def paint(self, text: str, style: Style = "") -> str:
+        """Return printable text, in `style` if the screen has colour."""
         text = printable(text)
         return f"\x1b[{_CODES[style]}m{text}\x1b[0m" if self.colour and style and text else text
 
@@ -73,6 +79,7 @@ def cut(text: str, width: int, indent: str = "") -> Iterator[str]:
 
 
 def kind(info: TensorInfo) -> str:
+    """Return a dtype and shape, as in "float32 [6, 3]"."""
     return f"{info.tf_dtype or info.dtype} {list(info.shape)}"
 
 
@@ -84,6 +91,33 @@ def print_lines(lines: Iterable[str]) -> None:
     print("\n".join(lines))
 
 
+def print_wrapped(*texts: str, style: Style = "") -> None:
+    """Print each text on a line of its own, wrapped if standard output is a terminal."""
+    for text in texts:
+        print_lines(Screen.current().wrapped(text, style))
+
+
 def print_json(data: Any) -> None:
-    # DEL is the one control character that JSON leaves as it is.
-    print(json.dumps(data, indent=2, allow_nan=False).replace("\x7f", "\\u007f"))
+    print(json.dumps(data, indent=2, allow_nan=False))
+
+
+@contextmanager
+def progress_bar(label: str, *, wanted: bool = True) -> Iterator[Progress | None]:
+    """Yield a callback that draws a bar on standard error, or None if that is no terminal."""
+    if not wanted or sys.stderr is None or not sys.stderr.isatty():
+        yield None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    with progress.Progress(
+        label,
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.DownloadColumn(binary_units=True),
+        progress.TimeRemainingColumn(),
+        console=Console(stderr=True),
+        transient=True,
+    ) as bar:
+        task = bar.add_task(label, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -1,9 +1,6 @@
-"""The commands that convert and map."""
+"""`tensorkeep convert`: copy a checkpoint to another format or other keys."""
 
-import json
-import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from typing import Any
 
 import click
@@ -11,11 +8,10 @@ import click
 import tensorkeep as tk
 from tensorkeep.text import counted, printable, quoted, tensors_and_size
 from tensorkeep.tools import options
-from tensorkeep.tools.progress import progress_bar
-from tensorkeep.tools.reporting import reporting
+from tensorkeep.tools.terminal import print_lines, progress_bar
 
 
-@click.command()
+@click.command("convert")
 @click.argument("source")
 @click.argument("target")
 @options.format
@@ -51,14 +47,9 @@ from tensorkeep.tools.reporting import reporting
 @click.option(
     "--scheduler", metavar="ADDRESS", help="Let this Dask scheduler's workers do the copying."
 )
-def convert(
+def command(
     source: str,
     target: str,
-    format: str | None,
-    keys: Any,
-    like: str | None,
-    partial: bool,
-    save_counter: bool,
     use_ema: bool,
     strip_optimizer: bool,
     include: Sequence[str],
@@ -66,15 +57,8 @@ def convert(
     rules: str | None,
     rename: Sequence[str],
     dtype: str | None,
-    skip_damaged: bool,
     dry_run: bool,
-    ambiguous: Any,
-    compression: Any,
-    overwrite: bool,
-    max_shard_size: str | None,
-    storage: options.Storage,
-    target_storage: options.Storage,
-    scheduler: str | None,
+    **arguments: Any,
 ) -> None:
     """Copy a checkpoint to another format or other keys, checking it on the way.
 
@@ -89,7 +73,7 @@ def convert(
     """
     if not all("=" in each for each in rename):
         raise click.BadParameter("write it as OLD=NEW", param_hint="--rename")
-    with reporting(), progress_bar("Converting") as progress:
+    with progress_bar("Converting") as progress:
         chosen: list[tk.Rule] = [
             *([tk.UseEma(place="--use-ema")] if use_ema else ()),
             *([tk.StripOptimizer(place="--strip-optimizer")] if strip_optimizer else ()),
@@ -100,77 +84,24 @@ def convert(
             *(() if dtype is None else [tk.Cast(dtype, place="--dtype")]),
         ]
         report = tk.convert(
-            source,
-            target,
-            format=format,
-            keys=keys,
-            ambiguous=ambiguous,
-            compression=compression,
-            like=like,
-            rules=chosen,
-            partial=partial,
-            save_counter=save_counter,
-            overwrite=overwrite,
-            dry_run=dry_run,
-            skip_damaged=skip_damaged,
-            progress=progress,
-            max_shard_size=max_shard_size,
-            storage_options=storage,
-            target_storage_options=target_storage,
-            scheduler=scheduler,
+            source, target, rules=chosen, dry_run=dry_run, progress=progress, **arguments
         )
-    print("\n".join(_lines(report, dry_run=dry_run)))
+    print_lines(map(printable, _lines(report, dry_run=dry_run)))
 
 
 def _lines(report: "tk.ConvertReport", *, dry_run: bool) -> Iterator[str]:
     if dry_run:
         for key, how in report.plan.items():
             info = report.tensors[key]
-            yield printable(f"{key}  {info.dtype} {list(info.shape)}  <-  {how}")
+            yield f"{key}  {info.dtype} {list(info.shape)}  <-  {how}"
     for key, reason in report.kept.items():
-        yield printable(f"Kept the template's value of {key!r}: {reason}.")
+        yield f"Kept the template's value of {key!r}: {reason}."
     for key, problem in report.skipped.items():
-        yield printable(f"Left out {key!r}, which is damaged: {problem}.")
-    yield from (printable(f"Warning: {text}") for text in report.warnings)
+        yield f"Left out {key!r}, which is damaged: {problem}."
+    yield from (f"Warning: {text}" for text in report.warnings)
     if report.unused:
         unused = quoted(report.unused, len(report.unused) if dry_run else 8)
-        yield printable(f"Left out {counted(len(report.unused), 'key')} of the source: {unused}.")
+        yield f"Left out {counted(len(report.unused), 'key')} of the source: {unused}."
     amount = tensors_and_size(report.tensor_count, report.nbytes)
     verb = "Would write" if dry_run else "Wrote"
-    yield printable(f"{verb} {amount} from {report.source} to {report.target} ({report.format}).")
-
-
-@click.command("map")
-@click.argument("source")
-@click.option(
-    "--like", required=True, metavar="TEMPLATE", help="A checkpoint of the new model, untrained."
-)
-@click.option("--rules", metavar="FILE", help="Apply the rules of a TOML file first.")
-@click.option("--out", metavar="RULES", help="Write the mapping as a rules file to edit.")
-@click.option("--overwrite", is_flag=True, help="Replace a file at RULES.")
-@options.as_json
-@options.storage
-def map_keys(
-    source: str,
-    like: str,
-    rules: str | None,
-    out: str | None,
-    overwrite: bool,
-    as_json: bool,
-    storage: options.Storage,
-) -> None:
-    """Show where each key of a template would get its value, and why. Exits with 1 if any is open.
-
-    Example: tensorkeep map old.ckpt --like blank.weights.h5 --out rules.toml
-    """
-    from tensorkeep.saver.load_rules import write_rules
-
-    with reporting():
-        report = tk.infer_mapping(source, like, rules=rules, storage_options=storage)
-        if out is not None:
-            write_rules(out, report.to_toml(), overwrite=overwrite)
-    print(json.dumps(asdict(report), indent=2) if as_json else report)
-    sys.exit(1 if report.open else 0)
-
-
-COMMANDS = [convert, map_keys]
+    yield f"{verb} {amount} from {report.source} to {report.target} ({report.format})."

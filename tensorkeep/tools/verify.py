@@ -1,6 +1,6 @@
-"""The command that checks a checkpoint, or all of those in a folder."""
+"""`tensorkeep verify`: check one checkpoint for damage, or all of those in a folder."""
 
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterator, Set
 from typing import Any
 
 import click
@@ -8,19 +8,20 @@ import click
 import tensorkeep as tk
 from tensorkeep.text import counted, quoted, tensors_and_size
 from tensorkeep.tools import options
-from tensorkeep.tools.progress import progress_bar
-from tensorkeep.tools.reporting import reporting
-from tensorkeep.tools.terminal import Screen, print_json, print_lines
+from tensorkeep.tools.terminal import print_json, print_wrapped, progress_bar
 
 
-@click.command()
+@click.command("verify")
 @click.argument("path")
 @click.option(
     "--all", "every", is_flag=True, help="Check every step of a run, or all under a folder."
 )
 @options.as_json
 @options.storage
-def verify(path: str, every: bool, as_json: bool, storage: options.Storage) -> None:
+@click.pass_obj
+def command(
+    warned: Set[str], path: str, every: bool, as_json: bool, storage_options: options.Storage
+) -> None:
     """Read a whole checkpoint, and name every damaged tensor and file.
 
     It checks every checksum, and the object graph against the tensors, and says what it left out.
@@ -29,8 +30,7 @@ def verify(path: str, every: bool, as_json: bool, storage: options.Storage) -> N
     Example: tensorkeep verify out/model
              tensorkeep verify runs/gpt --all
     """
-    with reporting() as warned:
-        (_verify_all if every else _verify_one)(path, as_json, storage, warned)
+    (_verify_all if every else _verify_one)(path, as_json, storage_options, warned)
 
 
 def _verify_one(path: str, as_json: bool, storage: options.Storage, warned: Set[str]) -> None:
@@ -46,7 +46,7 @@ def _verify_one(path: str, as_json: bool, storage: options.Storage, warned: Set[
     if as_json:
         print_json(report.to_json())
     else:
-        _print(_lines(report, warned))
+        print_wrapped(*_lines(report, warned))
     if report.damage:
         raise report_error(report)
 
@@ -66,11 +66,11 @@ def _verify_all(path: str, as_json: bool, storage: options.Storage, warned: Set[
         print_json({"ok": not errors, "checkpoints": found, "unchecked": others})
     else:
         reports = (each for each in results.values() if not isinstance(each, Exception))
-        _print(line for report in reports for line in _lines(report, warned))
+        print_wrapped(*(line for report in reports for line in _lines(report, warned)))
         if others:
-            _print([f"Not checked, being no finished checkpoint: {quoted(others, 20)}."])
+            print_wrapped(f"Not checked, being no finished checkpoint: {quoted(others, 20)}.")
         if not errors:
-            _print([f"Checked {counted(len(results), 'checkpoint')}, and found no damage."])
+            print_wrapped(f"Checked {counted(len(results), 'checkpoint')}, and found no damage.")
     if errors:
         causes = "\n".join(map(str, errors.values()))
         raise tk.CheckpointError(f"{len(errors):,} of {len(results):,} did not pass.\n{causes}")
@@ -97,11 +97,3 @@ def _lines(report: "tk.VerifyReport", warned: Set[str]) -> Iterator[str]:
         if out := report.outside_graph:
             yield f"Its object graph leaves out {counted(len(out), 'tensor')}: {quoted(out)}."
     yield from (text for text in report.unchecked if text not in warned)
-
-
-def _print(lines: Iterable[str]) -> None:
-    for line in lines:
-        print_lines(Screen.current().wrapped(line))
-
-
-COMMANDS = [verify]

@@ -1,16 +1,14 @@
-"""The commands that take several checkpoints of one model."""
+"""`tensorkeep diff`: compare two checkpoints."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import click
 
 import tensorkeep as tk
-from tensorkeep.text import byte_size, counted, quoted
+from tensorkeep.text import counted, quoted
 from tensorkeep.tools import options
-from tensorkeep.tools.progress import progress_bar
-from tensorkeep.tools.reporting import reporting
 from tensorkeep.tools.terminal import (
     Screen,
     Style,
@@ -19,10 +17,11 @@ from tensorkeep.tools.terminal import (
     number,
     print_json,
     print_lines,
+    progress_bar,
 )
 
 
-@click.command()
+@click.command("diff")
 @click.argument("a")
 @click.argument("b")
 @click.option(
@@ -53,41 +52,15 @@ from tensorkeep.tools.terminal import (
 @click.option("--rules", metavar="FILE", help="Apply the rules of a TOML file to A first.")
 @options.as_json
 @options.storage
-def diff(
-    a: str,
-    b: str,
-    atol: float,
-    rtol: float,
-    ignore_dtype: bool,
-    include: Sequence[str],
-    exclude: Sequence[str],
-    role: Any,
-    match: Any,
-    rules: str | None,
-    as_json: bool,
-    storage: options.Storage,
-) -> None:
+def command(a: str, b: str, atol: float, rtol: float, as_json: bool, **arguments: Any) -> None:
     """Compare two checkpoints, across formats and naming schemes.
 
     The exit status is 0 if they are equal, and 1 if they differ or cannot be read.
 
     Example: tensorkeep diff run/ckpt-1 model.safetensors --atol 1e-6
     """
-    with reporting(), progress_bar("Comparing") as progress:
-        report = tk.diff(
-            a,
-            b,
-            rtol=rtol,
-            atol=atol,
-            ignore_dtype=ignore_dtype,
-            include=include or None,
-            exclude=exclude or None,
-            role=role or None,
-            match=match,
-            rules=rules,
-            progress=progress,
-            storage_options=storage,
-        )
+    with progress_bar("Comparing") as progress:
+        report = tk.diff(a, b, rtol=rtol, atol=atol, progress=progress, **arguments)
     if as_json:
         print_json(report.to_json())
     else:
@@ -149,71 +122,3 @@ def _diff_lines(report: "tk.DiffReport", screen: Screen, *, tolerant: bool) -> I
     yield from [""] * bool(rows)
     yield from (line for note in notes for line in screen.wrapped(note, "faint"))
     yield from screen.wrapped(f"{verdict}.", "bold")
-
-
-@click.command()
-@click.argument("paths", nargs=-1, required=True)
-@click.option("--out", required=True, metavar="TARGET", help="Where to write the mean.")
-@click.option("--weights", metavar="W,W,...", help="A weight for each, in any scale.")
-@click.option(
-    "--last", type=click.IntRange(1), metavar="N", help="Take the run's newest N, oldest first."
-)
-@options.format
-@options.overwrite
-@options.compression
-@options.max_shard_size
-@options.as_json
-@options.storage
-@options.target_storage
-def average(
-    paths: Sequence[str],
-    out: str,
-    weights: str | None,
-    last: int | None,
-    format: str | None,
-    overwrite: bool,
-    compression: str | None,
-    max_shard_size: str | None,
-    as_json: bool,
-    storage: options.Storage,
-    target_storage: options.Storage,
-) -> None:
-    """Write the mean of several checkpoints.
-
-    PATHS are the checkpoints or, with --last, a run's directory. Integers, strings and the object
-    graph come from the newest.
-
-    \b
-    Example: tensorkeep average run --last 5 --out mean/model.ckpt
-             tensorkeep average a.pt b.pt --weights 1,3 --out mean.safetensors
-    """
-    try:
-        factors = None if weights is None else [float(each) for each in weights.split(",")]
-    except ValueError:
-        raise click.BadParameter("write them as 1,2,3", param_hint="--weights") from None
-    with reporting(), progress_bar("Averaging") as progress:
-        report = tk.average(
-            paths,
-            out,
-            weights=factors,
-            last=last,
-            format=format,
-            overwrite=overwrite,
-            compression=compression,
-            max_shard_size=max_shard_size,
-            progress=progress,
-            storage_options=storage,
-            target_storage_options=target_storage,
-        )
-    if as_json:
-        print_json(report.to_json())
-        return
-    lines = [f"{w:<7.4g} {path}" for w, path in zip(report.weights, report.sources, strict=True)]
-    if report.copied:
-        lines += [f"Taken from the newest, {report.newest}: {quoted(report.copied, 4)}."]
-    amount = f"{counted(len(report.averaged), 'tensor')} to {report.target}"
-    lines += [f"Wrote the mean of {amount} ({report.format}, {byte_size(report.nbytes)})."]
-    print_lines(part for line in lines for part in Screen.current().wrapped(line))
-
-
-COMMANDS = [diff, average]

@@ -1,8 +1,7 @@
-"""The command that shows what one checkpoint holds."""
+"""`tensorkeep inspect`: show what a checkpoint holds."""
 
 import os
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 import click
@@ -10,15 +9,20 @@ import click
 import tensorkeep as tk
 from tensorkeep.text import tensors_and_size
 from tensorkeep.tools import options
-from tensorkeep.tools.progress import progress_bar
-from tensorkeep.tools.reporting import reporting
-from tensorkeep.tools.terminal import Screen, kind, print_json, print_lines
+from tensorkeep.tools.terminal import (
+    Screen,
+    kind,
+    print_json,
+    print_lines,
+    print_wrapped,
+    progress_bar,
+)
 
 #: The most elements that are printed in full: of a tensor, of a slice, and as JSON.
 _TENSOR_LIMIT, _SLICE_LIMIT, _JSON_LIMIT = 1000, 100_000, 1_000_000
 
 
-@click.command()
+@click.command("inspect")
 @click.argument("path")
 @click.option(
     "--tree/--flat",
@@ -43,21 +47,19 @@ _TENSOR_LIMIT, _SLICE_LIMIT, _JSON_LIMIT = 1000, 100_000, 1_000_000
 @click.option("--html", metavar="FILE", help="Write a self-contained page.")
 @options.as_json
 @options.storage
-def inspect(
+def command(
     path: str,
     tree: bool | None,
     depth: int | None,
     expand: bool,
-    include: Sequence[str],
-    exclude: Sequence[str],
-    role: Any,
     sort: Any,
     stats: bool,
     tensor: str | None,
     index: str | None,
     html: str | None,
     as_json: bool,
-    storage: options.Storage,
+    storage_options: options.Storage,
+    **filters: Any,
 ) -> None:
     """Show what a checkpoint holds, and what takes its room.
 
@@ -72,53 +74,49 @@ def inspect(
     from tensorkeep.tools import listing
 
     if tensor is not None:
-        if html or stats or include or exclude or role:
+        if html or stats or any(filters.values()):
             raise click.BadParameter(
                 "it prints values only. For one tensor's statistics use --include KEY --stats.",
                 param_hint="--tensor",
             )
-        with reporting():
-            _print_values(path, tensor, index, as_json, storage)
+        _print_values(path, tensor, index, as_json, storage_options)
         return
     if index is not None:
         raise click.BadParameter("say which tensor, with --tensor", param_hint="--slice")
     screen = Screen.current()
-    with reporting():
-        if html is not None:
-            _check_page_path(html)
-        with progress_bar("Reading", wanted=stats or bool(html)) as progress:
-            report = tk.inspect(
-                path,
-                include=include or None,
-                exclude=exclude or None,
-                role=role or None,
-                sort=sort,
-                stats=stats,
-                histograms=bool(html),
-                progress=progress,
-                storage_options=storage,
-            )
-        if html is not None:
-            _write_page(report, html, storage)
-        if as_json:
-            print_json(report.to_json())
-        elif html is not None:
-            amount = tensors_and_size(len(report.tensors), report.totals()["bytes"])
-            print_lines(screen.wrapped(f"Wrote {html}, a page of {amount}."))
-        elif tree or (tree is None and (screen.is_terminal or depth or expand)):
-            drawing = listing.TreeListing(
-                screen, depth=depth, fold=not (expand or stats), by_size=sort == "size"
-            )
-            print_lines(listing.listing(report, drawing.lines(report), screen))
-        else:
-            print_lines(listing.listing(report, listing.table(report, screen, stats=stats), screen))
-        if report.damage:
-            whole = set(report.tensors).difference(*(each.keys for each in report.damage))
-            raise damage_error(report.path, report.damage, is_salvageable=bool(whole))
+    if html is not None:
+        _check_page_path(html)
+    with progress_bar("Reading", wanted=stats or bool(html)) as progress:
+        report = tk.inspect(
+            path,
+            sort=sort,
+            stats=stats,
+            histograms=bool(html),
+            progress=progress,
+            storage_options=storage_options,
+            **filters,
+        )
+    if html is not None:
+        _write_page(report, html, storage_options)
+    if as_json:
+        print_json(report.to_json())
+    elif html is not None:
+        amount = tensors_and_size(len(report.tensors), report.totals()["bytes"])
+        print_wrapped(f"Wrote {html}, a page of {amount}.")
+    elif tree or (tree is None and (screen.is_terminal or depth or expand)):
+        drawing = listing.TreeListing(
+            screen, depth=depth, fold=not (expand or stats), by_size=sort == "size"
+        )
+        print_lines(listing.listing(report, drawing.lines(report), screen))
+    else:
+        print_lines(listing.listing(report, listing.table(report, screen, stats=stats), screen))
+    if report.damage:
+        whole = set(report.tensors).difference(*(each.keys for each in report.damage))
+        raise damage_error(report.path, report.damage, is_salvageable=bool(whole))
 
 
 def _check_page_path(file: str) -> None:
-    """With its arguments swapped, the command would write the page over a checkpoint."""
+    """Refuse to replace anything but a page, lest swapped arguments overwrite a checkpoint."""
     if os.path.isdir(file) or not os.path.basename(file):
         raise click.BadParameter("give a file's name, such as page.html", param_hint="--html")
     if os.path.lexists(file) and not file.lower().endswith((".html", ".htm")):
@@ -177,13 +175,8 @@ def _print_values(
         data = {"key": found.key, "dtype": info.dtype, "shape": list(found.shape)}
         print_json({**data, "values": strict(values.tolist())})
         return
-    screen = Screen.current()
     part = f", of which [{text.strip(' []')}]" if text else ""
-    print_lines(screen.wrapped(f"{found.key}  {kind(info)}{part}", "bold"))
+    print_wrapped(f"{found.key}  {kind(info)}{part}", style="bold")
     threshold = 0 if found.abridged and values.ndim else sys.maxsize
-    print(
-        np.array2string(values, screen.width, separator=", ", threshold=threshold, edgeitems=EDGE)
-    )
-
-
-COMMANDS = [inspect]
+    width = Screen.current().width
+    print(np.array2string(values, width, separator=", ", threshold=threshold, edgeitems=EDGE))
