@@ -1,27 +1,16 @@
-"""Real GPUs. These tests exist only for the installed frameworks that can use one."""
-
-import importlib.util
+"""Real GPUs. Where a framework has none, its tests are reported as not run."""
 
 import numpy as np
 import pytest
 
 import tensorkeep as tk
-from tensorkeep.runtime.devices import backends
 from tests.support import assert_same, random_tensor
 
-WITH_GPU = [
-    name
-    for name in ("torch", "jax")
-    if backends.gpu_backend() is not backends.NUMPY
-    and importlib.util.find_spec(name)
-    and backends.backend_named(name).gpus()
-]
+BACKENDS = [pytest.param(name, marks=pytest.mark.gpu(name)) for name in ("torch", "jax")]
 
 
-@pytest.mark.parametrize("backend", WITH_GPU)
+@pytest.mark.parametrize("backend", BACKENDS)
 class TestOnAGpu:
-    __test__ = bool(WITH_GPU)
-
     @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "bool"])
     def test_a_restore_lands_on_it_and_saves_from_it(self, tmp_path, backend, dtype):
         tree = {"large": random_tensor(dtype, (3000, 3000)), "small": random_tensor(dtype, ())}
