@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import click
@@ -20,24 +21,14 @@ from tensorkeep.tools.terminal import (
     progress_bar,
 )
 
+_tolerance = partial(click.option, type=click.FloatRange(0), default=0.0, metavar="NUMBER")
+
 
 @click.command("diff")
 @click.argument("a")
 @click.argument("b")
-@click.option(
-    "--atol",
-    type=click.FloatRange(0),
-    default=0.0,
-    metavar="NUMBER",
-    help="Allow elements to differ by this much.",
-)
-@click.option(
-    "--rtol",
-    type=click.FloatRange(0),
-    default=0.0,
-    metavar="NUMBER",
-    help="And by this share of B's element.",
-)
+@_tolerance("--atol", help="Allow elements to differ by this much.")
+@_tolerance("--rtol", help="And by this share of B's element.")
 @click.option("--ignore-dtype", is_flag=True, help="Let values alone decide where dtypes differ.")
 @options.include
 @options.exclude
@@ -69,7 +60,7 @@ def command(a: str, b: str, atol: float, rtol: float, as_json: bool, **arguments
 
 
 def _differences(report: "tk.DiffReport") -> Iterator[tuple[str, str, str, Style]]:
-    """Give each difference's kind, key, detail and colour."""
+    """Yield each difference's kind, key, detail and colour."""
     yield from (("added", key, kind(info), "green") for key, info in report.added.items())
     yield from (("removed", key, kind(info), "red") for key, info in report.removed.items())
     for key, (old, new) in report.reshaped.items():

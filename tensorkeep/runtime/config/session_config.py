@@ -25,7 +25,7 @@ from tensorkeep.text import quoted
 
 _T = TypeVar("_T")
 
-#: The last three are accepted as TensorFlow accepts them. We have none, so any limit is met.
+#: There are never any devices of the last three types, so any limit on them is met.
 _DEVICE_TYPES = ("CPU", "GPU", "TPU", "XLA_CPU", "XLA_GPU")
 
 

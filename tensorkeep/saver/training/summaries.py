@@ -32,7 +32,7 @@ class StepBasedSummaries(SummaryConfig, EverySteps):
 
 @dataclass(frozen=True, kw_only=True)
 class TimeBasedSummaries(SummaryConfig, EverySeconds):
-    """Write the metrics at once and then every `seconds`. `histograms` adds the weights'."""
+    """Write the metrics at once and then every `seconds`, and optionally `histograms`."""
 
     histograms: bool = False
 
