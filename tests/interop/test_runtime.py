@@ -149,7 +149,7 @@ def test_the_host_holds_a_bounded_part_of_a_large_tensor(tmp_path, monkeypatch):
 
 def test_the_copy_through_the_buffer_is_exact():
     """The path to a GPU, with ordinary memory standing in for the pinned and the device's."""
-    backend = type(backends.backend_named("torch"))()
+    backend = type(backends.backend_named("torch"))(torch)
     backend._pinned = torch.empty(256, dtype=torch.uint8)
     for source in (torch.tensor(3), torch.rand(4, 5).bfloat16(), torch.zeros(0, 2)):
         target = torch.zeros_like(source)
