@@ -9,9 +9,10 @@ from __future__ import annotations
 import itertools
 
 from tensorkeep.dtypes import Array, stored_bytes
-from tensorkeep.formats.native.manifest import LENGTH_BYTES
 from tensorkeep.lazy import np
 from tensorkeep.tensors import TensorInfo
+
+LENGTH_BYTES = 8
 
 
 def to_span(values: Array) -> memoryview:

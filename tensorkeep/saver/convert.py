@@ -9,6 +9,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from tensorkeep import validate
 from tensorkeep.errors import CheckpointWarning, InvalidArgumentError, RuleError
 from tensorkeep.executor import Executor, Progress
 from tensorkeep.formats import Reader
@@ -27,7 +28,6 @@ from tensorkeep.saver.engine.write import ONE_WRITER, Target, write
 from tensorkeep.saver.load_rules import Rules, rules_of
 from tensorkeep.saver.mapping import MapReport, plan_mapping, without_collections
 from tensorkeep.tensors import GRAPH_KEY, TensorInfo
-from tensorkeep.text import quoted
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -85,8 +85,8 @@ def convert(
     URL, except that `target_storage_options`, if given, serve the target's. With the address of a
     Dask `scheduler`, its workers read the source and write the target, which must be native.
     """
-    _check_choice("keys", keys, (None, "names", "objects"))
-    _check_choice("ambiguous", ambiguous, ("refuse", "paths"))
+    validate.choice("keys", keys, (None, "names", "objects"))
+    validate.choice("ambiguous", ambiguous, ("refuse", "paths"))
     if like is not None and (keys or save_counter):
         raise InvalidArgumentError(
             "A template decides the keys: leave out --keys and --save-counter."
@@ -171,11 +171,6 @@ def _require_default_format(target: Target) -> None:
             f"{target.format.name}. Choose another ending, or leave the scheduler out.",
             path=target.path,
         )
-
-
-def _check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
-    if value not in choices:
-        raise InvalidArgumentError(f"{name} is {value!r}, and must be one of {quoted(choices)}.")
 
 
 def _without(reader: Reader, damaged: Mapping[str, str]) -> Reader:

@@ -124,7 +124,9 @@ def test_no_tensor_passes_through_the_client(cluster, tmp_path, monkeypatch, nam
         sent, loads = [], rpc.pickle.loads
         tk.Saver([old]).save(sess, tmp_path / "warm")  # Imports read files too.
         monkeypatch.setattr(rpc.pickle, "loads", counting)
-        monkeypatch.setattr(rpc, "_enclosed", lambda d, f=rpc._enclosed: counting(d) and f(d))
+        monkeypatch.setattr(
+            rpc, "_enclosed", lambda d, f=rpc._enclosed: sent.append(len(d)) or f(d)
+        )
         before = moved()
         tk.Saver([old]).save(sess, path)
         tk.Saver([new[0]]).restore(sess, path)
@@ -163,8 +165,8 @@ def test_variables_behave_as_local_ones_do(cluster, tmp_path):
             tk.Variable(0, device="/job:ps/task:9")
 
 
-def count_held(guest):
-    return len(guest) - 1
+def count_held():
+    return len(rpc._WORKER_STATE.get()) - 1
 
 
 def test_a_task_frees_what_is_dropped_and_a_late_variable_is_restored(cluster, tmp_path):
@@ -225,7 +227,7 @@ def test_what_tasks_cannot_write_is_refused_and_leaves_nothing(cluster, tmp_path
             manager.save(1, sess, force=True)
 
 
-def signal_after_a_chunk(guest, number):
+def signal_after_a_chunk(number):
     write = _GrowingArray.write
 
     def fatal(*arguments):
@@ -259,7 +261,7 @@ def test_a_task_lost_during_a_save_loses_nothing(cluster, tmp_path, task, number
         time.sleep(0.05)
 
 
-def slow_once(guest):
+def slow_once():
     create = LocalStorage.create
 
     def slow(*arguments):

@@ -49,10 +49,6 @@ def open_bundle(format: str, storage: Storage, prefix: str) -> Reader:
     return reader
 
 
-#: The name by which the writer opens a bundle.
-BundleReader = open_bundle
-
-
 def _measure_shards(
     storage: Storage, prefix: str, entries: Entries
 ) -> tuple[dict[int, int], list[str]]:

@@ -25,7 +25,7 @@ from tensorkeep.dtypes import stored_bytes
 from tensorkeep.errors import CheckpointError, CheckpointExistsError, CheckpointWarning
 from tensorkeep.formats.bundle import elements, entries, locate
 from tensorkeep.formats.bundle.entries import BundlePiece, Entries
-from tensorkeep.formats.bundle.reader import BundleReader
+from tensorkeep.formats.bundle.reader import open_bundle
 from tensorkeep.formats.bundle.table import build_table, read_table
 from tensorkeep.formats.checksums import masked
 from tensorkeep.formats.index import Index
@@ -324,7 +324,7 @@ def _outdated_graph(storage: Storage, prefix: str, index: Index) -> str | None:
     if storage.kind(graph) != "file":
         return None
     try:
-        old = BundleReader("tf-bundle", storage, prefix).tensors
+        old = open_bundle("tf-bundle", storage, prefix).tensors
     except CheckpointError:
         return f"{graph!r} was not written with {prefix!r}, and may name other tensors."
     if changed := [key for key, info in old.items() if index.tensors.get(key) != info]:

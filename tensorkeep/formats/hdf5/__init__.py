@@ -9,7 +9,7 @@ from tensorkeep.formats.index import Index
 from tensorkeep.formats.reader import Reader
 from tensorkeep.formats.registry import get_format
 from tensorkeep.formats.singlefile.format import FileFormat
-from tensorkeep.formats.singlefile.sources import PinnedFile
+from tensorkeep.formats.singlefile.sources import PinnedFile, first_zip_member
 from tensorkeep.formats.storage import Storage
 from tensorkeep.formats.writer import WriteOptions, Writer
 
@@ -50,7 +50,7 @@ class _Hdf5(FileFormat):
         from tensorkeep.formats.hdf5.writer import Hdf5Writer
 
         self.check(storage, path, index, options)
-        return Hdf5Writer(storage, path, index, options)
+        return Hdf5Writer(storage, path, index, options).begin()
 
 
 class _KerasHdf5(_Hdf5):
@@ -72,13 +72,11 @@ class _KerasZip(FileFormat):
     endings = (".keras",)
 
     def recognises(self, storage: Storage, path: str, head: bytes) -> bool:
-        if not head.startswith(b"PK\x03\x04"):
+        if (first := first_zip_member(head)) is None or first.endswith(b".npy"):
             return False
         from tensorkeep.formats.singlefile.zips import member_names
 
-        if head[30 : 30 + int.from_bytes(head[26:28], "little")].endswith(b".npy"):
-            return False
-        return "model.weights.h5" in member_names(PinnedFile(storage, path))
+        return "model.weights.h5" in member_names(PinnedFile.open(storage, path))
 
     def open_file(self, file: PinnedFile) -> Reader:
         from tensorkeep.formats.hdf5.reader import open_archive

@@ -111,15 +111,17 @@ class Hdf5Writer(FileWriter):
         self._structure = _FileStructure()
         self._file: Any = None
         super().__init__(storage, path, index, options)
-        with self._beginning():
-            self._place(0, ())
-            # The file format of HDF5 1.8 checksums its structure, and takes large attributes.
-            self._file = h5py.File(self._structure, "w", libver=("v108", "v108"))
-            for key, info in index.tensors.items():
-                if info.itemsize is not None:
-                    self._places[key] = 0, self._reserve(key, info)
-            self._file.flush()
-            self._copy_structure()
+
+    def _create_files(self) -> None:
+        super()._create_files()
+        self._place(0, ())
+        # The file format of HDF5 1.8 checksums its structure, and takes large attributes.
+        self._file = h5py.File(self._structure, "w", libver=("v108", "v108"))
+        for key, info in self.index.tensors.items():
+            if info.itemsize is not None:
+                self._places[key] = 0, self._reserve(key, info)
+        self._file.flush()
+        self._copy_structure()
 
     def _reserve(self, key: str, info: TensorInfo) -> int:
         """Create a dataset without values, and return the offset at which they belong."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from tensorkeep.formats.index import Index
-from tensorkeep.formats.native import folders
+from tensorkeep.formats.native import folders, manifest
 from tensorkeep.formats.native.codec import CODECS
 from tensorkeep.formats.reader import Reader, damage
 from tensorkeep.formats.registry import Format
@@ -47,7 +47,7 @@ class _Native(Format):
     def open(self, storage: Storage, path: str) -> Reader:
         from tensorkeep.formats.native.reader import NativeReader
 
-        return NativeReader(storage, path)
+        return NativeReader(storage, path, manifest.read(storage, folders.manifest_path(path)))
 
     def check(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> None:
         storage.check_writable(path)

@@ -26,6 +26,7 @@ from tensorkeep.formats.checksums import crc32c
 from tensorkeep.formats.index import Index
 from tensorkeep.formats.native import arrays
 from tensorkeep.formats.native.arrays import ZarrArray
+from tensorkeep.formats.packing import LENGTH_BYTES
 from tensorkeep.formats.reader import damage, needs_upgrade, unintelligible
 from tensorkeep.formats.storage import Storage
 from tensorkeep.regions import Region, covers, find_overlap
@@ -37,8 +38,6 @@ MAGIC = b'{"format":"tensorkeep","crc32c":"'
 MAX_BYTES = 1 << 30
 FOLDER_NAME = re.compile(r"data-[0-9a-f]{32}")
 ARRAY_NAME = re.compile(r"[0-9]{1,20}(-[0-9]{1,20})?")
-#: Before a string or variant tensor's bytes comes a u64 length for each element.
-LENGTH_BYTES = 8
 
 _ENVELOPE_BYTES = len(MAGIC) + len('XXXXXXXX",')
 _AS_WRITTEN = re.compile(f'"version":{VERSION},"folder":"({FOLDER_NAME.pattern})",'.encode())

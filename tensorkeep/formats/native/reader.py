@@ -29,8 +29,8 @@ _CROWD = 200
 
 
 class NativeReader(Reader):
-    def __init__(self, storage: Storage, path: str) -> None:
-        self._manifest = manifest.read(storage, folders.manifest_path(path))
+    def __init__(self, storage: Storage, path: str, stored: manifest.Manifest) -> None:
+        self._manifest = stored
         super().__init__("native", path, self._manifest.index)
         self._storage = storage
         self._folder = os.path.join(path, self._manifest.folder)

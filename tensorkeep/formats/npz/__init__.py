@@ -5,7 +5,7 @@ from __future__ import annotations
 from tensorkeep.formats.index import Index
 from tensorkeep.formats.reader import Reader
 from tensorkeep.formats.singlefile.format import FileFormat
-from tensorkeep.formats.singlefile.sources import PinnedFile
+from tensorkeep.formats.singlefile.sources import PinnedFile, first_zip_member
 from tensorkeep.formats.storage import Storage
 from tensorkeep.formats.writer import WriteOptions, Writer
 
@@ -19,8 +19,8 @@ class _Npz(FileFormat):
     run_file = "model.npz"
 
     def recognises(self, storage: Storage, path: str, head: bytes) -> bool:
-        if head.startswith(b"PK\x03\x04"):  # By the first member, which a cut file still has.
-            return head[30 : 30 + int.from_bytes(head[26:28], "little")].endswith(b".npy")
+        if (first := first_zip_member(head)) is not None:  # A cut file still has its first member.
+            return first.endswith(b".npy")
         return head.startswith(b"PK\x05\x06")
 
     def open_file(self, file: PinnedFile) -> Reader:
@@ -36,7 +36,8 @@ class _Npz(FileFormat):
     def create(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> Writer:
         from tensorkeep.formats.npz.writer import NpzWriter
 
-        return NpzWriter(storage, path, index, options)
+        self.check(storage, path, index, options)
+        return NpzWriter(storage, path, index, options).begin()
 
 
 NPZ = _Npz()

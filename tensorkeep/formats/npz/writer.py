@@ -58,11 +58,9 @@ class _ZipOutput(io.RawIOBase):
 class NpzWriter(FileWriter):
     """Writes values to a temporary file, and copies them into the archive at the commit."""
 
-    def __init__(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> None:
-        check(storage, path, index, options)
-        super().__init__(storage, path, index, options)
-        with self._beginning():
-            self._place("spool", index.tensors)
+    def _create_files(self) -> None:
+        super()._create_files()
+        self._place("spool", self.index.tensors)
 
     def _commit(self) -> None:
         infos = self.index.tensors

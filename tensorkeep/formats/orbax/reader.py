@@ -89,13 +89,13 @@ def _read_tree(storage: Storage, folder: str) -> tuple[PinnedFile, dict[str, Any
     def aggregate() -> tuple[PinnedFile | None, Any]:
         if not locate.has_aggregate(storage, folder):
             return None, None
-        file = PinnedFile(storage, os.path.join(folder, locate.AGGREGATE_FILE))
+        file = PinnedFile.open(storage, os.path.join(folder, locate.AGGREGATE_FILE))
         with _parsing(file.path):
             return file, structure.from_aggregate(file.read(0, file.size), file.path)
 
     path = os.path.join(folder, locate.METADATA_FILE)
     if locate.has_file(storage, folder, locate.METADATA_FILE):
-        file = PinnedFile(storage, path)
+        file = PinnedFile.open(storage, path)
         with _parsing(path):
             fields = json.loads(file.read_small())
             tree = structure.from_metadata(fields["tree_metadata"], lambda: aggregate()[1], path)
@@ -133,7 +133,7 @@ class _LeafLoader:
 
     @cached_property
     def _strings(self) -> Any:
-        file = PinnedFile(self._storage, os.path.join(self._path, _STRINGS_FILE))
+        file = PinnedFile.open(self._storage, os.path.join(self._path, _STRINGS_FILE))
         with _parsing(file.path):
             return json.loads(file.read_small())
 

@@ -67,7 +67,7 @@ class FileStore:
         return self.storage.size(self.path(key))
 
     def read(self, key: str) -> bytes:
-        file = PinnedFile(self.storage, self.path(key))
+        file = PinnedFile.open(self.storage, self.path(key))
         return file.read(0, file.size)
 
     def spec(self, name: str) -> dict[str, Any] | None:

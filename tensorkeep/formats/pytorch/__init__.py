@@ -1,7 +1,7 @@
 """Read what torch.save writes, without torch and without running anything in the file.
 
 `layouts` finds the pickle and the storages, `pickles` turns the pickle into inert records,
-`allowed` picks out the tensors and plain values, and `trees` gives them their keys.
+`allow_list` picks out the tensors and plain values, and `trees` gives them their keys.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from contextlib import suppress
 from tensorkeep.errors import CorruptCheckpointError, UnsupportedFormatError
 from tensorkeep.formats.reader import Reader, damage
 from tensorkeep.formats.singlefile.format import HEAD_BYTES, FileFormat
-from tensorkeep.formats.singlefile.sources import PinnedFile
+from tensorkeep.formats.singlefile.sources import PinnedFile, first_zip_member
 from tensorkeep.formats.storage import Storage
 
 __all__: list[str] = []
@@ -44,14 +44,14 @@ class TorchFormat(FileFormat):
     def recognises(self, storage: Storage, path: str, head: bytes) -> bool:
         if (layout := _layout(head)) != "zip":
             return layout is not None
-        first = head[30 : 30 + int.from_bytes(head[26:28], "little")]
+        first = first_zip_member(head) or b""
         if b"/" not in first or first.endswith(b".npy"):
             return False
         if first.partition(b"/")[2] != b"data.pkl":  # An early writer's order, or zipped again.
             from tensorkeep.formats.singlefile.zips import member_names
 
             with suppress(CorruptCheckpointError, UnsupportedFormatError):
-                names = member_names(PinnedFile(storage, path))
+                names = member_names(PinnedFile.open(storage, path))
                 return any(name.partition("/")[2] == "data.pkl" for name in names)
         return _FIRST_MEMBER.fullmatch(first) is not None
 

@@ -47,7 +47,8 @@ class _Safetensors(FileFormat):
     def create(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> Writer:
         from tensorkeep.formats.safetensors.writer import SafetensorsWriter
 
-        return SafetensorsWriter(storage, path, index, options)
+        self.check(storage, path, index, options)
+        return SafetensorsWriter(storage, path, index, options).begin()
 
 
 SAFETENSORS = _Safetensors()

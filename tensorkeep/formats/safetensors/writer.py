@@ -53,7 +53,6 @@ class SafetensorsWriter(FileWriter):
     """Writes one file, or shards and their index."""
 
     def __init__(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> None:
-        check(storage, path, index, options)
         self._single = path.removesuffix(INDEX_SUFFIX)
         wants_index = path != self._single
         limit = options.max_shard_bytes or (_DEFAULT_SHARD_BYTES if wants_index else 1 << 63)
@@ -70,13 +69,15 @@ class SafetensorsWriter(FileWriter):
         # Accelerate and Transformers 4 refuse metadata that lacks this, and ours has the seal.
         self._labels = {} if "format" in plain_metadata(index) else {"format": "pt"}
         super().__init__(storage, self._single + INDEX_SUFFIX * sharded, index, options)
-        with self._beginning():
-            for number, keys in enumerate(self._groups):
-                if number == 0 and self._spools:
-                    self._place("spool", keys)
-                    self._place(0, ())
-                else:
-                    self._place(number, keys, len(self._header(number)))
+
+    def _create_files(self) -> None:
+        super()._create_files()
+        for number, keys in enumerate(self._groups):
+            if number == 0 and self._spools:
+                self._place("spool", keys)
+                self._place(0, ())
+            else:
+                self._place(number, keys, len(self._header(number)))
 
     def _seal(self, number: int) -> Seal:
         index, ours = self.index, set(self._groups[number])

@@ -41,12 +41,12 @@ class FileFormat(Format):
 
     def open(self, storage: Storage, path: str) -> Reader:
         if not shards.is_index(path, _head(storage, path) or b""):
-            return self.open_file(PinnedFile(storage, path))
+            return self.open_file(PinnedFile.open(storage, path))
 
         def open_shard(shard: str) -> Reader:
             if storage.kind(shard) != "file":
                 raise diagnosis.missing(storage, shard, "this shard is missing")
-            return self.open_file(PinnedFile(storage, shard))
+            return self.open_file(PinnedFile.open(storage, shard))
 
         return shards.open_sharded(shards.read_index(storage, path), open_shard)
 

@@ -17,7 +17,6 @@ from tensorkeep import tree
 from tensorkeep.dtypes import Array
 from tensorkeep.errors import CorruptCheckpointError, UnsupportedFormatError
 from tensorkeep.executor import Task
-from tensorkeep.formats import limits
 from tensorkeep.formats.index import Index
 from tensorkeep.formats.reader import Reader, ReadItem, damage
 from tensorkeep.formats.singlefile.seal import SealedReader
@@ -55,9 +54,7 @@ def is_index(path: str, head: bytes) -> bool:
 
 
 def read_index(storage: Storage, path: str) -> ShardIndex:
-    file = PinnedFile(storage, path)
-    limits.check_limit(path, "bytes of index", file.size, limits.MAX_HEADER_BYTES)
-    data = file.read(0, file.size)
+    data = PinnedFile.open(storage, path).read_small("index")
     try:
         document = json.loads(data)
         files_of = {k: v if isinstance(v, list) else [v] for k, v in document["weight_map"].items()}

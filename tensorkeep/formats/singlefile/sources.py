@@ -43,14 +43,15 @@ class PinnedFile:
 
     in_one_pass = False
 
-    def __init__(self, storage: Storage, path: str) -> None:
-        self.storage = storage
-        self.path = path
+    def __init__(self, storage: Storage, first: InputFile) -> None:
+        self.storage, self.path, self.size = storage, first.path, first.size
+        self._first, self._version = first, first.version()
+
+    @staticmethod
+    def open(storage: Storage, path: str) -> PinnedFile:
         try:
             with storage.open(path) as file:
-                self.size = file.size
-                self._version = file.version()
-                self._first = file
+                return PinnedFile(storage, file)
         except FileNotFoundError as error:
             raise damage(path, "this file is missing") from error
 

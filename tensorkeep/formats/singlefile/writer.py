@@ -6,7 +6,7 @@ import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 from tensorkeep import regions
 from tensorkeep.dtypes import Array, stored_bytes
@@ -31,12 +31,6 @@ def check_file(
     storage: Storage, path: str, format: str, options: WriteOptions, problems: Mapping[str, str]
 ) -> None:
     """Raise if any key has one of `problems`, or `path` or `options` cannot be used."""
-    if options.compression is not None:
-        raise InvalidArgumentError(
-            f"{path}: {format} is written uncompressed. Nothing was written. Leave "
-            f"{options.compression!r} off, or use the native format.",
-            path=path,
-        )
     if _RESERVED.fullmatch(os.path.basename(path)):
         raise InvalidArgumentError(
             f"{path}: this name belongs to another format, so the file could not be opened again. "
@@ -73,18 +67,11 @@ class FileWriter(Writer):
         for key in index.tensors:
             slabs = self.regions(key)
             self._tiles[key] = Tiles(slabs[0].shape, [0] * len(slabs))
-        single = path.removesuffix(INDEX_SUFFIX)
-        self._stage = Stage(storage, single)
-        with self._beginning():
-            self._stage.open(like=(single, single + INDEX_SUFFIX))
+        self._single = path.removesuffix(INDEX_SUFFIX)
+        self._stage = Stage(storage, self._single)
 
-    @contextmanager
-    def _beginning(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            self.abort()
-            raise
+    def _create_files(self) -> None:
+        self._stage.open(like=(self._single, self._single + INDEX_SUFFIX))
 
     def pieces(self, key: str) -> Sequence[Region]:
         return [Region.whole(self.index.tensors[key].shape)]

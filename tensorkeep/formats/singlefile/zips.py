@@ -7,6 +7,7 @@ Later reads go straight to the archive or, for a compressed member, to a tempora
 from __future__ import annotations
 
 import struct
+import sys
 import tempfile
 import threading
 import weakref
@@ -238,11 +239,12 @@ class Member:
 @contextmanager
 def _unzipping(path: str, problem: str) -> Iterator[None]:
     """Turn zipfile's errors into damage, but let out any error of ours that it has hidden."""
+    handled = sys.exception()  # The caller may be handling an error that has nothing to do with it.
     try:
         yield
     except CheckpointError:
         raise
     except (*_MALFORMED, NotImplementedError, OverflowError) as error:
-        if isinstance(error.__context__, CheckpointError):  # zipfile hides a failure to read.
+        if isinstance(error.__context__, CheckpointError) and error.__context__ is not handled:
             raise error.__context__ from None
         raise damage(path, f"{problem} ({error})") from error

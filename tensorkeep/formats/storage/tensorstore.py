@@ -1,9 +1,8 @@
-"""What the formats that use tensorstore share."""
+"""Load tensorstore, for Orbax's arrays and for its drivers of remote storage."""
 
 from __future__ import annotations
 
 import os
-import re
 from functools import cache
 from typing import Any
 
@@ -61,10 +60,3 @@ _limited = cache(_Limited)
 def reason(error: Exception) -> str:
     """Drop the source locations and specs that tensorstore appends in brackets."""
     return str(error).split(" [")[0]
-
-
-def os_error(error: Exception) -> OSError | None:
-    """Return the failure of the file system that tensorstore reports, if that is what it is."""
-    found = re.search(r"os_error_code='(\d+)'|\[OS error (\d+)", str(error))
-    number = int(found[1] or found[2]) if found else None
-    return None if number is None else OSError(number, os.strerror(number))

@@ -85,7 +85,7 @@ def open_shards(format: str, storage: Storage, path: str, files: Sequence[str]) 
     """Read and join the lists of tensors in `files`, the shards of the checkpoint at `path`."""
     tensors: dict[str, TensorInfo] = {}
     slices: dict[str, list[_Slice]] = defaultdict(list)
-    for file in [PinnedFile(storage, each) for each in files]:
+    for file in [PinnedFile.open(storage, each) for each in files]:
         with _parsing(file.path):
             for key, info, found in _read_header(file):
                 if tensors.setdefault(key, info) != info:

@@ -115,7 +115,7 @@ class Matching:
         found = defaultdict(set)
         tied = {key: tie for tie in self.stored.origin.ties for key in tie}
         for key, sources in self.sources.items():
-            if (identity := self.saveables[key].identity) is not None:
+            if key in self.saveables and (identity := self.saveables[key].identity) is not None:
                 for source in (each for one in sources for each in tied.get(one, [one])):
                     found[source].add(identity)
         return dict(found)

@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
+from tensorkeep import validate
 from tensorkeep.dtypes import Array
 from tensorkeep.errors import InvalidArgumentError
 from tensorkeep.executor import Executor, Progress
@@ -105,8 +106,7 @@ def diff(
     for name, tolerance in (("rtol", rtol), ("atol", atol)):
         if not isinstance(tolerance, numbers.Real) or not 0 <= float(tolerance) < math.inf:
             raise InvalidArgumentError(f"{name} is {tolerance!r}, and must be 0 or more.")
-    if match not in ("auto", "keys", "mapper"):
-        raise InvalidArgumentError(f"match is {match!r}, and must be 'auto', 'keys' or 'mapper'.")
+    validate.choice("match", match, ("auto", "keys", "mapper"))
     if match == "keys" and rules is not None:
         raise InvalidArgumentError("Rules are for the mapper: leave out --match keys.")
     if rules is not None:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from tensorkeep.errors import InvalidArgumentError, InvalidTypeError
+from tensorkeep import validate
+from tensorkeep.errors import InvalidArgumentError
 from tensorkeep.formats.storage import PathLike, StorageOptions, storage_for
 from tensorkeep.graph_mapping import KeyMapping
 from tensorkeep.graph_mapping.match import match_keys
 from tensorkeep.runtime.session import current_store
 from tensorkeep.saver.open import read_key_mapping
-from tensorkeep.saver.tf_compat.saver import ADVICE, BaseSaverBuilder, Saver, saver_for_keys
+from tensorkeep.saver.tf_compat.saver import ADVICE, BaseSaverBuilder, Saver
 from tensorkeep.saver.tf_compat.var_list import VarList, by_name
 from tensorkeep.text import quoted
 
@@ -34,13 +35,11 @@ def saver_from_object_based_checkpoint(
     a checkpoint in which one of these names has moved to another key.
     """
     _, where = storage_for(checkpoint_path, storage_options)
-    if cached_saver is not None and not isinstance(cached_saver, Saver):
-        raise InvalidTypeError(f"cached_saver must be a Saver, not {cached_saver!r:.60}.")
+    validate.instance("cached_saver", cached_saver, Saver | None, "a Saver")
     mapping = names_to_keys
     if mapping is None:
         _, mapping = read_key_mapping(checkpoint_path, storage_options)
-    if not isinstance(mapping, Mapping):
-        raise InvalidTypeError(f"names_to_keys must be a dict, not {mapping!r:.60}.")
+    validate.instance("names_to_keys", mapping, Mapping, "a dict")
     if var_list is None:
         var_list = store.listed() if (store := current_store()) else []
     named = by_name(var_list)
@@ -60,4 +59,5 @@ def saver_from_object_based_checkpoint(
 
     names = named.keys() - mapping.chosen if isinstance(mapping, KeyMapping) else ()
     looked_up = {mapping[name]: name for name in named if name in names}
-    return saver_for_keys(by_key, looked_up, builder, cached_saver, storage_options)
+    saver = cached_saver or Saver(by_key, builder=builder, storage_options=storage_options)
+    return saver.with_keys(by_key, looked_up, builder)

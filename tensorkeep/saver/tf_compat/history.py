@@ -126,6 +126,9 @@ class History:
     def paths(self) -> list[str]:
         return [each.path for each in self._saved]
 
+    def emptied(self) -> History:
+        return History(keep=self._keep, every_seconds=self._every_seconds, now=self._mark + 1)
+
     def recover(self, paths: Iterable[PathLike], options: StorageOptions) -> None:
         found = {}
         for storage, path in (storage_for(each, options) for each in paths):

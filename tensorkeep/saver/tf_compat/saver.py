@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from tensorkeep import validate
 from tensorkeep.errors import InvalidArgumentError, InvalidTypeError, Mismatch
 from tensorkeep.executor import bounded
 from tensorkeep.formats.discovery.resolve import open_reader
@@ -51,13 +52,9 @@ class BulkSaverBuilder(BaseSaverBuilder):
 
 
 def _strategy_of(builder: BaseSaverBuilder | None, default: Strategy) -> Strategy:
-    if builder is None:
-        return default
-    if not isinstance(builder, BaseSaverBuilder):
-        raise InvalidTypeError(
-            f"builder must be BaseSaverBuilder() or BulkSaverBuilder(), not {builder!r:.60}."
-        )
-    return builder.strategy
+    wanted = "BaseSaverBuilder() or BulkSaverBuilder()"
+    validate.instance("builder", builder, BaseSaverBuilder | None, wanted)
+    return default if builder is None else builder.strategy
 
 
 class Saver:
@@ -181,6 +178,23 @@ class Saver:
             ]
             assign_all(reader, work, TASKS, self._strategy)
 
+    def with_keys(
+        self, named: Named, looked_up: dict[str, str], builder: BaseSaverBuilder | None
+    ) -> Saver:
+        """Return this saver if it has these keys, variables and builder, or else a copy with them.
+
+        This serves `saver_from_object_based_checkpoint`, which found the keys `looked_up` by name.
+        """
+        named, strategy = self._checked(named), _strategy_of(builder, self._strategy)
+        changes: dict[str, object] = {"_looked_up": looked_up}
+        is_same = (
+            _identities(self._named or {}) == _identities(named) and strategy == self._strategy
+        )
+        if not is_same:
+            changes |= {"_named": named, "_strategy": strategy, "_history": self._history.emptied()}
+        vars(saver := self if is_same else copy.copy(self)).update(changes)
+        return saver
+
     def _moved(self, keys: Mapping[str, list[str]], names: Mapping[str, str]) -> Iterator[Mismatch]:
         """Find the keys that in this checkpoint belong to other names than they were chosen for."""
         for key, name in self._looked_up.items():
@@ -219,31 +233,6 @@ class Saver:
                 "block, or pass None as the session."
             )
         return self._named
-
-
-def saver_for_keys(
-    named: Named,
-    looked_up: dict[str, str],
-    builder: BaseSaverBuilder | None,
-    cached: Saver | None,
-    options: StorageOptions,
-) -> Saver:
-    """Return a saver of variables under keys, of which `looked_up` were found by these names.
-
-    That is `cached` if it has the same keys, variables and builder, and otherwise has its settings.
-    """
-    saver = Saver(named, builder=builder, storage_options=options)
-    if cached is not None:
-        named, strategy = saver._checked(named), _strategy_of(builder, cached._strategy)
-        if _identities(cached._named or {}) == _identities(named) and strategy == cached._strategy:
-            saver = cached
-        else:
-            saver = copy.copy(cached)
-            saver._named, saver._strategy = named, strategy
-            saver._history = copy.copy(cached._history)
-            saver.recover_last_checkpoints([])
-    saver._looked_up = looked_up
-    return saver
 
 
 def _identities(named: Named) -> dict[str, set[int]]:

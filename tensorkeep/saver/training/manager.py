@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from tensorkeep import validate
 from tensorkeep.errors import (
     CheckpointNotFoundError,
     CheckpointWarning,
@@ -80,10 +81,25 @@ class CheckpointManager:
         self._storage, self.directory = storage_for(directory, storage_options)
         self._policy = TimeBasedCheckpoints() if policy is None else policy
         summaries = NoSummaries() if summaries is None else summaries
-        _require(self._policy, CheckpointConfig, "policy", "StepBasedCheckpoints(1000)")
-        _require(summaries, SummaryConfig, "summaries", "StepBasedSummaries(100)")
+        validate.instance(
+            "policy",
+            self._policy,
+            CheckpointConfig,
+            "a CheckpointConfig, such as StepBasedCheckpoints(1000)",
+        )
+        validate.instance(
+            "summaries",
+            summaries,
+            SummaryConfig,
+            "a SummaryConfig, such as StepBasedSummaries(100)",
+        )
         if tensorboard is not None:
-            _require(tensorboard, TensorBoardConfig, "tensorboard", "TensorBoardConfig(directory)")
+            validate.instance(
+                "tensorboard",
+                tensorboard,
+                TensorBoardConfig,
+                "a TensorBoardConfig, such as TensorBoardConfig(directory)",
+            )
         self._format, self._compression = _run_format(format or "native"), compression
         self._format.check_options(self.directory, WriteOptions(compression=compression))
         self._retention = retention_in(self._policy)
@@ -382,12 +398,6 @@ class _LedgerView:
 
     def ledger(self) -> Ledger:
         return self.writer.ledger if self.writer else self._read() or Ledger()
-
-
-def _require(value: object, kind: type, name: str, example: str) -> None:
-    if not isinstance(value, kind):
-        given = f"the class {value.__name__}" if isinstance(value, type) else f"{value!r:.60}"
-        raise InvalidTypeError(f"{name} must be a {kind.__name__}, such as {example}, not {given}.")
 
 
 def _run_format(name: str) -> Format:
