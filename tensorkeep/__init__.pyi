@@ -73,9 +73,6 @@ from .saver.open import open as open
 from .saver.restore import RestoreReport as RestoreReport
 from .saver.restore import restore as restore
 from .saver.save import save as save
-from .saver.tf_compat.bridge import (
-    saver_from_object_based_checkpoint as saver_from_object_based_checkpoint,
-)
 from .saver.tf_compat.checkpoint import Checkpoint as Checkpoint
 from .saver.tf_compat.history import get_checkpoint_state as get_checkpoint_state
 from .saver.tf_compat.history import latest_checkpoint as latest_checkpoint
@@ -85,6 +82,9 @@ from .saver.tf_compat.saver import BaseSaverBuilder as BaseSaverBuilder
 from .saver.tf_compat.saver import BulkSaverBuilder as BulkSaverBuilder
 from .saver.tf_compat.saver import MultiDeviceSaver as MultiDeviceSaver
 from .saver.tf_compat.saver import Saver as Saver
+from .saver.tf_compat.saver import (
+    saver_from_object_based_checkpoint as saver_from_object_based_checkpoint,
+)
 from .saver.training.background import save_async as save_async
 from .saver.training.manager import CheckpointManager as CheckpointManager
 from .saver.training.policies import CheckpointConfig as CheckpointConfig

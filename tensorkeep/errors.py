@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Self
 
 from tensorkeep.text import printable
 
@@ -20,6 +20,12 @@ class CheckpointError(Exception):
         super().__init__("\n".join(map(printable, message.split("\n"))))
         self.path = path
         self.keys = tuple(keys)
+
+    def at(self, path: str, keys: Iterable[str] = ()) -> Self:
+        """Name the file at fault, in `path` and at the head of the message, and any `keys`."""
+        self.path, self.keys = path, tuple(keys) or self.keys
+        self.args = (f"{printable(path)}: {self}",)
+        return self
 
     @property
     def key(self) -> str | None:

@@ -87,10 +87,9 @@ def bounded(limits: Limits | None, path: str, operation: str) -> Iterator[None]:
             raise
         outcome = "changed" if operation == "save" else "restored"
         raise DeadlineExceededError(
-            f"{path}: the {operation} was stopped: {error}. Nothing was {outcome}. "
-            f"Raise the timeout, and {operation} again.",
-            path=path,
-        ) from None
+            f"the {operation} was stopped: {error}. Nothing was {outcome}. Raise the timeout, and "
+            f"{operation} again."
+        ).at(path) from None
 
 
 @dataclass(frozen=True, slots=True)

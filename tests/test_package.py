@@ -2,6 +2,7 @@ import pickle
 import re
 import shlex
 import shutil
+from collections import Counter
 
 import pytest
 
@@ -76,3 +77,28 @@ def test_no_module_keeps_a_block_size_that_small_blocks_cannot_change():
         r"import [^\n]*\bBLOCK_BYTES|^\w+ = [^\n]*regions\.BLOCK_BYTES", re.MULTILINE
     )
     assert not [p for p in ROOT.glob("tensorkeep/**/*.py") if copied.search(p.read_text("utf-8"))]
+
+
+def test_pickles_of_the_first_release_load(tmp_path):
+    found = pickle.loads((ROOT / "tests/data/released.pickle").read_bytes())
+    module = found["module"]
+    assert (type(module), found["checkpoint"].m) == (tk.Module, module)
+    assert module.get_slot(module.w, "s").numpy().tolist() == [1, 1, 1]
+    tk.Saver([module.w, found["parts"]]).save(None, tmp_path / "a", write_state=False)
+    stored = {key: values.tolist() for key, values in tk.load(tmp_path / "a").items()}
+    assert stored == {"p": [0, 1, 2, 3], "w": [0, 1, 2]}
+    assert found["mapping"].ambiguous == {"a": ["k1", "k2"]}
+    assert found["equal"] == [
+        tk.SessionConfig(device_count={"CPU": 2}),
+        tk.StepBasedCheckpoints(5),
+        tk.TimeBasedSummaries(3),
+        tk.Rename("a", "b"),
+        tk.ClusterConfig({"ps": ["localhost:1"]}),
+        tk.TensorInfo("int8", (2,)),
+    ]
+
+
+def test_no_class_name_is_used_twice():
+    sources = (path.read_text("utf-8") for path in ROOT.glob("tensorkeep/**/*.py"))
+    names = Counter(name for text in sources for name in re.findall(r"(?m)^class _?(\w+)", text))
+    assert not [name for name, count in names.items() if count > 1]

@@ -81,10 +81,9 @@ def unknown(storage: Storage, path: str, known: str) -> CheckpointError:
     kinds = (each[1:] for each in _OTHER_KINDS if re.match(each[0], head, re.DOTALL))
     kind, advice = next(kinds, (None, "Check that it is the file you meant, and that it is whole."))
     return stand_in(storage, path) or UnsupportedFormatError(
-        f"{path}: this is {f'{kind}, and ' if kind else ''}not a checkpoint in a format that this "
-        f"release reads ({known}). {advice}",
-        path=path,
-    )
+        f"this is {f'{kind}, and ' if kind else ''}not a checkpoint in a format that this release "
+        f"reads ({known}). {advice}"
+    ).at(path)
 
 
 def missing(storage: Storage, path: str, problem: str, *keys: str) -> CorruptCheckpointError:

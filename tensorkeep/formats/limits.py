@@ -20,10 +20,9 @@ def check_limit(path: str, what: str, amount: int, limit: int) -> None:
     """Raise if the file at `path` declares more than `limit` of `what`."""
     if amount > limit:
         raise UnsupportedFormatError(
-            f"{path}: it declares {amount:,} {what}, and the limit is {limit:,}. "
-            "It is probably damaged: copy it again from its source or a backup.",
-            path=path,
-        )
+            f"it declares {amount:,} {what}, and the limit is {limit:,}. It is probably damaged: "
+            "copy it again from its source or a backup."
+        ).at(path)
 
 
 def can_expand(stored_bytes: int, nbytes: int) -> bool:

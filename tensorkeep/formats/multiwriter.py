@@ -50,10 +50,9 @@ class RankWriter(Writer):
     def _create_files(self) -> None:
         if self._storage.kind(self._marker) != "file":
             raise FailedPreconditionError(
-                f"{self.path}: this process cannot see the save that another has begun there. "
-                "Nothing was changed. Give them all the same path, on storage that they share.",
-                path=self.path,
-            )
+                "this process cannot see the save that another has begun there. Nothing was "
+                "changed. Give them all the same path, on storage that they share."
+            ).at(self.path)
 
     def pieces(self, key: str) -> Sequence[Region]:
         return self._own[key]
@@ -92,11 +91,9 @@ class CoordinatorWriter(Writer):
         if problems:
             lines = bullets(f"{key!r}: {reason}." for key, reason in problems.items())
             raise InvalidArgumentError(
-                f"{self.path}: these are spread over several processes, and cannot be stored in "
-                f"pieces:{lines}Nothing was written.",
-                path=self.path,
-                keys=problems,
-            )
+                "these are spread over several processes, and cannot be stored in "
+                f"pieces:{lines}Nothing was written."
+            ).at(self.path, problems)
         self._plan_count = len(pieces)
         return {n: self._plan(n, dict(own)) for n, own in sorted(pieces.items())}
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -110,9 +110,7 @@ class Reader(ABC):
             return self.tensors[key]
         nearest = difflib.get_close_matches(str(key), self.tensors)
         hint = f"The nearest are {quoted(nearest)}." if nearest else "List them with `inspect`."
-        raise MissingKeyError(
-            f"{self.path}: {key!r} is not among its keys. {hint}", path=self.path, keys=[key]
-        )
+        raise MissingKeyError(f"{key!r} is not among its keys. {hint}").at(self.path, [key])
 
     def nbytes(self, key: str) -> int:
         """Return the size of a tensor's values. For strings this includes their stored lengths."""
@@ -135,10 +133,8 @@ class Reader(ABC):
             region = Region.whole(info.shape)
         elif not region.fits(info.shape):
             raise InvalidArgumentError(
-                f"{self.path}: {region} is outside {key!r}, which has shape {info.shape}.",
-                path=self.path,
-                keys=[key],
-            )
+                f"{region} is outside {key!r}, which has shape {info.shape}."
+            ).at(self.path, [key])
         self.check_size(key, region)
         dtype = info.numpy_dtype
         if out is None:
@@ -146,18 +142,14 @@ class Reader(ABC):
                 out = (new_array if lasting else np.empty)(region.shape, dtype)
             except (MemoryError, ValueError) as error:
                 raise ResourceExhaustedError(
-                    f"{self.path}: {key!r} ({info.dtype}, shape {region.shape}) does not fit in "
-                    "memory. Read it a region at a time.",
-                    path=self.path,
-                    keys=[key],
-                ) from error
+                    f"{key!r} ({info.dtype}, shape {region.shape}) does not fit in memory. Read "
+                    "it a region at a time."
+                ).at(self.path, [key]) from error
         elif (out.shape, out.dtype) != (region.shape, dtype) or not out.flags.writeable:
             raise InvalidArgumentError(
-                f"{self.path}: to read {key!r}, out must be a writable {dtype} array of shape "
-                f"{region.shape}; it is {out.dtype} of shape {out.shape}.",
-                path=self.path,
-                keys=[key],
-            )
+                f"to read {key!r}, out must be a writable {dtype} array of shape {region.shape}; "
+                f"it is {out.dtype} of shape {out.shape}."
+            ).at(self.path, [key])
         return ReadItem(key, region, out)
 
     def keyed_tasks(self, items: Sequence[ReadItem]) -> Iterable[Task]:
@@ -230,7 +222,7 @@ def damage(path: str, problem: str, keys: Iterable[str] = ()) -> CorruptCheckpoi
 
 def needs_upgrade(path: str, problem: str) -> LaterReleaseError:
     """Return the error for a whole file that uses something which this release does not know."""
-    return LaterReleaseError(f"{path}: {problem}. Upgrade tensorkeep.", path=path)
+    return LaterReleaseError(f"{problem}. Upgrade tensorkeep.").at(path)
 
 
 def unintelligible(path: str, problem: str, keys: Iterable[str] = ()) -> UnintelligibleError:
@@ -252,3 +244,23 @@ def unread_bytes(path: str, start: int, stop: int, place: str) -> list[str]:
 
 def describe_damage(path: str, problem: str, keys: Sequence[str]) -> str:
     return f"{path}: {problem}." + (f" This affects {quoted(keys, 50)}." if keys else "")
+
+
+def stream_parts(
+    items: Iterable[ReadItem],
+    parts_in: Callable[[Region], Iterable[Region]],
+    decode: Callable[[Region], Array],
+) -> Iterator[Array]:
+    """Fill each of `items` in turn. If they are slabs in order, each part is decoded once.
+
+    A part is held until the slabs have passed its last row, since only then can none return to it.
+    """
+    held: dict[Region, Array] = {}
+    for item in items:
+        row = item.region.start[:1]
+        held = {part: values for part, values in held.items() if part.stop[:1] > row}
+        for part in parts_in(item.region):
+            if part not in held:
+                held[part] = decode(part)
+            scatter(held[part], part, [item])
+        yield item.out

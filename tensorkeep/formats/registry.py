@@ -65,6 +65,8 @@ class Format(ABC):
     compressions: Sequence[str] | None = None
     #: Whether `max_shard_size` cuts it into several files.
     has_shards = False
+    #: What a folder has in its name while the format's own library is still writing it.
+    unfinished_mark = ""
     #: The keys of a Keras model: those of TensorFlow's "objects", or of its "hdf5" file. "any"
     #: takes the second unless that has no room for all of the model's state.
     key_style: Literal["any", "objects", "hdf5"] = "any"
@@ -96,6 +98,10 @@ class Format(ABC):
         """Return the file whose arrival commits the checkpoint at `path`."""
         return path
 
+    def own_entries(self, storage: Storage, folder: str) -> Sequence[str]:
+        """Return the names in `folder` that make it a checkpoint of this format, even a damaged."""
+        return ()
+
     def saved_at(self, storage: Storage, path: str) -> float:
         """Return when the checkpoint was committed, in seconds since 1970."""
         return storage.modified(self.commit_file(path))
@@ -123,8 +129,8 @@ class Format(ABC):
         else:
             return
         raise InvalidArgumentError(
-            f"{path}: {problem}. Nothing was written. Leave it out, or {advice}.", path=path
-        )
+            f"{problem}. Nothing was written. Leave it out, or {advice}."
+        ).at(path)
 
     def check(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> None:
         """Raise what `create` would raise about its arguments, changing nothing."""
@@ -151,7 +157,7 @@ class Format(ABC):
         """Delete what is at `path` if it is only what killed first saves left there."""
 
     def _read_only(self, path: str) -> UnsupportedFormatError:
-        return UnsupportedFormatError(f"{path}: {self.name} can only be read.", path=path)
+        return UnsupportedFormatError(f"{self.name} can only be read.").at(path)
 
 
 @dataclass(frozen=True, slots=True)
@@ -230,10 +236,9 @@ def format_for_target(path: str, name: str | None = None) -> Format:
     what = f"{found.name!r}, which this ending stands for" if found and not name else repr(name)
     writable = [each.name for each in all_formats() if each.writable]
     raise UnsupportedFormatError(
-        f"{path}: this release does not write the format {what}. "
-        f"Choose another ending, or give one of these as the format: {', '.join(writable)}.",
-        path=path,
-    )
+        f"this release does not write the format {what}. Choose another ending, or give one of "
+        f"these as the format: {', '.join(writable)}."
+    ).at(path)
 
 
 def foreign_ending(path: str) -> str | None:

@@ -142,10 +142,8 @@ class Writer(ABC):
         missing = [key for key, regions in self._pending.items() if regions]
         if missing or self._broken:
             cause = "a write failed" if self._broken else f"{quoted(missing)} not fully written"
-            raise FailedPreconditionError(
-                f"{self.path}: cannot commit: {cause}. Nothing was changed.",
-                path=self.path,
-                keys=missing,
+            raise FailedPreconditionError(f"cannot commit: {cause}. Nothing was changed.").at(
+                self.path, missing
             )
         self._commit()
         self._open = False
@@ -158,10 +156,10 @@ class Writer(ABC):
 
     def _require_open(self) -> None:
         if not self._open:
-            raise FailedPreconditionError(f"{self.path}: this writer has finished.", path=self.path)
+            raise FailedPreconditionError("this writer has finished.").at(self.path)
 
     def _invalid(self, key: str, problem: str) -> InvalidArgumentError:
-        return InvalidArgumentError(f"{self.path}: {key!r} {problem}.", path=self.path, keys=[key])
+        return InvalidArgumentError(f"{key!r} {problem}.").at(self.path, [key])
 
     def __enter__(self) -> Self:
         return self
@@ -172,10 +170,9 @@ class Writer(ABC):
 
 def already_exists(path: str) -> CheckpointExistsError:
     return CheckpointExistsError(
-        f"{path}: a checkpoint is already there. Choose another path, or replace it with "
-        "overwrite=True (--overwrite).",
-        path=path,
-    )
+        "a checkpoint is already there. Choose another path, or replace it with overwrite=True "
+        "(--overwrite)."
+    ).at(path)
 
 
 def refuse_contents(path: str, format: str, problems: Mapping[str, str]) -> None:
@@ -183,8 +180,6 @@ def refuse_contents(path: str, format: str, problems: Mapping[str, str]) -> None
     if problems:
         lines = bullets(f"{key!r}: {problem}" for key, problem in problems.items())
         raise InvalidArgumentError(
-            f"{path}: the format {format} cannot hold these:{lines}Nothing was written. "
-            "The native format holds them all.",
-            path=path,
-            keys=problems,
-        )
+            f"the format {format} cannot hold these:{lines}Nothing was written. The native format "
+            "holds them all."
+        ).at(path, problems)

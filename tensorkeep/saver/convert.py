@@ -167,10 +167,9 @@ def _derived(
 def _require_default_format(target: Target) -> None:
     if target.format is not default_format():
         raise InvalidArgumentError(
-            f"{target.path}: workers convert to the native format only, and this would be "
-            f"{target.format.name}. Choose another ending, or leave the scheduler out.",
-            path=target.path,
-        )
+            f"workers convert to the native format only, and this would be {target.format.name}. "
+            "Choose another ending, or leave the scheduler out."
+        ).at(target.path)
 
 
 def _without(reader: Reader, damaged: Mapping[str, str]) -> Reader:

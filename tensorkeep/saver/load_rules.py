@@ -21,13 +21,9 @@ def load_rules(path: PathLike, *, storage_options: StorageOptions = None) -> lis
     try:
         data = storage.read(text, _MAX_RULES_BYTES + 1)
     except FileNotFoundError as error:
-        raise RuleError(
-            f"{text}: there is no such rules file. Check the path.", path=text
-        ) from error
+        raise RuleError("there is no such rules file. Check the path.").at(text) from error
     if len(data) > _MAX_RULES_BYTES:
-        raise RuleError(
-            f"{text}: this is over 64 MiB, so no rules file. Check the path.", path=text
-        )
+        raise RuleError("this is over 64 MiB, so no rules file. Check the path.").at(text)
     return parse_rules(data, text)
 
 

@@ -19,8 +19,8 @@ from tensorkeep.errors import (
     NoObjectGraphError,
 )
 from tensorkeep.executor import Executor
+from tensorkeep.formats import Reader
 from tensorkeep.formats.discovery.resolve import open_reader
-from tensorkeep.formats.reader import Reader
 from tensorkeep.formats.storage import PathLike, StorageOptions
 from tensorkeep.graph_mapping import KeyMapping, ObjectGraph
 from tensorkeep.graph_mapping.names import describe_ambiguity, variable_names
@@ -77,11 +77,9 @@ class OpenCheckpoint:
             box, inner = bounding_box(region, shape)
         except (IndexError, TypeError, ValueError) as error:
             raise InvalidArgumentError(
-                f"{self.path}: {region!r} is not a region of {key!r}, which has shape {shape} "
-                f"({error}). Give a tuple of slices.",
-                path=self.path,
-                keys=[key],
-            ) from error
+                f"{region!r} is not a region of {key!r}, which has shape {shape} ({error}). Give "
+                "a tuple of slices."
+            ).at(self.path, [key]) from error
         values: Array = self.read(key, box)[inner]
         return values if values.flags.c_contiguous else values.copy()
 

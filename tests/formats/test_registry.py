@@ -1,6 +1,8 @@
+import numpy as np
 import pytest
 
 import tensorkeep as tk
+from tensorkeep.formats import Storage
 from tests.support import run_python, snapshot
 
 PLUGIN = """
@@ -49,3 +51,27 @@ def test_a_format_that_cannot_be_written_is_refused(tmp_path, name, format):
 def test_the_format_argument_beats_the_ending(tmp_path):
     tk.save(tmp_path / "a.pt", {}, format="native")
     assert tk.open(tmp_path / "a.pt").format == "native"
+
+
+def test_storage_itself_and_a_subclass_of_it_are_the_local_disk(tmp_path):
+    class Counting(Storage):
+        opened = 0
+
+        def open(self, path):
+            self.opened += 1
+            return super().open(path)
+
+    (tmp_path / "file").write_bytes(b"abc")
+    counting = Counting()
+    assert Storage().read(str(tmp_path / "file"), 2) == b"ab"
+    assert (counting.read(str(tmp_path / "file"), 9), counting.opened) == (b"abc", 1)
+
+
+def test_a_damaged_zip_is_not_blamed_on_an_error_that_is_being_handled(tmp_path):
+    tk.save(path := tmp_path / "a.npz", {"a": np.ones(9)})
+    path.write_bytes(path.read_bytes()[:100])
+    try:
+        tk.open(tmp_path / "absent")
+    except tk.CheckpointNotFoundError:
+        with pytest.raises(tk.CorruptCheckpointError, match="zip"):
+            tk.open(path)

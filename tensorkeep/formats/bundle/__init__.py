@@ -6,13 +6,9 @@ import os
 import re
 from collections.abc import Sequence
 
+from tensorkeep.formats import Format, Index, Reader, Storage, WriteOptions, Writer
 from tensorkeep.formats.bundle import locate
 from tensorkeep.formats.discovery import state_file
-from tensorkeep.formats.index import Index
-from tensorkeep.formats.reader import Reader
-from tensorkeep.formats.registry import Format
-from tensorkeep.formats.storage import Storage
-from tensorkeep.formats.writer import WriteOptions, Writer
 
 __all__: list[str] = []
 

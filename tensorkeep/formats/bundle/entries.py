@@ -14,9 +14,8 @@ from typing import Any
 
 from tensorkeep import dtypes, protos
 from tensorkeep.errors import LaterReleaseError, UnsupportedFormatError
-from tensorkeep.formats.index import Index
+from tensorkeep.formats import Index, Origin
 from tensorkeep.formats.reader import damage, needs_upgrade
-from tensorkeep.origin import Origin
 from tensorkeep.regions import Region, covers, find_overlap
 from tensorkeep.tensors import TensorInfo
 
@@ -128,10 +127,9 @@ def _header(data: bytes, path: str) -> Any:
     header = protos.parse("BundleHeader", data)
     if header.endianness:
         raise UnsupportedFormatError(
-            f"{path}: it was written on a big-endian machine, which this release does not read. "
-            "Restore and save it with TensorFlow on a little-endian one.",
-            path=path,
-        )
+            "it was written on a big-endian machine, which this release does not read. Restore "
+            "and save it with TensorFlow on a little-endian one."
+        ).at(path)
     check_version(header.version, "bundle", path)
     if header.num_shards < 1:
         raise ValueError("its header counts no data files")
@@ -164,11 +162,9 @@ def tensor_info(entry: Any, key: str, path: str) -> TensorInfo:
     name = DTYPES.get(entry.dtype)
     if name is None:
         raise LaterReleaseError(
-            f"{path}: {key!r} has TensorFlow dtype number {entry.dtype}, which this release does "
-            "not know. Upgrade tensorkeep.",
-            path=path,
-            keys=[key],
-        )
+            f"{key!r} has TensorFlow dtype number {entry.dtype}, which this release does not "
+            "know. Upgrade tensorkeep."
+        ).at(path, [key])
     if name in dtypes.QUANTIZED:
         return TensorInfo(dtypes.QUANTIZED[name], _shape(entry), name)
     return TensorInfo(name, _shape(entry))

@@ -7,9 +7,9 @@ import re
 from contextlib import suppress
 
 from tensorkeep.errors import CheckpointNotFoundError
+from tensorkeep.formats import Storage
 from tensorkeep.formats.diagnosis import missing
 from tensorkeep.formats.discovery.state_file import STATE_FILE
-from tensorkeep.formats.storage import Storage
 from tensorkeep.text import natural_order
 
 _DATA = r"\.data-[\d?]{5,}-of-[\d?]{5,}"

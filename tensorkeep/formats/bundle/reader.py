@@ -15,7 +15,7 @@ from tensorkeep import regions
 from tensorkeep.dtypes import Array, byte_view
 from tensorkeep.errors import CorruptCheckpointError
 from tensorkeep.executor import Steps, Task, batches
-from tensorkeep.formats import diagnosis
+from tensorkeep.formats import Origin, Storage, diagnosis
 from tensorkeep.formats.bundle import elements
 from tensorkeep.formats.bundle.entries import BundlePiece, Entries, check_covered, parse_entries
 from tensorkeep.formats.bundle.locate import data_path, index_path
@@ -23,10 +23,8 @@ from tensorkeep.formats.bundle.table import read_table
 from tensorkeep.formats.checksums import masked
 from tensorkeep.formats.reader import Reader, ReadItem, damage, filling, scatter, unread_bytes
 from tensorkeep.formats.singlefile.sources import parsing
-from tensorkeep.formats.storage import Storage
 from tensorkeep.formats.storage.local_files import InputFile
 from tensorkeep.lazy import np
-from tensorkeep.origin import Origin
 from tensorkeep.regions import Region, are_slabs
 
 _Job = tuple[str, BundlePiece, list[ReadItem]]

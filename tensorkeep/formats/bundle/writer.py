@@ -23,12 +23,12 @@ from functools import partial
 from tensorkeep import protos
 from tensorkeep.dtypes import stored_bytes
 from tensorkeep.errors import CheckpointError, CheckpointExistsError, CheckpointWarning
+from tensorkeep.formats import Index
 from tensorkeep.formats.bundle import elements, entries, locate
 from tensorkeep.formats.bundle.entries import BundlePiece, Entries
 from tensorkeep.formats.bundle.reader import open_bundle
 from tensorkeep.formats.bundle.table import build_table, read_table
 from tensorkeep.formats.checksums import masked
-from tensorkeep.formats.index import Index
 from tensorkeep.formats.multiwriter import CoordinatorWriter, RankWriter, WritePlan, WriteResult
 from tensorkeep.formats.storage import Storage, staging
 from tensorkeep.formats.storage.local_files import OutputFile

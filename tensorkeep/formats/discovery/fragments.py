@@ -7,10 +7,9 @@ import re
 from contextlib import suppress
 
 from tensorkeep.errors import CheckpointError, UnsupportedFormatError
-from tensorkeep.formats.reader import Reader
+from tensorkeep.formats import Reader, Storage
 from tensorkeep.formats.singlefile import shards
 from tensorkeep.formats.singlefile.seal import SealedReader
-from tensorkeep.formats.storage import Storage
 
 DCP_ENDING = ".distcp"
 #: These formats gather their own parts.
@@ -112,8 +111,7 @@ def is_dcp(storage: Storage, path: str) -> bool:
 
 def dcp_refusal(path: str) -> UnsupportedFormatError:
     return UnsupportedFormatError(
-        f"{path}: this was written by torch.distributed.checkpoint (DCP), which this release does "
-        "not read. Make one torch file of its folder with "
-        "`python -m torch.distributed.checkpoint.format_utils dcp_to_torch FOLDER model.pt`.",
-        path=path,
-    )
+        "this was written by torch.distributed.checkpoint (DCP), which this release does not "
+        "read. Make one torch file of its folder with `python -m "
+        "torch.distributed.checkpoint.format_utils dcp_to_torch FOLDER model.pt`."
+    ).at(path)

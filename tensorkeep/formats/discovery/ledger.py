@@ -26,6 +26,7 @@ from tensorkeep.errors import (
     LaterReleaseError,
     StorageError,
 )
+from tensorkeep.formats import Storage
 from tensorkeep.formats.checksums import crc32c
 from tensorkeep.formats.limits import MAX_HEADER_BYTES
 from tensorkeep.formats.reader import needs_upgrade
@@ -37,7 +38,6 @@ from tensorkeep.formats.registry import (
     formats_at,
     get_format,
 )
-from tensorkeep.formats.storage import Storage
 from tensorkeep.text import quoted
 
 LEDGER = "tensorkeep-run.json"
@@ -292,8 +292,8 @@ def newest(storage: Storage, directory: str) -> Location:
     warn_of_newer(storage, directory, run)
     if not (entries := run.entries):
         raise CheckpointNotFoundError(
-            f"{directory}: this run has no checkpoint yet. Wait for its first save.", path=directory
-        )
+            "this run has no checkpoint yet. Wait for its first save."
+        ).at(directory)
     entry = next((each for each in reversed(entries) if not each.damaged), entries[-1])
     path = path_of(storage, directory, entry)
     if entry is not entries[-1]:
@@ -301,10 +301,9 @@ def newest(storage: Storage, directory: str) -> Location:
         warnings.warn(message, CheckpointWarning, stacklevel=2)
     if not (found := formats_at(storage, path)):
         raise CheckpointNotFoundError(
-            f"{path}: this is the run's newest checkpoint, but it is gone. Open the run again, or "
-            "pass an earlier step's folder.",
-            path=path,
-        )
+            "this is the run's newest checkpoint, but it is gone. Open the run again, or pass an "
+            "earlier step's folder."
+        ).at(path)
     return found[0]
 
 
@@ -316,4 +315,4 @@ def delete_step(storage: Storage, directory: str, entry: Entry) -> None:
     at.format.discard(storage, at.path)
     storage.remove_if_empty(folder)
     if not storage.remote and storage.kind(folder) and not storage.names(folder):
-        raise StorageError(f"{folder}: could not delete this empty folder.", path=folder)
+        raise StorageError("could not delete this empty folder.").at(folder)

@@ -8,12 +8,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from tensorkeep.errors import CheckpointError
-from tensorkeep.formats.discovery import candidates, fragments, ledger, resolve
+from tensorkeep.formats import Storage
+from tensorkeep.formats.discovery import fragments, ledger, resolve
 from tensorkeep.formats.discovery.state_file import STATE_FILE
-from tensorkeep.formats.native import folders
-from tensorkeep.formats.orbax import locate as orbax
+from tensorkeep.formats.registry import all_formats
 from tensorkeep.formats.singlefile import shards
-from tensorkeep.formats.storage import Storage
 
 #: A sharded V1 checkpoint's path has question marks for this number.
 _V1_SHARD = re.compile(r"-\d{5}(?=-of-\d{5}\Z)")
@@ -49,19 +48,19 @@ def contents_of(storage: Storage, directory: str) -> Listing:
 def _visit(storage: Storage, folder: str, found: Listing) -> list[str]:
     """Add what is directly in `folder`, and return its sub-folders that are yet to be seen."""
     names = [name for name in storage.names(folder) if not name.startswith(".")]
-    if orbax.TEMPORARY in os.path.basename(folder):
+    formats = all_formats()
+    if any(f.unfinished_mark and f.unfinished_mark in os.path.basename(folder) for f in formats):
         found.others.append(folder)
         return []
-    if orbax.is_tree(storage, folder) or fragments.is_dcp(storage, folder):
+    if fragments.is_dcp(storage, folder):
         found.checkpoints.append(folder)
         return []
-    known = set(folders.data_folders(storage, folder))
-    if known or folders.has_manifest(storage, folder):
+    if known := {name for each in formats for name in each.own_entries(storage, folder)}:
         found.checkpoints.append(folder)
-        known.add(folders.MANIFEST)
     if ledger.LEDGER in names:
         known |= {ledger.LEDGER, *_visit_run(storage, folder, found)}
-    if storage.kind(state_file := storage.join(folder, STATE_FILE)) == "file":
+    state_file = storage.join(folder, STATE_FILE)
+    if STATE_FILE not in known and storage.kind(state_file) == "file":
         known.add(STATE_FILE)
         try:
             found.checkpoints.append(resolve.find(storage, state_file).path)
@@ -72,7 +71,7 @@ def _visit(storage: Storage, folder: str, found: Listing) -> list[str]:
     paths = {name: storage.join(folder, name) for name in names if name not in known}
     inner = {name for name, path in paths.items() if storage.kind(path) == "directory"}
     files = [name for name in paths if name not in inner]
-    here = candidates.checkpoints_among(storage, folder, files)
+    here = resolve.checkpoints_among(storage, folder, files)
     found.checkpoints += here
     parts = set(here)
     for index in (path for path in here if path.endswith(shards.INDEX_ENDINGS)):

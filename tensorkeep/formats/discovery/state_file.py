@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from tensorkeep import protos
 from tensorkeep.errors import AmbiguousError, CorruptCheckpointError
-from tensorkeep.formats.storage import Storage
+from tensorkeep.formats import Storage
 from tensorkeep.text import bullets, decode_edited
 
 STATE_FILE = "checkpoint"

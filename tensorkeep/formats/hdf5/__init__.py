@@ -5,13 +5,10 @@ from __future__ import annotations
 from typing import cast
 
 from tensorkeep import keras_layout
-from tensorkeep.formats.index import Index
-from tensorkeep.formats.reader import Reader
+from tensorkeep.formats import Index, Reader, Storage, WriteOptions, Writer
 from tensorkeep.formats.registry import get_format
 from tensorkeep.formats.singlefile.format import FileFormat
 from tensorkeep.formats.singlefile.sources import PinnedFile, first_zip_member
-from tensorkeep.formats.storage import Storage
-from tensorkeep.formats.writer import WriteOptions, Writer
 
 __all__: list[str] = []
 

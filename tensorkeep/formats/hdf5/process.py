@@ -201,10 +201,9 @@ if sys.platform != "win32":
 
 def _cannot_start(path: str, cause: str) -> CheckpointError:
     return FailedPreconditionError(
-        f"{path}: HDF5 is parsed in a child process, which could not be started ({cause:.300}). "
-        f"Check that sys.executable, {sys.executable!r}, is a Python that can import h5py.",
-        path=path,
-    )
+        f"HDF5 is parsed in a child process, which could not be started ({cause:.300}). Check "
+        f"that sys.executable, {sys.executable!r}, is a Python that can import h5py."
+    ).at(path)
 
 
 def _exit_error(path: str, status: int) -> CheckpointError:
@@ -214,10 +213,9 @@ def _exit_error(path: str, status: int) -> CheckpointError:
     if status in _CRASHED:
         return damage(path, f"this HDF5 file is damaged (the HDF5 library crashed on it: {how})")
     return FailedPreconditionError(
-        f"{path}: the child process that was parsing it was ended from outside ({how}), perhaps "
-        "for lack of memory. The file may well be whole: try again.",
-        path=path,
-    )
+        f"the child process that was parsing it was ended from outside ({how}), perhaps for lack "
+        "of memory. The file may well be whole: try again."
+    ).at(path)
 
 
 def _reported_error(path: str, last: Message) -> CheckpointError:
@@ -226,9 +224,8 @@ def _reported_error(path: str, last: Message) -> CheckpointError:
         return UnsupportedFormatError(text, path=path, keys=last["keys"])
     if last["outcome"] == "memory":
         return ResourceExhaustedError(
-            f"{path}: there is not enough memory to parse it ({text}). Raise the limit on this "
-            "process's address space (ulimit -v).",
-            path=path,
-        )
+            f"there is not enough memory to parse it ({text}). Raise the limit on this process's "
+            "address space (ulimit -v)."
+        ).at(path)
     cause = "cut short" if "truncated file" in text else "damaged"
     return damage(path, f"this HDF5 file is {cause} ({text})")

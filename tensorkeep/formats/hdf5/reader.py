@@ -16,13 +16,12 @@ from tensorkeep import dtypes, keras_layout, regions
 from tensorkeep.dtypes import Array
 from tensorkeep.errors import CheckpointWarning, CorruptCheckpointError
 from tensorkeep.executor import Task, batches
+from tensorkeep.formats import Index
 from tensorkeep.formats.hdf5 import process
 from tensorkeep.formats.hdf5.datasets import Dataset, SizeLimit, parent_groups
 from tensorkeep.formats.hdf5.frames import Message
-from tensorkeep.formats.index import Index
 from tensorkeep.formats.packing import from_span
-from tensorkeep.formats.parts import stream_parts
-from tensorkeep.formats.reader import Reader, ReadItem, damage, unread_bytes
+from tensorkeep.formats.reader import Reader, ReadItem, damage, stream_parts, unread_bytes
 from tensorkeep.formats.singlefile import seal
 from tensorkeep.formats.singlefile.sources import ByteSource, PinnedFile, blaming
 from tensorkeep.formats.singlefile.spans import Span, SpanReader

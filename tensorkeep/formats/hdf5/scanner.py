@@ -62,11 +62,9 @@ class Scanner:
         if self._problems:
             lines = bullets(f"{key!r}: {problem}" for key, problem in self._problems.items())
             raise UnsupportedFormatError(
-                f"{self._source.path}: these cannot be read:{lines}Use h5py to copy the arrays "
-                "that you need into a file of their own.",
-                path=self._source.path,
-                keys=self._problems,
-            )
+                f"these cannot be read:{lines}Use h5py to copy the arrays that you need into a "
+                "file of their own."
+            ).at(self._source.path, self._problems)
         self._chunk_indexes.finish()
         return {**self._to_json(), "start": start, "end": end}
 

@@ -19,12 +19,10 @@ import numpy as np
 
 from tensorkeep import dtypes, keras_layout
 from tensorkeep.errors import InvalidArgumentError
+from tensorkeep.formats import Index, Storage, WriteOptions
 from tensorkeep.formats.hdf5.datasets import parent_groups
-from tensorkeep.formats.index import Index
 from tensorkeep.formats.singlefile.seal import Seal
 from tensorkeep.formats.singlefile.writer import FileWriter, check_file
-from tensorkeep.formats.storage import Storage
-from tensorkeep.formats.writer import WriteOptions
 from tensorkeep.tensors import TensorInfo
 from tensorkeep.text import is_utf8
 from tensorkeep.tree import MAX_DEPTH
@@ -42,12 +40,11 @@ def check(storage: Storage, path: str, format: str, index: Index, options: Write
     if format not in (keras_layout.PLAIN, found):
         wanted = "model.weights.h5" if format == keras_layout.KERAS_3 else "model.h5"
         raise InvalidArgumentError(
-            f"{path}: Keras loads only a file that is laid out as its model is, and these keys are "
-            f"not in the layout {format}. Nothing was written. Call save_weights({wanted!r}) on "
-            "the untrained model and give that file as --like; or, for plain HDF5 or a template "
-            "of Keras 2, end the path with just .h5.",
-            path=path,
-        )
+            "Keras loads only a file that is laid out as its model is, and these keys are not in "
+            f"the layout {format}. Nothing was written. Call save_weights({wanted!r}) on the "
+            "untrained model and give that file as --like; or, for plain HDF5 or a template of "
+            "Keras 2, end the path with just .h5."
+        ).at(path)
     problems = {}
     groups = parent_groups(index.tensors)
     for key, info in index.tensors.items():
@@ -179,10 +176,9 @@ class Hdf5Writer(FileWriter):
                     node.attrs[name] = _attribute(kind, values).reshape(shape)
             except (ValueError, TypeError, LookupError, AttributeError, OSError) as error:
                 raise InvalidArgumentError(
-                    f"{self.path}: the source's attributes of {path!r} cannot be written "
-                    f"({error}). Nothing was written. Convert from the original file.",
-                    path=self.path,
-                ) from error
+                    f"the source's attributes of {path!r} cannot be written ({error}). Nothing "
+                    "was written. Convert from the original file."
+                ).at(self.path) from error
 
     def _abort(self) -> None:
         try:

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import os
 
-from tensorkeep.formats.index import Index
+from tensorkeep.formats import Format, Index, Storage, WriteOptions, Writer
 from tensorkeep.formats.native import folders, manifest
 from tensorkeep.formats.native.codec import CODECS
 from tensorkeep.formats.reader import Reader, damage
-from tensorkeep.formats.registry import Format
-from tensorkeep.formats.storage import Storage
-from tensorkeep.formats.writer import WriteOptions, Writer
 
 __all__: list[str] = []
 
@@ -37,6 +34,10 @@ class _Native(Format):
 
     def commit_file(self, path: str) -> str:
         return folders.manifest_path(path)
+
+    def own_entries(self, storage: Storage, folder: str) -> list[str]:
+        data = folders.data_folders(storage, folder)
+        return [*data, folders.MANIFEST] if data or folders.has_manifest(storage, folder) else []
 
     def why_one_writer(self, storage: Storage) -> str | None:
         return None

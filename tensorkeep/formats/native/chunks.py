@@ -13,10 +13,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from tensorkeep.formats import Storage
 from tensorkeep.formats.checksums import Bytes, crc32c
 from tensorkeep.formats.native.arrays import ZarrArray
 from tensorkeep.formats.native.codec import CODECS
-from tensorkeep.formats.storage import Storage
 from tensorkeep.formats.storage.local_files import InputFile
 from tensorkeep.lazy import np
 from tensorkeep.regions import Shape

@@ -57,7 +57,7 @@ def check_target(storage: Storage, path: str, *, overwrite: bool) -> None:
         obstacle = None if taken else _obstacle(storage, path, overwrite=overwrite)
     # Ask afresh: what looks like an obstacle may be a save that has committed meanwhile.
     if obstacle and not (taken := has_manifest(storage, path)):
-        raise CheckpointExistsError(f"{path}: {obstacle}", path=path)
+        raise CheckpointExistsError(f"{obstacle}").at(path)
     if taken and not overwrite:
         raise already_exists(path)
 
@@ -166,7 +166,7 @@ def discard(storage: Storage, path: str) -> None:
         delete_folder(storage, os.path.join(path, name))
     storage.remove_if_empty(path)
     if not storage.remote and _is_hollow(storage, path):
-        raise StorageError(f"{path}: could not delete this empty folder.", path=path)
+        raise StorageError("could not delete this empty folder.").at(path)
 
 
 def _is_hollow(storage: Storage, folder: str, depth: int = 2) -> bool:

@@ -22,13 +22,12 @@ from typing import Any, NamedTuple
 
 from tensorkeep.dtypes import ITEM_SIZES, VARIABLE_LENGTH
 from tensorkeep.errors import InvalidArgumentError
+from tensorkeep.formats import Index, Storage
 from tensorkeep.formats.checksums import crc32c
-from tensorkeep.formats.index import Index
 from tensorkeep.formats.native import arrays
 from tensorkeep.formats.native.arrays import ZarrArray
 from tensorkeep.formats.packing import LENGTH_BYTES
 from tensorkeep.formats.reader import damage, needs_upgrade, unintelligible
-from tensorkeep.formats.storage import Storage
 from tensorkeep.regions import Region, covers, find_overlap
 from tensorkeep.tensors import TensorInfo, shared_info
 from tensorkeep.tree import check_skeleton
@@ -95,18 +94,16 @@ def encode(manifest: Manifest, path: str) -> bytes:
     text = f'{start[:-1]},"tensors":[{",".join(tensors)}],{_dumps(rest)[1:]}'
     if not text.isascii() and (pair := re.search("[\ud800-\udbff][\udc00-\udfff]", text)):
         raise InvalidArgumentError(
-            f"{path}: some text holds the surrogate pair {pair[0]!r}, which JSON would turn into "
-            "another character. Nothing was changed. Store that text as bytes.",
-            path=path,
-        )
+            f"some text holds the surrogate pair {pair[0]!r}, which JSON would turn into another "
+            "character. Nothing was changed. Store that text as bytes."
+        ).at(path)
     # What backslashreplace writes for a lone surrogate is also its JSON escape.
     body = text[1:].encode("utf-8", "backslashreplace") + b"\n"
     if _ENVELOPE_BYTES + len(body) > MAX_BYTES:
         raise InvalidArgumentError(
-            f"{path}: the manifest would be over 1 GiB. Nothing was changed. "
-            "Store long lists, text and bytes as arrays.",
-            path=path,
-        )
+            "the manifest would be over 1 GiB. Nothing was changed. Store long lists, text and "
+            "bytes as arrays."
+        ).at(path)
     return _envelope(body) + body
 
 

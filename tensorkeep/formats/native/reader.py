@@ -13,14 +13,13 @@ from tensorkeep.allocation import new_array
 from tensorkeep.dtypes import Array, byte_view, numpy_dtype
 from tensorkeep.errors import CorruptCheckpointError
 from tensorkeep.executor import Executor, Task
-from tensorkeep.formats import packing
+from tensorkeep.formats import Storage, packing
 from tensorkeep.formats.checksums import crc32c
 from tensorkeep.formats.native import folders, manifest
 from tensorkeep.formats.native.arrays import METADATA_FILE, ZarrArray
 from tensorkeep.formats.native.chunks import BadChunkError, Chunks, check_file_size, chunk_path
 from tensorkeep.formats.native.manifest import NativePiece, Packed
 from tensorkeep.formats.reader import Reader, ReadItem, damage, describe_damage, filling, scatter
-from tensorkeep.formats.storage import Storage
 from tensorkeep.lazy import np
 from tensorkeep.regions import Region, Shape, is_prefix
 

@@ -3,32 +3,35 @@
 Data goes into a fresh folder and is synced. The manifest is then replaced in one rename, and only
 after that is durable is the old data deleted. At every instant the path holds the whole old
 checkpoint or the whole new one. Several processes can fill the folder, each with arrays of its own.
+
+An origin only claims that keys are tied: a conversion may since have given them different values.
+So the bytes decide, by a digest too long to collide.
 """
 
 from __future__ import annotations
 
+import hashlib
 import math
 import os
 import threading
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import cached_property, partial
+from typing import Literal
 
 from tensorkeep.dtypes import ITEM_SIZES, stored_bytes
 from tensorkeep.errors import CheckpointError, CheckpointWarning
 from tensorkeep.executor import batches
-from tensorkeep.formats import packing
+from tensorkeep.formats import Index, Storage, packing
 from tensorkeep.formats.checksums import crc32c
-from tensorkeep.formats.index import Index
 from tensorkeep.formats.multiwriter import CoordinatorWriter, RankWriter, WritePlan, WriteResult
 from tensorkeep.formats.native import arrays, folders, manifest
 from tensorkeep.formats.native.arrays import ZarrArray
 from tensorkeep.formats.native.chunks import Chunks, chunk_path
 from tensorkeep.formats.native.manifest import Location, Manifest, NativePiece, Packed, StoredArray
-from tensorkeep.formats.native.ties import Ties
 from tensorkeep.formats.reader import damage
-from tensorkeep.formats.storage import Storage
 from tensorkeep.formats.writer import Block, WriteOptions, Writer, already_exists
 from tensorkeep.regions import Region, Shape, slab_shape
 
@@ -299,3 +302,32 @@ class _GrowingArray:
     def finish(self) -> StoredArray:
         checksums = tuple(self._checksums[n] for n in range(math.prod(self.zarr.grid)))
         return StoredArray(self.zarr, crc32c(self._metadata), checksums)
+
+
+class Ties:
+    def __init__(self, index: Index, pieces: Callable[[str], Sequence[Region]]) -> None:
+        #: From each key that may share its storage, to the key under whose number that is kept.
+        self.leaders: dict[str, str] = {}
+        #: For each key, the regions in which it differs from what its group has stored.
+        self.differences: dict[str, set[Region]] = defaultdict(set)
+        self._digests: dict[tuple[str, Region], bytes] = {}
+        self._lock = threading.Lock()
+        for tie in index.origin.ties:
+            keys = [key for key in tie if key in index.tensors and key not in self.leaders]
+            forms = {key: (index.tensors[key], pieces(key)) for key in keys}
+            if len(forms) > 1 and all(form == forms[keys[0]] for form in forms.values()):
+                self.leaders |= dict.fromkeys(keys, keys[0])
+
+    def compare(self, key: str, region: Region, data: memoryview) -> Literal["new", "same", "own"]:
+        """Say whether these are the group's first bytes for the region, the same, or others."""
+        if key not in self.leaders:
+            return "new"
+        digest, place = hashlib.sha256(data).digest(), (self.leaders[key], region)
+        with self._lock:
+            if place not in self._digests:
+                self._digests[place] = digest
+                return "new"
+            if self._digests[place] == digest:
+                return "same"
+            self.differences[key].add(region)
+            return "own"

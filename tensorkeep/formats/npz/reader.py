@@ -9,7 +9,7 @@ from __future__ import annotations
 import io
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 from urllib.parse import quote
@@ -17,20 +17,23 @@ from urllib.parse import quote
 import numpy as np
 
 from tensorkeep import dtypes
-from tensorkeep.errors import UnsupportedFormatError
+from tensorkeep.errors import CorruptCheckpointError, UnsupportedFormatError
 from tensorkeep.executor import Task
-from tensorkeep.formats import limits
-from tensorkeep.formats.index import Index
-from tensorkeep.formats.npz.pickled import with_pickled
+from tensorkeep.formats import Index, Origin, limits
+from tensorkeep.formats.limits import MAX_HEADER_BYTES
+from tensorkeep.formats.pytorch.allow_list import AllowList
+from tensorkeep.formats.pytorch.arrays import ARRAY
+from tensorkeep.formats.pytorch.pickles import DICT, MALFORMED, Budget, InertUnpickler, Record
+from tensorkeep.formats.pytorch.trees import TreeBuilder
 from tensorkeep.formats.reader import Reader, ReadItem, damage, scatter
 from tensorkeep.formats.singlefile import seal
 from tensorkeep.formats.singlefile.sources import PinnedFile, blaming, parsing
 from tensorkeep.formats.singlefile.spans import Span, SpanReader, c_strides
 from tensorkeep.formats.singlefile.zips import Archive, Member
-from tensorkeep.origin import Origin
 from tensorkeep.regions import Region, Shape
 from tensorkeep.tensors import TensorInfo
 from tensorkeep.text import bullets
+from tensorkeep.tree import flat_dict
 
 #: The seal's offset, length and checksum.
 COMMENT = b"tensorkeep %016x %016x %s"
@@ -159,11 +162,9 @@ def open_file(file: PinnedFile) -> Reader:
     if problems:
         lines = bullets(f"{key!r}: {problem}" for key, problem in problems.items())
         raise UnsupportedFormatError(
-            f"{file.path}: these members cannot be read:{lines}Save it again with arrays of plain "
-            "numbers or text. A dtype of V2 is usually bfloat16, which NumPy does not record.",
-            path=file.path,
-            keys=problems,
-        )
+            f"these members cannot be read:{lines}Save it again with arrays of plain numbers or "
+            "text. A dtype of V2 is usually bfloat16, which NumPy does not record."
+        ).at(file.path, problems)
     # Text of no width takes no bytes, but each element is an object in memory.
     if not limits.can_expand(file.size, sum(8 * info.size for info in tensors.values())):
         raise damage(file.path, f"its {file.size:,} bytes cannot hold the arrays that it declares")
@@ -195,3 +196,38 @@ def _seal_of(archive: Archive) -> tuple[seal.Seal | None, int]:
     text = file.read(archive.start + int(place[1], 16), int(place[2], 16)).decode("latin-1")
     entries = {seal.TEXT: text, seal.CHECKSUM: place[3].decode()}
     return seal.parse_seal(entries, file.path), len(text)
+
+
+def with_pickled(
+    file: PinnedFile, plain: Index, members: Mapping[str, tuple[Member, int]]
+) -> tuple[Index, dict[str, Span], list[str]]:
+    """Add the pickles, each at an offset of a member, to the index of the other arrays.
+
+    Returns the index, where the arrays inside the pickles lie, and notices of what was left out.
+    """
+    items, tensors = flat_dict(plain.tensors, {})["dict"], dict(plain.tensors)
+    spans, notices = {}, []
+    budget = Budget(file.path, file.size)
+    for key, (member, offset) in members.items():
+        allowed = AllowList(budget)
+        try:
+            if member.size > MAX_HEADER_BYTES - budget.pickle_bytes:
+                raise ValueError("it is too long")
+            with blaming(key):
+                data = member.read()[offset:]
+            root = InertUnpickler(io.BytesIO(data), len(data), budget).load(
+                allowed.call, allowed.built
+            )
+            builder = TreeBuilder(budget, tensors)
+            skeleton, views = builder.build(Record(DICT, pairs=[(key, root)]))
+        except CorruptCheckpointError:
+            raise
+        except MALFORMED as error:
+            notices += [f"{file.path!r}: the pickled member {key!r} was not read ({error!s:.200})."]
+            items.append([key, f"<{ARRAY}, not loaded>"])
+            continue
+        items += skeleton["dict"]
+        notices += builder.notices(allowed.tensors)
+        for name, view in views.items():
+            tensors[name], spans[name] = TensorInfo(view.dtype, view.shape), view.span()
+    return replace(plain, tensors=tensors, tree=({"dict": items},)), spans, notices

@@ -13,11 +13,10 @@ import numpy as np
 from tensorkeep import dtypes
 from tensorkeep.dtypes import Array
 from tensorkeep.errors import CheckpointWarning
-from tensorkeep.formats.index import Index
+from tensorkeep.formats import Index, Storage
 from tensorkeep.formats.npz.reader import COMMENT, member_name
 from tensorkeep.formats.singlefile import seal
 from tensorkeep.formats.singlefile.writer import FileWriter, check_file
-from tensorkeep.formats.storage import Storage
 from tensorkeep.formats.storage.local_files import OutputFile
 from tensorkeep.formats.writer import WriteOptions, refuse_contents
 from tensorkeep.text import is_utf8, quoted

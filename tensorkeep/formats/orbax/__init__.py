@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import os
 
+from tensorkeep.formats import Format, Reader, Storage
 from tensorkeep.formats.orbax import locate
-from tensorkeep.formats.reader import Reader
-from tensorkeep.formats.registry import Format
-from tensorkeep.formats.storage import Storage
 
 __all__: list[str] = []
 
 
 class _Orbax(Format):
     name = "orbax"
+    unfinished_mark = locate.TEMPORARY
 
     def locate(self, storage: Storage, path: str) -> list[str]:
         return locate.trees(storage, path)
+
+    def own_entries(self, storage: Storage, folder: str) -> list[str]:
+        return storage.names(folder) if locate.is_tree(storage, folder) else []
 
     def unchecked(self, storage: Storage, path: str, *, is_inside: bool) -> list[str]:
         return ["Orbax's JSON items and the step's own metadata were not checked."] * is_inside

@@ -94,10 +94,9 @@ class ZarrMetadata:
             chunk_shape = tuple(opened.chunk_layout.write_chunk.shape or ())
         if dtype not in dtypes.ITEM_SIZES:
             raise UnsupportedFormatError(
-                f"{path}: the array {name!r} has the dtype {dtype}, which this release does "
-                "not read. Restore it with Orbax, and save it again as numbers.",
-                path=path,
-            )
+                f"the array {name!r} has the dtype {dtype}, which this release does not read. "
+                "Restore it with Orbax, and save it again as numbers."
+            ).at(path)
         return cls(prefix, path, driver, fields, TensorInfo(dtype, shape), chunk_shape)
 
 

@@ -16,9 +16,9 @@ from contextlib import suppress
 from typing import Any
 
 from tensorkeep.errors import CheckpointNotFoundError, StorageError
+from tensorkeep.formats import Storage
 from tensorkeep.formats.limits import MAX_HEADER_BYTES
 from tensorkeep.formats.native.folders import has_manifest
-from tensorkeep.formats.storage import Storage
 
 METADATA_FILE = "_METADATA"
 MANIFEST_FILE = "manifest.ocdbt"
@@ -54,10 +54,9 @@ def trees(storage: Storage, path: str) -> list[str]:
     is_temporary = any(TEMPORARY in part for part in path.split(os.sep)[-2:])
     if is_temporary and storage.kind(path) and not has_manifest(storage, path):
         raise CheckpointNotFoundError(
-            f"{path}: this belongs to an Orbax save that has not finished. "
-            "Wait for the save, or pass an earlier step.",
-            path=path,
-        )
+            "this belongs to an Orbax save that has not finished. Wait for the save, or pass an "
+            "earlier step."
+        ).at(path)
     try:
         found = _in_step(storage, path) or _in_manager(storage, path)
     except StorageError as error:
@@ -166,7 +165,6 @@ def _in_latest(storage: Storage, steps: list[str]) -> list[str]:
     if found := _in_step(storage, latest, numbered=True):
         return found
     raise CheckpointNotFoundError(
-        f"{latest}: this is the latest step, but it holds no tree that Orbax saved. Copy its files "
-        f"again, or pass an earlier step such as {sample[0]}.",
-        path=latest,
-    )
+        "this is the latest step, but it holds no tree that Orbax saved. Copy its files again, or "
+        f"pass an earlier step such as {sample[0]}."
+    ).at(latest)

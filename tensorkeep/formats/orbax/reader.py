@@ -19,17 +19,14 @@ from tensorkeep import dtypes, regions
 from tensorkeep.dtypes import Array
 from tensorkeep.errors import InvalidArgumentError, UnsupportedFormatError
 from tensorkeep.executor import Task
-from tensorkeep.formats.index import Index
+from tensorkeep.formats import Index, Origin, Storage
 from tensorkeep.formats.limits import MAX_TENSORS, check_limit
 from tensorkeep.formats.orbax import locate, structure
 from tensorkeep.formats.orbax.arrays import AbsentChunkLimit, OrbaxArray, ZarrMetadata, new_context
 from tensorkeep.formats.orbax.stores import FileStore, OcdbtStore
 from tensorkeep.formats.orbax.structure import KeyPath, StoredLeaf
-from tensorkeep.formats.parts import stream_parts
-from tensorkeep.formats.reader import Reader, ReadItem, damage, filling, scatter
+from tensorkeep.formats.reader import Reader, ReadItem, damage, filling, scatter, stream_parts
 from tensorkeep.formats.singlefile.sources import PinnedFile, blaming, parsing
-from tensorkeep.formats.storage import Storage
-from tensorkeep.origin import Origin
 from tensorkeep.regions import Region
 from tensorkeep.tensors import TensorInfo
 from tensorkeep.text import quoted
@@ -53,11 +50,9 @@ def open_folder(format: str, storage: Storage, path: str) -> Reader:
         skeleton, leaves = flatten(tree, where=path)
     except InvalidArgumentError as error:
         raise UnsupportedFormatError(
-            f"{path}: {quoted(error.keys)} cannot be given a key or a type of its own. "
-            "Restore it with Orbax, and save it again with other names or types.",
-            path=path,
-            keys=error.keys,
-        ) from error
+            f"{quoted(error.keys)} cannot be given a key or a type of its own. Restore it with "
+            "Orbax, and save it again with other names or types."
+        ).at(path, error.keys) from error
     check_limit(path, "tensors", len(leaves), MAX_TENSORS)
     inline = {key: array for key, array in leaves.items() if key not in loader.arrays}
     tensors = {

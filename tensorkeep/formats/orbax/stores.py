@@ -17,11 +17,11 @@ from urllib.parse import unquote
 
 from tensorkeep import protos
 from tensorkeep.errors import UnsupportedFormatError
+from tensorkeep.formats import Storage
 from tensorkeep.formats.limits import MAX_HEADER_BYTES, MAX_TENSORS, check_limit
 from tensorkeep.formats.orbax.locate import MANIFEST_FILE
 from tensorkeep.formats.reader import damage
 from tensorkeep.formats.singlefile.sources import PinnedFile, parsing
-from tensorkeep.formats.storage import Storage
 from tensorkeep.formats.storage.tensorstore import reason, tensorstore_for
 
 #: Each chunk has a key.
@@ -33,10 +33,9 @@ def _path_inside(folder: str, name: str) -> str:
     parts = re.split(r"[\\/]", unquote(name))  # A web server would take %2e%2e for "..".
     if not parts[0] or ".." in parts or os.path.splitdrive(name)[0] or "\0" in name:
         raise UnsupportedFormatError(
-            f"{folder}: it refers to {name!r}, which is not inside this folder and was not read. "
-            "Restore it with Orbax and save it again under plain names.",
-            path=folder,
-        )
+            f"it refers to {name!r}, which is not inside this folder and was not read. Restore it "
+            "with Orbax and save it again under plain names."
+        ).at(folder)
     return os.path.join(folder, name)
 
 
@@ -112,10 +111,9 @@ class OcdbtStore(FileStore):
         )
         if versions is None:
             raise UnsupportedFormatError(
-                f"{manifest.path}: this database has numbered manifests, which this release does "
-                "not read. Restore it with Orbax and save it again on a local disk.",
-                path=manifest.path,
-            )
+                "this database has numbered manifests, which this release does not read. Restore "
+                "it with Orbax and save it again on a local disk."
+            ).at(manifest.path)
         root = versions and versions[-1]["root"].get("location")
         return cls(storage, folder, _read_btree(folder, root, file) if root else {}, file, base)
 

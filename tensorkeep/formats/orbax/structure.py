@@ -121,9 +121,8 @@ def _to_containers(node: Any, gaps_left: list[int]) -> Any:
 
 def _unsupported(path: str, problem: str) -> UnsupportedFormatError:
     return UnsupportedFormatError(
-        f"{path}: {problem}. Restore it with the program that wrote it, and save it again.",
-        path=path,
-    )
+        f"{problem}. Restore it with the program that wrote it, and save it again."
+    ).at(path)
 
 
 def from_aggregate(data: bytes, path: str) -> Any:
@@ -132,9 +131,8 @@ def from_aggregate(data: bytes, path: str) -> Any:
         import msgpack  # type: ignore[import-untyped,unused-ignore]
     except ImportError as error:
         raise UnsupportedFormatError(
-            f"{path}: this older Orbax checkpoint needs msgpack. Run `pip install msgpack`.",
-            path=path,
-        ) from error
+            "this older Orbax checkpoint needs msgpack. Run `pip install msgpack`."
+        ).at(path) from error
 
     def unpack(packed: bytes, depth: int) -> Any:
         check_limit(path, "levels of nesting", depth, MAX_DEPTH // 4)

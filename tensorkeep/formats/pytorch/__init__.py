@@ -10,10 +10,10 @@ import re
 from contextlib import suppress
 
 from tensorkeep.errors import CorruptCheckpointError, UnsupportedFormatError
+from tensorkeep.formats import Storage
 from tensorkeep.formats.reader import Reader, damage
 from tensorkeep.formats.singlefile.format import HEAD_BYTES, FileFormat
 from tensorkeep.formats.singlefile.sources import PinnedFile, first_zip_member
-from tensorkeep.formats.storage import Storage
 
 __all__: list[str] = []
 

@@ -78,11 +78,9 @@ def read_zip(file: PinnedFile, budget: Budget) -> Contents:
     folder = pickles[0].removesuffix("data.pkl")
     if f"{folder}constants.pkl" in members:
         raise UnsupportedFormatError(
-            f"{file.path}: this is a TorchScript archive, which is a program and not a checkpoint. "
-            "If you trust it, save its weights with "
-            "torch.save(torch.jit.load(path).state_dict(), new_path).",
-            path=file.path,
-        )
+            "this is a TorchScript archive, which is a program and not a checkpoint. If you trust "
+            "it, save its weights with torch.save(torch.jit.load(path).state_dict(), new_path)."
+        ).at(file.path)
     # Told to compute no checksums, torch writes zero for them all.
     checksummed = any(member.checksum for member in members.values())
     if not checksummed:

@@ -96,10 +96,9 @@ class Budget:
     def exceeded(self, problem: str) -> UnsupportedFormatError:
         """Return the error for a pickle that is over one of the limits."""
         return UnsupportedFormatError(
-            f"{self.path}: its pickle {problem}, which is the limit. If you trust the file, load "
-            "it with torch and save a plain dict of its tensors.",
-            path=self.path,
-        )
+            f"its pickle {problem}, which is the limit. If you trust the file, load it with torch "
+            "and save a plain dict of its tensors."
+        ).at(self.path)
 
 
 class InertUnpickler:

@@ -10,17 +10,14 @@ import numpy as np
 
 from tensorkeep.errors import UnsupportedFormatError
 from tensorkeep.executor import INLINE, Task
-from tensorkeep.formats import limits
-from tensorkeep.formats.index import Index
+from tensorkeep.formats import Index, Origin, Reader, ReadItem, limits
 from tensorkeep.formats.pytorch import layouts
 from tensorkeep.formats.pytorch.pickles import MALFORMED, Budget
 from tensorkeep.formats.pytorch.trees import TreeBuilder
 from tensorkeep.formats.pytorch.views import StorageView
-from tensorkeep.formats.reader import Reader, ReadItem
 from tensorkeep.formats.singlefile.sources import PinnedFile, parsing
 from tensorkeep.formats.singlefile.spans import SpanReader
 from tensorkeep.formats.singlefile.zips import Member
-from tensorkeep.origin import Origin
 from tensorkeep.tensors import TensorInfo
 
 _LAYOUTS = {"zip": layouts.read_zip, "legacy": layouts.read_legacy, "tar": layouts.read_tar}
@@ -104,9 +101,7 @@ def _check_expansion(file: PinnedFile, tensors: Mapping[str, TensorInfo]) -> Non
     if not limits.can_expand(file.size, sum(sizes.values())):
         largest = max(sizes, key=sizes.__getitem__)
         raise UnsupportedFormatError(
-            f"{file.path}: its tensors come to over {limits.MAX_EXPANSION:,} times the size of the "
-            f"file, which is the limit. The largest is {largest!r}, of shape "
-            f"{tensors[largest].shape}. If that is right, save it again with .contiguous().",
-            path=file.path,
-            keys=[largest],
-        )
+            f"its tensors come to over {limits.MAX_EXPANSION:,} times the size of the file, which "
+            f"is the limit. The largest is {largest!r}, of shape {tensors[largest].shape}. If "
+            "that is right, save it again with .contiguous()."
+        ).at(file.path, [largest])

@@ -7,13 +7,10 @@ from __future__ import annotations
 
 import re
 
-from tensorkeep.formats.index import Index
-from tensorkeep.formats.reader import Reader
+from tensorkeep.formats import Index, Reader, Storage, WriteOptions, Writer
 from tensorkeep.formats.singlefile.format import FileFormat
 from tensorkeep.formats.singlefile.shards import INDEX_SUFFIX
 from tensorkeep.formats.singlefile.sources import PinnedFile
-from tensorkeep.formats.storage import Storage
-from tensorkeep.formats.writer import WriteOptions, Writer
 
 __all__: list[str] = []
 

@@ -10,13 +10,11 @@ from typing import Any
 
 from tensorkeep import tree
 from tensorkeep.errors import UnsupportedFormatError
-from tensorkeep.formats import limits
-from tensorkeep.formats.index import Index
+from tensorkeep.formats import Index, Origin, limits
 from tensorkeep.formats.reader import Reader, damage
 from tensorkeep.formats.singlefile import seal
 from tensorkeep.formats.singlefile.sources import PinnedFile, parsing
 from tensorkeep.formats.singlefile.spans import Span, SpanReader
-from tensorkeep.origin import Origin
 from tensorkeep.tensors import TensorInfo, shared_info
 from tensorkeep.text import is_utf8, quoted
 
@@ -129,11 +127,9 @@ def _tensors(
         bounds.append((low, high, key))
     if unknown:
         raise UnsupportedFormatError(
-            f"{file.path}: {quoted(unknown)} have dtypes that this release does not read "
-            f"({quoted(dict.fromkeys(unknown.values()))}). Save them in a type of 8 bits or more.",
-            path=file.path,
-            keys=unknown,
-        )
+            f"{quoted(unknown)} have dtypes that this release does not read "
+            f"({quoted(dict.fromkeys(unknown.values()))}). Save them in a type of 8 bits or more."
+        ).at(file.path, unknown)
     position = 0
     for low, high, key in sorted(bounds):
         if low != position:

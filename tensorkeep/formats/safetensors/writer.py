@@ -18,7 +18,7 @@ from typing import Any
 
 from tensorkeep.errors import CheckpointError, CheckpointWarning
 from tensorkeep.executor import batches
-from tensorkeep.formats.index import Index
+from tensorkeep.formats import Index, Origin
 from tensorkeep.formats.safetensors.reader import DTYPES, METADATA, plain_metadata
 from tensorkeep.formats.singlefile import shards
 from tensorkeep.formats.singlefile.format import files_of
@@ -27,7 +27,6 @@ from tensorkeep.formats.singlefile.shards import INDEX_SUFFIX
 from tensorkeep.formats.singlefile.writer import FileWriter, check_file
 from tensorkeep.formats.storage import Storage, staging
 from tensorkeep.formats.writer import WriteOptions, refuse_contents
-from tensorkeep.origin import Origin
 from tensorkeep.text import is_utf8
 
 _CODES = {name: code for code, name in DTYPES.items()}

@@ -4,12 +4,9 @@ from __future__ import annotations
 
 from abc import abstractmethod
 
-from tensorkeep.formats import diagnosis
-from tensorkeep.formats.reader import Reader
-from tensorkeep.formats.registry import Format
+from tensorkeep.formats import Format, Reader, Storage, diagnosis
 from tensorkeep.formats.singlefile import shards
 from tensorkeep.formats.singlefile.sources import PinnedFile
-from tensorkeep.formats.storage import Storage
 
 #: How much of a file's start `recognises` is given.
 HEAD_BYTES = 4096

@@ -20,8 +20,8 @@ from tensorkeep import regions
 from tensorkeep.dtypes import QUANTIZED, Array
 from tensorkeep.errors import CorruptCheckpointError
 from tensorkeep.executor import Task, batches
+from tensorkeep.formats import Index
 from tensorkeep.formats.checksums import crc32c
-from tensorkeep.formats.index import Index
 from tensorkeep.formats.packing import from_span, to_span
 from tensorkeep.formats.reader import (
     Reader,

@@ -17,11 +17,10 @@ from tensorkeep import tree
 from tensorkeep.dtypes import Array
 from tensorkeep.errors import CorruptCheckpointError, UnsupportedFormatError
 from tensorkeep.executor import Task
-from tensorkeep.formats.index import Index
+from tensorkeep.formats import Index, Storage
 from tensorkeep.formats.reader import Reader, ReadItem, damage
 from tensorkeep.formats.singlefile.seal import SealedReader
 from tensorkeep.formats.singlefile.sources import PinnedFile
-from tensorkeep.formats.storage import Storage
 from tensorkeep.regions import Region
 from tensorkeep.text import counted, decode_edited, natural_order
 
@@ -69,10 +68,9 @@ def read_index(storage: Storage, path: str) -> ShardIndex:
         raise damage(path, "this index names no shards")
     if outside:
         raise UnsupportedFormatError(
-            f"{path}: it names the shard {min(outside)!r}, which is outside its folder and was not "
-            "read. Put the shards beside the index, and name them so in it.",
-            path=path,
-        )
+            f"it names the shard {min(outside)!r}, which is outside its folder and was not read. "
+            "Put the shards beside the index, and name them so in it."
+        ).at(path)
     return ShardIndex(path, files_of, save)
 
 

@@ -8,9 +8,8 @@ from contextlib import contextmanager
 from typing import Any, Protocol
 
 from tensorkeep.errors import CheckpointError, CorruptCheckpointError, InvalidArgumentError
-from tensorkeep.formats import limits
+from tensorkeep.formats import Storage, limits
 from tensorkeep.formats.reader import damage
-from tensorkeep.formats.storage import Storage
 from tensorkeep.formats.storage.local_files import InputFile
 
 

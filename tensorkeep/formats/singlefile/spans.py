@@ -12,8 +12,7 @@ from functools import partial
 from tensorkeep import regions
 from tensorkeep.dtypes import Array, byte_view, swapped
 from tensorkeep.executor import Task, batches
-from tensorkeep.formats import limits
-from tensorkeep.formats.index import Index
+from tensorkeep.formats import Index, limits
 from tensorkeep.formats.reader import Reader, ReadItem, damage
 from tensorkeep.formats.singlefile.sources import ByteSource, blaming
 from tensorkeep.lazy import np

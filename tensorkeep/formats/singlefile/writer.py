@@ -11,12 +11,11 @@ from contextlib import suppress
 from tensorkeep import regions
 from tensorkeep.dtypes import Array, stored_bytes
 from tensorkeep.errors import CheckpointError, CheckpointExistsError, InvalidArgumentError
+from tensorkeep.formats import Index, Storage
 from tensorkeep.formats.checksums import crc32c
-from tensorkeep.formats.index import Index
 from tensorkeep.formats.packing import to_span
 from tensorkeep.formats.singlefile.seal import Tiles
 from tensorkeep.formats.singlefile.shards import INDEX_SUFFIX
-from tensorkeep.formats.storage import Storage
 from tensorkeep.formats.storage.staging import Stage
 from tensorkeep.formats.writer import Block, WriteOptions, Writer, already_exists, refuse_contents
 from tensorkeep.regions import Region, flat_index
@@ -33,10 +32,9 @@ def check_file(
     """Raise if any key has one of `problems`, or `path` or `options` cannot be used."""
     if _RESERVED.fullmatch(os.path.basename(path)):
         raise InvalidArgumentError(
-            f"{path}: this name belongs to another format, so the file could not be opened again. "
-            "Nothing was written. Choose another name.",
-            path=path,
-        )
+            "this name belongs to another format, so the file could not be opened again. Nothing "
+            "was written. Choose another name."
+        ).at(path)
     refuse_contents(path, format, problems)
     storage.check_writable(path)
     kind = storage.kind(path)

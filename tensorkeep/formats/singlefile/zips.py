@@ -118,10 +118,9 @@ class Member:
         self._copy: IO[bytes] | None = None
         if entry.flag_bits & 1 or not (self.is_stored or entry.compress_type == zlib.DEFLATED):
             raise UnsupportedFormatError(
-                f"{self.path}: its member {self.name!r} is encrypted, or compressed with something "
-                "other than deflate. Unpack the archive and zip it again.",
-                path=self.path,
-            )
+                f"its member {self.name!r} is encrypted, or compressed with something other than "
+                "deflate. Unpack the archive and zip it again."
+            ).at(self.path)
         if self.size > entry.compress_size * (1 if self.is_stored else _MAX_DEFLATE_RATIO):
             problem = f"{entry.compress_size:,} bytes cannot hold the {self.size:,} declared"
             raise damage(self.path, f"{problem} for its member {self.name!r}")

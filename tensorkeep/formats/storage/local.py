@@ -1,4 +1,8 @@
-"""Storage on the local file system, with locks, links and durable renames."""
+"""Storage on the local file system, with locks, links and durable renames.
+
+A lock lasts until every copy of its descriptor is closed. A data loader that outlived a killed
+trainer would otherwise hold the trainer's locks, and one that exited could release them.
+"""
 
 from __future__ import annotations
 
@@ -9,19 +13,23 @@ import os
 import re
 import stat
 import sys
+import threading
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from tensorkeep.executor import Executor, Task
 from tensorkeep.formats.storage import permissions
 from tensorkeep.formats.storage.base import Kind, Stat, Storage, is_staging_name, staging_name
-from tensorkeep.formats.storage.descriptors import unshared_directory
 from tensorkeep.formats.storage.local_files import InputFile, OutputFile, doing
 
 _KINDS: dict[int, Kind] = {stat.S_IFREG: "file", stat.S_IFDIR: "directory"}
 #: Syncs only wait, and those that wait together can share a flush of the disk.
 _SYNC_THREADS = 16
+_open: set[int] = set()
+#: Keeps a fork from falling between the opening or closing of a descriptor and the note of it.
+_changing = threading.RLock()
 
 
 class LocalStorage(Storage):
@@ -202,3 +210,35 @@ class LocalStorage(Storage):
                     # The directory may have been deleted since it was opened, and made anew.
                     held = os.path.samestat(os.fstat(descriptor), os.stat(self.absolute(directory)))
             yield held
+
+
+@contextmanager
+def unshared_directory(path: str) -> Iterator[int]:
+    with _changing:
+        descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        _open.add(descriptor)
+    try:
+        yield descriptor
+    finally:
+        with _changing:
+            _open.discard(descriptor)
+            os.close(descriptor)
+
+
+def _let_go() -> None:
+    """Each number stays taken, since the child may yet close it as it unwinds."""
+    global _changing
+    _changing = threading.RLock()
+    if _open:
+        nothing = os.open(os.devnull, os.O_RDONLY)
+        for descriptor in _open:
+            os.dup2(nothing, descriptor, inheritable=False)
+        os.close(nothing)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=lambda: _changing.acquire(),
+        after_in_parent=lambda: _changing.release(),
+        after_in_child=_let_go,
+    )

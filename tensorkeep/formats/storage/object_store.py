@@ -87,22 +87,20 @@ class ObjectStore:
         path, scheme = self.url.path, self.url.scheme
         if scheme not in registry and scheme not in known_implementations:
             raise UnsupportedFormatError(
-                f"{path}: no file system is known for {scheme}://. Check its spelling, or install "
-                "the fsspec package that provides it.",
-                path=path,
-            )
+                f"no file system is known for {scheme}://. Check its spelling, or install the "
+                "fsspec package that provides it."
+            ).at(path)
         try:
             return self.connect()
         except ImportError as error:
             advice = f"Run: pip install {self.requirement}" if self.requirement else error
             raise UnsupportedFormatError(
-                f"{path}: {scheme}:// needs a package that is not installed. {advice}", path=path
-            ) from error
+                f"{scheme}:// needs a package that is not installed. {advice}"
+            ).at(path) from error
         except FileNotFoundError:  # An archive's, say. It must not pass for a missing checkpoint.
             raise StorageError(
-                f"{path}: what this URL or its options lead through does not exist. Check both.",
-                path=path,
-            ) from None
+                "what this URL or its options lead through does not exist. Check both."
+            ).at(path) from None
         except CheckpointError:
             raise
         except Exception as error:

@@ -22,10 +22,9 @@ def tensorstore_for(path: str) -> Any:
     global _owner
     if not tensorstore_usable():
         raise FailedPreconditionError(
-            f"{path}: this data needs tensorstore, which cannot run in a process forked after its "
-            "first use. Start workers with 'spawn'.",
-            path=path,
-        )
+            "this data needs tensorstore, which cannot run in a process forked after its first "
+            "use. Start workers with 'spawn'."
+        ).at(path)
     _owner = os.getpid()
     import tensorstore
 

@@ -8,11 +8,9 @@ from __future__ import annotations
 import os
 import re
 
+from tensorkeep.formats import Format, Reader, Storage
 from tensorkeep.formats.bundle import unchecked_graph
 from tensorkeep.formats.bundle.locate import index_path
-from tensorkeep.formats.reader import Reader
-from tensorkeep.formats.registry import Format
-from tensorkeep.formats.storage import Storage
 
 __all__: list[str] = []
 

@@ -8,13 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from tensorkeep.graph_mapping.grouping import grouped
-from tensorkeep.graph_mapping.inference import (
-    answers,
-    by_name,
-    optional_parts,
-    orders,
-    transfer,
-)
+from tensorkeep.graph_mapping.inference import answers, by_name, groups, optional_parts, transfer
 from tensorkeep.graph_mapping.inference.answers import KEPT, Answer, Doubt
 from tensorkeep.graph_mapping.inference.flattening import Flattening
 from tensorkeep.graph_mapping.inference.groups import Group
@@ -144,7 +138,7 @@ def _candidates(group: Group) -> dict[Unit, list[Unit]]:
 def _in_order(units: Sequence[Unit]) -> list[Unit]:
     if len(units) <= _MAX_CANDIDATES and "stored" not in units[0].labels:
         return sorted(units, key=lambda unit: (unit.layer.labels.get("path", ()), unit.key))
-    return orders.total_order(units) or sorted(units, key=lambda unit: natural_order(unit.key))
+    return groups.total_order(units) or sorted(units, key=lambda unit: natural_order(unit.key))
 
 
 def _numbers(unit: Unit) -> tuple[int, ...]:

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 
 from tensorkeep.graph_mapping import words
-from tensorkeep.graph_mapping.inference import orders
+from tensorkeep.graph_mapping.inference import groups
 from tensorkeep.graph_mapping.inference.groups import (
     Group,
     merged,
@@ -101,7 +101,7 @@ def by_words(group: Group, background: Set[str]) -> list[Group] | None:
         is_complete = len(found) > 1 and not (rest.sources and rest.targets)
         # Names may permute the layers that they name, but a lone name may also match by chance.
         is_all_named = not rest.targets or not odd[rest] or not group.is_balanced
-        agrees = None if is_all_named and not any(odd.values()) else orders.agrees(group, rest)
+        agrees = None if is_all_named and not any(odd.values()) else groups.agrees(group, rest)
         found = [
             part
             for part in found

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tensorkeep.graph_mapping import words
-from tensorkeep.graph_mapping.grouping import grouped
-from tensorkeep.graph_mapping.inference import orders
+from tensorkeep.graph_mapping.grouping import grouped, grouped_sides
+from tensorkeep.graph_mapping.inference import groups
 from tensorkeep.graph_mapping.inference.groups import (
     Group,
     Splitter,
@@ -100,7 +100,7 @@ class ByAnalogy:
     two partners' names differ, or by how far apart they are.
     """
 
-    def __init__(self, groups: Sequence[Group], scopes: Scopes, ranks: orders.Ranks) -> None:
+    def __init__(self, groups: Sequence[Group], scopes: Scopes, ranks: groups.Ranks) -> None:
         self._scopes, self._ranks = scopes, ranks
         self._partners = partners_of(groups)
         #: For a pattern and size of scope, each such scope with its settled units by their names.
@@ -167,7 +167,7 @@ class ByAnalogy:
 
     def _related(self, unit: Unit, anchor: Unit, side: int) -> Iterator[tuple[str, Hashable]]:
         """Give the ways to get from `anchor` to `unit`: a change of name, or a distance."""
-        for ordering in orders.orderings_of([unit, anchor]):
+        for ordering in groups.orderings_of([unit, anchor]):
             labels = unit.labels[ordering], anchor.labels[ordering]
             start = words.shared_length(labels)
             if ordering in NAME_LABELS and any(token.numbers for token in labels[0][:start]):
@@ -186,7 +186,7 @@ class ByAnalogy:
         return found if label[start:] == own else None
 
 
-def by_succession(groups: Sequence[Group], ranks: orders.Ranks) -> Splitter:
+def by_succession(groups: Sequence[Group], ranks: groups.Ranks) -> Splitter:
     """Return a splitter that pairs consecutively numbered layers with consecutively made ones.
 
     Layers numbered 1, 2, 3 within a block are taken to have been created one after the other, if
@@ -234,3 +234,96 @@ def _successors(units: Sequence[Unit]) -> Iterator[tuple[Unit, Unit]]:
             # The indices of a list have gaps, since layers without weights take one too.
             if b[0] - a[0] <= 1 or (len(b) == 1 and found[b].layer.own_name.isdigit()):
                 yield found[a], found[b]
+
+
+def producers_of(units: Sequence[Unit]) -> dict[Unit, Unit]:
+    """Return for each norm the layer whose output it takes, where names or counts show that."""
+    widths: dict[int, tuple[list[Unit], list[Unit]]] = defaultdict(lambda: ([], []))
+    for unit in units:
+        if unit.kind == "norm" and len(unit.shape) == 1:
+            widths[unit.shape[0]][0].append(unit)
+        elif unit.kind == "conv" or unit.is_dense:
+            widths[unit.outputs][1].append(unit)
+    kinds = ("norm", "conv")
+    scopes = [{unit.layer.path[:-1] for unit in units if unit.kind == kind} for kind in kinds]
+    are_apart, result = scopes[0].isdisjoint(scopes[1]), {}
+    for norms, layers in widths.values():
+        convolutions = [unit for unit in layers if unit.kind == "conv"]
+        has_means = all("mean" in norm.parts for norm in norms)
+        unbiased = [unit for unit in convolutions if "bias" not in unit.parts]
+        # Where most convolutions are plain, as in a U-Net, the transposed ones often have no norm.
+        plain = [unit for unit in convolutions if "transposed" not in unit.traits]
+        plain *= 2 * len(plain) > len(convolutions)
+        for producers in (convolutions, layers, unbiased, plain) if has_means else (convolutions,):
+            if found := _in_each_scope(norms, producers) or (
+                are_apart and _nth_to_nth(norms, producers)
+            ):
+                result.update(found)
+                break
+    return result
+
+
+def _in_each_scope(norms: Sequence[Unit], layers: Sequence[Unit]) -> dict[Unit, Unit]:
+    """Give every norm a layer of its own scope, or return nothing if some norm has none."""
+    scopes = grouped_sides((norms, layers), lambda unit: unit.layer.path[:-1])
+    found = [_nth_to_nth(*each) for each in scopes.values() if each[0]]
+    return (
+        {norm: producer for each in found for norm, producer in each.items()} if all(found) else {}
+    )
+
+
+def _nth_to_nth(norms: Sequence[Unit], layers: Sequence[Unit]) -> dict[Unit, Unit]:
+    """Pair the n-th norm with the n-th layer, if all of their orderings agree on that."""
+    if len(norms) != len(layers):
+        return {}
+    found = []
+    for ordering in groups.orderings_of([*norms, *layers]):
+        runs = groups.ordered(norms, ordering), groups.ordered(layers, ordering)
+        if len(runs[0]) == len(runs[1]) == len(norms):
+            pairs = [(layer, norm) for (norm,), (layer,) in zip(*runs, strict=True)]
+            if (ordering == "stored" and not _follow(pairs)) or any(
+                map(_are_numbered_apart, pairs)
+            ):
+                return {}
+            found.append({norm: layer for layer, norm in pairs})
+    return found[0] if found and all(each == found[0] for each in found) else {}
+
+
+def _are_numbered_apart(pair: tuple[Unit, Unit]) -> bool:
+    """Tell whether a person gave the two different numbers, as in `conv1` and `bn2`."""
+    named = (unit for unit in pair if "path" in unit.layer.chosen and "run" not in unit.labels)
+    return len({unit.labels["path"][-1].numbers for unit in named} - {()}) > 1
+
+
+def _follow(pairs: Sequence[tuple[Unit, Unit]]) -> bool:
+    """Tell whether each norm is stored after its layer. Only Keras puts another layer between."""
+    is_keras = "run" in pairs[0][0].labels
+    places = [[unit.labels["stored"] for unit in pair] for pair in pairs]
+    series = places if is_keras else [[place for pair in places for place in pair]]
+    return all(each == sorted(each) for each in series)
+
+
+def producer_groups(groups: Sequence[Group], producers: Mapping[Unit, Unit]) -> dict[Unit, Group]:
+    """Return for each norm with a producer the group that its producer is in."""
+    holders = {unit: group for group in groups for unit in group.units}
+    return {norm: holders[producer] for norm, producer in producers.items() if producer in holders}
+
+
+def splitter(held: Mapping[Unit, Group]) -> Splitter:
+    """Return a splitter that pairs norms as their convolutions are paired.
+
+    Order alone will not do, since a shortcut can be defined at different points.
+    """
+
+    def split_norms(group: Group) -> list[Group] | None:
+        if not all(unit in held for unit in group.units):
+            return None
+        return split_by(group, held, "its convolution")
+
+    return split_norms
+
+
+def waits_for_producers(norms: Group, held: Mapping[Unit, Group]) -> bool:
+    """Tell whether all these norms' producers are in one group, which is then unsettled too."""
+    found = {held.get(unit) for unit in norms.units}
+    return len(found) == 1 and None not in found

@@ -14,17 +14,19 @@ from collections.abc import Collection, Iterator, Sequence, Set
 from dataclasses import dataclass, field, replace
 
 from tensorkeep.graph_mapping import customs, words
-from tensorkeep.graph_mapping.inference import orders
+from tensorkeep.graph_mapping.inference import groups
 from tensorkeep.graph_mapping.inference.fusions import QKV
 from tensorkeep.graph_mapping.inference.groups import (
     Group,
+    Orderings,
+    Ranks,
+    Segment,
     parts_if_split,
     split,
     split_by,
     without,
 )
 from tensorkeep.graph_mapping.inference.layers import NAME_LABELS
-from tensorkeep.graph_mapping.inference.orders import Orderings, Ranks, Segment
 from tensorkeep.graph_mapping.inference.units import Unit
 from tensorkeep.graph_mapping.words import Label
 
@@ -122,7 +124,7 @@ class ByOrder:
                 and "run" not in units[0].labels
             ):
                 ranks, latest = self._ranks.of(side, "path"), dict[int, int]()
-                for unit in itertools.chain(*orders.ordered(units, "stored")):
+                for unit in itertools.chain(*groups.ordered(units, "stored")):
                     number, rank = ranks.get(unit, (-1, 0))
                     if rank < latest.get(number, 0):
                         return True
@@ -131,9 +133,9 @@ class ByOrder:
 
     def _segments(self, group: Group) -> dict[Orderings, list[Segment]]:
         if group not in self._cut:
-            self._cut[group] = orders.segments_of(group)
+            self._cut[group] = groups.segments_of(group)
             if "run" in group.sources[0].labels:
-                self._cut[group] |= orders.segments_of(group, ["run"])
+                self._cut[group] |= groups.segments_of(group, ["run"])
         return self._cut[group]
 
     def _proposals(self, orderings: Orderings) -> Iterator[tuple[Unit, Unit, bool]]:
@@ -198,7 +200,7 @@ class ByOrder:
         """Where one side has more layers, pair those that stand between the same settled pairs."""
         if all(any(unit.words for unit in side) for side in group.sides):
             return None  # Their names would say so.
-        pairs = itertools.product(*(orders.orderings_of(side) for side in group.sides))
+        pairs = itertools.product(*(groups.orderings_of(side) for side in group.sides))
         for first, second in () if group.is_balanced else pairs:
             ranks = self._ranks.of(0, first), self._ranks.of(1, second)
             places = {u: ranks[n].get(u, (-1, 0)) for n in (0, 1) for u in group.sides[n]}
@@ -345,7 +347,7 @@ def _by_pattern(group: Group) -> list[Group] | None:
     own = [frozenset.union(*each) - frozenset.intersection(*each) for each in said]
     if not group.is_balanced or (own[0] and own[1] and own[0].isdisjoint(own[1])):
         return None
-    names = [orders.orderings_of(side, NAME_LABELS) for side in group.sides]
+    names = [groups.orderings_of(side, NAME_LABELS) for side in group.sides]
     for orderings in itertools.product(*names):
         ours, theirs = (
             words.renumbered([unit.labels[name] for unit in side])

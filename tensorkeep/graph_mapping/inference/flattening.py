@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from tensorkeep.graph_mapping.inference import orders
+from tensorkeep.graph_mapping.inference import groups
 from tensorkeep.graph_mapping.inference.fusions import QKV
 from tensorkeep.graph_mapping.inference.groups import Group
 from tensorkeep.graph_mapping.inference.layers import shape_of
@@ -60,7 +60,7 @@ def _link(pair: Group) -> _Connection | None:
 def _in_order(links: Sequence[_Connection]) -> list[_Connection] | None:
     for side in (0, 1):
         by_unit = {link.pair.units[side]: link for link in links}
-        if order := orders.total_order(list(by_unit)):
+        if order := groups.total_order(list(by_unit)):
             return [by_unit[unit] for unit in order]
     return None
 

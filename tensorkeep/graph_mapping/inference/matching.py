@@ -11,12 +11,11 @@ from functools import cache, partial
 from itertools import islice
 
 from tensorkeep.graph_mapping.grouping import grouped, grouped_sides
-from tensorkeep.graph_mapping.inference import by_name, by_neighbours, by_producer
+from tensorkeep.graph_mapping.inference import by_name, by_neighbours
 from tensorkeep.graph_mapping.inference.by_neighbours import Scopes
 from tensorkeep.graph_mapping.inference.by_order import ByOrder
-from tensorkeep.graph_mapping.inference.groups import Group, Splitter, merged
+from tensorkeep.graph_mapping.inference.groups import Group, Ranks, Splitter, merged
 from tensorkeep.graph_mapping.inference.layers import NAME_LABELS
-from tensorkeep.graph_mapping.inference.orders import Ranks
 from tensorkeep.graph_mapping.inference.units import Unit
 
 Splitters = Sequence[Splitter]
@@ -78,15 +77,15 @@ def _with_context(
 ) -> list[Group]:
     """Split the open groups by evidence from outside them: other pairs, and the orderings."""
     while unsettled := [group for group in groups if group.is_open]:
-        order, held = ByOrder(groups, ranks), by_producer.producer_groups(groups, producers)
-        waiting = {g for g in unsettled if held and by_producer.waits_for_producers(g, held)}
+        order, held = ByOrder(groups, ranks), by_neighbours.producer_groups(groups, producers)
+        waiting = {g for g in unsettled if held and by_neighbours.waits_for_producers(g, held)}
         by_pairs: list[Callable[[], Splitter]] = []
         if any(group.is_pair for group in groups):
             by_pairs.append(partial(by_neighbours.by_scope, groups, scopes()))
             by_pairs.append(partial(by_neighbours.ByAnalogy, groups, scopes(), ranks))
         steps: tuple[Callable[[], Splitter], ...] = (
             *by_pairs,
-            partial(by_producer.splitter, held),
+            partial(by_neighbours.splitter, held),
             # Norms come last, since the layers around them mostly show where they go.
             partial(_in_order, order, waiting, norms=False),
             partial(_in_order, order, waiting, norms=True),

@@ -9,7 +9,7 @@ from functools import partial
 
 from tensorkeep.graph_mapping import builder, optimizers, values, words
 from tensorkeep.graph_mapping.grouping import grouped
-from tensorkeep.graph_mapping.inference import layers, orders
+from tensorkeep.graph_mapping.inference import groups, layers
 from tensorkeep.graph_mapping.inference.sides import Side
 from tensorkeep.graph_mapping.inference.training_state import STEP, Optimizer
 from tensorkeep.graph_mapping.inference.units import Unit
@@ -98,7 +98,7 @@ def _ranks(units: Sequence[Unit], partners: Mapping[Unit, Unit]) -> dict[Unit, i
     if not set(units) <= set(partners):
         return None
     ranks = _by_labels({unit: partners[unit].labels.get("stored", ()) for unit in units})
-    order = orders.total_order([partners[unit] for unit in units]) or []
+    order = groups.total_order([partners[unit] for unit in units]) or []
     if not (ranks := ranks or {partners[unit]: rank for rank, unit in enumerate(order)}):
         return None
     paths = (unit.labels["path"] for unit in sorted(units, key=ranks.__getitem__))

@@ -12,7 +12,7 @@ from tensorkeep.graph_mapping import values
 from tensorkeep.graph_mapping.grouping import grouped
 from tensorkeep.graph_mapping.inference import (
     assembly,
-    by_producer,
+    by_neighbours,
     flattening,
     heads,
     matching,
@@ -77,7 +77,7 @@ def infer(source: Description, template: Description, known: Mapping[Item, Recip
     theirs = ties.without_aliases(theirs, ours, tied)
     copies = [*source.ties, *ties.copies(ours, theirs, source.evidence)]
     ours = ties.without_aliases(ours, theirs, copies)
-    producers = by_producer.producers_of(sides[0]) | by_producer.producers_of(sides[1])
+    producers = by_neighbours.producers_of(sides[0]) | by_neighbours.producers_of(sides[1])
     groups = matching.match(ours, theirs, given, producers)
     pairs = [group for group in groups if group.is_pair]
 

@@ -78,10 +78,9 @@ def apply_rules(table: Table, rules: Iterable[Rule], where: str) -> None:
             raise
         except ValueError as error:
             raise RuleError(
-                f"{where}: {rule}: {error}. Nothing was written. Correct or remove this rule; "
-                "--dry-run shows the keys that the rules before it leave.",
-                path=where,
-            ) from error
+                f"{rule}: {error}. Nothing was written. Correct or remove this rule; --dry-run "
+                "shows the keys that the rules before it leave."
+            ).at(where) from error
 
 
 def _note_exact(table: Table) -> None:

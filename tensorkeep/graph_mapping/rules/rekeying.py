@@ -70,9 +70,8 @@ def to_objects(table: Table) -> None:
 def add_save_counter(table: Table, where: str) -> None:
     if table.root is None:
         raise InvalidArgumentError(
-            f"{where}: only an object-based result has a save_counter. Add --keys objects.",
-            path=where,
-        )
+            "only an object-based result has a save_counter. Add --keys objects."
+        ).at(where)
     node = table.root.descend([COUNTER])
     if not any(item.node is node for item in table.items):
         node.attributes[VARIABLE] = COUNTER

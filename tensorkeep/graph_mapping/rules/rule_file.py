@@ -33,16 +33,15 @@ def parse_rules(data: bytes, path: str) -> list[Rule]:
         ) from error
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise RuleError(
-            f"{path}: this is not valid TOML: {error}. Use plain spaces and straight quotes, "
-            "single ones around a backslash.",
-            path=path,
-        ) from error
+            f"this is not valid TOML: {error}. Use plain spaces and straight quotes, single ones "
+            "around a backslash."
+        ).at(path) from error
     tables = document.pop("rule", None)
     if not document and tables is None and "\n# [[rule]]" in text:
         return []  # As `map` writes it when every key is open.
     if document or not tables or not isinstance(tables, list):
         found = f"{quoted(document)} is not understood" if document else "it has no rules"
-        raise RuleError(f"{path}: {found}. Begin each rule with the line [[rule]].", path=path)
+        raise RuleError(f"{found}. Begin each rule with the line [[rule]].").at(path)
     lines = [n for n, line in enumerate(text.split("\n"), 1) if _HEADER.match(line)]
     known = [f", line {n}" for n in lines] if len(lines) == len(tables) else [""] * len(tables)
     numbered = enumerate(zip(tables, known, strict=True), 1)

@@ -14,10 +14,10 @@ from tensorkeep.graph_mapping.inference.answers import KEPT, Doubt, reshaped
 from tensorkeep.graph_mapping.inference.sides import Side, counters
 from tensorkeep.graph_mapping.inference.training_state import STEP
 from tensorkeep.graph_mapping.match import Equals
-from tensorkeep.graph_mapping.numbering import Numbering
 from tensorkeep.graph_mapping.roles import is_optional
 from tensorkeep.graph_mapping.rules import fills
 from tensorkeep.graph_mapping.table import Item, Recipe
+from tensorkeep.graph_mapping.template.equal_keys import Numbering
 from tensorkeep.graph_mapping.template.outcome import FRESH, Outcome, Recipes, lost_slots, name_of
 from tensorkeep.graph_mapping.values import Stored, cast
 from tensorkeep.regions import Shape
@@ -79,10 +79,8 @@ class _Mapper:
                     self._recipes[item] = replace(recipe, reason=f"rule: {recipe.reason}")
             except ValueError as error:
                 raise RuleError(
-                    f"{self._where}: {filling.place}: {error}. Nothing was written. Correct or "
-                    "remove this rule.",
-                    path=self._where,
-                ) from error
+                    f"{filling.place}: {error}. Nothing was written. Correct or remove this rule."
+                ).at(self._where) from error
 
     def _take_equal(self, candidates: dict[Item, list[Item]]) -> None:
         """Give the items that are still open their one candidate, or else a doubt."""

@@ -45,7 +45,7 @@ def read_file(path: Any, convert: Callable[[Any], _T]) -> _T:
         message = f"{path}: could not read: {error.strerror}. Check the path."
         raise StorageError(message, path=path, errno=error.errno) from error
     except (ValueError, RecursionError) as error:
-        raise InvalidArgumentError(f"{path}: {error}", path=path) from error
+        raise InvalidArgumentError(f"{error}").at(path) from error
 
 
 def _parse(data: bytes, form: str | None) -> Any:

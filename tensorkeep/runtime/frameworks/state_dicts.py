@@ -14,7 +14,7 @@ from tensorkeep.runtime.frameworks.adapter import Adapter, Branch, has_state_dic
 from tensorkeep.runtime.frameworks.restoring import Matching, Restoring
 from tensorkeep.runtime.frameworks.stored import ABSENT
 from tensorkeep.runtime.frameworks.torch_modules import ModuleBranch
-from tensorkeep.runtime.frameworks.torch_order import ParameterOrder
+from tensorkeep.runtime.frameworks.torch_optimizers import ParameterOrder
 from tensorkeep.saveable import Saveable
 from tensorkeep.tree import Path, key_of
 

@@ -53,11 +53,9 @@ def excerpt(
             box, inner = bounding_box(index, info.shape)
         except (IndexError, TypeError, ValueError) as error:
             raise InvalidArgumentError(
-                f"{reader.path}: the slice does not fit {key!r}, which has shape "
-                f"{list(info.shape)} ({error}). Choose another.",
-                path=reader.path,
-                keys=[key],
-            ) from error
+                f"the slice does not fit {key!r}, which has shape {list(info.shape)} ({error}). "
+                "Choose another."
+            ).at(reader.path, [key]) from error
         axes = [
             range(low, high)[part if isinstance(part, slice) else slice(None)]
             for low, high, part in zip(box.start, box.stop, inner, strict=False)
@@ -92,11 +90,8 @@ def _key_of(reader: Reader, name: str) -> str:
     if not keys:
         hint = nearest_hint(name, {text for e in entries for text in (e.path, e.name) if text})
         raise MissingKeyError(
-            f"{reader.path}: no tensor has the key, path or name {name!r}{hint}. "
-            "List them with `inspect --flat`.",
-            path=reader.path,
-            keys=[name],
-        )
+            f"no tensor has the key, path or name {name!r}{hint}. List them with `inspect --flat`."
+        ).at(reader.path, [name])
     return keys[0]
 
 

@@ -38,10 +38,9 @@ class Selection:
                 known = {text for e in entries for text in (e.path, e.name) if text}
                 hint = nearest_hint(pattern.text, known)
                 raise InvalidArgumentError(
-                    f"{where}: {pattern.text!r} matches no key, scope or name{hint}. "
-                    "To match a part of one, put * around it.",
-                    path=where,
-                )
+                    f"{pattern.text!r} matches no key, scope or name{hint}. To match a part of "
+                    "one, put * around it."
+                ).at(where)
 
     def _matches(self, patterns: Sequence[Pattern], entries: Sequence[TensorEntry]) -> bool:
         return any(

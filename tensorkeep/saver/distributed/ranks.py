@@ -115,11 +115,9 @@ def _require_alike(path: str, found: Sequence[_Holdings]) -> None:
     for rank, each in enumerate(found):
         if keys := [k for k in {**first, **each.tensors} if first.get(k) != each.tensors.get(k)]:
             raise InvalidArgumentError(
-                f"{path}: processes 0 and {rank} do not both have {quoted(keys)} with one shape "
-                "and dtype. Nothing was written. Every process must save the same tree.",
-                path=path,
-                keys=keys,
-            )
+                f"processes 0 and {rank} do not both have {quoted(keys)} with one shape and "
+                "dtype. Nothing was written. Every process must save the same tree."
+            ).at(path, keys)
 
 
 def _differing(found: Sequence[_Holdings]) -> list[str]:
@@ -137,8 +135,7 @@ def _differing(found: Sequence[_Holdings]) -> list[str]:
 def _require_one_checkpoint(path: str, versions: list[object]) -> list[object]:
     if others := [rank for rank, each in enumerate(versions) if each != versions[0]]:
         raise InvalidArgumentError(
-            f"{path}: processes 0 and {others[0]} have opened different checkpoints. Nothing was "
-            "restored. Give them the same path, and do not save over it meanwhile.",
-            path=path,
-        )
+            f"processes 0 and {others[0]} have opened different checkpoints. Nothing was "
+            "restored. Give them the same path, and do not save over it meanwhile."
+        ).at(path)
     return versions

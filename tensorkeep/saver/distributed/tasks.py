@@ -82,11 +82,9 @@ class TaskGroup(WriteGroup, ReadGroup):
         if isinstance(reader, ComputedReader):
             keys = list({each.name: None for share in shares.values() for each in share})
             raise InvalidArgumentError(
-                f"{reader.path}: tasks read {quoted(keys)} themselves, so a restore that has them "
-                "can rename tensors but not change any. Nothing was restored. Convert it first.",
-                path=reader.path,
-                keys=keys,
-            )
+                f"tasks read {quoted(keys)} themselves, so a restore that has them can rename "
+                "tensors but not change any. Nothing was restored. Convert it first."
+            ).at(reader.path, keys)
         from tensorkeep.runtime.cluster.rpc import Handle
 
         staged, calls = {Handle(link): share for link, share in shares.items()}, []
@@ -111,7 +109,7 @@ def call_workers(
     try:
         return rpc.call_all(calls, on_done)
     except rpc.LostError as error:
-        raise FailedPreconditionError(f"{path}: nothing was {verb}. {error}", path=path) from None
+        raise FailedPreconditionError(f"nothing was {verb}. {error}").at(path) from None
 
 
 def _assign_in_tasks(staged: Mapping[Handle, Sequence[Assignment]], changes: Changes) -> None:

@@ -98,8 +98,7 @@ def _write(
         reader, _ = derive(*(stack.enter_context(closing(reopen(*each))) for each in sources))
         if _recipes(reader, plan) != recipes:
             raise FailedPreconditionError(
-                f"{target.path}: a worker planned another conversion. Nothing was changed. Install "
-                "the same release of tensorkeep everywhere.",
-                path=target.path,
-            )
+                "a worker planned another conversion. Nothing was changed. Install the same "
+                "release of tensorkeep everywhere."
+            ).at(target.path)
         return write_plan(plan, reader, target, strategy)

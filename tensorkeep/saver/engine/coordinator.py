@@ -57,10 +57,9 @@ def coordinating(target: Target, index: Index, holders: Holders) -> Iterator[Coo
     """Begin the checkpoint. Unless the block commits it, what was written is removed."""
     if reason := target.format.why_one_writer(target.storage):
         raise UnsupportedFormatError(
-            f"{target.path}: {reason}, so several processes cannot write it. Nothing was changed. "
-            "Save in the native format, and convert that.",
-            path=target.path,
-        )
+            f"{reason}, so several processes cannot write it. Nothing was changed. Save in the "
+            "native format, and convert that."
+        ).at(target.path)
     owners = assign_pieces(index, holders)
     # A bundle has a data file for each number, so processes with nothing to write get none.
     processes = sorted(set(owners.values()))

@@ -80,10 +80,9 @@ class Target(Location):
         for other in (each.format for each in found):
             if not isinstance(self.format, type(other)):
                 raise CheckpointExistsError(
-                    f"{self.path}: a {other.name} checkpoint is there, which {self.format.name} "
-                    "does not replace. Nothing was changed. Choose another path.",
-                    path=self.path,
-                )
+                    f"a {other.name} checkpoint is there, which {self.format.name} does not "
+                    "replace. Nothing was changed. Choose another path."
+                ).at(self.path)
 
 
 class WriteGroup:

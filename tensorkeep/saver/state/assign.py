@@ -166,7 +166,7 @@ class _Assigner:
         said = f"{who} did not accept what is stored for it ({why:.1000})"
         if self._found.refusal is not None:
             return self._found.refusal(f"Given it all the same, {said}.\n")
-        return InvalidArgumentError(f"{where}: {said}. Nothing was restored.", path=where)
+        return InvalidArgumentError(f"{said}. Nothing was restored.").at(where)
 
 
 def _beneath(path: Path, keys: Iterable[str]) -> set[str]:

@@ -34,7 +34,7 @@ def prepare(
     """
     if metadata is not None and not isinstance(metadata, Mapping):
         kind = type(metadata).__name__
-        raise InvalidTypeError(f"{where}: metadata must be a dict, not {kind}.", path=where)
+        raise InvalidTypeError(f"metadata must be a dict, not {kind}.").at(where)
     notes = flatten_values(dict(metadata), where=f"{where}: this metadata") if metadata else None
     if is_plain(tree):  # With no framework in it, a tree of 100,000 arrays need not pay for a view.
         skeleton, arrays = flatten(tree, where=f"{where}: these leaves")
@@ -47,11 +47,9 @@ def prepare(
         read_graph(reader)
     except CorruptCheckpointError as error:
         raise InvalidArgumentError(
-            f"{where}: {GRAPH_KEY!r} is reserved for an object graph, which this leaf is not. "
-            "Nothing was written. Give it another key.",
-            path=where,
-            keys=[GRAPH_KEY],
-        ) from error
+            f"{GRAPH_KEY!r} is reserved for an object graph, which this leaf is not. Nothing was "
+            "written. Give it another key."
+        ).at(where, [GRAPH_KEY]) from error
     return reader
 
 

@@ -103,10 +103,8 @@ class TreeView:
         if self.problems:
             lines = (f"{key!r}: {why}." if key else f"{why}." for key, why in self.problems.items())
             raise InvalidTypeError(
-                f"{self.where}: these cannot be {self.verb}:{bullets(lines)}{self.outcome}",
-                path=self.where,
-                keys=self.problems,
-            )
+                f"these cannot be {self.verb}:{bullets(lines)}{self.outcome}"
+            ).at(self.where, self.problems)
 
     def visit(self, node: Any, path: Path) -> Any:
         """Return `node` as plain containers. What `flatten` will refuse is left as it is."""

@@ -80,7 +80,7 @@ def state_file_for(target: Target, latest_filename: str | None = None) -> str:
         problem += "Choose another name"
     else:
         return file
-    raise InvalidArgumentError(f"{target.path}: {problem}.", path=target.path)
+    raise InvalidArgumentError(f"{problem}.").at(target.path)
 
 
 def clear_killed_saves(target: Target) -> None:

@@ -108,8 +108,8 @@ def _described(unmatched: Sequence[tuple[Leaf, str]]) -> str:
 
 def _failure(restore: DeferredRestore, problem: str, keys: Sequence[str]) -> RestoreAssertionError:
     path = restore.reader.path
-    return RestoreAssertionError(
-        f"{path}: {problem}. Compare the objects with `tensorkeep inspect`.", path=path, keys=keys
+    return RestoreAssertionError(f"{problem}. Compare the objects with `tensorkeep inspect`.").at(
+        path, keys
     )
 
 

@@ -17,15 +17,18 @@ from tensorkeep.errors import InvalidArgumentError, InvalidTypeError, Mismatch
 from tensorkeep.executor import bounded
 from tensorkeep.formats.discovery.resolve import open_reader
 from tensorkeep.formats.storage import PathLike, StorageOptions, storage_for
+from tensorkeep.graph_mapping import KeyMapping
 from tensorkeep.graph_mapping.match import match_keys
 from tensorkeep.graph_mapping.names import keys_by_name, variable_names
 from tensorkeep.runtime import Session, Variable
+from tensorkeep.runtime.session import current_store
 from tensorkeep.saveable import limits_of
 from tensorkeep.saver.distributed.tasks import TASKS
 from tensorkeep.saver.engine.computed import read_graph
 from tensorkeep.saver.engine.read import assign_all, assignments_of
 from tensorkeep.saver.engine.strategy import BULK, Strategy
 from tensorkeep.saver.engine.write import Target
+from tensorkeep.saver.open import read_key_mapping
 from tensorkeep.saver.tf_compat.history import History, clear_killed_saves, state_file_for
 from tensorkeep.saver.tf_compat.var_list import Named, VarList, by_name, joined, write_variables
 from tensorkeep.text import quoted
@@ -145,8 +148,8 @@ class Saver:
         state_file = state_file_for(target, latest_filename) if write_state else None
         storage = target.storage
         if not storage.remote and storage.kind(os.path.dirname(target.path)) != "directory":
-            raise InvalidArgumentError(
-                f"{path}: its parent directory does not exist. Make it first.", path=path
+            raise InvalidArgumentError("its parent directory does not exist. Make it first.").at(
+                path
             )
         saveables = {name: joined(parts) for name, parts in named.items()}
         write_variables(saveables, target, self._strategy, sharded=self._sharded)
@@ -178,13 +181,10 @@ class Saver:
             ]
             assign_all(reader, work, TASKS, self._strategy)
 
-    def with_keys(
+    def _with_keys(
         self, named: Named, looked_up: dict[str, str], builder: BaseSaverBuilder | None
     ) -> Saver:
-        """Return this saver if it has these keys, variables and builder, or else a copy with them.
-
-        This serves `saver_from_object_based_checkpoint`, which found the keys `looked_up` by name.
-        """
+        """Return this saver if it has these keys, variables and builder, or else such a copy."""
         named, strategy = self._checked(named), _strategy_of(builder, self._strategy)
         changes: dict[str, object] = {"_looked_up": looked_up}
         is_same = (
@@ -265,3 +265,48 @@ def _step(global_step: Any) -> int:
     if step.size != 1 or step.dtype.kind not in "iu":
         raise InvalidTypeError("global_step must be an integer, or a variable that holds one.")
     return int(step.item())
+
+
+def saver_from_object_based_checkpoint(
+    checkpoint_path: PathLike,
+    var_list: VarList | None = None,
+    builder: BaseSaverBuilder | None = None,
+    names_to_keys: Mapping[str, str] | None = None,
+    cached_saver: Saver | None = None,
+    *,
+    storage_options: StorageOptions = None,
+) -> Saver:
+    """Return a `Saver` that finds the named variables of `var_list` under their object keys.
+
+    `var_list` defaults to the variables of the present session. `names_to_keys` replaces the
+    mapping in the checkpoint, which is then not opened. `cached_saver` is returned if it already
+    has these very keys, variables and builder, and otherwise only lends its other settings.
+
+    Unlike TensorFlow this uses `builder`, refuses an ambiguous name, and gives a saver that refuses
+    a checkpoint in which one of these names has moved to another key.
+    """
+    _, where = storage_for(checkpoint_path, storage_options)
+    validate.instance("cached_saver", cached_saver, Saver | None, "a Saver")
+    mapping = names_to_keys
+    if mapping is None:
+        _, mapping = read_key_mapping(checkpoint_path, storage_options)
+    validate.instance("names_to_keys", mapping, Mapping, "a dict")
+    if var_list is None:
+        var_list = store.listed() if (store := current_store()) else []
+    named = by_name(var_list)
+
+    ambiguous = mapping.ambiguous if isinstance(mapping, KeyMapping) else {}
+    found = match_keys(dict.fromkeys(named), {n: ambiguous.get(n, [k]) for n, k in mapping.items()})
+    found.require(where, f"{len(found.keys)} of {len(named)} names matched. {ADVICE}")
+    by_key = {mapping[name]: parts for name, parts in named.items()}
+    if len(by_key) < len(named):
+        keys = [mapping[name] for name in named]
+        shared = [name for name in named if keys.count(mapping[name]) > 1]
+        raise InvalidArgumentError(
+            f"the names {quoted(shared)} map to the same keys. Give each its own."
+        ).at(where, shared)
+
+    names = named.keys() - mapping.chosen if isinstance(mapping, KeyMapping) else ()
+    looked_up = {mapping[name]: name for name in named if name in names}
+    saver = cached_saver or Saver(by_key, builder=builder, storage_options=storage_options)
+    return saver._with_keys(by_key, looked_up, builder)  # noqa: SLF001

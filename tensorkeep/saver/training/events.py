@@ -20,8 +20,8 @@ import numpy as np
 
 from tensorkeep import protos
 from tensorkeep.dtypes import Array
+from tensorkeep.formats import Storage
 from tensorkeep.formats.checksums import crc32c, masked
-from tensorkeep.formats.storage import Storage
 
 protos.declare(
     {

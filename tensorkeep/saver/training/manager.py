@@ -219,8 +219,8 @@ class CheckpointManager:
 
     def _require_open(self) -> None:
         if self._closed:
-            raise FailedPreconditionError(
-                f"{self.directory}: this manager is closed. Make a new one.", path=self.directory
+            raise FailedPreconditionError("this manager is closed. Make a new one.").at(
+                self.directory
             )
 
     def _writer(self) -> RunWriter:

@@ -40,10 +40,9 @@ def prune(
         if changes.get("best_metric") and run.entries and not retention.ranked(run.entries):
             known = quoted(sorted({name for each in run.entries for name in each.metrics}))
             raise FailedPreconditionError(
-                f"{path}: no checkpoint has the metric {retention.best_metric!r}. Nothing was "
-                f"deleted. Their metrics are: {known or 'none'}.",
-                path=path,
-            )
+                f"no checkpoint has the metric {retention.best_metric!r}. Nothing was deleted. "
+                f"Their metrics are: {known or 'none'}."
+            ).at(path)
         resumer = Resumer(directory, storage_options, lambda: run)
         if run.entries:
             resumer.take(resumer.verify)

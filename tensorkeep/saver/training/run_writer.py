@@ -38,10 +38,9 @@ _LOCK = ".tensorkeep-lock"
 
 def below_latest(directory: str, step: int, latest: int) -> InvalidArgumentError:
     return InvalidArgumentError(
-        f"{directory}: step {step} is below the latest, {latest}, and was not saved. Resume from "
-        "latest_step(), delete() the later steps, or use another directory.",
-        path=directory,
-    )
+        f"step {step} is below the latest, {latest}, and was not saved. Resume from "
+        "latest_step(), delete() the later steps, or use another directory."
+    ).at(directory)
 
 
 class RunWriter:
@@ -66,10 +65,9 @@ class RunWriter:
             run = ledger.read_or_rebuild(storage, directory) or self._new_ledger(now)
             if run.writer and not (alone or take_over):
                 raise FailedPreconditionError(
-                    f"{directory}: a trainer is writing this run, or was killed while it did. "
-                    "Nothing was changed. If none is running, pass --take-over.",
-                    path=directory,
-                )
+                    "a trainer is writing this run, or was killed while it did. Nothing was "
+                    "changed. If none is running, pass --take-over."
+                ).at(directory)
             self.ledger = replace(run, writer=self._name)
             if alone:
                 self._clear_up()
@@ -95,10 +93,9 @@ class RunWriter:
 
     def _second_writer(self, problem: str) -> FailedPreconditionError:
         return FailedPreconditionError(
-            f"{self._directory}: {problem}, and a run has one writer. Nothing was saved or "
-            "deleted. Close the other, or give this one a directory of its own.",
-            path=self._directory,
-        )
+            f"{problem}, and a run has one writer. Nothing was saved or deleted. Close the other, "
+            "or give this one a directory of its own."
+        ).at(self._directory)
 
     def _refresh(self) -> Ledger:
         """Read the ledger again: a write that failed may have taken effect all the same."""
