@@ -46,15 +46,23 @@ def is_proof(
     counts only if both sides number alike, and give their layers the same names in the same order.
     """
     pairs = [(r.items[0], item) for item, r in recipes.items() if r.reason.startswith("equal")]
-    sides = [[pair[side] for pair in pairs] for side in (0, 1)]
-    names = [_names(items, origin) for items, origin in zip(sides, origins, strict=True)]
+    names = {
+        item: [_name(each, origin) for each, origin in zip((theirs, item), origins, strict=True)]
+        for theirs, item in pairs
+    }
     places = [{key: n for n, key in enumerate(origin.order)} for origin in origins]
     orders = [sorted(pairs, key=lambda pair: places[s].get(pair[s].key, -1)) for s in (0, 1)]
-    is_alike = names[0] == names[1] and orders[0] == orders[1]
-    if is_alike and len(pairs) == sum(bool(item.value) for item in tables[0].items):
+    is_whole = len(pairs) == sum(bool(item.value) for item in tables[0].items)
+    if is_whole and orders[0] == orders[1] and all(a == b for a, b in names.values()):
         return True
     purposes = [roles.classify(table) for table in tables]
-    labels = tables[1].labels()
+    labels, matched = tables[1].labels(), {theirs for theirs, _ in pairs}
+    # Optimizers of two kinds may share a slot's name, as Adam and SGD do, but not all their slots.
+    slots = {
+        i for i, of in purposes[0].items() if of.of_optimizer and i.value and i.value.info.shape
+    }
+    if slots & matched and slots - matched:
+        return False
 
     def numbering(is_weight: bool) -> Numbering:
         chosen = (
@@ -63,11 +71,13 @@ def is_proof(
         return Numbering(*(partial(_shapes, *each) for each in zip(tables, chosen, strict=True)))
 
     weights, others = numbering(True), numbering(False)
-    for number, (_, item) in enumerate(pairs):
+    of_weights = [both for item, both in names.items() if purposes[1][item].role == "weight"]
+    ranked = [_renumbered([both[side] for both in of_weights]) for side in (0, 1)]
+    is_alike = ranked[0] == ranked[1] and orders[0] == orders[1]
+    for item, both in names.items():
         text = item.called if recipes[item].reason == "equal name" else labels[item]
-        is_named_alike = names[0][number] == names[1][number]
-        if purposes[1][item].role != "weight":
-            is_sure = is_named_alike and others.is_unchanged(text)
+        if purposes[1][item].role != "weight":  # An optimizer must be of the same kind.
+            is_sure = len({re.sub(r"_\d+", "", n) for n in both}) == 1 and others.is_unchanged(text)
         else:
             is_sure = weights.is_proof(text) or (is_alike and weights.is_unchanged(text))
         if not is_sure:
@@ -75,14 +85,11 @@ def is_proof(
     return True
 
 
-def _names(items: list[Item], origin: Origin) -> list[tuple[object, ...]]:
-    """Return each item's variable name and layer name, less the start of their numbering."""
-
-    def layer(key: str) -> str:
-        scopes = [*accumulate(key.split("/"), "{}/{}".format)] if origin.layer_names else []
-        return next(filter(None, map(origin.layer_names.get, reversed(scopes))), "")
-
-    return renumbered([f"{layer(i.key)}/{i.name}" for i in items])
+def _name(item: Item, origin: Origin) -> str:
+    """Return the name of an item's layer and that of its variable, where they are recorded."""
+    scopes = [*accumulate(item.key.split("/"), "{}/{}".format)] if origin.layer_names else []
+    layer = next(filter(None, map(origin.layer_names.get, reversed(scopes))), "")
+    return f"{layer}/{item.name}"
 
 
 def _shapes(table: Table, items: list[Item]) -> dict[str, Shape]:
@@ -142,7 +149,7 @@ class Numbering:
         return [side.get(scope, {}).get(_stem(part), set()) for side in self._sides]
 
 
-def renumbered(names: list[str]) -> list[tuple[object, ...]]:
+def _renumbered(names: list[str]) -> list[tuple[object, ...]]:
     """Return names with each automatic number replaced by its rank, among those of its stem."""
     split = {name: words.components(name) for name in names}
     series = defaultdict(list)

@@ -109,7 +109,11 @@ def _best(view: RestoreView, infer: bool) -> Fit:
         if (not best.complete or best.spare) and not source.table.fills:
             best = _as_one_entry(source, views) or best
     if not best.is_settled:
-        best = _fit(best.view, "checked")
+        chosen, best = best.view, _fit(best.view, "checked")
+        # Another view holds only if the equal keys that spoke for it are still believed.
+        is_mostly = chosen.root is view.root and len(best.report.matches) > len(best.open)
+        if chosen is not view and not (best.complete or is_mostly):
+            best = _fit(view, "checked")
     return _fit(view, "inferred") if infer and not best.complete else best
 
 
