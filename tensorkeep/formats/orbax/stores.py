@@ -104,7 +104,7 @@ class OcdbtStore(FileStore):
     @classmethod
     def open(cls, storage: Storage, folder: str) -> OcdbtStore:
         """Read the manifest and the B-tree of the database's latest version."""
-        file, base = cache(partial(PinnedFile, storage)), storage.kvstore(folder)
+        file, base = cache(partial(PinnedFile.open, storage)), storage.kvstore(folder)
         manifest = file(os.path.join(folder, MANIFEST_FILE))
         versions = _parse(folder, manifest.path, MANIFEST_FILE, manifest.read_small()).get(
             "versions"
