@@ -306,3 +306,58 @@ def test_a_later_object_finds_a_layer_restored_and_finalized(tmp_path):
     tk.save(tmp_path, {"layer": old, "watcher": Watcher(old)})
     tk.restore(tmp_path, {"layer": new, "watcher": (watcher := Watcher(new))})
     np.testing.assert_array_equal(watcher.seen, [[-0.75, -2]])
+
+
+@both
+@pytest.mark.parametrize("name", ["native", "a.ckpt", "a.safetensors"])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_model_that_is_built_again_restores_without_the_mapper(
+    tmp_path, monkeypatch, k, name, compiled
+):
+    old = train(build(k)) if compiled else build(k, compiled=False)
+    tk.save(tmp_path / name, old)
+    monkeypatch.delattr("tensorkeep.saver.state.plan.plan_mapping")
+    tk.restore(tmp_path / name, new := build(k, compiled))
+    np.testing.assert_equal(new.get_weights(), old.get_weights())
+
+
+def test_adams_first_moment_is_not_taken_for_the_momentum_of_sgd(tmp_path):
+    def model(optimizer):
+        made = tf_keras.Sequential([tf_keras.layers.Dense(2, name="head", input_shape=(5, 4))])
+        made.compile(optimizer, "mse", run_eagerly=True)
+        return made
+
+    old = train(model(tf_keras.optimizers.Adam()))
+    new = model(tf_keras.optimizers.SGD(momentum=0.9))
+    tk.save(tmp_path / "c", old)
+    tk.restore(tmp_path / "c", new, partial=True)
+    same(old, new)
+    assert not any(each.numpy().any() for each in new.optimizer.momentums)
+
+
+class WithList(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.first, self.rest = keras.layers.Dense(4), [keras.layers.Dense(4, name="listed")]
+        self(X)
+
+    def call(self, x):
+        return self.rest[0](self.first(x))
+
+
+def test_weights_that_tensorflows_graph_does_not_reach_are_never_dropped_unseen(tmp_path):
+    old, new = WithList(), WithList()
+    with pytest.raises(tk.InvalidTypeError, match="listed/kernel.*native format"):
+        tk.save(tmp_path / "ours.ckpt", old)
+    assert not list(tmp_path.iterdir())
+
+    path = tf.train.Checkpoint(old).write(str(tmp_path / "theirs"))
+    assert len(tf.train.list_variables(path)) == 3  # The graph, and `first`.
+    with pytest.raises(tk.MismatchError, match="listed/kernel"):
+        tk.restore(path, new)
+    assert len(tk.restore(path, new, partial=True).kept) == 2
+    np.testing.assert_equal(new.first.get_weights(), old.first.get_weights())
+
+    tk.save(tmp_path / "native", old)
+    tk.restore(tmp_path / "native", new)
+    same(old, new)

@@ -74,12 +74,14 @@ def is_proof(
     of_weights = [both for item, both in names.items() if purposes[1][item].role == "weight"]
     ranked = [_renumbered([both[side] for both in of_weights]) for side in (0, 1)]
     is_alike = ranked[0] == ranked[1] and orders[0] == orders[1]
+    is_same = is_alike and is_whole  # The same model, built again with later numbers.
     for item, both in names.items():
         text = item.called if recipes[item].reason == "equal name" else labels[item]
         if purposes[1][item].role != "weight":  # An optimizer must be of the same kind.
-            is_sure = len({re.sub(r"_\d+", "", n) for n in both}) == 1 and others.is_unchanged(text)
+            is_one_kind = len({re.sub(r"_\d+", "", name) for name in both}) == 1
+            is_sure = is_one_kind and (is_same or others.is_unchanged(text))
         else:
-            is_sure = weights.is_proof(text) or (is_alike and weights.is_unchanged(text))
+            is_sure = is_same or weights.is_proof(text) or (is_alike and weights.is_unchanged(text))
         if not is_sure:
             return False
     return True

@@ -6,7 +6,7 @@ says why, for what is and cannot be handled.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Set
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -43,6 +43,8 @@ class Branch:
     hooks: list[Callable[[Set[str]], None]] = field(default_factory=list)
     #: By kind, the objects that a restore may leave as they are if nothing is stored for them.
     extras: Mapping[str, list[Any]] = field(default_factory=dict)
+    #: By name, the variables of a model that its graph of objects has to reach.
+    weights: Sequence[tuple[str, Saveable]] = ()
     #: After `load`, the names of the children that the object's own code left as they were.
     passed_over: list[str] = field(default_factory=list)
 

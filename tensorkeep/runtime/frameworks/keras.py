@@ -69,7 +69,11 @@ class KerasAdapter(Adapter):
         if restoring and not restoring.stored.optimizer_keys:
             models = (each for each in found if hasattr(each, "compile"))
             extras["optimizer"] = [getattr(model, "optimizer", None) for model in models]
+        # Keras 3 hides a layer's lists and dicts from TensorFlow, so its graph may lack weights.
+        layers = (each for each in found if is_version_3(each) and hasattr(each, "weights"))
+        weights = {id(weight): weight for layer in layers for weight in layer.weights}.values()
         return Branch(
+            weights=[(each.path, own) for each in weights if (own := self.variable(each))],
             has_optimizer=any(hasattr(each, "apply_gradients") for each in found),
             hooks=[partial(_finalize, each) for each in found if hasattr(each, "finalize_state")],
             extras=extras,

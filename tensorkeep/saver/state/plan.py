@@ -103,7 +103,8 @@ def _best(view: RestoreView, infer: bool) -> Fit:
             views.append(
                 RestoreView(view.root, source, replace(view.attempt, as_objects=True)).walk()
             )
-            if len((other := _fit(views[1], "equal")).report.matches) > len(other.open):
+            other = _fit(views[1], "equal")
+            if len(other.report.matches) > (0 if other.complete else len(other.open)):
                 best = max(best, other, key=lambda each: (each.complete, len(each.report.matches)))
     with suppress(InvalidArgumentError):
         if (not best.complete or best.spare) and not source.table.fills:

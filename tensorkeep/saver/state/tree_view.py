@@ -6,7 +6,7 @@ Saving copies from that view. Restoring uses it as the template, and then assign
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Set
 from functools import cached_property
 from typing import Any, Self
 
@@ -26,6 +26,8 @@ from tensorkeep.saver.tf_compat.module import Leaf, Module, catch_up, slots_in
 from tensorkeep.saver.tf_compat.object_walk import ObjectWalk
 from tensorkeep.text import bullets
 from tensorkeep.tree import Path, Ref, key_of
+
+_UNREACHED = "is in a Keras 3 list or dict, which a TensorFlow checkpoint does not hold"
 
 
 class _OwnAdapter(Adapter):
@@ -183,7 +185,17 @@ class TreeView:
         for key in self._leaves.keys() & found:
             self.problems[key] = "the objects in the tree need this key. Rename it"
         self.saveables |= found
+        self._note_unreached({each.identity for each in found.values()})
         return renamed
+
+    def _note_unreached(self, reached: Set[Hashable]) -> None:
+        """Refuse the weights that a graph of objects leaves out, which would be lost unseen."""
+        for path, branch in self.all_branches:
+            for key in (key_of((*path, n)) for n, x in branch.weights if x.identity not in reached):
+                if self.restoring:
+                    self.restoring.mismatch("missing", key, f"{key!r} {_UNREACHED}")
+                else:
+                    self.problems[key] = f"it {_UNREACHED}. Use the native format or .weights.h5"
 
     @cached_property
     def keys_by_identity(self) -> dict[Hashable, list[str]]:
