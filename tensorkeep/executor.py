@@ -77,10 +77,12 @@ def limited(limits: Limits | None) -> Iterator[None]:
 
 
 @contextmanager
-def bounded(limits: Limits | None, path: str, operation: str) -> Iterator[None]:
-    """Run a "save" or a "restore" of `path` under `limits`, whose deadline counts from now."""
+def bounded(
+    limits: Limits | None, path: str, operation: str, started: float | None = None
+) -> Iterator[None]:
+    """Run a "save" or a "restore" of `path` under `limits`, timed from now or `started`."""
     try:
-        with limited(limits and replace(limits, started=time.monotonic())):
+        with limited(limits and replace(limits, started=started or time.monotonic())):
             yield
     except DeadlineExceededError as error:
         if error.path is not None:

@@ -6,6 +6,7 @@ import bisect
 import codecs
 import difflib
 import re
+import sys
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
@@ -67,9 +68,10 @@ def nearest_hint(text: str, choices: Iterable[str], earlier: int = 0) -> str:
     return f" (nearest: {quoted(nearest)})" if nearest else ""
 
 
-def bullets(lines: Iterable[str]) -> str:
-    """Return the lines indented, to follow a heading in a message."""
-    return "".join(f"\n  {printable(line)}" for line in lines) + "\n"
+def bullets(lines: Iterable[str], limit: int = sys.maxsize) -> str:
+    """Return the first `limit` lines indented, to follow a heading, and count any others."""
+    first, more = abridged(lines, limit)
+    return "".join(f"\n  {printable(line)}" for line in first + [more] * bool(more)) + "\n"
 
 
 def natural_order(text: str) -> list[str]:

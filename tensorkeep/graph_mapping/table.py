@@ -156,34 +156,39 @@ class Filling:
     source: Names
 
 
+@dataclass(eq=False)
 class Table:
     """A checkpoint's items and, if it has an object graph, the `root` of a draft of that."""
 
-    def __init__(
-        self,
+    items: list[Item]
+    root: DraftNode | None = None
+    #: Whether the graph is no longer the stored one.
+    rewired: bool = False
+    #: What `fill` rules have said of a template's keys.
+    fills: list[Filling] = field(default_factory=list)
+    #: The counters and settings found so far, remembered because a rule may rename them.
+    exact: set[Item] = field(default_factory=set)
+    #: For those of them that a cast of every float has skipped, the dtype of that cast.
+    uncast: dict[Item, str] = field(default_factory=dict)
+    _names: Names | None = None
+
+    @staticmethod
+    def of(
         tensors: Mapping[str, TensorInfo],
         graph: ObjectGraph | None,
         others: Mapping[str, Skeleton],
         transient: Iterable[str] = (),
-    ) -> None:
-        keys = [key for key in tensors if graph is None or key != GRAPH_KEY]
-        unsaved = set(transient)
-        self.items = [Item(k, Stored(tensors[k], k), is_transient=k in unsaved) for k in keys]
-        self.root = None if graph is None else self._attach_graph(graph)
-        self.items += [Item(key, None, leaf) for key, leaf in others.items()]
-        #: Whether the graph is no longer the stored one.
-        self.rewired = False
-        #: What `fill` rules have said of a template's keys.
-        self.fills: list[Filling] = []
-        #: The counters and settings found so far, remembered because a rule may rename them.
-        self.exact: set[Item] = set()
-        #: For those of them that a cast of every float has skipped, the dtype of that cast.
-        self.uncast: dict[Item, str] = {}
-        self._names: Names | None = None
+    ) -> Table:
+        """List a checkpoint's tensors, each with its node, and then its `others` leaves."""
+        keys, unsaved = [k for k in tensors if graph is None or k != GRAPH_KEY], set(transient)
+        items = [Item(k, Stored(tensors[k], k), is_transient=k in unsaved) for k in keys]
+        root = None if graph is None else Table._attach_graph(items, graph)
+        return Table([*items, *(Item(key, None, leaf) for key, leaf in others.items())], root)
 
-    def _attach_graph(self, graph: ObjectGraph) -> DraftNode:
+    @staticmethod
+    def _attach_graph(items: list[Item], graph: ObjectGraph) -> DraftNode:
         """Give each tensor its node. Some attributes are stored under extensions of their key."""
-        by_key, nodes = {item.key: item for item in self.items}, builder.draft_of(graph)
+        by_key, nodes = {item.key: item for item in items}, builder.draft_of(graph)
         ordered, exact = sorted(by_key), {attribute.key for attribute in graph.attributes()}
         for node, draft in zip(graph.nodes, nodes, strict=False):
             for each in node.attributes:

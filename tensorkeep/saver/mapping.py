@@ -194,7 +194,7 @@ def _side(reader: Reader, *, reads: bool) -> Side:
         cache(lambda: _settings(reader)),
         reader.read if reads else None,
     )
-    return Side(table_of(reader), evidence)
+    return Side.of(table_of(reader), evidence)
 
 
 @contextmanager

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import functools
+import time
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from tensorkeep.errors import (
-    CheckpointWarning,
-)
+from tensorkeep.errors import CheckpointWarning
+from tensorkeep.executor import bounded
 from tensorkeep.formats.discovery.resolve import open_reader
 from tensorkeep.formats.storage import PathLike, StorageOptions
+from tensorkeep.saveable import limits_of
 from tensorkeep.saver.distributed.ranks import group_of
 from tensorkeep.saver.load_rules import Rules, rules_of
 from tensorkeep.saver.mapping import MapReport
@@ -55,8 +56,7 @@ class RestoreReport:
         }
         text = f"Restored {counted(len(self.restored), 'value')} from {printable(self.path)}.\n"
         for title, lines in sections.items():
-            more = [f"and {len(lines) - _MAX_LINES:,} more"] * (len(lines) > _MAX_LINES)
-            text += f"{title}:{bullets(lines[:_MAX_LINES] + more)}" if lines else ""
+            text += f"{title}:{bullets(lines, _MAX_LINES)}" if lines else ""
         return text.rstrip()
 
     def __repr__(self) -> str:
@@ -103,12 +103,14 @@ def fill_tree(
     in_place: bool,
 ) -> tuple[Any, Callable[[], RestoreReport]]:
     """Restore `root` or build a tree like it. Return that tree, and what makes the report."""
+    started = time.monotonic()
     with group_of(root) as group, closing(open_reader(path, options)) as reader:
         source = Source.of(reader, rules_of(rules, options))
         found = fit(source, root, in_place=in_place, partial=partial, infer=infer)
         _warn_of_gaps(found, partial)
         group.agree(reader)
-        restored = assign.assign_tree(found, group)
+        with bounded(limits_of(found.view.saveables.values()), reader.path, "restore", started):
+            restored = assign.assign_tree(found, group)
         result = assign.result(found.view)
         group.agree()
     return result, functools.partial(_report, found, restored)

@@ -347,7 +347,7 @@ class WithList(keras.Model):
 
 def test_weights_that_tensorflows_graph_does_not_reach_are_never_dropped_unseen(tmp_path):
     old, new = WithList(), WithList()
-    with pytest.raises(tk.InvalidTypeError, match="listed/kernel.*native format"):
+    with pytest.raises(tk.InvalidTypeError, match=r"listed/kernel.*native format"):
         tk.save(tmp_path / "ours.ckpt", old)
     assert not list(tmp_path.iterdir())
 

@@ -12,6 +12,7 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 import tensorkeep as tk
+from tensorkeep.formats.native import manifest
 from tensorkeep.formats.native.chunks import Chunks
 from tensorkeep.runtime.config import settings
 from tests.saver.ways import WAYS, MultiDeviceSaver, OneAtATime, SaveAndRestore
@@ -137,6 +138,15 @@ def test_a_restore_stops_at_its_sessions_timeout(way, tmp_path, monkeypatch):
     with tk.Session(config=tk.SessionConfig(operation_timeout_in_ms=100)):
         error = assert_restore_fails(way, tmp_path / "c", blank(SEVERAL), tk.DeadlineExceededError)
     assert "Nothing was restored" in str(error)
+
+
+@ways(lambda way: way.in_place)
+def test_the_time_to_open_a_checkpoint_counts_toward_the_timeout(way, tmp_path, monkeypatch):
+    way.save(tmp_path / "c", variables())
+    read = manifest.read
+    monkeypatch.setattr(manifest, "read", lambda *call: (time.sleep(0.15), read(*call))[1])
+    with tk.Session(config=tk.SessionConfig(operation_timeout_in_ms=100)):
+        assert_restore_fails(way, tmp_path / "c", blank(), tk.DeadlineExceededError)
 
 
 @ways()
@@ -309,9 +319,16 @@ READERS = {
 
 
 @pytest.mark.parametrize("name", READERS)
-def test_whatever_reads_a_url_gets_many_threads(name, url, monkeypatch):
+@pytest.mark.parametrize("has_chunks", [True, False], ids=["chunks", "whole tensors"])
+def test_whatever_reads_a_url_gets_many_threads(name, has_chunks, url, monkeypatch):
+    tree = SEVERAL if has_chunks else {f"w{n}": np.ones(70_000, "f4") for n in range(12)}
+    if not has_chunks:
+        monkeypatch.setattr("tensorkeep.regions.BLOCK_BYTES", 8 << 20)
     for each in (url, f"{url}1"):
-        SaveAndRestore().save(each, SEVERAL, **TOKEN)
+        SaveAndRestore().save(each, tree, **TOKEN)
+    if name == "read" and not has_chunks:
+        assert_same(READERS[name](url), tree["w0"])  # One chunk is one request.
+        return
     assert peak_in_flight(monkeypatch, "read", lambda: READERS[name](url)) >= 8
 
 

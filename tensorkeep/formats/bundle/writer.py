@@ -268,7 +268,7 @@ class BundleWriter(CoordinatorWriter, _BundleDataWriter):
         with self._tidying():
             if old_count not in (count, _shard_count(storage, self.path)):
                 for path, version in reversed(old_files.items()):  # The claim goes last.
-                    if _version(storage, path) == version:
+                    if storage.version(path) == version:
                         storage.remove(path)
 
     def _claim_count(self, count: int) -> int:
@@ -345,18 +345,12 @@ def _shard_count(storage: Storage, prefix: str) -> int | None:
         return None
 
 
-def _version(storage: Storage, path: str) -> object:
-    with suppress(FileNotFoundError), storage.open(path) as file:
-        return file.version()
-    return None
-
-
 def _committed_files(storage: Storage, prefix: str) -> tuple[int | None, dict[str, object]]:
     """Return the present index's count, and the version of each data file that it names."""
     count = _shard_count(storage, prefix)
     ending = f"-of-{count or 0:05d}"
     paths = [path for path in locate.data_files(storage, prefix) if path.endswith(ending)]
-    versions = {path: _version(storage, path) for path in paths}
+    versions = {path: storage.version(path) for path in paths}
     # Otherwise the count was given up meanwhile, and these may be the files of a save under way.
     return (count, versions) if count and _shard_count(storage, prefix) == count else (None, {})
 

@@ -68,7 +68,7 @@ class NativePiece:
     region: Region
 
 
-Location = Packed | tuple[NativePiece, ...]
+Place = Packed | tuple[NativePiece, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +78,7 @@ class Manifest:
     folder: str
     index: Index
     arrays: Mapping[str, StoredArray]
-    locations: Mapping[str, Location]
+    locations: Mapping[str, Place]
 
 
 def encode(manifest: Manifest, path: str) -> bytes:
@@ -123,7 +123,7 @@ def _info_json(dtype: str, shape: tuple[int, ...], tf_dtype: str | None) -> str:
     ]
 
 
-def _tensor_json(key: str, info: TensorInfo, location: Location) -> str:
+def _tensor_json(key: str, info: TensorInfo, location: Place) -> str:
     """Return the JSON text of one tensor's entry.
 
     It is made directly, as a dict for each of many tensors would take three times as long.
@@ -191,7 +191,7 @@ def _parse(document: dict[str, Any], path: str) -> Manifest:
     key = None
     try:
         stored = {name: _array(name, entry) for name, entry in document["arrays"].items()}
-        tensors, locations = dict[str, TensorInfo](), dict[str, Location]()
+        tensors, locations = dict[str, TensorInfo](), dict[str, Place]()
         zarrs = (each.array for each in stored.values())
         packs = {a.name: a.shape[0] for a in zarrs if a.dtype == "uint8" and len(a.shape) == 1}
         for entry in document["tensors"]:

@@ -30,7 +30,7 @@ from tensorkeep.formats.multiwriter import CoordinatorWriter, RankWriter, WriteP
 from tensorkeep.formats.native import arrays, folders, manifest
 from tensorkeep.formats.native.arrays import ZarrArray
 from tensorkeep.formats.native.chunks import Chunks, chunk_path
-from tensorkeep.formats.native.manifest import Location, Manifest, NativePiece, Packed, StoredArray
+from tensorkeep.formats.native.manifest import Manifest, NativePiece, Packed, Place, StoredArray
 from tensorkeep.formats.reader import damage
 from tensorkeep.formats.writer import Block, WriteOptions, Writer, already_exists
 from tensorkeep.regions import Region, Shape, slab_shape
@@ -51,7 +51,7 @@ class _NativeDataWriter(Writer):
         self._name = name
         self._folder = os.path.join(self.path, name)
         self._numbers = {key: number for number, key in enumerate(index.tensors, first)}
-        self._locations: dict[str, Location] = {}
+        self._locations: dict[str, Place] = {}
         self._arrays: dict[str, _GrowingArray] = {}
         self._ties = Ties(index, self.pieces)
         #: For a group of tied keys that are packed, the one that was stored for them.

@@ -114,6 +114,12 @@ class Storage(ABC):
     def size(self, path: str) -> int | None:
         return found.size if (found := self.stat(path)) else None
 
+    def version(self, path: str) -> object:
+        """Return a value that changes when the file is replaced, or None if there is no file."""
+        with contextlib.suppress(FileNotFoundError), self.open(path) as file:
+            return file.version()
+        return None
+
     def modified(self, path: str) -> float:
         """Return when `path` was last written, in seconds since 1970, or 0 if it is absent."""
         return found.modified if (found := self.stat(path)) else 0

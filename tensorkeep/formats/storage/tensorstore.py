@@ -46,9 +46,6 @@ class _Limited:
     def open(self, spec: Any, **options: Any) -> Any:
         return self._module.open(spec, **{"context": self._context, **options})
 
-    def array(self, array: Any, **options: Any) -> Any:
-        return self._module.array(array, **{"context": self._context, **options})
-
     def Context(self, spec: Any) -> Any:
         return self._module.Context(spec, parent=self._context)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from tensorkeep import dtypes
 from tensorkeep.graph_mapping import slot_links
@@ -44,28 +44,44 @@ class Description:
     labels: Mapping[Item, str]
 
 
+@dataclass(eq=False)
 class Side:
-    """One checkpoint of a mapping: the source or the template.
+    """One checkpoint of a mapping: the source or the template."""
 
-    Make it before any rule applies: a rule changes names and values, but not what a layer is.
-    """
+    table: Table
+    evidence: Evidence
+    optimizers: list[training_state.Optimizer]
+    #: All the items of the optimizers.
+    state: set[Item]
+    ties: list[list[Item]]
+    present: set[Item] = field(default_factory=set)
+    renamed: set[Item] = field(default_factory=set)
+    #: Whether rules have renamed or dropped any weight.
+    is_edited: bool = False
+    _optional: set[Item] = field(default_factory=set)
+    _weights: set[Item] = field(default_factory=set)
+    _stored: list[layers.Layer] = field(default_factory=list)
+    _now: list[layers.Layer] = field(default_factory=list)
+    _before: dict[Item, dict[str, str]] = field(default_factory=dict)
 
-    def __init__(self, table: Table, evidence: Evidence) -> None:
-        self.table = table
-        self.evidence = evidence
+    @classmethod
+    def of(cls, table: Table, evidence: Evidence) -> Side:
+        """Sort a table before any rule applies. A rule changes names, but not what a layer is."""
         slot_links.link_slots(table)
-        self.optimizers = training_state.optimizers_of(table, evidence)
-        self.state = {item for optimizer in self.optimizers for item in optimizer.items}
+        optimizers = training_state.optimizers_of(table, evidence)
+        state = {item for optimizer in optimizers for item in optimizer.items}
         by_key = {item.key: item for item in table.items}
-        self.ties = [[by_key[key] for key in tie if key in by_key] for tie in evidence.ties]
-        self._optional = set(filter(is_optional, table.items))
-        self._weights = set(filter(self._is_weight, table.items))
-        self._stored = self._now = self._described(table.items)
+        ties = [[by_key[key] for key in tie if key in by_key] for tie in evidence.ties]
+        self = cls(table, evidence, optimizers, state, ties, set(table.items))
+        self._stored = self._now = self._added(self.table.items)
         self._before = self._spellings()
-        self.renamed: set[Item] = set()
-        self.present = set(table.items)
-        #: Whether rules have renamed or dropped any weight.
-        self.is_edited = False
+        return self
+
+    def _added(self, items: Sequence[Item]) -> list[layers.Layer]:
+        """Sort items that are new to this side, and return the layers that they make."""
+        self._optional.update(filter(is_optional, items))
+        self._weights.update(filter(self._is_weight, items))
+        return self._described(items)
 
     def _spellings(self) -> dict[Item, dict[str, str]]:
         return {i: {"path": label, "name": i.name} for i, label in self.table.labels().items()}
@@ -90,9 +106,7 @@ class Side:
         self.present = set(now)
         self.renamed = {item for item in now if now[item] != self._before.get(item)}
         fresh, kept = [item for item in now if item not in self._before], []
-        self._optional.update(filter(is_optional, fresh))
-        self._weights.update(filter(self._is_weight, fresh))
-        made = self._described(fresh) if fresh else []
+        made = self._added(fresh) if fresh else []
         bare = []
         for layer in self._stored:
             tensors = {role: item for role, item in layer.tensors.items() if item in now}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 
 from tensorkeep.graph_mapping import builder, optimizers, values, words
 from tensorkeep.graph_mapping.grouping import grouped
@@ -149,11 +149,16 @@ class Training:
         self._source = source
         self._recipes = recipes
         self._equal = equal
-        self._slots: dict[tuple[Item, str], list[tuple[Item, Optimizer]]] = defaultdict(list)
-        for optimizer in source.optimizers:
-            for slot, meaning in optimizer.meanings().items():
-                if slot in source.present:
-                    self._slots[meaning].append((slot, optimizer))
+
+    @cached_property
+    def _slots(self) -> Mapping[tuple[Item, str], list[tuple[Item, Optimizer]]]:
+        """The source's slots with their optimizers, by their variable and their meaning."""
+        return grouped(
+            (meaning, (slot, optimizer))
+            for optimizer in self._source.optimizers
+            for slot, meaning in optimizer.meanings().items()
+            if slot in self._source.present
+        )
 
     def carry(self, target: Optimizer) -> Iterator[tuple[Item, Recipe | str]]:
         """Give a recipe for the state that has one, and for other slots the reason why not."""

@@ -262,10 +262,9 @@ def _check_alike(readers: Sequence[Reader], newest: Reader) -> None:
                 same_shape = ours.shape == theirs.shape
                 mismatches += [Mismatch("dtype" if same_shape else "shape", key, (key,), message)]
     if mismatches := list(dict.fromkeys(mismatches)):
-        lines = [each.message for each in mismatches[:30]]
-        lines += [f"and {len(mismatches) - 30} more"] * (len(mismatches) > 30)
+        lines = bullets((each.message for each in mismatches), 30)
         raise MismatchError(
-            f"These checkpoints do not hold the same tensors:{bullets(lines)}Nothing was written. "
+            f"These checkpoints do not hold the same tensors:{lines}Nothing was written. "
             "Give them the same keys and dtypes first, with `convert --like`.",
             path=newest.path,
             mismatches=mismatches,

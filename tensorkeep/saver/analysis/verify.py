@@ -183,7 +183,7 @@ def _check_graph(reader: Reader, outside: list[str]) -> None:
         return
     # An object with a saver of its own chooses its keys, and the graph does not record them.
     if not any(node.registered_saver for node in graph.nodes):
-        outside += [item.key for item in Table(reader.tensors, graph, {}).items if not item.node]
+        outside += [item.key for item in Table.of(reader.tensors, graph, {}).items if not item.node]
     variables = (each.key for each in graph.attributes() if each.name == VARIABLE)
     if missing := [key for key in variables if key not in reader.tensors]:
         raise damage(reader.path, "its object graph has variables that have no tensor", missing)

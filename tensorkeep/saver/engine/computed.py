@@ -130,7 +130,7 @@ def read_graph(reader: Reader) -> ObjectGraph | None:
 def table_of(reader: Reader) -> Table:
     """Return a checkpoint's contents as a table that rules can edit."""
     index = reader.index
-    return Table(index.tensors, read_graph(reader), index.other_leaves(), index.origin.transient)
+    return Table.of(index.tensors, read_graph(reader), index.other_leaves(), index.origin.transient)
 
 
 def reader_of(table: Table, readers: Mapping[str, Reader]) -> ComputedReader:

@@ -35,7 +35,11 @@ def plan_moves(
         runs = runs_of(key)
         parts = runs[0] if len(runs) == 1 else [region for run in runs for region in run]
         if len(parts) == 1 and parts[0].shape == tensors[key].shape:
-            whole.append(key)
+            # Remotely, all but the smallest are a request each, which a batch would make in turn.
+            if reader.threads and reader.nbytes(key) >= regions.BLOCK_BYTES // 32:
+                moves.append(Move((key,), (), reader.nbytes(key), reader.held_bytes(key)))
+            else:
+                whole.append(key)
             continue
         if reader.is_sequential(key):
             runs = [parts]

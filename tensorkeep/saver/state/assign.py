@@ -19,11 +19,10 @@ from tensorkeep.errors import (
     InvalidArgumentError,
     ResourceExhaustedError,
 )
-from tensorkeep.executor import bounded
 from tensorkeep.formats import Reader
 from tensorkeep.graph_mapping.values import Stored
 from tensorkeep.regions import Region
-from tensorkeep.saveable import Piece, Saveable, limits_of
+from tensorkeep.saveable import Piece, Saveable
 from tensorkeep.saver.engine.read import ReadGroup, UndoLog, assign_all, assignments_of
 from tensorkeep.saver.state import aliases
 from tensorkeep.saver.state.plan import Fit
@@ -34,8 +33,7 @@ from tensorkeep.tree import Path, key_of
 
 def assign_tree(found: Fit, group: ReadGroup) -> list[str]:
     """Restore a tree that fits, and return the keys that were set. Every process calls this."""
-    with bounded(limits_of(found.view.saveables.values()), found.view.where, "restore"):
-        return _Assigner(found, group, aliases.groups_of(found.view, found.reader)).run()
+    return _Assigner(found, group, aliases.groups_of(found.view, found.reader)).run()
 
 
 class _Assigner:

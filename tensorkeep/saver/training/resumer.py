@@ -83,8 +83,8 @@ class Resumer:
     def _version(self, entry: Entry) -> object:
         """Return a value that changes when the step is saved again."""
         at = ledger.location_of(self._storage, self._directory, entry)
-        with suppress(OSError), self._storage.open(at.format.commit_file(at.path)) as file:
-            return file.version()
+        with suppress(OSError):
+            return at.storage.version(at.format.commit_file(at.path))
         return None
 
     def _take_step(self, read: Callable[[str], _T], step: int) -> _T:
