@@ -42,7 +42,7 @@ class RankWriter(Writer):
     result: WriteResult = None
 
     def __init__(self, storage: Storage, path: str, plan: WritePlan, marker: str) -> None:
-        """`marker` is a file that the coordinator has made for this save."""
+        """Take a plan. `marker` is a file that the coordinator has made for this save."""
         self._storage, self._marker = storage, marker
         self._own = plan.pieces
         Writer.__init__(self, path, plan.index, WriteOptions(compression=plan.compression))

@@ -70,7 +70,7 @@ def edge_paths(root: DraftNode, avoiding: Container[DraftNode] = ()) -> dict[Dra
 
 
 def paths_from(root: DraftNode) -> dict[DraftNode, str]:
-    """As `edge_paths`, and for the slots too."""
+    """Return the first path to every node, slots included."""
     paths = edge_paths(root)
     for holder, path in list(paths.items()):
         for (variable, name), slot in holder.slots.items():

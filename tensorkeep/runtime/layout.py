@@ -101,7 +101,7 @@ class DeviceLayout:
         return self.sites() + (self._tasks.sites(DeviceSpec()) if self._tasks else [])
 
     def choose(self, spec: DeviceSpec, value: Array, name: str) -> Site:
-        """Of the devices that `spec` allows, return the first with the most free memory."""
+        """Return the first device with the most free memory, among those that `spec` allows."""
         soft = self._config.allow_soft_placement
         known = self._tasks.sites(spec) if self._tasks and spec.job else []
         known = known or (self.sites() if spec.device_type == "GPU" else self._cpus)

@@ -46,8 +46,6 @@ def rules_of(rules: Rules | None, options: StorageOptions = None) -> list[Rule]:
     if isinstance(rules, str | bytes | os.PathLike):
         return load_rules(rules, storage_options=options)
     found = [] if rules is None else list(rules) if isinstance(rules, Iterable) else [rules]
-    if strangers := [each for each in found if not isinstance(each, Rule)]:
-        raise InvalidTypeError(
-            f"rules must be a path or a list of rules, not {strangers[0]!r:.60}."
-        )
+    if wrong := [each for each in found if not isinstance(each, Rule)]:
+        raise InvalidTypeError(f"rules must be a path or a list of rules, not {wrong[0]!r:.60}.")
     return found

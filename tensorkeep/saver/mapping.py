@@ -130,10 +130,12 @@ class Mapped:
         )
         heading = f"{counted(len(found), 'key')} of the template cannot be filled"
         unused = [key for key in report.unused if key not in offered]
-        raise refusal(report.source, heading, found, advice, unused, lines=summed_up(report, found))
+        raise refusal(
+            report.source, heading, found, advice, unused, lines=refusal_lines(report, found)
+        )
 
 
-def summed_up(report: MapReport, problems: Iterable[Mismatch]) -> list[str]:
+def refusal_lines(report: MapReport, problems: Iterable[Mismatch]) -> list[str]:
     """Return the lines of a refusal: one for each pattern of open keys, with its rules."""
     messages = dict.fromkeys(each.message for each in problems)
     asked = [each for each in report.questions if report.open[each.keys[0]] in messages]

@@ -102,7 +102,7 @@ class OpenCheckpoint:
         return f"<{self.format} checkpoint {self.path!r} of {len(self.tensors)} tensors>"
 
     def _repr_html_(self) -> str:
-        """A notebook's view: the first few tensors."""
+        """Return a table of the first few tensors, for a notebook."""
         from tensorkeep.saver.analysis.page import short_table
 
         names: dict[str, str] = {}

@@ -356,7 +356,7 @@ def _committed_files(storage: Storage, prefix: str) -> tuple[int | None, dict[st
 
 
 def delete(storage: Storage, prefix: str) -> None:
-    """The index goes first, so that what is left at any moment is never taken for a checkpoint."""
+    """Delete a bundle, index first, so that what is left never passes for a checkpoint."""
     if locate.exists(storage, prefix):
         storage.remove(locate.index_path(prefix))
         for path in [*locate.data_files(storage, prefix), prefix + ".meta"]:

@@ -69,7 +69,7 @@ def _index_of(storage: Storage, path: str) -> str | None:
 
 
 def _is_one_rank(storage: Storage, path: str) -> bool:
-    """The rank is in the file's name, or in its folder's as in mp_rank_00/model_optim_rng.pt."""
+    """Tell whether a file's name, or its folder's (mp_rank_00), marks it as one rank's part."""
     own = storage.absolute(path).rstrip("/")
     for place in (own, os.path.dirname(own)):
         folder, name = os.path.split(place)

@@ -123,7 +123,7 @@ def _entry_json(entry: Entry) -> dict[str, Any]:
 
 
 def metrics_json(metrics: Mapping[str, float]) -> dict[str, float | str]:
-    """JSON has no NaN or infinity, so they are text."""
+    """Return metrics for JSON, with NaN and infinity as text."""
     return {name: x if math.isfinite(x) else repr(x) for name, x in metrics.items()}
 
 
@@ -247,7 +247,7 @@ def _exists(at: Location) -> bool:
         return isinstance(error, CorruptCheckpointError)
 
 
-def marking_lost(storage: Storage, directory: str, entries: Iterable[Entry]) -> list[Entry]:
+def mark_missing(storage: Storage, directory: str, entries: Iterable[Entry]) -> list[Entry]:
     """Return the entries, with those whose folders are gone marked as damaged."""
     steps = set(step_folders(storage, directory))
     if storage.remote and not steps:  # A web server may not list its files.

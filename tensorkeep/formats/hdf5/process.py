@@ -184,7 +184,7 @@ def _import_path() -> list[str]:
 
 
 def _forget_workers() -> None:
-    """After a fork, leave the workers to the parent."""
+    """Close a forked child's pipes to the workers, which stay the parent's."""
     global _lock
     _lock = threading.RLock()
     for worker in _running:

@@ -24,7 +24,7 @@ MANIFEST = "tensorkeep.json"
 _ARRAY_FILE = re.compile(r"zarr\.json|c(\.\d+)*(\.__lock)?")
 
 #: The folders of this process's failed saves, which a lost connection kept it from deleting.
-given_up: set[str] = set()
+failed_saves: set[str] = set()
 
 
 def manifest_path(path: str) -> str:
@@ -83,7 +83,7 @@ def _obstacle(storage: Storage, path: str, *, overwrite: bool) -> str | None:
 
 
 def _is_ours(name: str) -> bool:
-    """A storage with no atomic upload stages the manifest beside its place."""
+    """Tell whether a name is a data folder, or a manifest that is staged beside its place."""
     return FOLDER_NAME.fullmatch(name) is not None or is_staging_name(name, MANIFEST)
 
 
@@ -106,7 +106,7 @@ def clear_unfinished(storage: Storage, path: str) -> None:
 
 
 def _was_committed(storage: Storage, path: str, folder: str) -> bool:
-    """A save's first file is its staged manifest, which leaves the folder only in the commit."""
+    """Tell whether a data folder was committed: only that takes its staged manifest away."""
     names = storage.names(os.path.join(path, folder))
     return any(map(ARRAY_NAME.fullmatch, names)) and MANIFEST not in names
 
@@ -118,7 +118,7 @@ def sweep(storage: Storage, path: str, replaced: str | None) -> None:
         with storage.lock(folder, wait=False) as abandoned:
             idle = (
                 abandoned
-                or name in given_up
+                or name in failed_saves
                 or _was_committed(storage, path, name)
                 or (name == replaced and not storage.names(folder))
             )
@@ -139,7 +139,7 @@ def delete_folder(storage: Storage, folder: str) -> None:
     storage.each(storage.remove_if_empty, arrays)
     storage.remove(manifest_path(folder))
     storage.remove_if_empty(folder)
-    given_up.discard(os.path.basename(folder))
+    failed_saves.discard(os.path.basename(folder))
 
 
 def folder_to_replace(storage: Storage, path: str) -> str | None:

@@ -101,7 +101,7 @@ class NativeReader(Reader):
             yield Task.of(partial(self._unpack, name, members), nbytes, self._array(name).shape[0])
 
     def load(self, executor: Executor) -> dict[str, Array]:
-        """The tensors of a crowded pack stay in its memory: copies would take most of the time."""
+        """Return every tensor. Those of a crowded pack are views of it, as copying is slow."""
         found: dict[str, Array] = {}
         crowded = [name for name, keys in self._users.items() if len(keys) >= _CROWD]
         tasks = (Task.of(partial(self._view_pack, name, found)) for name in crowded)

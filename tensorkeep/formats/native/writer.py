@@ -45,7 +45,7 @@ class _NativeDataWriter(Writer):
     """Fills a data folder with arrays."""
 
     def _begin(self, storage: Storage, name: str, first: int = 0) -> None:
-        """The arrays are numbered from `first`, and take up to two numbers for each key."""
+        """Lay out the arrays, numbered from `first`. Each key takes up to two numbers."""
         index = self.index
         self._storage = storage
         self._name = name
@@ -258,7 +258,7 @@ class NativeWriter(CoordinatorWriter, _NativeDataWriter):
 
     def _abort(self) -> None:
         if not self._publishing:
-            folders.given_up.add(self._name)
+            folders.failed_saves.add(self._name)
         elif self._storage.remote and not self._refused:
             return  # A manifest that was sent and not acknowledged may still arrive.
         # If anything here fails the folder stays, for the next save to sweep.

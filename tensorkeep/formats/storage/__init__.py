@@ -48,7 +48,7 @@ def storage_for(path: PathLike, options: StorageOptions = None) -> tuple[Storage
 
 
 def _of_file_url(path: str) -> str:
-    """pathlib escapes the characters of a file URL and fsspec does not, so take either."""
+    """Return a file URL's path, whether escaped (as by pathlib) or not (as by fsspec)."""
     from urllib.request import url2pathname
 
     folder = os.path.dirname(path)

@@ -81,7 +81,7 @@ class Storage(ABC):
 
     @abstractmethod
     def scratch(self, directory: str) -> tuple[Storage, str]:
-        """Return a local place in which to make files that are bound for `directory`."""
+        """Return a local folder in which to prepare files for `directory`."""
 
     @abstractmethod
     def take(self, staged: str, path: str, *, replace: bool) -> None:
@@ -203,5 +203,5 @@ def is_staging_name(found: str, name: str) -> bool:
 
 
 def _staging_prefix(name: str) -> str:
-    """Some encrypted file systems take no name of over 143 bytes."""
+    """Return the start of a staging name, cut short for file systems that allow only 143 bytes."""
     return f".{name[: 117 if name.isascii() else 50]}.staging-"

@@ -225,8 +225,8 @@ def unshared_directory(path: str) -> Iterator[int]:
             os.close(descriptor)
 
 
-def _let_go() -> None:
-    """Each number stays taken, since the child may yet close it as it unwinds."""
+def _drop_inherited_locks() -> None:
+    """Drop a forked child's inherited locks. Their descriptors stay open, for it to close."""
     global _changing
     _changing = threading.RLock()
     if _open:
@@ -240,5 +240,5 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=lambda: _changing.acquire(),
         after_in_parent=lambda: _changing.release(),
-        after_in_child=_let_go,
+        after_in_child=_drop_inherited_locks,
     )

@@ -193,7 +193,7 @@ class ObjectStore:
         self._store(key, "pipe_file", lambda at, **how: self.fs.pipe_file(at, data, **how), replace)
 
     def upload(self, key: str, local: str, *, replace: bool) -> None:
-        """As `put`, for a local file of any size."""
+        """Store a local file of any size, so that it appears whole or not at all."""
         self._store(key, "put_file", lambda at, **how: self.fs.put_file(local, at, **how), replace)
 
     def _store(self, key: str, method: str, write: Callable[..., object], replace: bool) -> None:

@@ -172,7 +172,7 @@ class RemoteStorage(Storage):
 
     @cached_property
     def _admitted(self) -> bool:
-        """Whether the user's URL leads to something readable. If not, a refusal is just that."""
+        """Whether the user's URL can be read. If so, a refusal elsewhere means a missing file."""
         files = (f"{self._entry}", f"{self._entry}.index")
         return any(map(self._is_readable, files)) or bool(self._landmarks)
 
@@ -203,7 +203,7 @@ class RemoteStorage(Storage):
         return RemoteInput(file.path, file.seen, partial(self._get, file.path))
 
     def read(self, path: str, limit: int) -> bytes:
-        """One request, so the bytes are all of one version."""
+        """Return the start of a file in one request, so that the bytes are all of one version."""
         if limit > _HEAD_BYTES:
             return self._get(path, 0, limit)[0]
         if self.kind(path) != "file":

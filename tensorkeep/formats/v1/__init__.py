@@ -26,7 +26,7 @@ _FIRST_TENSOR = re.compile(rb"%b\n%b\n" % (_VARINT, _VARINT))
 
 
 def _is_v1(storage: Storage, path: str) -> bool:
-    """A file that was cut short counts, so that opening it can say so."""
+    """Tell whether a file is a V1 checkpoint, even one that was cut short."""
     if storage.kind(path) != "file":
         return False
     head = storage.read(path, 4096)

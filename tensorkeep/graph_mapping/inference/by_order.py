@@ -197,7 +197,7 @@ class ByOrder:
         return verdict
 
     def between_anchors(self, group: Group) -> list[Group] | None:
-        """Where one side has more layers, pair those that stand between the same settled pairs."""
+        """Pair the layers that stand between the same settled pairs, where one side has more."""
         if all(any(unit.words for unit in side) for side in group.sides):
             return None  # Their names would say so.
         pairs = itertools.product(*(groups.orderings_of(side) for side in group.sides))

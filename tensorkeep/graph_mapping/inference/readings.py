@@ -26,7 +26,7 @@ class _Inventory:
     """The units that one side has, against which the other side's readings are ranked."""
 
     def __init__(self, readings: Iterable[Reading], rivals: Iterable[Reading]) -> None:
-        """`rivals` are the other side's usual readings, which compete for these units."""
+        """Count the units. `rivals` are the other side's usual readings, which want them too."""
         units = list(chain(*readings))
         self._forms = Counter(unit.form for unit in units)
         self._taken = Counter(unit.form for unit in chain(*rivals))

@@ -135,7 +135,7 @@ class Numbering:
         return True
 
     def is_unchanged(self, text: str) -> bool:
-        """A weaker test, for models that differ: a series that a person numbered may be longer."""
+        """Tell whether `text` is numbered alike on both sides. A hand-numbered series may grow."""
         is_torch = "." in text.rpartition("/")[2]
         for scope, part in _steps(text):
             ours, theirs = self._siblings(scope, part)

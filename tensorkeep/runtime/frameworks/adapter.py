@@ -19,7 +19,7 @@ from tensorkeep.tree import Path
 
 @dataclass(kw_only=True, eq=False)
 class Branch:
-    """An object that is seen as the tree `children`."""
+    """A model, an optimizer or another object in a tree, with its `children`."""
 
     children: Any = None
     #: Gives a new object with other children.

@@ -52,7 +52,7 @@ def region_of(tensor: Any) -> Region:
 
 
 def _held(tensor: Any, axis: int, cuts: dict[int, Any]) -> range:
-    """Let torch cut an axis's indices as it cut the tensor, as under FSDP and TP together."""
+    """Return the indices of an axis that this process holds, by letting torch shard them."""
     torch, module = sys.modules["torch"], sys.modules["torch.distributed.tensor"]
     mesh = tensor.device_mesh
     shape = [side if each == axis else 1 for each, side in enumerate(tensor.shape)]

@@ -35,7 +35,7 @@ class Attempt:
 
 @dataclass
 class Restoring:
-    """The checkpoint that a tree is being opened for, and what that has settled so far."""
+    """The state of one restore attempt: the checkpoint, and what adapters have decided so far."""
 
     stored: StoredTree
     attempt: Attempt
@@ -89,7 +89,7 @@ class Restoring:
 
 @dataclass
 class Matching:
-    """How a tree's keys were matched with a checkpoint's, and what its branches say of that."""
+    """The result of matching keys, which each branch reviews and may add conflicts to."""
 
     stored: StoredTree
     saveables: Mapping[str, Saveable]

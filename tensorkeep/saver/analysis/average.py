@@ -171,7 +171,7 @@ def _run(directory: PathLike, options: StorageOptions) -> tuple[str, list[str]]:
     storage, path = storage_for(directory, options)
     if (run := ledger.read_or_rebuild(storage, path)) is not None:
         ledger.warn_of_newer(storage, path, run)
-        entries = ledger.marking_lost(storage, path, run.entries)
+        entries = ledger.mark_missing(storage, path, run.entries)
         return path, [ledger.path_of(storage, path, each) for each in entries if not each.damaged]
     if storage.kind(state_file := os.path.join(path, STATE_FILE)) == "file":
         state = resolved_state(storage, state_file)

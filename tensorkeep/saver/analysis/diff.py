@@ -160,10 +160,10 @@ def _comparable(a: TensorInfo, b: TensorInfo) -> bool:
 def _changes(
     found: Counterparts, second: Reader, keys: list[str], rtol: float, atol: float, run: Executor
 ) -> dict[str, Change]:
-    gaps = {key: DiffStats(second.tensors[key].size, rtol, atol) for key in keys}
+    stats = {key: DiffStats(second.tensors[key].size, rtol, atol) for key in keys}
 
     def compare(key: str, old: Array, new: Array) -> Array:
-        gaps[key].add(old, new)
+        stats[key].add(old, new)
         return new
 
     readers, values = {"new": second}, {}
@@ -182,7 +182,7 @@ def _changes(
 
     moves = plan_moves(both, keys, runs_of, in_order=False)
     run.run((move_task(both, move, lambda blocks: None) for move in moves), waiting=both.threads)
-    changes = [(key, change) for key in keys if (change := gaps[key].result())]
+    changes = [(key, change) for key in keys if (change := stats[key].result())]
     return dict(sorted(changes, key=lambda each: (-(each[1].max_abs or 0), natural_order(each[0]))))
 
 

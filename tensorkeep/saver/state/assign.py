@@ -101,7 +101,7 @@ class _Assigner:
         return self._view.place_of(key_of(path))
 
     def _loaders(self, changed: Set[str]) -> Iterator[Path]:
-        """Give the paths of the objects that load their own state, and have any to load."""
+        """Give the paths of the objects whose own load code has to run."""
         scopes = {key[:at] for key in changed for at, char in enumerate(f"{key}/") if char == "/"}
         for path, branch in self._view.branches.items():
             if branch.load and changed and (not path or key_of(path) in scopes):

@@ -29,7 +29,7 @@ from tensorkeep.saver.mapping import (
     MapReport,
     mapped_of,
     plan_mapping,
-    summed_up,
+    refusal_lines,
     without_collections,
 )
 from tensorkeep.saver.state.restore_view import RestoreView
@@ -74,7 +74,11 @@ class Fit:
 
 @without_collections()
 def fit(source: Source, root: object, *, in_place: bool, partial: bool, infer: bool) -> Fit:
-    """Use exact keys, or infer if that is allowed, or ask objects to convert, or else refuse."""
+    """Plan a restore, or raise the error that lists every mismatch.
+
+    It tries equal keys, then inference if that is allowed, and then lets objects that have load
+    code of their own convert what is stored.
+    """
     view = RestoreView(root, source, Attempt(in_place=in_place)).walk()
     best = _best(view, infer)
     if not (problems := best.problems(partial)):
@@ -94,7 +98,7 @@ def fit(source: Source, root: object, *, in_place: bool, partial: bool, infer: b
 
 
 def _best(view: RestoreView, infer: bool) -> Fit:
-    """Choose by equal keys how to see the tree. The mapper gets only what they do not settle."""
+    """Choose the view of the tree that has the most equal keys, and map what is left open."""
     source, views, best = view.source, [view], _fit(view, "equal")
     # These other views are only tries: the model may hold what their keys cannot.
     with suppress(InvalidArgumentError):
@@ -119,7 +123,7 @@ def _best(view: RestoreView, infer: bool) -> Fit:
 
 
 def _as_one_entry(source: Source, views: list[RestoreView]) -> Fit | None:
-    """Find a lone model under one name, in a stored tree or next to an optimizer."""
+    """Match a lone model with the one entry of a stored tree that has all of its keys."""
     is_lone = views[0].in_place and [*views[0].models, *views[0].pytrees] == [""]
     has_entries = source.optimizer_keys or source.reader.index.tree
     if not is_lone or not has_entries or len(source.by_top_name) > 16:
@@ -257,7 +261,9 @@ def _refusal(found: Fit, problems: list[Mismatch], note: str, offer: str | None)
     if not found.conflicts:
         advice += " Rules can rename, cast or drop tensors,"
         advice += " and partial=True passes over what has no counterpart."
-    lines = summed_up(found.report, problems) if offer is None else [p.message for p in problems]
+    lines = (
+        refusal_lines(found.report, problems) if offer is None else [p.message for p in problems]
+    )
     return refusal(
         view.where,
         "the checkpoint does not fit",

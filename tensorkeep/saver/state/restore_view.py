@@ -28,7 +28,7 @@ _NEW_TREE = "Use tensorkeep.load(path, like=tree)"
 
 
 class RestoreView(TreeView):
-    """A tree as one attempt would restore it from one source."""
+    """A tree's tensors and objects, in the form that one restore attempt needs."""
 
     verb, outcome = "restored", "Nothing was restored."
     restoring: Restoring
@@ -201,7 +201,7 @@ class RestoreView(TreeView):
         self.raise_problems()
 
     def _resize(self, key: str, path: Path) -> None:
-        """With `other_shapes`, expect the stored shape of a tensor that an object's code loads."""
+        """Give a tensor the stored shape, if `other_shapes` lets its object's code convert it."""
         own, stored = self.saveables[key], self.source.tensors.get(key)
         if self.attempt.other_shapes and stored and stored.shape != own.info.shape:
             for length in () if own.is_sharded else reversed(range(len(path))):

@@ -66,7 +66,7 @@ class DeferredRestore(ABC):
 
     @abstractmethod
     def _wanted_by(self, matches: _Matches) -> Iterable[object]:
-        """Give the objects beneath which a waiting value could still find its variable."""
+        """Give the objects to which a variable for a waiting value could still be attached."""
 
     @abstractmethod
     def _is_unfinished(self, container: object) -> bool:

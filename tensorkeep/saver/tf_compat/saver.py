@@ -227,9 +227,9 @@ class Saver:
             return self._checked(members)
         known = set(map(id, members))
         listed = (each for found in self._named.values() for each in found)
-        if strangers := [each.name for each in listed if id(each) not in known]:
+        if foreign := [each.name for each in listed if id(each) not in known]:
             raise InvalidArgumentError(
-                f"{quoted(strangers)} were not made in this session. Make them inside its `with` "
+                f"{quoted(foreign)} were not made in this session. Make them inside its `with` "
                 "block, or pass None as the session."
             )
         return self._named

@@ -42,7 +42,7 @@ from tensorkeep.saver.training.policies import (
     retention_in,
 )
 from tensorkeep.saver.training.preemption import Preemption, is_failure
-from tensorkeep.saver.training.resumer import Resumer, judged
+from tensorkeep.saver.training.resumer import Resumer, with_verdict
 from tensorkeep.saver.training.run_writer import RunWriter, below_latest
 from tensorkeep.saver.training.schedules import Mark
 from tensorkeep.saver.training.summaries import NoSummaries, SummaryConfig, TensorBoardConfig
@@ -125,7 +125,7 @@ class CheckpointManager:
             self._resources = stack.pop_all()
 
     def _summary_place(self, board: TensorBoardConfig | None) -> tuple[Storage, str]:
-        """Summaries go into the run, unless its TensorBoard would not see them there."""
+        """Return where summaries go: into the run, unless its TensorBoard would not see them."""
         if board is not None:
             storage, log_dir = storage_for(board.log_dir, self._options)
             shown = os.path.join(storage.canonical(log_dir), "")
@@ -205,14 +205,16 @@ class CheckpointManager:
             raise
 
     def _catch_up(self, step: int) -> None:
-        """Take the schedule from what is stored: at first, and after a failure or a deletion."""
+        """Read the latest step from storage, at the first save and after a failure or deletion."""
         self.wait()
         entries = self._writer().ledger.entries
         self._resumer.check_release()
         latest = entries[-1].step if entries else None
-        if entries and (step <= entries[-1].step or judged(entries[-1], self._verdicts).damaged):
+        if entries and (
+            step <= entries[-1].step or with_verdict(entries[-1], self._verdicts).damaged
+        ):
             latest = self._resumer.latest()
-            if all(judged(each, self._verdicts).damaged for each in entries):
+            if all(with_verdict(each, self._verdicts).damaged for each in entries):
                 self._resumer.take(self._resumer.verify)  # This says that none is good.
         self._highest = -1 if latest is None else latest
         self._mark, self._caught_up = Mark(step if latest is None else latest), True
@@ -274,8 +276,8 @@ class CheckpointManager:
     def _entries(self) -> list[Entry]:
         run = self._view.ledger()
         ledger.warn_of_newer(self._storage, self.directory, run)
-        known = [judged(each, self._verdicts) for each in run.entries]
-        return ledger.marking_lost(self._storage, self.directory, known)
+        known = [with_verdict(each, self._verdicts) for each in run.entries]
+        return ledger.mark_missing(self._storage, self.directory, known)
 
     def latest_step(self) -> int | None:
         """Return the step that `load` and `restore` take, or None if the run is new.

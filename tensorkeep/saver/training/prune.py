@@ -11,7 +11,7 @@ from tensorkeep.errors import FailedPreconditionError
 from tensorkeep.formats.discovery import ledger
 from tensorkeep.formats.storage import PathLike, StorageOptions, storage_for
 from tensorkeep.saver.training import runs
-from tensorkeep.saver.training.resumer import Resumer, judged
+from tensorkeep.saver.training.resumer import Resumer, with_verdict
 from tensorkeep.saver.training.run_writer import RunWriter
 from tensorkeep.saver.training.runs import RunCheckpoint
 from tensorkeep.text import quoted
@@ -46,12 +46,14 @@ def prune(
         resumer = Resumer(directory, storage_options, lambda: run)
         if run.entries:
             resumer.take(resumer.verify)
-        entries = ledger.marking_lost(
-            storage, path, [judged(e, resumer.verdicts) for e in run.entries]
+        entries = ledger.mark_missing(
+            storage, path, [with_verdict(e, resumer.verdicts) for e in run.entries]
         )
         if "keep_checkpoint_every_n_hours" in changes:
             entries = [replace(each, periodic=False) for each in entries]
-        entries = runs.sparing_later(storage, path, replace(run, entries=tuple(entries)), retention)
+        entries = runs.pin_later_releases(
+            storage, path, replace(run, entries=tuple(entries)), retention
+        )
         found = runs.describe(storage, path, replace(run, entries=tuple(entries)), retention)
         if not dry_run:
             writer.keep(entries, retention)

@@ -37,7 +37,7 @@ _ATTEMPTS = 20
 _DAMAGE = (CorruptCheckpointError, CheckpointNotFoundError, UnsupportedFormatError, AmbiguousError)
 
 
-def judged(entry: Entry, verdicts: Verdicts) -> Entry:
+def with_verdict(entry: Entry, verdicts: Verdicts) -> Entry:
     """Return the entry, marked as damaged or not if its step has been read since."""
     key = entry.step, entry.time
     return replace(entry, damaged=verdicts[key] is not None) if key in verdicts else entry

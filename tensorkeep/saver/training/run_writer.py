@@ -29,7 +29,7 @@ from tensorkeep.saver.engine.write import Target, write
 from tensorkeep.saver.retention import Retention
 from tensorkeep.saver.training import runs
 from tensorkeep.saver.training.pins import PinRequests
-from tensorkeep.saver.training.resumer import Verdicts, judged
+from tensorkeep.saver.training.resumer import Verdicts, with_verdict
 from tensorkeep.text import quoted
 
 #: The run's own directory is locked by each replacement of a file in it, so this stands for it.
@@ -153,9 +153,9 @@ class RunWriter:
         self._refresh()
         self._clear_up()
         run = self.take_pins()
-        known = [judged(each, verdicts) for each in run.entries]
+        known = [with_verdict(each, verdicts) for each in run.entries]
         listed = {
-            each.step: each for each in ledger.marking_lost(self._storage, self._directory, known)
+            each.step: each for each in ledger.mark_missing(self._storage, self._directory, known)
         }
         latest = max((step for step, each in listed.items() if not each.damaged), default=0)
         if entry.step < latest:
@@ -176,7 +176,7 @@ class RunWriter:
         )
         own = {each.step for each in run.entries if (each.step, each.time) in verdicts}
         self.keep(
-            runs.sparing_later(self._storage, self._directory, run, retention, own), retention
+            runs.pin_later_releases(self._storage, self._directory, run, retention, own), retention
         )
 
     def _check_step_dir_unused(self, step: int) -> None:
@@ -195,13 +195,13 @@ class RunWriter:
         decided = retention.decide(entries, self.ledger.began)
         kept = [each for each, reasons in decided if reasons]
         surplus = [each for each, reasons in decided if not reasons]
-        self._give_up(kept, surplus)
+        self._mark_for_deletion(kept, surplus)
         asked = PinRequests.read(self._storage, self._directory).applied(surplus) if surplus else []
         if spared := [each for each in asked if each.pinned]:
-            self._give_up([*kept, *spared], [])
+            self._mark_for_deletion([*kept, *spared], [])
         self._delete_pending()
 
-    def _give_up(self, kept: list[Entry], dropped: list[Entry]) -> None:
+    def _mark_for_deletion(self, kept: list[Entry], dropped: list[Entry]) -> None:
         steps = {each.step for each in kept}
         self._write(
             kept, [*(e for e in self.ledger.pending_delete if e.step not in steps), *dropped]
@@ -218,7 +218,9 @@ class RunWriter:
         entries = self.take_pins().entries
         old = runs.entry_at(self._directory, entries, step)
         new, others = edit(old), [each for each in entries if each is not old]
-        self._give_up(others if new is None else [*others, new], [old] if new is None else [])
+        self._mark_for_deletion(
+            others if new is None else [*others, new], [old] if new is None else []
+        )
         self._delete_pending()
 
     def close(self) -> None:

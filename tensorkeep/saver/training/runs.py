@@ -120,10 +120,10 @@ def retention_of(run: Ledger) -> Retention:
         return Retention()
 
 
-def sparing_later(
+def pin_later_releases(
     storage: Storage, directory: str, run: Ledger, retention: Retention, own: Container[int] = ()
 ) -> list[Entry]:
-    """Return the entries, having pinned any of the surplus that a later release wrote.
+    """Return the entries, pinning any that retention would delete and a later release wrote.
 
     Of the surplus, the index of each step is read, unless it is among the caller's `own`.
     """
@@ -146,7 +146,7 @@ def sparing_later(
 def describe(
     storage: Storage, directory: str, run: Ledger, retention: Retention
 ) -> list[RunCheckpoint]:
-    entries = ledger.marking_lost(storage, directory, run.entries)
+    entries = ledger.mark_missing(storage, directory, run.entries)
     return [
         RunCheckpoint(
             step=entry.step,
