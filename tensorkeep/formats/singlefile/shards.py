@@ -58,7 +58,7 @@ def read_index(storage: Storage, path: str) -> ShardIndex:
         document = json.loads(data)
         files_of = {k: v if isinstance(v, list) else [v] for k, v in document["weight_map"].items()}
         names = {name for found in files_of.values() for name in found}
-        # Only the text is with_verdict: a Hugging Face cache is all symbolic links to another folder.
+        # Only the text is judged: a Hugging Face cache is all symbolic links to another folder.
         outside = [name for name in names if _leads_outside(name, path)]
         save = (document.get("metadata") or {}).get(SAVE_ID)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:

@@ -159,7 +159,7 @@ def _audited(
         shared = islice(filter(larger.__contains__, smaller), 2)
         return len(smaller) > 2 and len(list(shared)) == 1
 
-    def with_verdict(pair: Group) -> Group:
+    def judged(pair: Group) -> Group:
         source, target = pair.units
         if by_name.differ_in_purpose(source, target):
             why = f"one is named as a {source.purpose} and the other as a {target.purpose}"
@@ -180,7 +180,7 @@ def _audited(
             return replace(pair, is_weak=pair.is_weak or named == len(pairs) - 1 > 0)
         return pair
 
-    return [with_verdict(g) if g.is_pair and g.reasons not in _GIVEN else g for g in groups]
+    return [judged(g) if g.is_pair and g.reasons not in _GIVEN else g for g in groups]
 
 
 def _is_named(pair: Group) -> bool:
