@@ -349,6 +349,8 @@ def test_weights_that_tensorflows_graph_does_not_reach_are_never_dropped_unseen(
     old, new = WithList(), WithList()
     with pytest.raises(tk.InvalidTypeError, match=r"listed/kernel.*native format"):
         tk.save(tmp_path / "ours.ckpt", old)
+    with pytest.raises(tk.InvalidTypeError, match="outside any TensorFlow object"):
+        tk.save(tmp_path / "held", tf.train.Checkpoint(model=old))
     assert not list(tmp_path.iterdir())
 
     path = tf.train.Checkpoint(old).write(str(tmp_path / "theirs"))

@@ -43,8 +43,10 @@ class Branch:
     hooks: list[Callable[[Set[str]], None]] = field(default_factory=list)
     #: By kind, the objects that a restore may leave as they are if nothing is stored for them.
     extras: Mapping[str, list[Any]] = field(default_factory=dict)
-    #: By name, the variables of a model that its graph of objects has to reach.
-    weights: Sequence[tuple[str, Saveable]] = ()
+    #: The variables that its graph of objects has to reach, each with its name.
+    required: Sequence[tuple[str, object]] = ()
+    #: Why the graph might not reach one, as a clause that follows the name.
+    why_unreached: str = ""
     #: After `load`, the names of the children that the object's own code left as they were.
     passed_over: list[str] = field(default_factory=list)
 

@@ -70,10 +70,10 @@ class KerasAdapter(Adapter):
             models = (each for each in found if hasattr(each, "compile"))
             extras["optimizer"] = [getattr(model, "optimizer", None) for model in models]
         # Keras 3 hides a layer's lists and dicts from TensorFlow, so its graph may lack weights.
-        layers = (each for each in found if is_version_3(each) and hasattr(each, "weights"))
-        weights = {id(weight): weight for layer in layers for weight in layer.weights}.values()
+        weights = {id(w): w for x in found if is_version_3(x) for w in getattr(x, "weights", ())}
         return Branch(
-            weights=[(each.path, own) for each in weights if (own := self.variable(each))],
+            required=[(each.path, each) for each in weights.values()],
+            why_unreached="is in a Keras 3 list or dict, which TensorFlow's objects do not track",
             has_optimizer=any(hasattr(each, "apply_gradients") for each in found),
             hooks=[partial(_finalize, each) for each in found if hasattr(each, "finalize_state")],
             extras=extras,

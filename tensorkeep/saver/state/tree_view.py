@@ -6,7 +6,7 @@ Saving copies from that view. Restoring uses it as the template, and then assign
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Set
+from collections.abc import Hashable, Iterable, Mapping
 from functools import cached_property
 from typing import Any, Self
 
@@ -26,8 +26,6 @@ from tensorkeep.saver.tf_compat.module import Leaf, Module, catch_up, slots_in
 from tensorkeep.saver.tf_compat.object_walk import ObjectWalk
 from tensorkeep.text import bullets
 from tensorkeep.tree import Path, Ref, key_of
-
-_UNREACHED = "is in a Keras 3 list or dict, which a TensorFlow checkpoint does not hold"
 
 
 class _OwnAdapter(Adapter):
@@ -185,17 +183,19 @@ class TreeView:
         for key in self._leaves.keys() & found:
             self.problems[key] = "the objects in the tree need this key. Rename it"
         self.saveables |= found
-        self._note_unreached({each.identity for each in found.values()})
+        self._note_unreached()
         return renamed
 
-    def _note_unreached(self, reached: Set[Hashable]) -> None:
-        """Refuse the weights that a graph of objects leaves out, which would be lost unseen."""
+    def _note_unreached(self) -> None:
+        """Refuse the variables that a graph of objects leaves out, which would be lost unseen."""
+        advice = "Save the model itself, in the native format and outside any TensorFlow object"
         for path, branch in self.all_branches:
-            for key in (key_of((*path, n)) for n, x in branch.weights if x.identity not in reached):
+            for name in (name for name, x in branch.required if id(x) not in self.objects.nodes):
+                key = key_of((*path, name))
                 if self.restoring:
-                    self.restoring.mismatch("missing", key, f"{key!r} {_UNREACHED}")
+                    self.restoring.mismatch("missing", key, f"{key!r} {branch.why_unreached}")
                 else:
-                    self.problems[key] = f"it {_UNREACHED}. Use the native format or .weights.h5"
+                    self.problems[key] = f"it {branch.why_unreached}. {advice}"
 
     @cached_property
     def keys_by_identity(self) -> dict[Hashable, list[str]]:
