@@ -44,10 +44,9 @@ def of_pairs(pairs: Sequence[Group], source: Evidence, template: Evidence) -> It
     weak = [[object_path(unit.key) for unit in pair.units] for pair in pairs if pair.is_weak]
     if weak:
         weak.sort(key=lambda keys: natural_order(keys[1]))
-        named = ", ".join(f"{ours!r} to {theirs!r}" for ours, theirs in weak[:_MAX_PAIRS_NAMED])
-        more = f" and {len(weak) - _MAX_PAIRS_NAMED:,} more" * (len(weak) > _MAX_PAIRS_NAMED)
+        named = quoted((f"{ours!r} to {theirs!r}" for ours, theirs in weak), _MAX_PAIRS_NAMED, str)
         grounds = "order" if any(pair.is_weak and pair.reasons for pair in pairs) else "shape"
-        yield f"Little but their {grounds} pairs {named}{more}. Check that these are the same."
+        yield f"Little but their {grounds} pairs {named}. Check that these are the same."
     if any(pair.targets[0].purpose == "query" for pair in pairs):
         settings = [side.settings().values() for side in (source, template)]
         ours, theirs = ({repr(x[_TYPE]) for x in each if _TYPE in x} for each in settings)

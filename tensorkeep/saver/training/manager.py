@@ -42,7 +42,7 @@ from tensorkeep.saver.training.policies import (
     retention_in,
 )
 from tensorkeep.saver.training.preemption import Preemption, is_failure
-from tensorkeep.saver.training.resumer import Resumer, with_verdict
+from tensorkeep.saver.training.resumer import Resumer, with_known_damage, with_verdict
 from tensorkeep.saver.training.run_writer import RunWriter, below_latest
 from tensorkeep.saver.training.schedules import Mark
 from tensorkeep.saver.training.summaries import NoSummaries, SummaryConfig, TensorBoardConfig
@@ -276,8 +276,7 @@ class CheckpointManager:
     def _entries(self) -> list[Entry]:
         run = self._view.ledger()
         ledger.warn_of_newer(self._storage, self.directory, run)
-        known = [with_verdict(each, self._verdicts) for each in run.entries]
-        return ledger.mark_missing(self._storage, self.directory, known)
+        return with_known_damage(self._storage, self.directory, run.entries, self._verdicts)
 
     def latest_step(self) -> int | None:
         """Return the step that `load` and `restore` take, or None if the run is new.

@@ -8,10 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from tensorkeep.errors import FailedPreconditionError
-from tensorkeep.formats.discovery import ledger
 from tensorkeep.formats.storage import PathLike, StorageOptions, storage_for
 from tensorkeep.saver.training import runs
-from tensorkeep.saver.training.resumer import Resumer, with_verdict
+from tensorkeep.saver.training.resumer import Resumer, with_known_damage
 from tensorkeep.saver.training.run_writer import RunWriter
 from tensorkeep.saver.training.runs import RunCheckpoint
 from tensorkeep.text import quoted
@@ -46,9 +45,7 @@ def prune(
         resumer = Resumer(directory, storage_options, lambda: run)
         if run.entries:
             resumer.take(resumer.verify)
-        entries = ledger.mark_missing(
-            storage, path, [with_verdict(e, resumer.verdicts) for e in run.entries]
-        )
+        entries = with_known_damage(storage, path, run.entries, resumer.verdicts)
         if "keep_checkpoint_every_n_hours" in changes:
             entries = [replace(each, periodic=False) for each in entries]
         entries = runs.pin_later_releases(

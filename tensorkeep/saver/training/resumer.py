@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from typing import TypeVar
@@ -21,7 +21,7 @@ from tensorkeep.errors import (
 from tensorkeep.formats.discovery import ledger
 from tensorkeep.formats.discovery.ledger import Entry, Ledger
 from tensorkeep.formats.discovery.resolve import open_reader
-from tensorkeep.formats.storage import PathLike, StorageOptions, storage_for
+from tensorkeep.formats.storage import PathLike, Storage, StorageOptions, storage_for
 from tensorkeep.saver.analysis.verify import report_error, verify
 from tensorkeep.saver.training.runs import entry_at
 from tensorkeep.text import bullets, printable
@@ -41,6 +41,13 @@ def with_verdict(entry: Entry, verdicts: Verdicts) -> Entry:
     """Return the entry, marked as damaged or not if its step has been read since."""
     key = entry.step, entry.time
     return replace(entry, damaged=verdicts[key] is not None) if key in verdicts else entry
+
+
+def with_known_damage(
+    storage: Storage, directory: str, entries: Iterable[Entry], verdicts: Verdicts
+) -> list[Entry]:
+    """Return the entries, marked as damaged where a read has failed or the folder is gone."""
+    return ledger.mark_missing(storage, directory, [with_verdict(e, verdicts) for e in entries])
 
 
 class Resumer:

@@ -29,7 +29,7 @@ from tensorkeep.saver.engine.write import Target, write
 from tensorkeep.saver.retention import Retention
 from tensorkeep.saver.training import runs
 from tensorkeep.saver.training.pins import PinRequests
-from tensorkeep.saver.training.resumer import Verdicts, with_verdict
+from tensorkeep.saver.training.resumer import Verdicts, with_known_damage
 from tensorkeep.text import quoted
 
 #: The run's own directory is locked by each replacement of a file in it, so this stands for it.
@@ -153,10 +153,8 @@ class RunWriter:
         self._refresh()
         self._clear_up()
         run = self.take_pins()
-        known = [with_verdict(each, verdicts) for each in run.entries]
-        listed = {
-            each.step: each for each in ledger.mark_missing(self._storage, self._directory, known)
-        }
+        known = with_known_damage(self._storage, self._directory, run.entries, verdicts)
+        listed = {each.step: each for each in known}
         latest = max((step for step, each in listed.items() if not each.damaged), default=0)
         if entry.step < latest:
             raise below_latest(self._directory, entry.step, latest)
@@ -195,13 +193,14 @@ class RunWriter:
         decided = retention.decide(entries, self.ledger.began)
         kept = [each for each, reasons in decided if reasons]
         surplus = [each for each, reasons in decided if not reasons]
-        self._mark_for_deletion(kept, surplus)
+        self._list_only(kept, surplus)
         asked = PinRequests.read(self._storage, self._directory).applied(surplus) if surplus else []
         if spared := [each for each in asked if each.pinned]:
-            self._mark_for_deletion([*kept, *spared], [])
+            self._list_only([*kept, *spared], [])
         self._delete_pending()
 
-    def _mark_for_deletion(self, kept: list[Entry], dropped: list[Entry]) -> None:
+    def _list_only(self, kept: list[Entry], dropped: list[Entry]) -> None:
+        """Write a ledger that lists only `kept`, and has `dropped` as pending deletion."""
         steps = {each.step for each in kept}
         self._write(
             kept, [*(e for e in self.ledger.pending_delete if e.step not in steps), *dropped]
@@ -218,9 +217,7 @@ class RunWriter:
         entries = self.take_pins().entries
         old = runs.entry_at(self._directory, entries, step)
         new, others = edit(old), [each for each in entries if each is not old]
-        self._mark_for_deletion(
-            others if new is None else [*others, new], [old] if new is None else []
-        )
+        self._list_only(others if new is None else [*others, new], [old] if new is None else [])
         self._delete_pending()
 
     def close(self) -> None:
