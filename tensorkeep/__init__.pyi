@@ -70,6 +70,10 @@ from .saver.mapping import infer_mapping as infer_mapping
 from .saver.open import OpenCheckpoint as OpenCheckpoint
 from .saver.open import object_graph_key_mapping as object_graph_key_mapping
 from .saver.open import open as open
+from .saver.porting.compare import CompareReport as CompareReport
+from .saver.porting.compare import compare as compare
+from .saver.porting.port import port as port
+from .saver.porting.trace import trace as trace
 from .saver.restore import RestoreReport as RestoreReport
 from .saver.restore import restore as restore
 from .saver.save import save as save

@@ -108,7 +108,7 @@ class NoObjectGraphError(MissingKeyError, ValueError):
 class Mismatch:
     """One reason why one variable cannot be restored."""
 
-    kind: Literal["missing", "ambiguous", "shape", "dtype"]
+    kind: Literal["missing", "ambiguous", "shape", "dtype", "outputs"]
     name: str
     keys: tuple[str, ...]
     message: str

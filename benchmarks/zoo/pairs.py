@@ -38,7 +38,7 @@ def pair(function):
     return function
 
 
-def _library(model):
+def library_of(model):
     if isinstance(model, dict):
         return "flax"
     modules = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
@@ -57,7 +57,7 @@ def _random(name, shape, seed):
 
 def randomised(model, seed=0):
     """Give every weight and running statistic its own random values, and return the model."""
-    library = _library(model)
+    library = library_of(model)
     if library == "flax":
         import jax
 
@@ -79,7 +79,7 @@ def randomised(model, seed=0):
 
 def _save(model, stem):
     """Write the model as its library does, a torch model in both ways. Return the endings."""
-    library = _library(model)
+    library = library_of(model)
     stem.parent.mkdir(parents=True, exist_ok=True)
     if library == "torch":
         import safetensors.torch
@@ -104,14 +104,14 @@ def _save(model, stem):
     return [ending]
 
 
-def _array(output):
+def array(output):
     return np.asarray(output.detach() if hasattr(output, "detach") else output)
 
 
 def write(name, folder):
     """Prove a pair, and write its source, its answer and a template with other values."""
     built = PAIRS[name]()
-    old, new = _array(built.run_old()), _array(built.run_new())
+    old, new = array(built.run_old()), array(built.run_new())
     error = float(np.abs(old - new).max() / np.abs(old).max())
     assert old.shape == new.shape, (name, old.shape, new.shape)
     assert error < 1e-4, (name, error)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import gc
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Set
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from itertools import product
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,7 @@ from tensorkeep.formats import Reader
 from tensorkeep.formats.discovery.resolve import open_reader
 from tensorkeep.formats.storage import PathLike, StorageOptions
 from tensorkeep.graph_mapping import customs
+from tensorkeep.graph_mapping.grouping import grouped
 from tensorkeep.graph_mapping.match import refusal
 from tensorkeep.graph_mapping.rules.expressions import KEEP
 from tensorkeep.graph_mapping.rules.operations import apply_rules
@@ -69,6 +71,8 @@ class MapReport:
     warnings: tuple[str, ...]
     #: The open keys, a pattern at a time, with the rules that would settle each pattern.
     questions: tuple[Question, ...] = ()
+    #: After `port` or a restore's `check`: the weights that the example did not prove, and why.
+    unproved: Mapping[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
         return "\n".join(map(printable, self._lines()))
@@ -81,6 +85,7 @@ class MapReport:
         for question in self.questions:
             yield f"OPEN: {_asked(question, self.open)}."
             yield from (_inline(*rule) for rule in question.rules)
+        yield from (f"Unproved: {key}  ({why})" for key, why in self.unproved.items())
         yield from (f"Unused: {key}" for key in self.unused)
         yield from (f"Warning: {text}" for text in self.warnings)
         yield (
@@ -100,8 +105,14 @@ class MapReport:
             ]
             for rule in question.rules or [(question.pattern, KEEP)]:
                 lines += ["#", *(f"# {line}" for line in fill_rule(*rule))]
-        for key, match in self.matches.items():
-            lines += ["", printable(f"# {match.reason}"), *fill_rule(key, match.transform)]
+        # A template may store a tied weight under only one of its keys, so they share a rule.
+        tied = grouped((match.reason, key) for key, match in self.matches.items())
+        aliases = {key: tied[f"tied to {key!r}"] for key in self.matches}
+        skipped = {alias for each in aliases.values() for alias in each}
+        for key, match in (pair for pair in self.matches.items() if pair[0] not in skipped):
+            either = f"re:^(?:{'|'.join(map(re.escape, (key, *aliases[key])))})$"
+            target = either if aliases[key] else key
+            lines += ["", printable(f"# {match.reason}"), *fill_rule(target, match.transform)]
         for key, why in self.kept.items():
             lines += ["", printable(f"# {why}"), *fill_rule(key, KEEP)]
         return "\n".join(lines) + "\n"
@@ -179,7 +190,7 @@ def _settings(reader: Reader) -> dict[str, Mapping[str, Any]]:
     return found
 
 
-def _side(reader: Reader, *, reads: bool) -> Side:
+def side_of(reader: Reader, *, reads: bool) -> Side:
     from tensorkeep.graph_mapping.inference.evidence import Evidence
     from tensorkeep.graph_mapping.inference.sides import Side
 
@@ -228,7 +239,7 @@ def plan_mapping(
     # A restore by equal keys does without the mapper, and need not load it.
     from tensorkeep.graph_mapping.template.fill import fill_template
 
-    ours, theirs = _side(source, reads=infer), _side(template, reads=infer)
+    ours, theirs = side_of(source, reads=infer), side_of(template, reads=infer)
     stored = {item: item.key for item in ours.table.items if item.value is None}
     apply_rules(ours.table, rules_of(rules), source.path)
     leaves = {item.key: stored[item] for item in ours.table.items if item in stored}

@@ -6,9 +6,10 @@ from typing import Any
 import click
 
 import tensorkeep as tk
+from tensorkeep.saver.progress import progress_bar
 from tensorkeep.text import counted, printable, quoted, tensors_and_size
 from tensorkeep.tools import options
-from tensorkeep.tools.terminal import print_lines, progress_bar
+from tensorkeep.tools.terminal import print_lines
 
 
 @click.command("convert")

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 import tensorkeep as tk
+from tensorkeep.saver.progress import progress_bar
 from tensorkeep.text import counted, quoted
 from tensorkeep.tools import options
 from tensorkeep.tools.terminal import (
@@ -18,7 +19,6 @@ from tensorkeep.tools.terminal import (
     number,
     print_json,
     print_lines,
-    progress_bar,
 )
 
 _tolerance = partial(click.option, type=click.FloatRange(0), default=0.0, metavar="NUMBER")

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 import tensorkeep as tk
+from tensorkeep.saver.progress import progress_bar
 from tensorkeep.text import tensors_and_size
 from tensorkeep.tools import options
 from tensorkeep.tools.terminal import (
@@ -15,7 +16,6 @@ from tensorkeep.tools.terminal import (
     print_json,
     print_lines,
     print_wrapped,
-    progress_bar,
 )
 
 #: The most elements that are printed in full: of a tensor, of a slice, and as JSON.

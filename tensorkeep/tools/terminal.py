@@ -8,14 +8,12 @@ import shutil
 import sys
 import unicodedata
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from tensorkeep.text import printable
 
 if TYPE_CHECKING:
-    from tensorkeep.executor import Progress
     from tensorkeep.tensors import TensorInfo
 
 Style = Literal["", "bold", "faint", "red", "green"]
@@ -99,25 +97,3 @@ def print_wrapped(*texts: str, style: Style = "") -> None:
 
 def print_json(data: Any) -> None:
     print(json.dumps(data, indent=2, allow_nan=False))
-
-
-@contextmanager
-def progress_bar(label: str, *, wanted: bool = True) -> Iterator[Progress | None]:
-    """Yield a callback that draws a bar on standard error, or None if that is no terminal."""
-    if not wanted or sys.stderr is None or not sys.stderr.isatty():
-        yield None
-        return
-    from rich import progress
-    from rich.console import Console
-
-    with progress.Progress(
-        label,
-        progress.BarColumn(),
-        progress.TaskProgressColumn(),
-        progress.DownloadColumn(binary_units=True),
-        progress.TimeRemainingColumn(),
-        console=Console(stderr=True),
-        transient=True,
-    ) as bar:
-        task = bar.add_task(label, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)

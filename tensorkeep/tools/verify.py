@@ -6,9 +6,10 @@ from typing import Any
 import click
 
 import tensorkeep as tk
+from tensorkeep.saver.progress import progress_bar
 from tensorkeep.text import counted, quoted, tensors_and_size
 from tensorkeep.tools import options
-from tensorkeep.tools.terminal import print_json, print_wrapped, progress_bar
+from tensorkeep.tools.terminal import print_json, print_wrapped
 
 
 @click.command("verify")

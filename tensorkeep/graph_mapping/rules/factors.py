@@ -74,7 +74,7 @@ def spectral_norm(weight: Value, left: Value, right: Value) -> Value:
 
 
 #: For the factors of each kind, in the order in which it takes them, what computes the weight.
-_PRODUCTS: dict[tuple[str, ...], Callable[..., Value]] = {
+PRODUCTS: dict[tuple[str, ...], Callable[..., Value]] = {
     ("v", "g"): weight_norm,
     ("original", "u", "v"): spectral_norm,
     ("original", "mask"): lambda *found: values.combined("multiply", found),
@@ -92,7 +92,7 @@ def factor_of(parts: Sequence[str]) -> tuple[tuple[str, ...], str] | None:
 
 def product(found: Mapping[str, Item]) -> Recipe | None:
     """Return how the weight is computed from these factors, if they are all those of one kind."""
-    kind = next((kind for kind in _PRODUCTS if set(kind) == set(found)), None)
+    kind = next((kind for kind in PRODUCTS if set(kind) == set(found)), None)
     if kind is None:
         return None
     items = tuple(found[factor] for factor in kind)
@@ -100,6 +100,6 @@ def product(found: Mapping[str, Item]) -> Recipe | None:
     def build(get: Getter) -> Value:
         if get.of_slots:
             raise ValueError("the slots of a weight's factors do not give the weight's own")
-        return _PRODUCTS[kind](*map(get, items))
+        return PRODUCTS[kind](*map(get, items))
 
     return Recipe(items, "", build)

@@ -8,13 +8,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tensorkeep.origin import Origin
 from tensorkeep.runtime.frameworks.restoring import Matching, Restoring
 from tensorkeep.saveable import Saveable
 from tensorkeep.tensors import TensorInfo
 from tensorkeep.tree import Path
+
+if TYPE_CHECKING:
+    from tensorkeep.runtime.tracing.runner import Forward, Runner
 
 
 @dataclass(kw_only=True, eq=False)
@@ -95,6 +98,10 @@ class Adapter:
 
     def among_objects(self, found: list[Any], restoring: Restoring | None) -> Branch | None:
         """Return the hooks and extras of whichever of these objects are its own."""
+        return None
+
+    def runner(self, model: Any, forward: Forward | None) -> Runner | None:
+        """Return what runs a model. `forward` is called with the model, in place of the model."""
         return None
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import collections
 import sys
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -20,6 +20,9 @@ from tensorkeep.runtime.frameworks.restoring import Restoring
 from tensorkeep.saveable import Piece, Saveable
 from tensorkeep.tensors import TensorInfo
 from tensorkeep.tree import Path
+
+if TYPE_CHECKING:
+    from tensorkeep.runtime.tracing.runner import Forward, Runner
 
 
 def saveable_of(leaf: Any) -> Saveable | None:
@@ -134,7 +137,7 @@ def _branch_of(node: Any) -> Branch | None:
     pairs, treedef = tree_util.tree_flatten_with_path(node, is_leaf=lambda each: each is not node)
     if pairs and not pairs[0][0]:
         return None
-    children = {_name(path[0]): child for path, child in pairs}
+    children = {name_of(path[0]): child for path, child in pairs}
     if len(children) != len(pairs):
         raise ValueError("several of its children have one name. Register it with distinct keys")
 
@@ -154,10 +157,36 @@ def _branch_of(node: Any) -> Branch | None:
     )
 
 
-def _name(entry: Any) -> Any:
+def name_of(entry: Any) -> Any:
+    """Return the key, the attribute or the index of one step of a path in a pytree."""
     return next(
         (getattr(entry, a) for a in ("key", "name", "idx") if hasattr(entry, a)), str(entry)
     )
+
+
+@dataclass(frozen=True, slots=True)
+class Variables:
+    """A Linen model's dict of variables, whose arrays a restore replaces within that very dict."""
+
+    tree: Any
+    #: The module that is bound to them, if there is one.
+    bound: Any = None
+
+    def load(self, new: Mapping[str, Any]) -> None:
+        _update(self.tree, new)
+        if self.bound is not None:  # What its `setup` has read would be out of date.
+            scope = self.bound.scope.rewound()
+            fresh = self.bound.clone(parent=scope, _deep_clone=True, _reset_names=True)
+            vars(self.bound).clear()
+            vars(self.bound).update(vars(fresh))
+
+
+def _update(old: Any, new: Mapping[str, Any]) -> None:
+    for name, child in new.items():
+        if isinstance(old[name], dict):
+            _update(old[name], child)
+        else:
+            old[name] = child
 
 
 class JaxAdapter(Adapter):
@@ -167,4 +196,21 @@ class JaxAdapter(Adapter):
     def branch(
         self, node: Any, path: Path, as_objects: bool, restoring: Restoring | None
     ) -> Branch | None:
+        if isinstance(node, Variables):
+            children = sys.modules["jax"].tree_util.tree_map(lambda leaf: leaf, node.tree)
+            return Branch(children=children, load=node.load, is_model=True)
         return _branch_of(node)
+
+    def runner(self, model: Any, forward: Forward | None) -> Runner | None:
+        from tensorkeep.runtime.frameworks.flax_runner import LinenRunner, NnxRunner
+
+        if arrays.is_instance(model, "flax.nnx", "Module"):
+            return NnxRunner(model, forward)
+        if arrays.is_instance(model, "flax.linen", "Module"):
+            if model.scope is None:
+                raise ValueError("a Linen module has no weights. Give (module, variables)")
+            return LinenRunner.of_bound(model, forward)
+        if isinstance(model, Mapping) and forward and "jax" in sys.modules:
+            is_linen = arrays.is_instance(forward, "flax.linen", "Module")
+            return LinenRunner(model, getattr(forward, "apply" if is_linen else "__call__"))
+        return None

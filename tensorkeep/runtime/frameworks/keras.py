@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Mapping, Set
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tensorkeep import keras_layout
 from tensorkeep.origin import Origin
@@ -19,6 +19,9 @@ from tensorkeep.runtime.frameworks.restoring import Matching, Restoring
 from tensorkeep.runtime.frameworks.stored import StoredTree
 from tensorkeep.saveable import Saveable
 from tensorkeep.tree import Path, key_of
+
+if TYPE_CHECKING:
+    from tensorkeep.runtime.tracing.runner import Forward, Runner
 
 
 class KerasAdapter(Adapter):
@@ -63,6 +66,12 @@ class KerasAdapter(Adapter):
             has_optimizer=has_optimizer or hasattr(node, "apply_gradients"),
             hooks=[*layout.hooks, partial(_finalize, node)],
         )
+
+    def runner(self, model: Any, forward: Forward | None) -> Runner | None:
+        from tensorkeep.runtime.frameworks.keras_runner import KerasRunner
+
+        is_model = (is_version_3(model) or is_version_2(model)) and hasattr(model, "call")
+        return KerasRunner(model, forward) if is_model else None
 
     def among_objects(self, found: list[Any], restoring: Restoring | None) -> Branch | None:
         extras = {"metric": [each for each in found if hasattr(each, "update_state")]}

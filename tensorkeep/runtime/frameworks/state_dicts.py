@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tensorkeep.origin import Origin
 from tensorkeep.runtime.frameworks import arrays, torch, torch_optimizers
@@ -18,10 +18,18 @@ from tensorkeep.runtime.frameworks.torch_optimizers import ParameterOrder
 from tensorkeep.saveable import Saveable
 from tensorkeep.tree import Path, key_of
 
+if TYPE_CHECKING:
+    from tensorkeep.runtime.tracing.runner import Forward, Runner
+
 
 class TorchAdapter(Adapter):
     def saveable(self, leaf: Any) -> Saveable | None:
         return torch.saveable_of(leaf) if arrays.is_torch(leaf) else None
+
+    def runner(self, model: Any, forward: Forward | None) -> Runner | None:
+        from tensorkeep.runtime.frameworks.torch_runner import TorchRunner
+
+        return TorchRunner(model, forward) if torch.is_module(model) else None
 
     def branch(
         self, node: Any, path: Path, as_objects: bool, restoring: Restoring | None

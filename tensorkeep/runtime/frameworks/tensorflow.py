@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from tensorkeep.runtime.frameworks.adapter import Adapter
 from tensorkeep.runtime.frameworks.arrays import is_instance
 from tensorkeep.saveable import Piece, Saveable
 from tensorkeep.tensors import TensorInfo
+
+if TYPE_CHECKING:
+    from tensorkeep.runtime.tracing.runner import Forward, Runner
 
 
 def is_trackable(node: object) -> bool:
@@ -63,6 +66,12 @@ class TensorFlowAdapter(Adapter):
 
     def variable(self, leaf: Any) -> Saveable | None:
         return saveable_of(leaf) if is_variable(leaf) else None
+
+    def runner(self, model: Any, forward: Forward | None) -> Runner | None:
+        from tensorkeep.runtime.frameworks.tensorflow_runner import TensorFlowRunner
+
+        is_model = is_trackable(model) and not is_variable(model) and (forward or callable(model))
+        return TensorFlowRunner(model, forward) if is_model else None
 
     def is_object(self, node: Any) -> bool:
         return is_trackable(node)

@@ -73,13 +73,21 @@ class Fit:
 
 
 @without_collections()
-def fit(source: Source, root: object, *, in_place: bool, partial: bool, infer: bool) -> Fit:
+def fit(
+    source: Source,
+    root: object,
+    *,
+    in_place: bool,
+    partial: bool,
+    infer: bool,
+    as_objects: bool = False,
+) -> Fit:
     """Plan a restore, or raise the error that lists every mismatch.
 
     It tries equal keys, then inference if that is allowed, and then lets objects that have load
     code of their own convert what is stored.
     """
-    view = RestoreView(root, source, Attempt(in_place=in_place)).walk()
+    view = RestoreView(root, source, Attempt(in_place=in_place, as_objects=as_objects)).walk()
     best = _best(view, infer)
     if not (problems := best.problems(partial)):
         return best
@@ -89,7 +97,7 @@ def fit(source: Source, root: object, *, in_place: bool, partial: bool, infer: b
         return _refusal(best, problems, note, offer)
 
     if in_place and any(branch.is_custom for branch in view.branches.values()):
-        attempt = Attempt(in_place=True, other_shapes=True, other_keys=not partial)
+        attempt = replace(view.attempt, other_shapes=True, other_keys=not partial)
         with suppress(InvalidArgumentError):
             other = _best(RestoreView(root, source, attempt).walk(), infer)
             if not other.problems(partial):

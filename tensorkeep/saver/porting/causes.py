@@ -1,0 +1,213 @@
+"""Find where two forward passes part for good, and the likely cause."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorkeep.graph_mapping.values import Stored, stored_in
+from tensorkeep.runtime.tracing.tape import Node
+from tensorkeep.saver.porting.candidates import Candidates
+from tensorkeep.saver.porting.flow import Flow, members
+from tensorkeep.saver.porting.model import Model
+from tensorkeep.saver.porting.outputs import Tolerance
+from tensorkeep.saver.porting.reference import NO_TWIN, Reference
+from tensorkeep.saver.porting.search import Search
+from tensorkeep.text import quoted
+
+#: An error that is so many times that of an operation's inputs is not one of rounding.
+_JUMP = 20
+#: How many operations from the parting on are looked at for its cause.
+_SPAN = 24
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """The node at which the passes part, its layer, a word for the cause, and a sentence."""
+
+    at: int
+    layer: str
+    cause: str
+    explanation: str
+
+
+class Diagnosis:
+    """Holds each activation of the new model against the nearest of the old one's."""
+
+    def __init__(self, old: Reference, new: Model, flow: Flow, tolerance: Tolerance) -> None:
+        self._old, self._new, self._flow, self._tolerance = old, new, flow, tolerance
+        self._nodes = flow.nodes
+        self.twins = [
+            NO_TWIN if x.sketch is None else old.twin(x.sketch, old.by_size.get(x.size, ()))
+            for x in flow.nodes
+        ]
+
+    def parting(self, outputs: Sequence[int]) -> tuple[int, bool]:
+        """Return the first node from which the outputs are never right again, and if by a jump.
+
+        A small fault may pass the tolerance only some layers on, so lower bounds are tried too.
+        """
+        bound = self._tolerance.of_layers
+        while True:
+            root = self._root(outputs, bound)
+            before = max((self.twins[at].error for at in self._agreeing(root, bound)), default=0)
+            is_jump = self.twins[root].error > max(_JUMP * before, 2 * self._tolerance.rounding)
+            if is_jump or bound <= self._tolerance.rounding:
+                return root, is_jump
+            bound = max(bound / 10, self._tolerance.rounding)
+
+    def _root(self, outputs: Sequence[int], bound: float) -> int:
+        nodes, lost, undone = self._nodes, set(outputs), set[int]()
+        for at in reversed(range(len(nodes))):
+            agrees = self.twins[at].error <= bound
+            if at in lost and not agrees:
+                lost.update(x for x in nodes[at].inputs if self.twins[x].error > bound)
+            if agrees or at in undone:
+                undone.update(nodes[at].inputs)
+        found = [at for at in lost if _is_activation(nodes[at])]
+        return min(set(found) - undone or found or outputs)
+
+    def _agreeing(self, at: int, bound: float) -> list[int]:
+        """Return the nearest nodes before one that have the values of old ones."""
+        found, pending = [], list(self._nodes[at].inputs)
+        for each in pending:
+            if self.twins[each].error <= bound:
+                found.append(each)
+            elif self._nodes[each].from_example:
+                pending += (x for x in self._nodes[each].inputs if x not in pending)
+        return found
+
+    def finding(self, outputs: Sequence[int]) -> Finding:
+        root, _ = self.parting(outputs)
+        weighted = self._next(root, lambda at: bool(self._flow.needs[at] & ~self._before(at)))
+        return self._of_weights(weighted) or self._of_code(root)
+
+    def _before(self, at: int) -> int:
+        """Return the pieces that a node's activations need, leaving out those that it takes."""
+        needs = 0
+        for each in (x for x in self._nodes[at].inputs if self._nodes[x].from_example):
+            needs |= self._flow.needs[each] & ~self._flow.taken(each)
+        return needs
+
+    def _next(self, start: int, test: Callable[[int], bool]) -> int | None:
+        """Return the first node that passes a test, of `start` and those computed from it."""
+        found = {start}
+        for at in range(start, len(self._nodes)):
+            if at in found:
+                if test(at):
+                    return at
+                found.update(self._flow.users[at])
+        return None
+
+    def _of_weights(self, until: int | None) -> Finding | None:
+        """Search from the model's own weights, and name the first that has to change, if any do."""
+        flow, reader = self._flow, self._new.reader()
+        own = {key: Stored(info, key, "template") for key, info in reader.tensors.items()}
+        candidates = Candidates(self._old.reader, reader, own)
+        search = Search(self._old, flow, self._new.runner.backend, candidates, self._tolerance)
+        if not search.run(until):
+            return None
+        chosen = search.chosen
+        for number in members(flow.needs[until] if until else (1 << len(flow.pieces)) - 1):
+            piece = flow.pieces[number]
+            if piece not in chosen:
+                continue
+            has, needs = map(candidates.read, (piece.of(own[piece.key]), chosen[piece]))
+            if np.array_equal(has, needs):
+                continue
+            at, sources = flow.first[number], {x.key: x for x in stored_in(chosen[piece])}
+            layer = self._new.runner.owner(piece.key) or self._layer(at)
+            if np.array_equal(np.sort(has, None), np.sort(needs, None)):
+                why = f"{piece.key!r} has the right values in another order, and should be {chosen[piece]}"
+                return Finding(at, layer, "channel order", f"The weight {why}.")
+            holders = (x.key for x in flow.pieces if x.info.shape == needs.shape and x != piece)
+            twins = (x for x in flow.pieces if x.info.shape == needs.shape and x != piece)
+            holders = (
+                x.key for x in twins if np.array_equal(candidates.read(x.of(own[x.key])), needs)
+            )
+            wanted = f"the old model's {quoted(sources)}" if sources else str(chosen[piece])
+            why = f"The weight {piece.key!r} should have the values of {wanted}"
+            if (other := next(holders, None)) and needs.min() < needs.max():
+                why += f". They are in {other!r}, so the two may be swapped"
+            return Finding(at, layer, "weight", f"{why}.")
+        return None
+
+    def _layer(self, at: int) -> str:
+        """Return a node's layer or, for the model's own code, the next layer."""
+        found = self._next(at, lambda each: bool(self._nodes[each].layer))
+        return "" if found is None else self._nodes[found].layer
+
+    def _of_code(self, root: int) -> Finding:
+        old, node, bound = self._old.flow, self._nodes[root], self._tolerance.of_layers
+        before = self._agreeing(root, bound)
+        twins = {x for at in before for x in self._old.twins(self.twins[at].at, bound)}
+        matched = {x for t in self.twins if t.error <= self._tolerance.rounding for x in [t.at]}
+        starts = [x for at in sorted(twins) for x in old.users[at] if x not in twins | matched]
+        ours, theirs = _span(self._flow, [root]), _span(old, starts)
+        ours += (self._nodes[x] for x in node.inputs if self.twins[x].error > bound)
+        cause, why = _cause(ours, theirs)
+        is_moved = any(self.twins[at].level(bound) == 1 for at in node.inputs if at in before)
+        if self.twins[root].error <= bound or (is_moved and cause == "padding"):
+            cause = "channel order"
+            why = "The values are the old model's in another order: see to permutes and reshapes"
+        if not node.layer:
+            why += ". It is in the model's own code, outside its layers"
+        return Finding(root, self._layer(root), cause, f"{why}.")
+
+
+def _is_activation(node: Node) -> bool:
+    return node.from_example and node.from_weights and node.is_floating
+
+
+def _span(flow: Flow, starts: Iterable[int]) -> list[Node]:
+    """Return what follows some nodes within their layers, and what that computes from weights."""
+    found = list(starts)
+    for at in found:
+        node = flow.nodes[at]
+        later = [
+            x for x in flow.users[at] if node.from_example and flow.nodes[x].layer == node.layer
+        ]
+        earlier = [x for x in node.inputs if not flow.nodes[x].from_example]
+        found += [x for x in (*later, *earlier) if x not in found and len(found) < _SPAN]
+    return [flow.nodes[at] for at in found]
+
+
+def _cause(ours: Sequence[Node], theirs: Sequence[Node]) -> tuple[str, str]:
+    """Guess the cause from the operations at which the new model and the old one part."""
+
+    def names(nodes: Sequence[Node], *kinds: str) -> list[str]:
+        return list({node.name: None for node in nodes if node.kind in kinds})
+
+    new, old = (
+        min((x for node in side for x in node.numbers), default=0) for side in (ours, theirs)
+    )
+    is_norm = all(names(side, "norm") for side in (ours, theirs))
+    if is_norm and not np.isclose(new, old, rtol=1e-3, atol=0):
+        return "epsilon", f"The norm's epsilon is {new:.3g}, and the old model's is {old:.3g}"
+    first = [
+        next((x for x in side if x.kind not in ("move", "slice", "")), None)
+        for side in (ours, theirs)
+    ]
+    kinds = [each.kind for each in first if each]
+    if {"convolution", "padding"}.intersection(kinds) and "activation" not in kinds:
+        return (
+            "padding",
+            "Its weights and input are right, so its padding, stride or dilation differs",
+        )
+    if names(ours, "attention") or (kinds[:1] == ["product"] and names(theirs, "attention")):
+        return "attention", "See to the attention's number of heads, scale, mask and rotary angles"
+    if is_norm and "activation" not in kinds:
+        return "normalization", "It is another kind of norm, or has other axes or groups"
+    new_names, old_names = (
+        ", ".join(names(side, "activation")) or "none" for side in (ours, theirs)
+    )
+    if (new_names, old_names) != ("none", "none"):
+        how = (
+            "with other options"
+            if new_names == old_names
+            else f"where the old model has {old_names}"
+        )
+        return "activation", f"The activation function is {new_names}, {how}"
+    return "unknown", f"The old model has nothing that gives what its {ours[0].name} does"

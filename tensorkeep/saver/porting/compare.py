@@ -1,0 +1,218 @@
+"""Run two models on one example, and say whether and where their outputs part."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from tensorkeep.formats.storage import StorageOptions
+from tensorkeep.saver.porting.causes import Diagnosis, Finding
+from tensorkeep.saver.porting.example import Example
+from tensorkeep.saver.porting.flow import Flow, members
+from tensorkeep.saver.porting.model import Model
+from tensorkeep.saver.porting.outputs import Tolerance, compare_outputs
+from tensorkeep.saver.porting.reference import Reference, dtypes_of, require_proof
+from tensorkeep.saver.porting.trace import open_trace
+from tensorkeep.saver.progress import progress_bar
+from tensorkeep.text import counted, printable, quoted
+
+#: How many layers the table shows before the first difference, and after it.
+_BEFORE, _AFTER = 6, 3
+
+
+class LayerComparison(NamedTuple):
+    """One call of one of the new model's layers, against the old model's nearest activation."""
+
+    path: str
+    shape: tuple[int, ...]
+    #: Relative, and estimated. It is infinite if no old activation has as many values.
+    error: float
+    #: "equal", "reordered" (the same values in another order) or "differs".
+    verdict: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, repr=False)
+class CompareReport:
+    """What `compare` found. It is true if the outputs are equal, and prints as a table."""
+
+    equal: bool
+    #: The largest difference between the outputs, over the largest of the old values.
+    error: float
+    #: The path of the layer of `new` from which on the two differ.
+    first_difference: str | None = None
+    #: "weight", "channel order", "epsilon", "padding", "activation", "attention", "normalization"
+    #: or "unknown", and a sentence about that.
+    cause: str | None = None
+    explanation: str = ""
+    layers: tuple[LayerComparison, ...] = ()
+    #: The keys of the weights of `new` on which the outputs do not depend for this example.
+    unproved: Mapping[str, str]
+    #: Which outputs were not compared, or not as they stood.
+    notes: tuple[str, ...] = ()
+
+    def __bool__(self) -> bool:
+        return self.equal
+
+    def __repr__(self) -> str:
+        where = "equal" if self.equal else f"differs at {self.first_difference!r} ({self.cause})"
+        return f"<CompareReport: {where}, error {self.error:.1e}>"
+
+    def __str__(self) -> str:
+        return "\n".join(map(printable, self._lines()))
+
+    def _lines(self) -> Iterator[str]:
+        found = (x.path == self.first_difference and x.verdict != "equal" for x in self.layers)
+        marked = next(itertools.compress(itertools.count(), found), None)
+        start = max((len(self.layers) - _AFTER if marked is None else marked) - _BEFORE, 0)
+        shown = self.layers[start : start + _BEFORE + 1 + _AFTER]
+        width = max((len(each.path) for each in shown), default=0)
+        shapes = max((len(str(each.shape)) for each in shown), default=0)
+        yield from [f"{'Layer':{width}}  {'Shape':{shapes}}  Error"] * bool(shown)
+        yield from [f"({counted(start, 'earlier layer')})"] * bool(start)
+        for number, (path, shape, error, verdict) in enumerate(shown, start):
+            size = f"{error:.1e}" if math.isfinite(error) else "-"
+            mark = "  <- first difference" * (number == marked)
+            yield f"{path:{width}}  {shape!s:{shapes}}  {size:7}  {verdict}{mark}"
+        if rest := len(self.layers) - start - len(shown):
+            yield f"({counted(rest, 'later layer')})"
+        if self.equal:
+            yield f"The outputs are equal, to {self.error:.1e} of their largest value."
+        else:
+            size = f" by {self.error:.1e} of their largest value" * math.isfinite(self.error)
+            where = f" from {self.first_difference!r} on" * bool(self.first_difference)
+            yield f"The outputs differ{size}. The models part{where or ' outside any layer'}."
+            yield f"Likely cause: {self.cause}. {self.explanation}"
+        yield from self.notes
+        if self.unproved and self.equal:
+            yield f"This example does not prove {quoted(self.unproved)}."
+
+
+def compare(
+    old: object,
+    new: object,
+    example: object = None,
+    *,
+    new_example: object = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    storage_options: StorageOptions = None,
+) -> CompareReport:
+    """Run two models in inference mode, and report whether their outputs are equal.
+
+    If not, the report names the layer of `new` at which they part for good, and the likely cause.
+    A model is a torch module, a Keras model, a tf.Module, an NNX module, or a Linen module as
+    (module, variables). It may also be a method of one, or (model, function), where the function
+    takes the model and the example. `old` may be the path of a `trace`, which has its own example.
+
+    `example` is a tuple of arguments or a dict of keywords, and `new` gets `new_example` if that is
+    given. Outputs are equal if they differ by at most atol + rtol * |old|. By default `rtol` goes
+    by the dtype, and `atol` is `rtol` times the largest value.
+    """
+    with (
+        progress_bar("Comparing", of_bytes=False),
+        both(old, new, example, new_example, (rtol, atol), storage_options) as (reference, model),
+    ):
+        return compared(reference, model, rtol, atol)
+
+
+@contextmanager
+def both(
+    old: object,
+    new: object,
+    example: object,
+    new_example: object,
+    bounds: tuple[float | None, float | None],
+    options: StorageOptions,
+) -> Iterator[tuple[Reference, Model]]:
+    """Check the arguments, and give the old model after its run, and the new one ready to run."""
+    Tolerance.of((), *bounds)
+    own = None if new_example is None else Example.of(new_example)
+    if isinstance(old, str | os.PathLike):
+        with open_trace(
+            old, None if example is None else Example.of(example), options
+        ) as reference:
+            given = reference.example if example is None else Example.of(example)
+            yield reference, Model(new, "new", own or given)
+    else:
+        given = Example.of(() if example is None else example)
+        models = Model(old, "old", given), Model(new, "new", own or given)
+        yield Reference.of(models[0]), models[1]
+
+
+def compared(old: Reference, new: Model, rtol: float | None, atol: float | None) -> CompareReport:
+    run = new.run()
+    flow = Flow(run.tape)
+    tolerance = Tolerance.of(old.dtypes | dtypes_of(flow), rtol, atol)
+    found, diagnosis = (
+        compare_outputs(old.outputs, run.outputs, tolerance),
+        Diagnosis(old, new, flow, tolerance),
+    )
+
+    def nodes(names: tuple[str, ...]) -> list[int]:
+        own = [run.tape.outputs[name] for name in names if name in run.tape.outputs]
+        return own or [len(flow.nodes) - 1]
+
+    if found.equal and rtol is None and atol is None:
+        # So small an error is rounding only if it grew little by little.
+        strict = compare_outputs(
+            old.outputs, run.outputs, replace(tolerance, rtol=tolerance.rounding)
+        )
+        found = (
+            strict if not strict.equal and diagnosis.parting(nodes(strict.differing))[1] else found
+        )
+    finding = None if found.equal else diagnosis.finding(nodes(found.differing))
+    if found.equal:
+        require_proof(new.name, {name: run.outputs[name] for name in found.errors}, flow)
+    return CompareReport(
+        equal=found.equal,
+        error=max(found.errors.values(), default=math.inf),
+        first_difference=finding and finding.layer,
+        cause=finding and finding.cause,
+        explanation=finding.explanation if finding else "",
+        layers=tuple(_layers(flow, diagnosis, tolerance, finding)),
+        unproved=unproved(flow, found.errors),
+        notes=(*[f"{found.misfit.capitalize()}."] * bool(found.misfit), *found.notes),
+    )
+
+
+def unproved(flow: Flow, outputs: Mapping[str, object]) -> dict[str, str]:
+    """Return the keys of the weights that these outputs do not depend on, with the reason."""
+    reached, result = flow.reached(outputs), {}
+    for key, pieces in flow.by_key.items():
+        if pieces & ~reached:
+            is_used = any(flow.uses[number] for number in members(pieces))
+            why = (
+                "the outputs do not depend on it for this example"
+                if is_used
+                else "the example never reached it"
+            )
+            result[key] = "the outputs depend on only a part of it" if pieces & reached else why
+    return result
+
+
+def _layers(
+    flow: Flow, diagnosis: Diagnosis, tolerance: Tolerance, finding: Finding | None
+) -> Iterator[LayerComparison]:
+    """Give a row for each call of a layer that calls no other, and one for the finding."""
+    nodes = [at for at, node in enumerate(flow.nodes) if node.from_example and node.is_floating]
+    paths = {flow.nodes[at].layer for at in nodes}
+    outer = {"", *(path[:n] for path in paths for n, char in enumerate(path) if char in "./")}
+    for path, found in itertools.groupby(nodes, lambda at: flow.nodes[at].layer):
+        own = list(found)
+        is_found = finding is not None and finding.at in own
+        if path not in outer or is_found:
+            at = finding.at if finding and is_found and path in outer else own[-1]
+            twin = diagnosis.twins[at]
+            level = twin.level(tolerance.rounding if is_found else tolerance.of_layers)
+            is_aligned = level == 2 or (not level and twin.array_error < 0.5)
+            yield LayerComparison(
+                finding.layer if finding and is_found else path,
+                flow.nodes[at].shape,
+                twin.array_error if is_aligned else twin.error,
+                ("differs", "reordered", "differs" if is_found else "equal")[level],
+            )

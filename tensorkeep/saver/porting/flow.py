@@ -1,0 +1,144 @@
+"""Which pieces of the weights each tensor of a forward pass is computed from.
+
+A set of pieces is an integer, with a bit for each piece in the order of their first use.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+
+from tensorkeep.graph_mapping.grouping import grouped
+from tensorkeep.runtime.tracing.tape import Node, Tape
+from tensorkeep.saver.porting.pieces import WeightPiece
+from tensorkeep.saver.porting.splits import Split, splits_of
+from tensorkeep.tensors import TensorInfo
+
+
+def members(pieces: int) -> Iterator[int]:
+    """Give the number of each piece of a set, from the lowest up."""
+    while pieces:
+        lowest = pieces & -pieces
+        yield lowest.bit_length() - 1
+        pieces ^= lowest
+
+
+def union(sets: Iterable[int]) -> int:
+    result = 0
+    for each in sets:
+        result |= each
+    return result
+
+
+def users_of(nodes: Sequence[Node]) -> list[list[int]]:
+    users: list[list[int]] = [[] for _ in nodes]
+    for at, node in enumerate(nodes):
+        for each in dict.fromkeys(node.inputs):
+            users[each].append(at)
+    return users
+
+
+class Flow:
+    """A tape with its weights in pieces. A stored tape cannot be run, and brings its `splits`."""
+
+    def __init__(self, tape: Tape, splits: Mapping[int, Split] | None = None) -> None:
+        self.tape, self.nodes, self.users = tape, tape.nodes, users_of(tape.nodes)
+        self.splits = splits_of(self.nodes, self.users) if splits is None else splits
+        #: For each node that is still a weight or on its way to being sliced, its pieces by key.
+        holds: dict[int, dict[str, list[WeightPiece]]] = defaultdict(dict)
+        for at, node in enumerate(self.nodes):
+            if node.key:
+                split = self.splits.get(at, Split([()], {at: [0]}))
+                own = [
+                    WeightPiece(node.key, TensorInfo(node.dtype, node.shape), x)
+                    for x in split.pieces
+                ]
+                for each, numbers in split.held.items():
+                    holds[each][node.key] = [own[number] for number in numbers]
+        #: For each piece, the activations that are the first to depend on it, use by use.
+        uses: dict[WeightPiece, list[int]] = defaultdict(list)
+        waiting: dict[int, list[WeightPiece]] = {}
+        for at, node in enumerate(self.nodes):
+            found = [piece for each in node.inputs for piece in waiting.get(each, ())]
+            for each in (x for x in node.inputs if x in holds):
+                found += (
+                    p for k, ps in holds[each].items() if k not in holds.get(at, ()) for p in ps
+                )
+            if not node.from_example:
+                waiting[at] = list(dict.fromkeys(found))
+            for piece in dict.fromkeys(found) if node.from_example else ():
+                uses[piece].append(at)
+        every = (piece for found in holds.values() for each in found.values() for piece in each)
+        self.pieces = list(dict.fromkeys((*uses, *every)))
+        self.numbers = {piece: number for number, piece in enumerate(self.pieces)}
+        self.uses = [uses[piece] for piece in self.pieces]
+        self.holds = {
+            at: {key: union(1 << self.numbers[p] for p in found) for key, found in each.items()}
+            for at, each in holds.items()
+        }
+        #: For each node, the pieces that its value depends on.
+        self.needs: list[int] = []
+        passed: list[int] = []
+        for at, node in enumerate(self.nodes):
+            passed.append(union(passed[each] | self.taken(each, at) for each in node.inputs))
+            self.needs.append(passed[at] | self.taken(at))
+
+    def taken(self, held_by: int, user: int | None = None) -> int:
+        """Return the pieces that one node holds, but for those that its `user` still holds."""
+        still = self.holds.get(user, ()) if user is not None else ()
+        return union(x for key, x in self.holds.get(held_by, {}).items() if key not in still)
+
+    @cached_property
+    def by_key(self) -> dict[str, int]:
+        """The pieces of each weight."""
+        found = grouped((piece.key, 1 << number) for number, piece in enumerate(self.pieces))
+        return {key: union(bits) for key, bits in found.items()}
+
+    @cached_property
+    def activations(self) -> dict[int, list[int]]:
+        """The floating-point nodes that depend on the example, by the pieces that they need."""
+        found = (at for at, node in enumerate(self.nodes) if node.from_example and node.is_floating)
+        return dict(grouped((self.needs[at], at) for at in found))
+
+    @cached_property
+    def first(self) -> dict[int, int]:
+        """For each piece that is used, the first activation that needs it."""
+        found, seen = {}, 0
+        for at in (at for at, node in enumerate(self.nodes) if node.from_example):
+            found.update(dict.fromkeys(members(self.needs[at] & ~seen), at))
+            seen |= self.needs[at]
+        return found
+
+    @cached_property
+    def kernels(self) -> int:
+        """The pieces that multiply a layer's input, or in which it is looked up."""
+        return union(
+            1 << number
+            for number, at in self.first.items()
+            if self.nodes[at].kind in ("product", "convolution", "lookup")
+            if self.pieces[number].whole.shape[1:]
+        )
+
+    def size(self, pieces: int) -> int:
+        return sum(self._sizes[number] for number in members(pieces))
+
+    @cached_property
+    def _sizes(self) -> list[int]:
+        return [piece.info.size for piece in self.pieces]
+
+    def keys(self, pieces: int) -> list[str]:
+        return list({self.pieces[number].key: None for number in members(pieces)})
+
+    def reached(self, outputs: Iterable[str]) -> int:
+        """Return the pieces on which these outputs were seen to depend, for this example."""
+        live = {self.tape.outputs[name] for name in outputs if name in self.tape.outputs}
+        pieces = union(map(self.taken, live))
+        for at in reversed(range(len(self.nodes))):
+            node = self.nodes[at]
+            if at in live and not node.is_constant:
+                inputs = [each for each in node.inputs if each not in node.ignored]
+                inputs = [each for each in inputs if not self.nodes[each].is_constant]
+                live.update(inputs)
+                pieces |= union(self.taken(each, at) for each in inputs)
+        return pieces

@@ -1,0 +1,185 @@
+"""Find which pieces of the two models are next in their forward passes, and so may correspond."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from tensorkeep.graph_mapping.grouping import grouped
+from tensorkeep.saver.porting.flow import Flow, members
+from tensorkeep.saver.porting.reference import Reference
+
+#: The most pieces that are settled in one step: all of a layer's experts, say.
+_MAX_PIECES = 1024
+#: How many ever larger sets around a piece are tried, and at how many activations each.
+_MAX_SETS, _FIRST_NODES, _LAST_NODES = 4, 8, 3
+#: How many pieces that have no counterpart a set may have.
+_MAX_SPARE = 3
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Pairing:
+    """Some pieces of the new model, and the old pieces from which they might be made."""
+
+    targets: int
+    sources: int
+    #: The activations that would show it: the new ones in order, and the old ones by size.
+    nodes: Sequence[int]
+    among: Mapping[int, Sequence[int]]
+    #: The other sets of old pieces that have the same sizes and take the same input.
+    rivals: Sequence[int]
+    #: Its position among those, and what is equal for the same choice in another block.
+    rank: int
+    signature: Hashable
+
+
+class Frontier:
+    """Each method gives lists of pairings that are equally likely, the likeliest list first."""
+
+    def __init__(self, old: Reference, new: Flow) -> None:
+        self._old, self._new = old.flow, new
+        self._sizes = old.by_size.keys()
+        self._sets = sorted(new.activations.items(), key=lambda each: each[1][0])
+        self._next: tuple[int, dict[int, list[int]]] = -1, {}
+
+    def exact(self, number: int, settled: int, spent: int) -> Iterator[list[Pairing]]:
+        """Pair the sets that have as many values."""
+        sources = self._sources(spent)
+        by_size = grouped((self._old.size(each), each) for each in sources if each)
+        found = (
+            [
+                self._pairing(targets, nodes, each, spent)
+                for each in by_size[self._new.size(targets)]
+            ]
+            for targets, nodes in self._targets(number, settled)
+        )
+        return self._first_few(found)
+
+    def loose(self, number: int, settled: int, spent: int) -> Iterator[list[Pairing]]:
+        """Pair the sets whose kernels have as many values, and then those of few pieces."""
+        old, new, sources = self._old, self._new, self._sources(spent)
+        sets = list(self._targets(number, settled))
+        shared = [1 << n for n in members(spent) if len(old.uses[n]) > 1]
+        by_kernels = grouped((old.size(each & old.kernels), each) for each in sources if each)
+
+        def classes(targets: int, nodes: list[int], options: Sequence[int]) -> list[list[Pairing]]:
+            size = new.size(targets)
+            found = grouped((abs(old.size(each) - size), each) for each in options)
+            return [
+                [self._pairing(targets, nodes, x, spent) for x in found[n]] for n in sorted(found)
+            ]
+
+        def alike(targets: int) -> list[int]:
+            found = by_kernels[new.size(targets & new.kernels)]
+            return [
+                x
+                for x in found
+                if (x & ~old.kernels).bit_count() <= targets.bit_count() + _MAX_SPARE
+            ]
+
+        def others(targets: int) -> list[int]:
+            few = [x for x in sources if x.bit_count() <= targets.bit_count() + _MAX_SPARE]
+            sizes = {new.size(1 << n) for n in members(targets)}
+            tied = [x | tie for tie in shared if old.size(tie) in sizes for x in few]
+            return [each for each in (*tied, *few) if each and each not in alike(targets)]
+
+        yield from self._first_few(x for each in sets for x in classes(*each, alike(each[0])))
+        for targets, nodes in sets[:_MAX_SETS]:
+            yield from classes(targets, nodes, others(targets))
+        for targets, nodes in sets[:_MAX_SETS]:
+            yield [self._pairing(targets, nodes, 0, spent)]
+
+    @staticmethod
+    def _first_few(found: Iterator[list[Pairing]]) -> Iterator[list[Pairing]]:
+        useful = set()
+        for pairings in filter(None, found):
+            useful.update(each.targets for each in pairings if each.nodes)
+            if len(useful) > _MAX_SETS:
+                return
+            yield pairings
+
+    def _targets(self, number: int, settled: int) -> Iterator[tuple[int, list[int]]]:
+        """Give the sets of open pieces that an activation needs with this one, and those nodes."""
+        start = bisect.bisect_left(self._sets, self._new.first[number], key=lambda x: x[1][0])
+        found: dict[int, list[int]] = {}
+        for needs, nodes in itertools.islice(self._sets, start, None):
+            if needs >> number & 1:
+                if (needs & ~settled).bit_count() > _MAX_PIECES or len(found) > _MAX_PIECES // 4:
+                    break
+                found.setdefault(needs & ~settled, []).extend(nodes)
+        return iter(sorted(found.items(), key=lambda each: each[0].bit_count()))
+
+    def _sources(self, spent: int) -> dict[int, list[int]]:
+        """Return the sets of unspent old pieces that an activation needs, with what each needs."""
+        if self._next[0] != spent:
+            found = grouped((needs & ~spent, needs) for needs in self._old.activations)
+            self._next = spent, {k: x for k, x in found.items() if k.bit_count() <= _MAX_PIECES}
+        return self._next[1]
+
+    def _pairing(self, targets: int, nodes: Sequence[int], sources: int, spent: int) -> Pairing:
+        old, sets = self._old, self._sources(spent)
+        own = [needs for needs in sets.get(sources & ~spent, ()) if not sources & ~needs]
+        theirs = (at for needs in own for at in old.activations[needs])
+        among = grouped(
+            (old.nodes[at].size, at) for at in theirs if old.nodes[at].sketch is not None
+        )
+        found = [at for at in sorted(nodes) if self._new.nodes[at].size in among]
+        found = [at for at in found if not self._is_copy(at, found)]
+        found = sorted({*found[:_FIRST_NODES], *found[-_LAST_NODES:]})
+
+        def form(pieces: int) -> tuple[object, ...]:
+            sizes = sorted(old.size(1 << n) for n in members(pieces))
+            return *sizes, sets[pieces][0] & spent
+
+        alike = [sources]
+        if sources in sets:
+            count, mine = sources.bit_count(), form(sources)
+            alike = [x for x in sets if x.bit_count() == count and form(x) == mine]
+        signature = len(alike), *(self._new.pieces[n].info.shape for n in members(targets))
+        rivals = [each for each in alike if each != sources]
+        return Pairing(targets, sources, found, among, rivals, alike.index(sources), signature)
+
+    def _is_copy(self, at: int, others: Sequence[int]) -> bool:
+        node = self._new.nodes[at]
+        return (
+            node.kind == "move"
+            and node.inputs[0] in others
+            and self._new.nodes[node.inputs[0]].size == node.size
+        )
+
+    def inputs(self, nodes: Sequence[int], settled: int) -> list[int]:
+        """Return the latest activations before some nodes that need no open piece."""
+        flow, found, pending = self._new, set(), list(nodes)
+        for at in pending:
+            if flow.needs[at] & ~settled:
+                pending += (x for x in flow.nodes[at].inputs if flow.nodes[x].from_example)
+            elif flow.nodes[at].is_floating:
+                found.add(at)
+        return sorted(found)
+
+    def before(self, nodes: Sequence[int], settled: int, kernels: int, count: int) -> list[int]:
+        """Return the last `count` activations that lead from some kernels to some nodes."""
+        flow, pending = self._new, self.inputs(nodes, settled)
+        seen = set(pending)
+        for at in pending:
+            found = [x for x in flow.nodes[at].inputs if flow.needs[x] & kernels and x not in seen]
+            seen.update(found)
+            pending += found
+        found = [at for at in seen if flow.nodes[at].is_floating and flow.nodes[at].from_example]
+        return sorted(
+            x for x in found if flow.needs[x] & kernels and flow.nodes[x].size in self._sizes
+        )[-count:]
+
+    @cached_property
+    def routes(self) -> set[int]:
+        """What each integer or truth value needs, by which the model's code may choose a route."""
+        flow = self._new
+        return {
+            flow.needs[at]
+            for at, node in enumerate(flow.nodes)
+            if node.from_weights and node.from_example and node.kind != "padding"
+            if node.dtype.startswith(("int", "uint", "bool"))
+        }

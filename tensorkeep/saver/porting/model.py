@@ -1,0 +1,197 @@
+"""A live model of any framework: its weights as a checkpoint, and its forward passes."""
+
+from __future__ import annotations
+
+import inspect
+import random
+import tempfile
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tensorkeep import dtypes
+from tensorkeep.dtypes import Array
+from tensorkeep.errors import CheckpointError, InvalidArgumentError, InvalidTypeError
+from tensorkeep.formats import Index
+from tensorkeep.formats.memory import MemoryReader
+from tensorkeep.runtime.frameworks.registry import ADAPTERS
+from tensorkeep.runtime.tracing.runner import Runner, Scope
+from tensorkeep.runtime.tracing.tape import Recorder, Tape
+from tensorkeep.saver.porting.example import Example, array_of, tensors_in
+from tensorkeep.saver.porting.outputs import Tolerance, compare_outputs
+from tensorkeep.saver.restore import restore
+from tensorkeep.saver.save import save
+from tensorkeep.saver.state.tree_view import TreeView
+
+#: A recording changes the settings of a framework, and the classes of its layers, while it lasts.
+_RUNNING = threading.RLock()
+_MODELS = (
+    "Give a torch module, a Keras model, a tf.Module, an NNX module, a Linen module with its "
+    "variables as (module, variables), a method of a model, or (model, function)"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """What a model gave for an example, and the tape of how it did so."""
+
+    outputs: dict[str, Array]
+    tape: Tape
+
+
+def runner_of(model: Any) -> Runner | None:
+    """Return what runs a model, a method of one, or a pair of a model and a function."""
+    forward = None
+    if inspect.ismethod(model):
+        model, forward = model.__self__, model.__func__
+    elif isinstance(model, tuple) and len(model) == 2 and any(map(callable, model)):
+        model, forward = model[:: -1 if isinstance(model[1], Mapping) else 1]
+    return next(filter(None, (each.runner(model, forward) for each in ADAPTERS)), None)
+
+
+class Model:
+    """A model, which messages call by `name`. `passes` counts its forward passes."""
+
+    def __init__(self, model: object, name: str, example: Example) -> None:
+        self.name, self.example, self.passes = name, example, 0
+        try:
+            runner = runner_of(model)
+        except ValueError as error:
+            raise InvalidTypeError(f"{name}: {error}.") from error
+        if runner is None:
+            raise InvalidTypeError(f"{name} is a {type(model).__name__}, and no model. {_MODELS}.")
+        self.runner = runner
+        #: Whether it has the keys of a TensorFlow checkpoint, as `save` gives a Keras 2 model.
+        self.as_objects = False
+        self.as_objects = any(each.prefers_objects for _, each in self._view().all_branches)
+
+    def _view(self) -> TreeView:
+        view = TreeView(self.runner.state, self.name, as_objects=self.as_objects)
+        view.verb, view.outcome = "run", "Nothing was changed."
+        for key, saveable in view.walk().saveables.items():
+            if why := "it is sharded. Gather it" if saveable.is_sharded else saveable.cannot_read:
+                view.problems[key] = why
+        view.raise_problems()
+        return view
+
+    def reader(self) -> MemoryReader:
+        """Return its present weights, under the keys that `save` would write."""
+        view = self._view()
+        tensors = {key: each.info for key, each in view.saveables.items()}
+        reader = MemoryReader(Index(tensors, origin=view.origin()), view.saveables)
+        reader.path = self.name
+        return reader
+
+    def outputs(self) -> dict[str, Array]:
+        """Run it just as its user would."""
+        with self._running() as (weights, run):
+            return _arrays(run(weights, None))
+
+    def record(self, *, probes: bool) -> Tape:
+        with self._running() as (weights, run):
+            return self._record(weights, run, probes)
+
+    def run(self) -> Run:
+        """Run it twice, refuse it if the outputs differ, and record a third pass."""
+        with self._running() as (weights, run):
+            first, second = (_arrays(run(weights, None)) for _ in range(2))
+            if not first:
+                raise InvalidArgumentError(
+                    f"{self.name} returns no tensor. Give (model, function) with a function that "
+                    "calls the model and returns its outputs."
+                )
+            is_finite = all(np.isfinite(each).all() for each in floats_among(first))
+            if is_finite and not compare_outputs(first, second, Tolerance.of(self.dtypes)).equal:
+                raise InvalidArgumentError(
+                    f"{self.name} is not deterministic: two passes over one example gave different "
+                    "outputs. Turn off what it draws at random, such as dropout that stays on in "
+                    "inference mode, and any state that it keeps from call to call."
+                )
+            return Run(first, self._record(weights, run, True))
+
+    @property
+    def dtypes(self) -> Counter[str]:
+        """How many of its weights' values have each floating-point dtype."""
+        found = Counter[str]()
+        for each in self._view().saveables.values():
+            if dtypes.is_floating(each.info.dtype) and each.info.shape:
+                found[each.info.dtype] += each.info.size
+        return found
+
+    def _record(self, weights: Mapping[str, Any], run: Any, probes: bool) -> Tape:
+        backend = self.runner.backend
+        recorder = Recorder(backend, self._cast_example().arrays, probes=probes)
+        found = backend.record(recorder, weights, run)
+        recorder.tape.outputs = {name: at for name, (at, _) in found.items() if at is not None}
+        return recorder.tape
+
+    def _cast_example(self) -> Example:
+        """Return a copy of the example, whose floats have the dtype of most of the weights."""
+        usual = dtypes.numpy_dtype(next(iter(self.dtypes.most_common()), ["float32"])[0])
+        return self.example.converted(
+            lambda x: x.astype(usual if dtypes.is_floating(x.dtype.name) else x.dtype)
+        )
+
+    @contextmanager
+    def _running(self) -> Iterator[tuple[dict[str, Any], Callable[..., dict[str, Any]]]]:
+        """Give the floating-point weights and a pass, and then put all modes and state back."""
+        runner, backend = self.runner, self.runner.backend
+        found = runner.weights(self._view().keys_by_identity)
+        weights = {key: x for key, x in found.items() if dtypes.is_floating(backend.dtype(x))}
+        if not weights:
+            raise InvalidArgumentError(f"{self.name} has no weights. Build it, or call it once.")
+        make, given = backend.maker(next(iter(weights.values()))), self._cast_example()
+
+        def run(weights: Mapping[str, Any], scope: Scope | None) -> dict[str, Any]:
+            self.passes += 1
+            example = given.converted(lambda array: make(array.copy()))
+            return tensors_in(runner.call(example.args, example.kwargs, weights, scope))
+
+        with _RUNNING, ExitStack() as stack:
+            stack.callback(random.setstate, random.getstate())
+            stack.callback(np.random.set_state, np.random.get_state())
+            stack.enter_context(backend.inference())
+            stack.enter_context(runner.inference())
+            stack.enter_context(np.errstate(all="ignore"))
+            try:
+                yield weights, run
+            except CheckpointError:
+                raise
+            except Exception as error:
+                why = " ".join(f"{type(error).__name__}: {error}".split())
+                raise InvalidArgumentError(
+                    f"{self.name} failed on the example ({why:.600}). An example is a tuple of "
+                    "arguments or a dict of keywords. If the two models take it in different "
+                    "forms, such as channels first and last, give new_example as well."
+                ) from error
+
+
+def _arrays(tensors: Mapping[str, Any]) -> dict[str, Array]:
+    return {name: array_of(each) for name, each in tensors.items()}
+
+
+def floats_among(outputs: Mapping[str, Array]) -> list[Array]:
+    return [
+        each for each in outputs.values() if "float" in each.dtype.name or each.dtype.kind == "c"
+    ]
+
+
+@contextmanager
+def undone_on_failure(state: object) -> Iterator[Callable[[], object]]:
+    """Save a tree to a temporary folder, and restore it if the block raises, or on request."""
+    with tempfile.TemporaryDirectory(prefix="tensorkeep-") as folder:
+        save(f"{folder}/before", state)
+
+        def undo() -> object:
+            return restore(f"{folder}/before", state)
+
+        try:
+            yield undo
+        except BaseException:
+            undo()
+            raise

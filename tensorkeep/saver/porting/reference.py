@@ -1,0 +1,107 @@
+"""The old model as the new one is held against it: its weights, outputs and activations."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorkeep.dtypes import Array
+from tensorkeep.errors import InvalidArgumentError
+from tensorkeep.formats import Reader
+from tensorkeep.graph_mapping.grouping import grouped
+from tensorkeep.runtime.tracing import sketches
+from tensorkeep.saver.porting.example import Example
+from tensorkeep.saver.porting.flow import Flow
+from tensorkeep.saver.porting.model import Model, floats_among
+
+
+class Twin(NamedTuple):
+    """The old model's activation whose values are nearest to one of the new model's."""
+
+    #: The relative error of the values in any order, and of the arrays up to the order of axes.
+    error: float
+    array_error: float
+    at: int
+
+    def level(self, tolerance: float) -> int:
+        """Return 2 for the same array, 1 for the same values in another order, and else 0."""
+        if not self.error <= tolerance:
+            return 0
+        return 1 + (self.array_error <= min(max(30 * tolerance, 1e-3), 0.2))
+
+
+NO_TWIN = Twin(np.inf, np.inf, -1)
+
+
+@dataclass(frozen=True, eq=False)
+class Reference:
+    reader: Reader
+    example: Example
+    outputs: dict[str, Array]
+    flow: Flow
+
+    @staticmethod
+    def of(model: Model) -> Reference:
+        """Run a model, and refuse an example that would prove nothing."""
+        run = model.run()
+        flow = Flow(run.tape)
+        require_proof(model.name, run.outputs, flow)
+        return Reference(model.reader(), model.example, run.outputs, flow)
+
+    @property
+    def dtypes(self) -> set[str]:
+        """The floating-point dtypes that it computed in."""
+        return dtypes_of(self.flow)
+
+    @cached_property
+    def by_size(self) -> dict[int, list[int]]:
+        """The nodes that have a sketch."""
+        nodes = enumerate(self.flow.nodes)
+        return dict(grouped((node.size, at) for at, node in nodes if node.sketch is not None))
+
+    @cached_property
+    def _sketches(self) -> Array:
+        blank = np.zeros(sketches.LENGTH)
+        return np.array([blank if x.sketch is None else x.sketch for x in self.flow.nodes])
+
+    def twin(self, sketch: Array | None, among: Sequence[int]) -> Twin:
+        """Return the nearest of some nodes, which have the size of the sketch's array."""
+        if sketch is None or not len(among):
+            return NO_TWIN
+        others = self._sketches[among]
+        errors, in_order = (
+            sketches.value_errors(sketch, others),
+            sketches.array_errors(sketch, others),
+        )
+        best = np.where(errors <= 2 * errors.min(), in_order, np.inf).argmin()
+        return Twin(float(errors[best]), float(in_order[best]), among[best])
+
+    def twins(self, at: int, tolerance: float) -> list[int]:
+        """Return the nodes that have the same values as one of them."""
+        among = self.by_size[self.flow.nodes[at].size]
+        errors = sketches.value_errors(self._sketches[at], self._sketches[among])
+        return [each for each, error in zip(among, errors, strict=True) if error <= tolerance]
+
+
+def dtypes_of(flow: Flow) -> set[str]:
+    return {node.dtype for node in flow.nodes if node.is_floating and node.from_weights}
+
+
+def require_proof(name: str, outputs: dict[str, Array], flow: Flow) -> None:
+    """Refuse outputs whose equality would say nothing of the weights."""
+    floats = floats_among(outputs)
+    if not floats:
+        why = "it returns no floating-point numbers. Let it return its scores, not only its choice"
+    elif any(np.isnan(each).any() for each in floats):
+        why = "its outputs have NaN. Give an input in the range that it was trained on"
+    elif not any(np.isfinite(each).any() for each in floats):
+        why = "its outputs are empty or infinite. Give an input like those it was trained on"
+    elif not flow.reached(outputs):
+        why = "its outputs do not depend on its weights. Give a real or a random input, not zeros"
+    else:
+        return
+    raise InvalidArgumentError(f"The example proves nothing about {name}: {why}.")
