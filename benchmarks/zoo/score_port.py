@@ -91,7 +91,9 @@ def score(name, folder, *, named=False, flat=False, seed=0):
         report = tk.port(old, new, examples[0], new_example=examples[1])
     except Exception as error:
         if not isinstance(error, tk.CheckpointError) or error.__cause__:
-            import traceback; error = traceback.format_exc()[-1400:]
+            import traceback
+
+            error = traceback.format_exc()[-1400:]
         return Score("refused", time.perf_counter() - started, str(error))
     seconds, found = time.perf_counter() - started, _weights(new[0], folder)
     wrong, left = [], []

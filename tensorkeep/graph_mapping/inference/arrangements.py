@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import heapq
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Set
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -22,9 +23,10 @@ from tensorkeep.graph_mapping.values import Value
 _T = TypeVar("_T")
 #: For each label, when it was last right. Later is greater.
 Habits = Mapping[Hashable, int]
-_MAX_ORDERS = 120
+_MAX_ORDERS, _MAX_MISSES = 120, 24
 #: How many tensors either side may have that the other has not.
 _MAX_SPARE = 2
+_KEPT_MATRIX, _MADE_UP = "a kept matrix", "a made-up vector"
 
 
 class Arrangement(NamedTuple):
@@ -72,14 +74,22 @@ def _combined(
     order: Sequence[int],
     back: Callable[[list[Value]], list[Value]],
 ) -> Iterator[Arrangement]:
+    misses = 0
     for chosen in _by_rank(options):
         parts = []
         with suppress(ValueError):
             parts = [part for each in chosen if (part := each())]
-        if len(parts) == len(options):
+        labels = tuple(label for part in parts for label in part.labels)
+        if len(parts) == len(options) and not _switches_off(labels):
             found = dict(zip(order, (x for part in parts for x in part.values), strict=True))
-            labels = tuple(label for part in parts for label in part.labels)
             yield Arrangement(back([found[n] for n in sorted(found)]), labels)
+        elif (misses := misses + 1) > _MAX_MISSES:
+            return
+
+
+def _switches_off(labels: Sequence[Hashable]) -> bool:
+    """Tell whether it keeps a matrix and makes up a vector, which could just cancel that layer."""
+    return _KEPT_MATRIX in labels and _MADE_UP in labels
 
 
 def _by_rank(lists: Sequence[Sequence[_T]]) -> Iterator[list[_T]]:
@@ -98,18 +108,20 @@ def _options(
     """Return the ways to fill targets of one size from sources of that size."""
     count, spare = len(targets), len(sources) - len(targets)
     is_vector = all(max(x.info.shape, default=1) == x.info.size for x in targets)
-    if abs(spare) > _MAX_SPARE * (not exact) or (spare < 0 and sources and not is_vector):
+    if abs(spare) > (_MAX_SPARE if sources else 4) * (not exact) or (
+        spare < 0 and sources and not is_vector
+    ):
         return []
     fillers = (0, 1, None) if is_vector else (None,)
     changes: list[Hashable] = [()]
     if spare < 0:
-        changes = [*itertools.product(fillers, repeat=-spare)]
+        changes = [(None,) * count] * (not sources) + [*itertools.product(fillers, repeat=-spare)]
     elif spare and is_vector:
         changes = [*itertools.product(("add", "subtract"), range(count)), ()]
     elif not exact and is_vector:
         changes += itertools.product((1, -1), range(count))
     slots = range(max(count, len(sources)))
-    orders = itertools.islice(itertools.permutations(slots), _MAX_ORDERS)
+    orders = itertools.islice(itertools.permutations(slots), _MAX_ORDERS if sources else 1)
     labels = [(is_vector, spare, *each) for each in itertools.product(orders, changes)]
     labels.sort(key=lambda label: -habits.get(label, 0))
     ways = max(
@@ -123,9 +135,12 @@ def _options(
             if slot >= len(sources):
                 filler = change[slot - len(sources)]
                 found.append(target if filler is None else values.full(target.info, filler))
+                used += [_KEPT_MATRIX] * (not is_vector) + [_MADE_UP] * (filler is not None)
                 continue
             value, shape = sources[slot], target.info.shape
-            ranked = sorted(layouts(value.info.shape, shape), key=lambda x: -habits.get(x, 0))
+            ranked = sorted(
+                layouts(value.info.shape, shape), key=lambda x: (not x.is_plain, -habits.get(x, 0))
+            )
             if not ranked:
                 return None
             used.append(layout := ranked[way % len(ranked)])
@@ -145,33 +160,39 @@ def _options(
 
 def _stacked(ours: Sequence[Value], theirs: Sequence[Value]) -> Iterator[_Variant]:
     """Stack those of `ours` that the other side holds several to a tensor, such as experts."""
-    sizes = grouped((each.info.size, each) for each in theirs)
-    for size, numbers in grouped((x.info.size, n) for n, x in enumerate(ours)).items():
-        for larger, found in sizes.items():
-            count = len(numbers) // len(found)
-            if size and larger == count * size > size and len(numbers) == count * len(found):
-                yield from _stacked_by(ours, count, sizes.keys())
-                return
-
-
-def _stacked_by(ours: Sequence[Value], count: int, sizes: Set[int]) -> Iterator[_Variant]:
-    by_size = grouped((each.info.size, n) for n, each in enumerate(ours))
+    sizes = Counter(each.info.size for each in theirs)
+    alike = grouped((each.info, n) for n, each in enumerate(ours))
+    counts = [
+        [
+            1,
+            *(
+                x // info.size
+                for x in sizes
+                if x > info.size > 0 == x % info.size == len(numbers) % (x // info.size)
+            ),
+        ]
+        for info, numbers in alike.items()
+    ]
     seen = []
-    for takes_turns in (True, False):
-        stacks: list[list[int]] = []
-        for size, numbers in by_size.items():
-            width = len(numbers) // count
-            if count * size not in sizes or len(numbers) % count:
-                stacks += ([n] for n in numbers)
-            elif takes_turns:
-                stacks += (numbers[n::width] for n in range(width))
-            else:
-                stacks += (numbers[n * count : (n + 1) * count] for n in range(width))
-        with suppress(ValueError):
+    for chosen in (
+        itertools.islice(itertools.product(*counts), 1, _MAX_ORDERS)
+        if len(ours) > len(theirs)
+        else ()
+    ):
+        for way in ("in runs", "in turns", "backwards"):
+            stacks = []
+            for numbers, count in zip(alike.values(), chosen, strict=True):
+                width = len(numbers) // count
+                runs = [numbers[n * count : (n + 1) * count] for n in range(width)]
+                stacks += [numbers[n::width] for n in range(width)] if way == "in turns" else runs
+            stacks = sorted(x[::-1] if way == "backwards" and len(x) < 4 else x for x in stacks)
             found = [
                 values.stacked([ours[n] for n in x], 0) if x[1:] else ours[x[0]] for x in stacks
             ]
-            if stacks not in seen:
+            if (
+                stacks not in seen
+                and (Counter(x.info.size for x in found) - sizes).total() <= _MAX_SPARE
+            ):
                 seen.append(stacks)
                 yield found, partial(_unstacked, stacks)
 

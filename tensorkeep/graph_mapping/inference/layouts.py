@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Sequence, Set
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -27,9 +27,11 @@ class Layout(NamedTuple):
     source_axes: tuple[int, ...]
     #: The target's axes, in the order in which they come after the reshape.
     target_axes: tuple[int, ...]
+    #: Whether the axes that it merges or splits keep their order.
+    is_plain: bool = True
 
     def apply(self, value: Value, shape: Shape) -> Value:
-        first, second = self
+        first, second, _ = self
         if first != (*sorted(first),):
             long = [axis for axis, side in enumerate(value.info.shape) if side > 1]
             ones = [axis for axis in range(len(value.info.shape)) if axis not in long]
@@ -56,21 +58,35 @@ def layouts(source: Shape, target: Shape) -> list[Layout]:
     """Return the distinct layouts that only merge axes or only split them, the simplest first."""
     source, target = _long(source), _long(target)
 
-    def orders(shape: Shape) -> list[tuple[tuple[int, ...], set[int]]]:
+    def orders(shape: Shape) -> list[tuple[tuple[int, ...], list[int]]]:
         every = itertools.permutations(range(len(shape)))
         return [
-            (axes, {*itertools.accumulate((shape[axis] for axis in axes), operator.mul)})
+            (axes, [*itertools.accumulate((shape[axis] for axis in axes), operator.mul)])
             for axes in itertools.islice(every, None if len(shape) <= _MAX_AXES else 1)
         ]
 
-    found = [
-        Layout(first, second)
+    ranked = sorted(
+        (
+            _reversals(first, ours, theirs) + _reversals(second, theirs, ours),
+            _breaks(first) + _breaks(second),
+            _breaks(second),
+            Layout(first, second),
+        )
         for (first, ours), (second, theirs) in itertools.product(orders(source), orders(target))
-        if ours <= theirs or theirs <= ours
-    ]
-    found.sort(key=lambda each: (sum(map(_breaks, each)), _breaks(each.target_axes)))
-    distinct = {_landings(each, source, target): each for each in reversed(found)}
-    return sorted(distinct.values(), key=found.index)
+        if {*ours} <= {*theirs} or {*theirs} <= {*ours}
+    )
+    distinct: dict[object, Layout] = {}
+    for reversals, _, _, layout in ranked:
+        distinct.setdefault(
+            _landings(layout, source, target), layout._replace(is_plain=not reversals)
+        )
+    return list(distinct.values())
+
+
+def _reversals(axes: Sequence[int], ours: Sequence[int], theirs: Sequence[int]) -> int:
+    """Count the axes that are out of order among those that make one axis of the other tensor."""
+    pairs = zip(itertools.pairwise(axes), ours, strict=False)
+    return sum(b < a for (a, b), boundary in pairs if boundary not in theirs)
 
 
 def _breaks(axes: tuple[int, ...]) -> int:

@@ -71,6 +71,8 @@ def to_torch(array: Array, device: Any = None) -> Any:
     if (name not in dtypes.NUMPY and name not in _AS_BITS) or not hasattr(torch, name):
         raise ValueError(f"torch has no dtype for {array.dtype}")
     array = np.require(array, dtypes.numpy_dtype(name), ["C", "W", "A"])
+    if min(array.strides, default=0) < 0:  # A flipped axis of length 1 still counts as contiguous.
+        array = array.copy()
     tensor = torch.from_numpy(array.view(_AS_BITS.get(name, name))).view(getattr(torch, name))
     return tensor if device is None else tensor.to(device)
 

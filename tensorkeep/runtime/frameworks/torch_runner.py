@@ -42,7 +42,12 @@ class TorchBackend(Backend):
     ) -> dict[str, tuple[int | None, Any]]:
         watcher = _Watcher(recorder, weights)
         base: Any = importlib.import_module("torch.utils._python_dispatch").TorchDispatchMode
-        with _unfused(), type("Recording", (base,), {"__torch_dispatch__": lambda _, *a, **k: watcher(_, *a, **k)})():
+        with (
+            _unfused(),
+            type(
+                "Recording", (base,), {"__torch_dispatch__": lambda _, *a, **k: watcher(_, *a, **k)}
+            )(),
+        ):
             outputs = run(weights, recorder.layer)
         return {
             name: (watcher.node_of(each) if arrays.is_torch(each) else None, each)
@@ -79,7 +84,9 @@ class _Watcher:
         self._nodes: dict[Any, tuple[int | None, int]] = weak()
         self._writes: dict[Any, list[tuple[int | None, _Geometry]]] = weak()
 
-    def __call__(self, mode: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __call__(
+        self, mode: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         pytree, kwargs = sys.modules["torch.utils._pytree"], kwargs or {}
         leaves, layout = pytree.tree_flatten((args, kwargs))
         tensors = list(filter(arrays.is_torch, leaves))

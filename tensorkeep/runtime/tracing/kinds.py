@@ -7,7 +7,7 @@ from functools import cache
 
 _KINDS = {
     # Its result does not depend on its input's values.
-    "shape": "shapen?|size|rank|.*like|new(zeros|ones|full|empty.*)|varisinitializedop",
+    "shape": "shapen?|size|rank|zero|.*like|new(zeros|ones|full|empty.*)|varisinitializedop",
     # It keeps every value, in another shape, order or dtype.
     "move": (
         "(unsafe)?view|reshape(alias)?|transpose|permute|t|(un)?flatten|(un)?squeeze|expand(dims)?|"
@@ -15,7 +15,7 @@ _KINDS = {
         "ensureshape|readvariableop|deviceput|shardingconstraint|cast|to(copy)?|convertelementtype"
     ),
     "slice": "(strided|dynamic)?slice|select|narrow|(unsafe)?split(v|withsizes)?|un(bind|pack|stack)",
-    "join": "cat|concat(enate)?|stack|pack",
+    "join": "cat|concat(enate)?|stack|pack|write",
     "lookup": "embedding(bag.*)?|(resource)?gather(nd)?|index(select)?",
     "product": "(add|b|badd)?b?mm|(add)?mv|(batch)?matmul|linear|einsum|dotgeneral|.*rnn.*|lstm|gru",
     "convolution": "(depthwise)?conv.*",

@@ -51,7 +51,8 @@ class Node:
     inputs: tuple[int, ...] = ()
     #: For a weight, its key.
     key: str = ""
-    from_example: bool = False
+    #: Whether it comes from the example or from a product, and so is no mere form of a weight.
+    is_activation: bool = False
     from_weights: bool = False
     #: The operation's small constants, among which is a norm's epsilon.
     numbers: tuple[float, ...] = ()
@@ -116,7 +117,7 @@ class Recorder:
         array = self._tensors.array(tensor).copy()
         if not any(np.array_equal(np.sort(array, None), np.sort(x, None)) for x in alike):
             return None
-        node = self._node("example", tensor, from_example=True)
+        node = self._node("example", tensor, is_activation=True)
         node.run = partial(_given, node.make, array)
         node.sketch = sketch_of(array) if node.is_floating else None
         return self._add(node)
@@ -131,8 +132,10 @@ class Recorder:
     ) -> list[int | None]:
         """Add an operation's `outputs`, and return their nodes. Each input has its node."""
         nodes, kind = self.tape.nodes, kind_of(name)
-        if kind in ("product", "convolution"):
-            inputs = self._without_idle_kernels(inputs)
+        is_product = kind in ("product", "convolution")
+        if is_product and self._multiplies_zeros(inputs):
+            inputs = [(at if len(x.shape) < 2 else None, x) for at, x in inputs]
+            is_product = False
         taken = tuple(at for at, _ in inputs if at is not None)
         if kind == "shape" or not taken:
             return [None] * len(outputs)
@@ -141,7 +144,7 @@ class Recorder:
         found = [*numbers, *(float(self._tensors.array(x)) for x in scalars)]
         facts: dict[str, Any] = {
             "inputs": taken,
-            "from_example": any(nodes[at].from_example for at in taken),
+            "is_activation": is_product or any(nodes[at].is_activation for at in taken),
             "from_weights": any(nodes[at].from_weights for at in taken),
             "numbers": tuple(x for x in found if isinstance(x, float) and 0 < x <= 0.05),
         }
@@ -151,7 +154,7 @@ class Recorder:
         result: list[int | None] = []
         for place, tensor in enumerate(outputs):
             node, first = self._node(name, tensor, run=run, place=place, **facts), nodes[taken[0]]
-            if node.from_example and node.is_floating:
+            if node.is_activation and node.is_floating:
                 is_moved = kind == "move" and len(taken) == len(inputs) == 1
                 is_moved &= (first.size, first.dtype) == (node.size, node.dtype)
                 array = self._tensors.array(tensor)
@@ -160,16 +163,12 @@ class Recorder:
             result.append(self._add(node))
         return result
 
-    def _without_idle_kernels(
-        self, inputs: Sequence[tuple[int | None, Any]]
-    ) -> Sequence[tuple[int | None, Any]]:
-        """Take a kernel for a constant where it multiplies zeros, as in a recurrent first step."""
-        if any(at is not None and self.tape.nodes[at].from_example for at, _ in inputs):
-            return inputs
+    def _multiplies_zeros(self, inputs: Sequence[tuple[int | None, Any]]) -> bool:
+        """Tell whether a kernel can have no effect, as on the first state of a recurrent layer."""
+        if any(at is not None and self.tape.nodes[at].is_activation for at, _ in inputs):
+            return False
         constants = (x for at, x in inputs if at is None and len(x.shape) > 1 and self._is_float(x))
-        if all(self._tensors.array(each).any() for each in constants):
-            return inputs
-        return [(at if len(x.shape) < 2 else None, x) for at, x in inputs]
+        return not all(self._tensors.array(each).any() for each in constants)
 
     def _ignored(
         self,

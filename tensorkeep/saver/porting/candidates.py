@@ -38,7 +38,7 @@ class Candidates:
     ) -> None:
         self.first, self._dropped = first, dropped
         self._readers = {"source": old, "template": new}
-        self._read = lru_cache(maxsize=4)(lambda side, key: self._readers[side].borrow([key])[0])
+        self._read_small = lru_cache(maxsize=64)(self._read)
         sides = [side_of(each, reads=True) for each in (old, new)]
         self._descriptions, self._get = [x.description() for x in sides], Values(sides[1].table)
         self._layers = [
@@ -53,9 +53,12 @@ class Candidates:
     def confirm(self, labels: Sequence[Hashable]) -> None:
         self.habits.update(dict.fromkeys(labels, next(self._clock)))
 
+    def _read(self, side: str, key: str) -> Array:
+        return self._readers[side].borrow([key])[0]
+
     def read(self, value: Value) -> Array:
         def stored(each: Stored) -> Array:
-            array = self._read(each.side, each.key)
+            array = (self._read if each.info.size >> 18 else self._read_small)(each.side, each.key)
             return each.region.view(array) if each.region else array
 
         return values.evaluate(value, stored)
@@ -111,24 +114,33 @@ class Candidates:
         plain = list(itertools.islice(self.arranged(targets, sources, exact=True), 24))
         most = max(len(piece.info.shape) for piece in targets)
         main = [n for n, piece in enumerate(targets) if len(piece.info.shape) == most]
-        changes: list[tuple[Shuffle | None, tuple[int, ...]]] = []
-        if most > 2:
-            changes += [(None, (*range(most - 2),)), (None, (*range(2, most),))]
-        changes += ((shuffle, (axis,)) for shuffle in shuffles for axis in range(most))
         shape = targets[main[0]].info.shape
-        changes = [x for x in changes if not x[0] or shape[x[1][0]] % x[0].period == 0]
+        for each in plain[:4]:
+            yield from self.turned(each)
+        changes = [
+            (x, axis) for x in shuffles for axis in range(most) if shape[axis] % x.period == 0
+        ]
         changes.sort(key=lambda each: -self.habits.get(each, 0))
         ranks = itertools.product(range(len(changes)), range(len(plain)))
         for at, base in sorted(ranks, key=lambda pair: (pair[0] + 1) * (pair[1] + 1) ** 2):
-            (shuffle, axes), found = changes[at], list(plain[base].values)
+            (shuffle, axis), found = changes[at], list(plain[base].values)
             with suppress(ValueError):
                 for n in main:
-                    found[n] = (
-                        shuffle.apply(found[n], *axes)
-                        if shuffle
-                        else values.flipped(found[n], axes)
-                    )
+                    found[n] = shuffle.apply(found[n], axis)
                 yield Arrangement(found, (*plain[base].labels, changes[at]))
+
+    @staticmethod
+    def turned(found: Arrangement) -> Iterator[Arrangement]:
+        """Give a convolution's kernel with its window, on the first axes or the last, flipped."""
+        for n, value in enumerate(found.values):
+            rank = len(value.info.shape)
+            for window in (range(rank - 2), range(2, rank)) if rank > 2 else ():
+                options = [values.flipped(value, window)]
+                if len(window) == 2 and len({value.info.shape[axis] for axis in window}) == 1:
+                    axes = [sum(window) - axis if axis in window else axis for axis in range(rank)]
+                    options += [values.transposed(each, axes) for each in (value, *options)]
+                for each in options:
+                    yield found._replace(values=[*found.values[:n], each, *found.values[n + 1 :]])
 
     def _fitted(
         self, targets: _Pieces, found: Sequence[Value], labels: tuple[Hashable, ...] = ()

@@ -66,7 +66,7 @@ class Diagnosis:
                 lost.update(x for x in nodes[at].inputs if self.twins[x].error > bound)
             if agrees or at in undone:
                 undone.update(nodes[at].inputs)
-        found = [at for at in lost if _is_activation(nodes[at])]
+        found = [at for at in lost if _is_weighted(nodes[at])]
         return min(set(found) - undone or found or outputs)
 
     def _agreeing(self, at: int, bound: float) -> list[int]:
@@ -75,7 +75,7 @@ class Diagnosis:
         for each in pending:
             if self.twins[each].error <= bound:
                 found.append(each)
-            elif self._nodes[each].from_example:
+            elif self._nodes[each].is_activation:
                 pending += (x for x in self._nodes[each].inputs if x not in pending)
         return found
 
@@ -87,7 +87,7 @@ class Diagnosis:
     def _before(self, at: int) -> int:
         """Return the pieces that a node's activations need, leaving out those that it takes."""
         needs = 0
-        for each in (x for x in self._nodes[at].inputs if self._nodes[x].from_example):
+        for each in (x for x in self._nodes[at].inputs if self._nodes[x].is_activation):
             needs |= self._flow.needs[each] & ~self._flow.taken(each)
         return needs
 
@@ -157,8 +157,8 @@ class Diagnosis:
         return Finding(root, self._layer(root), cause, f"{why}.")
 
 
-def _is_activation(node: Node) -> bool:
-    return node.from_example and node.from_weights and node.is_floating
+def _is_weighted(node: Node) -> bool:
+    return node.is_activation and node.from_weights and node.is_floating
 
 
 def _span(flow: Flow, starts: Iterable[int]) -> list[Node]:
@@ -167,9 +167,9 @@ def _span(flow: Flow, starts: Iterable[int]) -> list[Node]:
     for at in found:
         node = flow.nodes[at]
         later = [
-            x for x in flow.users[at] if node.from_example and flow.nodes[x].layer == node.layer
+            x for x in flow.users[at] if node.is_activation and flow.nodes[x].layer == node.layer
         ]
-        earlier = [x for x in node.inputs if not flow.nodes[x].from_example]
+        earlier = [x for x in node.inputs if not flow.nodes[x].is_activation]
         found += [x for x in (*later, *earlier) if x not in found and len(found) < _SPAN]
     return [flow.nodes[at] for at in found]
 

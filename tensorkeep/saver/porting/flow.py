@@ -60,17 +60,20 @@ class Flow:
         uses: dict[WeightPiece, list[int]] = defaultdict(list)
         waiting: dict[int, list[WeightPiece]] = {}
         for at, node in enumerate(self.nodes):
-            found = [piece for each in node.inputs for piece in waiting.get(each, ())]
+            found = [(piece, at) for each in node.inputs for piece in waiting.get(each, ())]
             for each in (x for x in node.inputs if x in holds):
-                found += (
-                    p for k, ps in holds[each].items() if k not in holds.get(at, ()) for p in ps
+                pieces = (
+                    p for k, own in holds[each].items() if k not in holds.get(at, ()) for p in own
                 )
-            if not node.from_example:
-                waiting[at] = list(dict.fromkeys(found))
-            for piece in dict.fromkeys(found) if node.from_example else ():
-                uses[piece].append(at)
+                found += (
+                    (piece, each if self.nodes[each].is_activation else at) for piece in pieces
+                )
+            if not node.is_activation:
+                waiting[at] = list({piece: None for piece, _ in found})
+            for piece, use in found if node.is_activation else ():
+                uses[piece] += [use] * (use not in uses[piece][-1:])
         every = (piece for found in holds.values() for each in found.values() for piece in each)
-        self.pieces = list(dict.fromkeys((*uses, *every)))
+        self.pieces = list(dict.fromkeys((*sorted(uses, key=lambda piece: uses[piece][0]), *every)))
         self.numbers = {piece: number for number, piece in enumerate(self.pieces)}
         self.uses = [uses[piece] for piece in self.pieces]
         self.holds = {
@@ -89,6 +92,10 @@ class Flow:
         still = self.holds.get(user, ()) if user is not None else ()
         return union(x for key, x in self.holds.get(held_by, {}).items() if key not in still)
 
+    def is_fused(self, at: int) -> bool:
+        """Tell whether a node holds several pieces of one weight."""
+        return any(pieces.bit_count() > 1 for pieces in self.holds.get(at, {}).values())
+
     @cached_property
     def by_key(self) -> dict[str, int]:
         """The pieces of each weight."""
@@ -98,14 +105,20 @@ class Flow:
     @cached_property
     def activations(self) -> dict[int, list[int]]:
         """The floating-point nodes that depend on the example, by the pieces that they need."""
-        found = (at for at, node in enumerate(self.nodes) if node.from_example and node.is_floating)
+        used = (at for at, users in enumerate(self.users) if users or at in self._outputs)
+        found = (at for at in used if self.nodes[at].is_activation and self.nodes[at].is_floating)
         return dict(grouped((self.needs[at], at) for at in found))
+
+    @cached_property
+    def _outputs(self) -> set[int]:
+        """An operation's unused results, such as a norm's mean, may not depend on its weights."""
+        return {*self.tape.outputs.values()} or {len(self.nodes) - 1}
 
     @cached_property
     def first(self) -> dict[int, int]:
         """For each piece that is used, the first activation that needs it."""
         found, seen = {}, 0
-        for at in (at for at, node in enumerate(self.nodes) if node.from_example):
+        for at in (at for at, node in enumerate(self.nodes) if node.is_activation):
             found.update(dict.fromkeys(members(self.needs[at] & ~seen), at))
             seen |= self.needs[at]
         return found
@@ -121,11 +134,12 @@ class Flow:
         )
 
     def size(self, pieces: int) -> int:
-        return sum(self._sizes[number] for number in members(pieces))
+        return sum(size * (pieces & found).bit_count() for size, found in self._by_size.items())
 
     @cached_property
-    def _sizes(self) -> list[int]:
-        return [piece.info.size for piece in self.pieces]
+    def _by_size(self) -> dict[int, int]:
+        found = grouped((piece.info.size, 1 << n) for n, piece in enumerate(self.pieces))
+        return {size: union(bits) for size, bits in found.items()}
 
     def keys(self, pieces: int) -> list[str]:
         return list({self.pieces[number].key: None for number in members(pieces)})

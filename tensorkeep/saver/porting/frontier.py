@@ -29,7 +29,7 @@ class Pairing:
     #: The activations that would show it: the new ones in order, and the old ones by size.
     nodes: Sequence[int]
     among: Mapping[int, Sequence[int]]
-    #: The other sets of old pieces that have the same sizes and take the same input.
+    #: The other old kernels that have the same sizes and take the same input.
     rivals: Sequence[int]
     #: Its position among those, and what is equal for the same choice in another block.
     rank: int
@@ -45,9 +45,9 @@ class Frontier:
         self._sets = sorted(new.activations.items(), key=lambda each: each[1][0])
         self._next: tuple[int, dict[int, list[int]]] = -1, {}
 
-    def exact(self, number: int, settled: int, spent: int) -> Iterator[list[Pairing]]:
+    def exact(self, number: int, settled: int, spent: int, fed_by: int) -> Iterator[list[Pairing]]:
         """Pair the sets that have as many values."""
-        sources = self._sources(spent)
+        sources = self._fed(spent, fed_by)
         by_size = grouped((self._old.size(each), each) for each in sources if each)
         found = (
             [
@@ -58,9 +58,9 @@ class Frontier:
         )
         return self._first_few(found)
 
-    def loose(self, number: int, settled: int, spent: int) -> Iterator[list[Pairing]]:
+    def loose(self, number: int, settled: int, spent: int, fed_by: int) -> Iterator[list[Pairing]]:
         """Pair the sets whose kernels have as many values, and then those of few pieces."""
-        old, new, sources = self._old, self._new, self._sources(spent)
+        old, new, sources = self._old, self._new, self._fed(spent, fed_by)
         sets = list(self._targets(number, settled))
         shared = [1 << n for n in members(spent) if len(old.uses[n]) > 1]
         by_kernels = grouped((old.size(each & old.kernels), each) for each in sources if each)
@@ -92,6 +92,14 @@ class Frontier:
         for targets, nodes in sets[:_MAX_SETS]:
             yield [self._pairing(targets, nodes, 0, spent)]
 
+    def named(self, number: int, settled: int, spent: int, fed_by: int) -> Iterator[list[Pairing]]:
+        """Pair ever larger sets with all that is left, for values that need no choice of source."""
+        left = (1 << len(self._old.pieces)) - 1 & ~spent
+        for targets, nodes in itertools.islice(self._targets(number, settled), 2 * _MAX_SETS):
+            sets = self._sources(spent).items()
+            own = [x for each, found in sets if 0 < self._old.size(each) <= self._new.size(targets) for x in found]
+            yield [Pairing(targets, left, *self._witnesses(nodes, own, 0), (), 0, None)]
+
     @staticmethod
     def _first_few(found: Iterator[list[Pairing]]) -> Iterator[list[Pairing]]:
         useful = set()
@@ -110,7 +118,13 @@ class Frontier:
                 if (needs & ~settled).bit_count() > _MAX_PIECES or len(found) > _MAX_PIECES // 4:
                     break
                 found.setdefault(needs & ~settled, []).extend(nodes)
-        return iter(sorted(found.items(), key=lambda each: each[0].bit_count()))
+
+        def rank(pieces: int) -> tuple[object, ...]:
+            """A kernel and its bias come before the kernel alone, as they fit fewer old layers."""
+            counts = (pieces & self._new.kernels).bit_count(), pieces.bit_count()
+            return counts != (1, 2), counts[1]
+
+        return ((pieces, found[pieces]) for pieces in sorted(found, key=rank))
 
     def _sources(self, spent: int) -> dict[int, list[int]]:
         """Return the sets of unspent old pieces that an activation needs, with what each needs."""
@@ -119,28 +133,48 @@ class Frontier:
             self._next = spent, {k: x for k, x in found.items() if k.bit_count() <= _MAX_PIECES}
         return self._next[1]
 
+    def _fed(self, spent: int, fed_by: int) -> list[int]:
+        """Return the sets that come after the old pieces from which the layer's input is made."""
+        sets = self._sources(spent).items()
+        return [each for each, found in sets if any(not fed_by & ~needs for needs in found)]
+
     def _pairing(self, targets: int, nodes: Sequence[int], sources: int, spent: int) -> Pairing:
         old, sets = self._old, self._sources(spent)
         own = [needs for needs in sets.get(sources & ~spent, ()) if not sources & ~needs]
-        theirs = (at for needs in own for at in old.activations[needs])
-        among = grouped(
-            (old.nodes[at].size, at) for at in theirs if old.nodes[at].sketch is not None
-        )
-        found = [at for at in sorted(nodes) if self._new.nodes[at].size in among]
-        found = [at for at in found if not self._is_copy(at, found)]
-        found = sorted({*found[:_FIRST_NODES], *found[-_LAST_NODES:]})
 
         def form(pieces: int) -> tuple[object, ...]:
-            sizes = sorted(old.size(1 << n) for n in members(pieces))
+            sizes = sorted(old.size(1 << n) for n in members(self.main(pieces)))
             return *sizes, sets[pieces][0] & spent
 
-        alike = [sources]
+        alike = [self.main(sources)]
         if sources in sets:
-            count, mine = sources.bit_count(), form(sources)
-            alike = [x for x in sets if x.bit_count() == count and form(x) == mine]
-        signature = len(alike), *(self._new.pieces[n].info.shape for n in members(targets))
-        rivals = [each for each in alike if each != sources]
-        return Pairing(targets, sources, found, among, rivals, alike.index(sources), signature)
+            count, mine = alike[0].bit_count(), form(sources)
+            same = (x for x in sets if self.main(x).bit_count() == count and form(x) == mine)
+            alike = list(dict.fromkeys(map(self.main, same)))
+        kernels = members(targets & self._new.kernels or targets)
+        signature = len(alike), *(self._new.pieces[n].info.shape for n in kernels)
+        rivals = [each for each in alike if each != self.main(sources)]
+        return Pairing(
+            targets, sources, *self._witnesses(nodes, own, sources), rivals, alike.index(self.main(sources)), signature
+        )
+
+    def _witnesses(
+        self, nodes: Sequence[int], sets: Sequence[int], sources: int
+    ) -> tuple[list[int], dict[int, list[int]]]:
+        """Return a few of the new nodes, and by size the old ones that need these `sets`."""
+        old = self._old
+        theirs = (at for needs in sets for at in old.activations[needs])
+        among = grouped((old.nodes[at].size, at) for at in theirs if old.nodes[at].sketch is not None)
+        found = [at for at in sorted(nodes) if self._new.nodes[at].size in among]
+        if any(old.pieces[n].cuts for n in members(sources)):
+            # A fused layer's whole output has the same values, whichever part is which.
+            found = [at for at in found if not self._new.is_fused(at)]
+        found = [at for at in found if not self._is_copy(at, found)]
+        return sorted({*found[:_FIRST_NODES], *found[-_LAST_NODES:]}), among
+
+    def main(self, sources: int) -> int:
+        """Return the kernels among some old pieces or, if there is none, all of them."""
+        return sources & self._old.kernels or sources
 
     def _is_copy(self, at: int, others: Sequence[int]) -> bool:
         node = self._new.nodes[at]
@@ -154,8 +188,8 @@ class Frontier:
         """Return the latest activations before some nodes that need no open piece."""
         flow, found, pending = self._new, set(), list(nodes)
         for at in pending:
-            if flow.needs[at] & ~settled:
-                pending += (x for x in flow.nodes[at].inputs if flow.nodes[x].from_example)
+            if flow.needs[at] & ~settled or flow.nodes[at].name.lower().startswith("pad"):
+                pending += (x for x in flow.nodes[at].inputs if flow.nodes[x].is_activation)
             elif flow.nodes[at].is_floating:
                 found.add(at)
         return sorted(found)
@@ -168,7 +202,7 @@ class Frontier:
             found = [x for x in flow.nodes[at].inputs if flow.needs[x] & kernels and x not in seen]
             seen.update(found)
             pending += found
-        found = [at for at in seen if flow.nodes[at].is_floating and flow.nodes[at].from_example]
+        found = [at for at in seen if flow.nodes[at].is_floating and flow.nodes[at].is_activation]
         return sorted(
             x for x in found if flow.needs[x] & kernels and flow.nodes[x].size in self._sizes
         )[-count:]
@@ -180,6 +214,6 @@ class Frontier:
         return {
             flow.needs[at]
             for at, node in enumerate(flow.nodes)
-            if node.from_weights and node.from_example and node.kind != "padding"
+            if node.from_weights and node.is_activation and node.kind != "padding"
             if node.dtype.startswith(("int", "uint", "bool"))
         }

@@ -68,20 +68,28 @@ class Model:
         self.runner = runner
         #: Whether it has the keys of a TensorFlow checkpoint, as `save` gives a Keras 2 model.
         self.as_objects = False
-        self.as_objects = any(each.prefers_objects for _, each in self._view().all_branches)
+        self.refresh()
+        if any(each.prefers_objects for _, each in self._view.all_branches):
+            self.as_objects = True
+            self.refresh()
+        #: How many of its weights' values have each floating-point dtype.
+        self.dtypes = Counter[str]()
+        for info in (each.info for each in self._view.saveables.values()):
+            if dtypes.is_floating(info.dtype) and info.shape:
+                self.dtypes[info.dtype] += info.size
 
-    def _view(self) -> TreeView:
-        view = TreeView(self.runner.state, self.name, as_objects=self.as_objects)
+    def refresh(self) -> None:
+        """Look at its weights again, which a restore may have replaced."""
+        view = self._view = TreeView(self.runner.state, self.name, as_objects=self.as_objects)
         view.verb, view.outcome = "run", "Nothing was changed."
         for key, saveable in view.walk().saveables.items():
             if why := "it is sharded. Gather it" if saveable.is_sharded else saveable.cannot_read:
                 view.problems[key] = why
         view.raise_problems()
-        return view
 
     def reader(self) -> MemoryReader:
         """Return its present weights, under the keys that `save` would write."""
-        view = self._view()
+        view = self._view
         tensors = {key: each.info for key, each in view.saveables.items()}
         reader = MemoryReader(Index(tensors, origin=view.origin()), view.saveables)
         reader.path = self.name
@@ -114,15 +122,6 @@ class Model:
                 )
             return Run(first, self._record(weights, run, True))
 
-    @property
-    def dtypes(self) -> Counter[str]:
-        """How many of its weights' values have each floating-point dtype."""
-        found = Counter[str]()
-        for each in self._view().saveables.values():
-            if dtypes.is_floating(each.info.dtype) and each.info.shape:
-                found[each.info.dtype] += each.info.size
-        return found
-
     def _record(self, weights: Mapping[str, Any], run: Any, probes: bool) -> Tape:
         backend = self.runner.backend
         recorder = Recorder(backend, self._cast_example().arrays, probes=probes)
@@ -141,7 +140,7 @@ class Model:
     def _running(self) -> Iterator[tuple[dict[str, Any], Callable[..., dict[str, Any]]]]:
         """Give the floating-point weights and a pass, and then put all modes and state back."""
         runner, backend = self.runner, self.runner.backend
-        found = runner.weights(self._view().keys_by_identity)
+        found = runner.weights(self._view.keys_by_identity)
         weights = {key: x for key, x in found.items() if dtypes.is_floating(backend.dtype(x))}
         if not weights:
             raise InvalidArgumentError(f"{self.name} has no weights. Build it, or call it once.")

@@ -50,7 +50,7 @@ class Tolerance:
     @property
     def of_layers(self) -> float:
         """The most by which two layers' outputs may differ, and still be taken for the same."""
-        return min(max(self.rtol, self.atol or 0, 10 * self.rounding), 0.05)
+        return min(10 * max(self.rtol, self.atol or 0, 10 * self.rounding), 0.05)
 
 
 @dataclass(frozen=True, slots=True)

@@ -106,7 +106,7 @@ class _Porter:
         final = self._plan(settled, ())
         if doubtful := self._doubtful(learnt, values, final):
             final = self._plan(settled | {key: None for key in doubtful if key not in fixed}, ())
-        assign_tree(final, ReadGroup())
+        self._assign(final)
         verdict = compared(old, new, rtol, atol)
         if not verdict.equal:
             raise _refusal(verdict)
@@ -134,8 +134,12 @@ class _Porter:
             found += (Fill(key, KEEP, place=_MISFIT) for key in keys)
             return fit(Source.of(old, found), new.runner.state, **options)
 
+    def _assign(self, planned: Fit) -> None:
+        assign_tree(planned, ReadGroup())
+        self._new.refresh()
+
     def _record_with(self, learnt: Mapping[str, Value]) -> Flow:
-        assign_tree(self._plan(learnt, ()), ReadGroup())
+        self._assign(self._plan(learnt, ()))
         return Flow(self._new.record(probes=False))
 
     def _doubtful(

@@ -73,7 +73,7 @@ class Replay:
                 except Exception:
                     return
                 is_whole = not flow.taken(at) & ~needed
-                if node.from_example and is_whole and not flow.needs[at] & tried:
+                if node.is_activation and is_whole and not flow.needs[at] & tried:
                     self._keep(at, known[at])
                 waiting.subtract(node.inputs)
                 for each in (x for x in node.inputs if not waiting[x]):

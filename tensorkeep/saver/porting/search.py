@@ -9,12 +9,13 @@ fits, the latest such choices are tried again.
 
 from __future__ import annotations
 
+import heapq
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from tensorkeep.dtypes import Array
+from tensorkeep.graph_mapping.grouping import grouped
 from tensorkeep.graph_mapping.inference.arrangements import Arrangement
 from tensorkeep.graph_mapping.inference.layouts import Shuffle, shuffles
 from tensorkeep.graph_mapping.values import Value
@@ -29,8 +30,9 @@ from tensorkeep.saver.porting.reference import NO_TWIN, Reference, Twin
 from tensorkeep.saver.porting.replay import Replay
 
 #: How many values are tried at one place in the model: by each way, and by all ways together.
-_MAX_TRIALS = {"exact": 200, "loose": 1500, "shuffled": 1500, "reordered": 1500}
-MAX_TRIALS = 12_000
+_MAX_TRIALS = {"named": 8, "exact": 200, "loose": 1500, "shuffled": 1500, "reordered": 1500}
+MAX_TRIALS, _FEW, _BATCH = 12_000, 24, 12
+_Attempt = tuple[Pairing, Arrangement]
 #: How much worse than the activations before it an activation may agree.
 _GROWTH = 8
 #: How many of the latest layers, and of the latest activations, a second look takes in.
@@ -39,7 +41,7 @@ _LAYERS, _PROBES = 4, 12
 _END = -1
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class _Step:
     """One choice, and the state of the search after it."""
 
@@ -81,6 +83,11 @@ class Search:
         #: Which of several old layers on one input was right, where the first was not.
         self._ranks: dict[Hashable, int] = {}
         self._nearest: tuple[Twin, Pairing, Arrangement] | None = None
+        #: For each kind of operation, whether its weights have needed the "loose" way.
+        self._ways: dict[str, str] = {}
+        #: Whether the first values offered have so far been from the right sources.
+        self._trusts_names = True
+        self._feeding: tuple[int, _Step | None, bool, int] = _END, None, False, 0
         self._start(new, {}, _Step())
 
     def _start(self, flow: Flow, chosen: Mapping[WeightPiece, Value], state: _Step) -> None:
@@ -161,20 +168,31 @@ class Search:
         return (
             self._step(number)
             or self._record_again()
+            or self._settle(number, "named")
             or self._backtrack(number, 1, reorders=False)
             or self._reorder(number)
             or self._backtrack(number, 1, reorders=True)
-            or (not self._is_fed(number) and self._settle(number, "loose"))
+            or self._settle(number, "exact")
+            or self._settle(number, "loose")
             or self._settle(number, "shuffled")
             or self._take_nearest()
         )
 
     def _step(self, number: int) -> bool:
-        return (
-            self._reorder(number, by_habit=True)
-            or self._settle(number, "exact")
-            or (not self._is_stale() and self._is_fed(number) and self._settle(number, "loose"))
-        )
+        """Try what is quick: the reorderings that have worked, and the likeliest values."""
+        if self._reorder(number, by_habit=True):
+            return True
+        if number == _END:
+            return False
+        if not self._fed_by(number)[0] or self._is_stale():
+            return self._settle(number, "exact", most=_FEW)
+        kind = self._flow.nodes[self._flow.first[number]].kind
+        if self._ways.get(kind) == "loose" and self._settle(number, "loose", most=_FEW):
+            return True
+        for way in ("exact", "loose"):
+            if self._settle(number, way, most=4 * _FEW):
+                return True
+        return False
 
     @property
     def _close_enough(self) -> float:
@@ -186,45 +204,61 @@ class Search:
     ) -> Iterator[Twin]:
         """Give each node's twin `among` the old nodes of its size. `nodes` are in order."""
         self.trials += bool(trial)
-        arrays: Iterator[tuple[int, Array]] = self._replay.arrays(nodes, trial)
-        for _, array in itertools.chain(arrays, [(0, None)] * len(nodes)):
-            yield (
-                NO_TWIN
-                if array is None
-                else self._old.twin(sketch_of(array), among.get(array.size, ()))
-            )
+        for _, array in self._replay.arrays(nodes, trial):
+            yield self._old.twin(sketch_of(array), among.get(array.size, ()))
 
     def _levels(self, nodes: Sequence[int], trial: Mapping[int, Value]) -> list[int]:
-        twins = itertools.islice(self._twins(nodes, trial, self._old.by_size), len(nodes))
-        return [twin.level(self._close_enough) for twin in twins]
+        twins = self._twins(nodes, trial, self._old.by_size)
+        return [*(x.level(self._close_enough) for x in twins), *[0] * len(nodes)][: len(nodes)]
 
-    def _is_fed(self, number: int) -> bool:
-        """Tell whether what a piece is applied to has the values of an old activation."""
-        if number == _END:
-            return False
-        inputs = self._frontier.inputs(self._flow.uses[number][:1], self._state.settled)
-        return all(self._levels(inputs, {}))
+    def _fed_by(self, number: int) -> tuple[bool, int]:
+        """Tell whether what a piece is applied to has twins, and which old pieces those need."""
+        if self._feeding[:2] != (number, self._state):
+            inputs = self._frontier.inputs(self._flow.uses[number][:1], self._state.settled)
+            twins = list(self._twins(inputs, {}, self._old.by_size))
+            found = [each.at for each in twins if each.level(self._close_enough)]
+            needs = union(self._old.flow.needs[at] for at in found) & self._state.spent
+            self._feeding = number, self._state, len(found) == len(inputs), needs
+        return self._feeding[2:]
 
     def _attempts(
-        self, number: int, way: str, only: int = 0
-    ) -> Iterator[tuple[Pairing, Arrangement]]:
-        state, candidates = self._state, self._candidates
-        find = self._frontier.loose if way == "loose" else self._frontier.exact
-        for pairings in find(number, state.settled, state.spent):
-            pairings = [each for each in pairings if only in (0, each.sources)]
+        self, number: int, way: str, only: int = 0, *, blind: bool = False
+    ) -> Iterator[_Attempt]:
+        return _interleaved(self._rows(number, way, only, blind))
+
+    def _rows(self, number: int, way: str, only: int, blind: bool) -> Iterator[Iterator[_Attempt]]:
+        """Give the attempts with each old layer, the likeliest layer first."""
+        state, candidates, frontier = self._state, self._candidates, self._frontier
+        main = frontier.main
+        find = {"loose": frontier.loose, "named": frontier.named}.get(way, frontier.exact)
+        for found in find(number, state.settled, state.spent, self._fed_by(number)[1]):
+            pairings = [x for x in found if only in (0, main(x.sources)) and (x.nodes or blind)]
             offers: list[Callable[..., Iterator[Arrangement]]] = [
                 candidates.given,
                 candidates.inferred,
                 partial(candidates.arranged, exact=way == "exact"),
             ]
-            if way == "shuffled" and pairings:
+            if way == "named":
+                offers = offers[:1]
+            elif way == "shuffled" and pairings:
                 lengths = {n for x in self._pieces(pairings[0])[0] for n in x.info.shape}
                 offers = [partial(candidates.shuffled, shuffles=self._shuffles(number, lengths))]
-            usual = [x for x in pairings if self._ranks.get(x.signature) == x.rank]
-            for first in (usual, [each for each in pairings if each not in usual]):
-                for offer in offers:
-                    rows = [zip(itertools.repeat(x), offer(*self._pieces(x))) for x in first]
-                    yield from (x for row in itertools.zip_longest(*rows) for x in row if x)
+
+            def rank(each: Pairing) -> tuple[bool, bool]:
+                """Call order decides, unless names or another order have been right so far."""
+                is_named = self._trusts_names and any(candidates.given(*self._pieces(each)))
+                return not is_named, self._ranks.get(each.signature) != each.rank
+
+            keys = self._old.flow.keys
+            layers = grouped(((*keys(main(x.sources))[:1],), x) for x in sorted(pairings, key=rank))
+            yield from (self._offered(each, offers) for each in layers.values())
+
+    def _offered(
+        self, pairings: Sequence[Pairing], offers: Sequence[Callable[..., Iterator[Arrangement]]]
+    ) -> Iterator[tuple[Pairing, Arrangement]]:
+        for offer in offers:
+            rows = [zip(itertools.repeat(each), offer(*self._pieces(each))) for each in pairings]
+            yield from (each for row in itertools.zip_longest(*rows) for each in row if each)
 
     def _pieces(self, pairing: Pairing) -> tuple[list[WeightPiece], list[WeightPiece]]:
         targets = [self._flow.pieces[n] for n in members(pairing.targets)]
@@ -235,23 +269,44 @@ class Search:
         pieces = ((number, self._flow.pieces[number]) for number in trial)
         return trial | {n: x.of(self._fixed[x.key]) for n, x in pieces if x.key in self._fixed}
 
-    def _settle(self, number: int, way: str, only: int = 0) -> bool:
+    def _settle(self, number: int, way: str, only: int = 0, most: int = 0) -> bool:
         """Give a piece, and those that go with it, the first values that an old activation confirms."""
-        limit, seen = min(self._limit, self.trials + _MAX_TRIALS[way]), set()
+        limit, seen = min(self._limit, self.trials + (most or _MAX_TRIALS[way])), set()
+        tries = 0
         for pairing, found in self._attempts(number, way, only) if number != _END else ():
-            if self.trials >= limit:
+            if self.trials >= limit or tries > _MAX_TRIALS[way]:
                 break
+            tries += 1
             trial = self._trial(pairing, found)
-            if pairing.nodes and (text := (pairing.sources, *map(str, trial.values()))) not in seen:
+            if (text := (pairing.sources, *map(str, trial.values()))) not in seen:
                 seen.add(text)
-                twins = self._twins(pairing.nodes, trial, pairing.among)
-                for twin in itertools.islice(twins, len(pairing.nodes)):
+                for twin in self._twins(pairing.nodes, trial, pairing.among):
                     if twin.error <= self._close_enough:
-                        self._take(twin, pairing, found)
+                        self._take(twin, pairing, self._turned(twin, pairing, found))
+                        if self._flow.size(pairing.targets) != self._old.flow.size(pairing.sources):
+                            self._ways[self._flow.nodes[self._flow.first[number]].kind] = way
                         return True
                     if not only and twin < (self._nearest or [NO_TWIN])[0]:
                         self._nearest = twin, pairing, found
         return False
+
+    def _turned(self, twin: Twin, pairing: Pairing, found: Arrangement) -> Arrangement:
+        """Turn a convolution's window, if that puts the values that it gives in the right order.
+
+        A transposed convolution whose windows do not overlap gives the same values either way.
+        """
+        is_window = (
+            self._flow.nodes[self._flow.first[next(members(pairing.targets))]].kind == "convolution"
+        )
+        for other in (
+            self._candidates.turned(found)
+            if is_window and twin.level(self._close_enough) < 2
+            else ()
+        ):
+            twins = self._twins(pairing.nodes, self._trial(pairing, other), pairing.among)
+            if any(each.level(self._close_enough) == 2 for each in twins):
+                return other
+        return found
 
     def _take(self, twin: Twin, pairing: Pairing, found: Arrangement) -> None:
         state, flow, node = self._state, self._flow, pairing.nodes[0]
@@ -259,7 +314,7 @@ class Search:
         step = _Step(
             values=self._trial(pairing, found),
             settled=state.settled | pairing.targets,
-            spent=state.spent | pairing.sources,
+            spent=state.spent | self._old.flow.needs[twin.at],
             closed=state.closed | before,
             error=max(state.error, twin.error),
             pairing=pairing,
@@ -267,6 +322,8 @@ class Search:
         )
         self._push(step)
         self._candidates.confirm(found.labels)
+        if all(flow.pieces[n].key in self._candidates.first for n in step.values):
+            self._trusts_names &= any(self._candidates.given(*self._pieces(pairing)))
         for number in members(pairing.targets):
             self.places[flow.pieces[number]] = flow.nodes[flow.first[number]].layer
 
@@ -278,7 +335,11 @@ class Search:
         return True
 
     def _guess(self, number: int) -> None:
-        attempts = (self._attempts(number, way) for way in ("exact", "loose") if number != _END)
+        if number != _END and self._trusts_names and self._flow.pieces[number].key in self._candidates.first:
+            return
+        attempts = (
+            self._attempts(number, way, blind=True) for way in ("exact", "loose") if number != _END
+        )
         for pairing, found in itertools.islice(itertools.chain(*attempts), 1):
             self._push(replace(self._later(), values=self._trial(pairing, found)))
 
@@ -307,7 +368,7 @@ class Search:
             pairing = steps[at].pairing
             assert pairing
             first = next(members(pairing.targets))
-            is_other = any(self._settle(first, way, rival) for way in ("exact", "loose"))
+            is_other = any(self._settle(first, way, rival, _FEW) for way in ("exact", "loose"))
             if is_other and self._advance(number, at + 1, reorders=reorders):
                 taken = (step.pairing for step in self._steps[at:] if step.pairing)
                 self._ranks.update((each.signature, each.rank) for each in taken if each.rivals)
@@ -320,14 +381,17 @@ class Search:
 
     def _rivals(self, steps: Sequence[_Step], floor: int, needs: int) -> Iterator[tuple[int, int]]:
         """Give each step's other sources, unless an activation since has taken in both."""
-        met: list[int] = []
+        met, taken = list[int](), 0
         for at in reversed(range(floor, len(steps))):
             if pairing := steps[at].pairing:
-                for rival in pairing.rivals if pairing.targets & needs else ():
-                    both = rival | pairing.sources
+                # A layer on another branch may have taken the source of one on this branch.
+                is_behind = pairing.targets & needs
+                for rival in (each for each in pairing.rivals if is_behind or each & taken):
+                    both = rival | self._frontier.main(pairing.sources)
                     if all(both & ~each for each in met) and self.trials < self._limit:
                         yield at, rival
                 met.append(self._old.flow.needs[steps[at].twin])
+                taken |= pairing.sources * bool(is_behind)
 
     def _advance(self, goal: int, floor: int, *, reorders: bool) -> bool:
         """Go on from a changed step, until the piece `goal` is settled."""
@@ -353,7 +417,7 @@ class Search:
         start = min((flow.uses[n][0] for n in [*members(kernels)][-_LAYERS:]), default=0)
         twins = [step.twin for step in self._steps[-_LAYERS:] if step.pairing] or [0]
         old = self._old.flow.nodes[min(twins) : max(twins) + 2 * (end - start) + 20]
-        nodes = (node for node in (*flow.nodes[start : end + 1], *old) if node.from_example)
+        nodes = (node for node in (*flow.nodes[start : end + 1], *old) if node.is_activation)
         return shuffles(lengths, {side for node in nodes for side in node.shape})
 
     def _reorder(self, number: int, *, by_habit: bool = False) -> bool:
@@ -404,3 +468,17 @@ class Search:
             if behind.bit_length() - 1 in kernels and long and shape[long[0]] % shuffle.period == 0:
                 trial[number] = shuffle.apply(chosen[number], long[0])
         return trial | {n: shuffle.apply(chosen[n], axis) for n in kernels}
+
+
+def _interleaved(rows: Iterator[Iterator[_Attempt]]) -> Iterator[_Attempt]:
+    """Take from each row in turn, and from the n-th row an n-th as often as from the first."""
+    pending: list[tuple[int, int, Iterator[_Attempt] | None]] = [(1, 1, None)]
+    while pending:
+        cost, number, row = heapq.heappop(pending)
+        if row is None and (row := next(rows, None)) is not None:
+            heapq.heappush(pending, (number + 1, number + 1, None))
+        count = 0
+        for count, each in enumerate(itertools.islice(row or (), _BATCH), 1):  # noqa: B007
+            yield each
+        if count == _BATCH:
+            heapq.heappush(pending, (cost + number, number, row))

@@ -63,7 +63,7 @@ class _Paths:
             for user in (each for each in users[at] if each not in self._parents):
                 node, is_past = nodes[user], self._multiplied[at]
                 is_mixing = node.kind == "add" or (node.kind in _PRODUCTS and not is_past)
-                is_plain = node.kind == "move" or _is_slice(node)
+                is_plain = node.kind in ("move", "join")[: 1 + products] or _is_slice(node)
                 if is_plain or (products and is_mixing and sums < 3):
                     if node.is_floating and node.size:
                         self._parents[user], self._multiplied[user] = at, is_past or is_mixing
@@ -87,9 +87,9 @@ class _Paths:
         except Exception:  # An operation that cannot be run on its own hides what it does.
             return None
         ends, inner = self._ends(boxes)
-        distinct = list(dict.fromkeys(boxes[at] for at in ends))
+        distinct = list(dict.fromkeys(boxes[at] for at in ends if all(boxes[at])))
         axes = [{box[axis] for box in distinct} for axis in range(len(self._shape))]
-        is_grid = 1 < len(distinct) == math.prod(map(len, axes))
+        is_grid = len({boxes[at] for at in ends}) > 1 and len(distinct) == math.prod(map(len, axes))
         if not is_grid or any(
             sum(map(len, x)) != n for x, n in zip(axes, self._shape, strict=True)
         ):
@@ -161,7 +161,7 @@ class _Paths:
         base = _BASES[min(dtypes.ITEM_SIZES[self._nodes[at].dtype] for at in order)]
         found: dict[int, list[frozenset[int]]] = {at: [] for at in order}
         for axis, length in enumerate(weight.shape):
-            indices = dict.fromkeys(order[1:], np.zeros(()))
+            indices = {at: np.where(ones[at] == zeros[at], np.nan, 0) for at in order[1:]}
             for digit in range(math.ceil(math.log(length, base))):
                 line = np.arange(length) // base**digit % base
                 line = line.reshape(-1, *[1] * (len(weight.shape) - axis - 1))
@@ -170,13 +170,14 @@ class _Paths:
                         digits = np.rint((array - zeros[at]) / (ones[at] - zeros[at]))
                     indices[at] = indices[at] + digits * base**digit
             found[self._start].append(frozenset(range(length)))
-            summed = set()
+            summed, shown = set(), {self._start: found[self._start][axis]}
             for at in order[1:]:
-                parent, own = self._parents[at], frozenset(np.unique(indices[at]).tolist())
-                before = found[parent][axis]
-                if parent in summed or (not _is_slice(self._nodes[at]) and own != before):
+                node, parent, seen = self._nodes[at], self._parents[at], np.unique(indices[at])
+                own, before = frozenset(seen[np.isfinite(seen)].tolist()), found[parent][axis]
+                if parent in summed or (node.kind in _PRODUCTS and own != shown[parent]):
                     summed.add(at)
-                is_cut = at not in summed and own < before
+                shown[at] = own
+                is_cut = _is_slice(node) and (not own or (at not in summed and own < before))
                 found[at].append(frozenset(map(int, own)) if is_cut else before)
         return {at: tuple(box) for at, box in found.items()}
 
@@ -202,14 +203,14 @@ class _Paths:
 
 def _is_slice(node: Node) -> bool:
     """Tell whether it is a slice, or an activation at constant indices."""
-    is_indexed = node.kind == "lookup" and node.from_example and len(node.inputs) == 1
+    is_indexed = node.kind == "lookup" and node.is_activation and len(node.inputs) == 1
     return is_indexed or node.kind == "slice"
 
 
 def _filled(node: Node, array: Array, user: Node | None = None) -> Any:
     """Return a tensor like a node's that repeats `array`. A bias of `user` is zero."""
     assert node.make
-    is_bias = user is not None and not node.from_example and len(node.shape) < 2
+    is_bias = user is not None and not node.is_activation and len(node.shape) < 2
     values = np.broadcast_to(array * (not is_bias), node.shape)
     return node.make(values.astype(dtypes.numpy_dtype(node.dtype), order="C"))
 

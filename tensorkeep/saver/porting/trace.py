@@ -49,7 +49,7 @@ _FIELDS = (
     "layer",
     "inputs",
     "key",
-    "from_example",
+    "is_activation",
     "from_weights",
     "numbers",
 )
