@@ -37,7 +37,8 @@ def load(
     if like is None and (rules is not None or partial or infer):
         raise InvalidArgumentError("rules, partial and infer are about a tree to fit: add like=.")
     if like is not None:
-        from tensorkeep.saver.restore import fill_tree  # A plain load matches no keys.
+        # A plain load matches no keys.
+        from tensorkeep.saver.state.fill_tree import fill_tree
 
         return fill_tree(path, like, rules, partial, infer, storage_options, in_place=False)[0]
     with closing(open_reader(path, storage_options)) as reader:

@@ -42,6 +42,7 @@ _MAX_QUESTIONS_SHOWN = 48
 _MAX_QUESTIONS_WITH_RULES = 12
 _MAX_RULES_SHOWN = 6
 _MAX_SETTINGS_BYTES = 16 << 20
+BY_RUNNING = "If you can run both models, tensorkeep.port(old, new, example) settles open keys."
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,6 +140,8 @@ class Mapped:
             "them; other rules rename, transform, cast or exclude the source's tensors. With "
             "--partial, a key with no source or no certain one keeps the template's value."
         )
+        if any(each.kind in ("missing", "ambiguous") for each in found):
+            advice += f" {BY_RUNNING}"
         heading = f"{counted(len(found), 'key')} of the template cannot be filled"
         unused = [key for key in report.unused if key not in offered]
         raise refusal(

@@ -117,13 +117,22 @@ def _options(
     if spare < 0:
         changes = [(None,) * count] * (not sources) + [*itertools.product(fillers, repeat=-spare)]
     elif spare and is_vector:
-        changes = [*itertools.product(("add", "subtract"), range(count)), ()]
+        changes = [*itertools.product(("subtract", "add"), range(count)), ()]
     elif not exact and is_vector:
         changes += itertools.product((1, -1), range(count))
     slots = range(max(count, len(sources)))
     orders = itertools.islice(itertools.permutations(slots), _MAX_ORDERS if sources else 1)
+    if spare > 0:  # The one too many is mostly the first, such as the bias before a norm.
+        orders = iter(sorted(orders, key=lambda order: order[-1]))
     labels = [(is_vector, spare, *each) for each in itertools.product(orders, changes)]
-    labels.sort(key=lambda label: -habits.get(label, 0))
+
+    def rank(label: tuple[bool, int, tuple[int, ...], Hashable]) -> tuple[int, int]:
+        pairs = (
+            (x, sources[n]) for x, n in zip(targets, label[2], strict=False) if n < len(sources)
+        )
+        return sum(len(a.info.shape) != len(b.info.shape) for a, b in pairs), -habits.get(label, 0)
+
+    labels.sort(key=rank)
     ways = max(
         (len(layouts(s.info.shape, t.info.shape)) for s in sources for t in targets), default=1
     )

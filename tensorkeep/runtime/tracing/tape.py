@@ -149,8 +149,17 @@ class Recorder:
             "numbers": tuple(x for x in found if isinstance(x, float) and 0 < x <= 0.05),
         }
         if self._probes and kind not in ("move", "slice"):
-            tensors = {n: x for n, (at, x) in enumerate(p for p in inputs if p[0] is not None)}
-            facts["ignored"] = self._ignored(run, taken, tensors, outputs)
+            tensors = [x for at, x in inputs if at is not None]
+            is_fed = not any(nodes[at].is_constant for at in taken)
+            # A kernel or a table has an effect on any real input, and a copy of it would be large.
+            is_sure = (is_product or kind == "lookup") and is_fed
+            tried = [n for n, at in enumerate(taken) if nodes[at].is_activation or not is_sure]
+            facts["ignored"] = tuple(
+                taken[n]
+                for n in tried
+                if taken.count(taken[n]) == 1
+                and self._ignores(run, nodes[taken[n]], n, tensors, outputs)
+            )
         result: list[int | None] = []
         for place, tensor in enumerate(outputs):
             node, first = self._node(name, tensor, run=run, place=place, **facts), nodes[taken[0]]
@@ -170,26 +179,21 @@ class Recorder:
         constants = (x for at, x in inputs if at is None and len(x.shape) > 1 and self._is_float(x))
         return not all(self._tensors.array(each).any() for each in constants)
 
-    def _ignored(
-        self,
-        run: Function,
-        taken: Sequence[int],
-        tensors: Mapping[int, Any],
-        outputs: Sequence[Any],
-    ) -> tuple[int, ...]:
-        ignored, array = set(taken), self._tensors.array
-        for number, at in enumerate(taken):
-            node = self.tape.nodes[at]
-            try:
-                if node.from_weights and node.is_floating and node.make:
-                    changed = node.make(_changed(array(tensors[number])))
-                    pairs = zip(run([*{**tensors, number: changed}.values()]), outputs, strict=True)
-                    if all(np.array_equal(array(a), array(b)) for a, b in pairs):
-                        continue
-            except Exception:  # An operation that rejects the change has not ignored it.
-                pass
-            ignored.discard(at)
-        return tuple(ignored)
+    def _ignores(
+        self, run: Function, node: Node, place: int, tensors: Sequence[Any], outputs: Sequence[Any]
+    ) -> bool:
+        """Tell whether an operation gives the same if its input at `place` is changed."""
+        array = self._tensors.array
+        if not (node.from_weights and node.is_floating and node.make):
+            return False
+        try:
+            changed = node.make(_changed(array(tensors[place])))
+            pairs = zip(
+                run([*tensors[:place], changed, *tensors[place + 1 :]]), outputs, strict=True
+            )
+            return all(np.array_equal(array(a), array(b)) for a, b in pairs)
+        except Exception:  # An operation that rejects the change has not ignored it.
+            return False
 
     def _is_float(self, tensor: Any) -> bool:
         return dtypes.is_floating(self._tensors.dtype(tensor))

@@ -79,8 +79,19 @@ class Candidates:
         answers = self._infer(*layers)
         options = [answers.get(piece.key, []) for piece in targets]
         for number in range(max(map(len, options)) * all(options)):
-            found = [each[min(number, len(each) - 1)] for each in options]
-            yield from self._fitted(targets, list(map(WeightPiece.of, targets, found)))
+            found = [
+                x.of(each[min(number, len(each) - 1)])
+                for x, each in zip(targets, options, strict=True)
+            ]
+            yield from self._fitted(targets, found)
+            # Shown only a norm, inference cannot know that a bias comes before it.
+            taken = {x.key for each in found for x in values.stored_in(each)}
+            for bias in (x.of(Stored(x.whole, x.key)) for x in sources if x.key not in taken):
+                for n in (
+                    n for n, x in enumerate(found) if x.info == bias.info and not x.info.shape[1:]
+                ):
+                    less = values.combined("subtract", [found[n], bias])
+                    yield from self._fitted(targets, [*found[:n], less, *found[n + 1 :]])
 
     def _answers(self, *layers: Sequence[object]) -> dict[str, list[Value]]:
         def narrowed(whole: Description, own: Sequence[object]) -> Description:

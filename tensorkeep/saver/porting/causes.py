@@ -184,7 +184,7 @@ def _cause(ours: Sequence[Node], theirs: Sequence[Node]) -> tuple[str, str]:
         min((x for node in side for x in node.numbers), default=0) for side in (ours, theirs)
     )
     is_norm = all(names(side, "norm") for side in (ours, theirs))
-    if is_norm and not np.isclose(new, old, rtol=1e-3, atol=0):
+    if is_norm and not np.isclose(new, old, rtol=1e-2, atol=0):
         return "epsilon", f"The norm's epsilon is {new:.3g}, and the old model's is {old:.3g}"
     first = [
         next((x for x in side if x.kind not in ("move", "slice", "")), None)

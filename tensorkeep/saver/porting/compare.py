@@ -23,6 +23,7 @@ from tensorkeep.text import counted, printable, quoted
 
 #: How many layers the table shows before the first difference, and after it.
 _BEFORE, _AFTER = 6, 3
+_PLAIN = ("weight", "channel order", "epsilon", "activation")
 
 
 class LayerComparison(NamedTuple):
@@ -157,20 +158,19 @@ def compared(old: Reference, new: Model, rtol: float | None, atol: float | None)
         own = [run.tape.outputs[name] for name in names if name in run.tape.outputs]
         return own or [len(flow.nodes) - 1]
 
-    if found.equal and rtol is None and atol is None:
-        # So small an error is rounding only if it grew little by little.
-        strict = compare_outputs(
-            old.outputs, run.outputs, replace(tolerance, rtol=tolerance.rounding)
-        )
-        found = (
-            strict if not strict.equal and diagnosis.parting(nodes(strict.differing))[1] else found
-        )
     finding = None if found.equal else diagnosis.finding(nodes(found.differing))
+    if found.equal and rtol is None and atol is None:
+        # A small error is taken for rounding, unless it begins at once and for a plain reason.
+        strict = replace(tolerance, rtol=tolerance.rounding)
+        small = compare_outputs(old.outputs, run.outputs, strict)
+        if not small.equal and diagnosis.parting(nodes(small.differing))[1]:
+            suspected = diagnosis.finding(nodes(small.differing))
+            found, finding = (small, suspected) if suspected.cause in _PLAIN else (found, None)
     if found.equal:
         require_proof(new.name, {name: run.outputs[name] for name in found.errors}, flow)
     return CompareReport(
         equal=found.equal,
-        error=max(found.errors.values(), default=math.inf),
+        error=found.error,
         first_difference=finding and finding.layer,
         cause=finding and finding.cause,
         explanation=finding.explanation if finding else "",

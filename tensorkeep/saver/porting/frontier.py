@@ -86,10 +86,14 @@ class Frontier:
             tied = [x | tie for tie in shared if old.size(tie) in sizes for x in few]
             return [each for each in (*tied, *few) if each and each not in alike(targets)]
 
-        yield from self._first_few(x for each in sets for x in classes(*each, alike(each[0])))
+        nearest = self._first_few(x for each in sets for x in classes(*each, alike(each[0])))
+        yield from itertools.islice(nearest, 2)
+        for targets, nodes in sets[:1]:  # A bias or a norm that the old model does without.
+            yield [self._pairing(targets, nodes, 0, spent)]
+        yield from nearest
         for targets, nodes in sets[:_MAX_SETS]:
             yield from classes(targets, nodes, others(targets))
-        for targets, nodes in sets[:_MAX_SETS]:
+        for targets, nodes in sets[1:_MAX_SETS]:
             yield [self._pairing(targets, nodes, 0, spent)]
 
     def named(self, number: int, settled: int, spent: int, fed_by: int) -> Iterator[list[Pairing]]:
@@ -97,7 +101,12 @@ class Frontier:
         left = (1 << len(self._old.pieces)) - 1 & ~spent
         for targets, nodes in itertools.islice(self._targets(number, settled), 2 * _MAX_SETS):
             sets = self._sources(spent).items()
-            own = [x for each, found in sets if 0 < self._old.size(each) <= self._new.size(targets) for x in found]
+            own = [
+                x
+                for each, found in sets
+                if 0 < self._old.size(each) <= self._new.size(targets)
+                for x in found
+            ]
             yield [Pairing(targets, left, *self._witnesses(nodes, own, 0), (), 0, None)]
 
     @staticmethod
@@ -155,7 +164,12 @@ class Frontier:
         signature = len(alike), *(self._new.pieces[n].info.shape for n in kernels)
         rivals = [each for each in alike if each != self.main(sources)]
         return Pairing(
-            targets, sources, *self._witnesses(nodes, own, sources), rivals, alike.index(self.main(sources)), signature
+            targets,
+            sources,
+            *self._witnesses(nodes, own, sources),
+            rivals,
+            alike.index(self.main(sources)),
+            signature,
         )
 
     def _witnesses(
@@ -164,7 +178,9 @@ class Frontier:
         """Return a few of the new nodes, and by size the old ones that need these `sets`."""
         old = self._old
         theirs = (at for needs in sets for at in old.activations[needs])
-        among = grouped((old.nodes[at].size, at) for at in theirs if old.nodes[at].sketch is not None)
+        among = grouped(
+            (old.nodes[at].size, at) for at in theirs if old.nodes[at].sketch is not None
+        )
         found = [at for at in sorted(nodes) if self._new.nodes[at].size in among]
         if any(old.pieces[n].cuts for n in members(sources)):
             # A fused layer's whole output has the same values, whichever part is which.

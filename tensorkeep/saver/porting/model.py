@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import random
-import tempfile
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -24,8 +23,6 @@ from tensorkeep.runtime.tracing.runner import Runner, Scope
 from tensorkeep.runtime.tracing.tape import Recorder, Tape
 from tensorkeep.saver.porting.example import Example, array_of, tensors_in
 from tensorkeep.saver.porting.outputs import Tolerance, compare_outputs
-from tensorkeep.saver.restore import restore
-from tensorkeep.saver.save import save
 from tensorkeep.saver.state.tree_view import TreeView
 
 #: A recording changes the settings of a framework, and the classes of its layers, while it lasts.
@@ -178,19 +175,3 @@ def floats_among(outputs: Mapping[str, Array]) -> list[Array]:
     return [
         each for each in outputs.values() if "float" in each.dtype.name or each.dtype.kind == "c"
     ]
-
-
-@contextmanager
-def undone_on_failure(state: object) -> Iterator[Callable[[], object]]:
-    """Save a tree to a temporary folder, and restore it if the block raises, or on request."""
-    with tempfile.TemporaryDirectory(prefix="tensorkeep-") as folder:
-        save(f"{folder}/before", state)
-
-        def undo() -> object:
-            return restore(f"{folder}/before", state)
-
-        try:
-            yield undo
-        except BaseException:
-            undo()
-            raise

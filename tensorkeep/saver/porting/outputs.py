@@ -65,6 +65,10 @@ class Agreement:
     misfit: str = ""
 
     @property
+    def error(self) -> float:
+        return max(self.errors.values(), default=math.inf)
+
+    @property
     def equal(self) -> bool:
         return not (self.differing or self.misfit)
 

@@ -19,7 +19,8 @@ from tensorkeep.saver.mapping import MapReport
 from tensorkeep.saver.porting.candidates import Candidates
 from tensorkeep.saver.porting.compare import CompareReport, both, compared
 from tensorkeep.saver.porting.flow import Flow
-from tensorkeep.saver.porting.model import Model, undone_on_failure
+from tensorkeep.saver.porting.model import Model
+from tensorkeep.saver.porting.undo import undone_on_failure
 from tensorkeep.saver.porting.outputs import Tolerance
 from tensorkeep.saver.porting.reference import Reference, dtypes_of
 from tensorkeep.saver.porting.search import Search

@@ -91,17 +91,25 @@ def dtypes_of(flow: Flow) -> set[str]:
     return {node.dtype for node in flow.nodes if node.is_floating and node.from_weights}
 
 
-def require_proof(name: str, outputs: dict[str, Array], flow: Flow) -> None:
-    """Refuse outputs whose equality would say nothing of the weights."""
+def require_numbers(name: str, outputs: dict[str, Array]) -> None:
+    """Refuse outputs whose equality would say too little."""
     floats = floats_among(outputs)
     if not floats:
-        why = "it returns no floating-point numbers. Let it return its scores, not only its choice"
+        why = "has no floating-point outputs. Use its scores, and not only its choice"
     elif any(np.isnan(each).any() for each in floats):
-        why = "its outputs have NaN. Give an input in the range that it was trained on"
+        why = "has NaN among its outputs. Give an input in the range that it was trained on"
     elif not any(np.isfinite(each).any() for each in floats):
-        why = "its outputs are empty or infinite. Give an input like those it was trained on"
-    elif not flow.reached(outputs):
-        why = "its outputs do not depend on its weights. Give a real or a random input, not zeros"
+        why = "has only empty or infinite outputs. Give an input like those it was trained on"
     else:
         return
-    raise InvalidArgumentError(f"The example proves nothing about {name}: {why}.")
+    raise InvalidArgumentError(f"The example proves nothing, as {name} {why}.")
+
+
+def require_proof(name: str, outputs: dict[str, Array], flow: Flow) -> None:
+    """Refuse outputs whose equality would say nothing of the weights."""
+    require_numbers(name, outputs)
+    if not flow.reached(outputs):
+        raise InvalidArgumentError(
+            f"The example proves nothing, as the outputs of {name} do not depend on its weights. "
+            "Give a real or a random input, and not zeros."
+        )

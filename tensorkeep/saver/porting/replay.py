@@ -15,7 +15,7 @@ from tensorkeep.runtime.tracing.runner import Backend
 from tensorkeep.saver.porting.flow import Flow, members, union
 
 #: How much of the latest activations is kept. An earlier one is computed again if it is needed.
-CACHE_BYTES = 128 << 20
+CACHE_BYTES = 64 << 20
 
 
 class Replay:

@@ -30,7 +30,7 @@ from tensorkeep.saver.porting.reference import NO_TWIN, Reference, Twin
 from tensorkeep.saver.porting.replay import Replay
 
 #: How many values are tried at one place in the model: by each way, and by all ways together.
-_MAX_TRIALS = {"named": 8, "exact": 200, "loose": 1500, "shuffled": 1500, "reordered": 1500}
+_MAX_TRIALS = {"named": 8, "exact": 200, "loose": 3000, "shuffled": 1500, "reordered": 1500}
 MAX_TRIALS, _FEW, _BATCH = 12_000, 24, 12
 _Attempt = tuple[Pairing, Arrangement]
 #: How much worse than the activations before it an activation may agree.
@@ -335,7 +335,11 @@ class Search:
         return True
 
     def _guess(self, number: int) -> None:
-        if number != _END and self._trusts_names and self._flow.pieces[number].key in self._candidates.first:
+        if (
+            number != _END
+            and self._trusts_names
+            and self._flow.pieces[number].key in self._candidates.first
+        ):
             return
         attempts = (
             self._attempts(number, way, blind=True) for way in ("exact", "loose") if number != _END

@@ -25,6 +25,7 @@ from tensorkeep.graph_mapping.values import stored_in
 from tensorkeep.runtime.frameworks.restoring import Attempt, Matching
 from tensorkeep.saver.engine.computed import ComputedReader, table_of
 from tensorkeep.saver.mapping import (
+    BY_RUNNING,
     Mapped,
     MapReport,
     mapped_of,
@@ -269,6 +270,8 @@ def _refusal(found: Fit, problems: list[Mismatch], note: str, offer: str | None)
     if not found.conflicts:
         advice += " Rules can rename, cast or drop tensors,"
         advice += " and partial=True passes over what has no counterpart."
+    if any(each.name in view.saveables for each in found.open) and (view.models or view.pytrees):
+        advice += f" {BY_RUNNING} With one known answer, so may check=(example, outputs)."
     lines = (
         refusal_lines(found.report, problems) if offer is None else [p.message for p in problems]
     )
