@@ -118,14 +118,15 @@ class _Watcher:
             known = self._weights.get(identity(tensor)) if _is_strided(tensor) else None
             self._nodes[tensor] = self._recorder.outside(tensor) if known is None else known, 0
         (node, seen), writes = self._nodes[tensor], self._writes_to(tensor)
-        if writes[seen:]:
+        length = tensor.untyped_storage().nbytes() // tensor.element_size() if writes else 0
+        if found := [
+            each for each in writes[seen:] if _overlaps(length, _geometry(tensor), each[1])
+        ]:
             inputs = [(node, tensor.clone())]
-            inputs += [(at, tensor.as_strided(*where).clone()) for at, where in writes[seen:]]
-            places = [_geometry(tensor), *(where for _, where in writes[seen:])]
-            length = tensor.untyped_storage().nbytes() // tensor.element_size()
-            run = partial(_overlaid, length, places)
+            inputs += [(at, tensor.as_strided(*where).clone()) for at, where in found]
+            run = partial(_overlaid, length, [_geometry(tensor), *(where for _, where in found)])
             (node,) = self._recorder.operation("write", run, inputs, [tensor])
-            self._nodes[tensor] = node, len(writes)
+        self._nodes[tensor] = node, len(writes)
         return node
 
 
@@ -166,6 +167,13 @@ def _run(
     is_view = function in (aten.view.default, aten._unsafe_view.default)
     with sys.modules["torch"].no_grad():
         return _tensors_in((aten.reshape.default if is_view else function)(*args, **kwargs))
+
+
+def _overlaps(length: int, first: _Geometry, second: _Geometry) -> bool:
+    """Tell whether two views of a storage of `length` elements have any in common."""
+    marks = sys.modules["torch"].zeros(length, dtype=sys.modules["torch"].bool, device="cpu")
+    marks.as_strided(*first).fill_(True)
+    return bool(marks.as_strided(*second).any())
 
 
 def _overlaid(length: int, places: Sequence[_Geometry], tensors: Sequence[Any]) -> list[Any]:

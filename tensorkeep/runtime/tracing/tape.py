@@ -148,21 +148,20 @@ class Recorder:
             "from_weights": any(nodes[at].from_weights for at in taken),
             "numbers": tuple(x for x in found if isinstance(x, float) and 0 < x <= 0.05),
         }
+        ignored: dict[int, list[bool]] = {}
         if self._probes and kind not in ("move", "slice"):
             tensors = [x for at, x in inputs if at is not None]
-            is_fed = not any(nodes[at].is_constant for at in taken)
             # A kernel or a table has an effect on any real input, and a copy of it would be large.
-            is_sure = (is_product or kind == "lookup") and is_fed
-            tried = [n for n, at in enumerate(taken) if nodes[at].is_activation or not is_sure]
-            facts["ignored"] = tuple(
-                taken[n]
-                for n in tried
-                if taken.count(taken[n]) == 1
-                and self._ignores(run, nodes[taken[n]], n, tensors, outputs)
+            is_sure = (is_product or kind == "lookup") and not any(
+                nodes[x].is_constant for x in taken
             )
+            for place, at in enumerate(taken):
+                if taken.count(at) == 1 and (nodes[at].is_activation or not is_sure):
+                    ignored[at] = self._unchanged(run, nodes[at], place, tensors, outputs)
         result: list[int | None] = []
         for place, tensor in enumerate(outputs):
             node, first = self._node(name, tensor, run=run, place=place, **facts), nodes[taken[0]]
+            node.ignored = tuple(at for at, same in ignored.items() if same and same[place])
             if node.is_activation and node.is_floating:
                 is_moved = kind == "move" and len(taken) == len(inputs) == 1
                 is_moved &= (first.size, first.dtype) == (node.size, node.dtype)
@@ -179,21 +178,19 @@ class Recorder:
         constants = (x for at, x in inputs if at is None and len(x.shape) > 1 and self._is_float(x))
         return not all(self._tensors.array(each).any() for each in constants)
 
-    def _ignores(
+    def _unchanged(
         self, run: Function, node: Node, place: int, tensors: Sequence[Any], outputs: Sequence[Any]
-    ) -> bool:
-        """Tell whether an operation gives the same if its input at `place` is changed."""
+    ) -> list[bool]:
+        """Tell of each output whether it stays the same if the input at `place` is changed."""
         array = self._tensors.array
         if not (node.from_weights and node.is_floating and node.make):
-            return False
+            return []
         try:
             changed = node.make(_changed(array(tensors[place])))
-            pairs = zip(
-                run([*tensors[:place], changed, *tensors[place + 1 :]]), outputs, strict=True
-            )
-            return all(np.array_equal(array(a), array(b)) for a, b in pairs)
+            found = run([*tensors[:place], changed, *tensors[place + 1 :]])
+            return [np.array_equal(array(a), array(b)) for a, b in zip(found, outputs, strict=True)]
         except Exception:  # An operation that rejects the change has not ignored it.
-            return False
+            return []
 
     def _is_float(self, tensor: Any) -> bool:
         return dtypes.is_floating(self._tensors.dtype(tensor))

@@ -1,6 +1,8 @@
 """Find where two forward passes part for good, and the likely cause."""
 
 from __future__ import annotations
+from typing import NamedTuple
+from dataclasses import replace
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -14,7 +16,7 @@ from tensorkeep.saver.porting.flow import Flow, members
 from tensorkeep.saver.porting.model import Model
 from tensorkeep.saver.porting.outputs import Tolerance
 from tensorkeep.saver.porting.reference import NO_TWIN, Reference
-from tensorkeep.saver.porting.search import Search
+from tensorkeep.saver.porting.search import MAX_TRIALS, Search
 from tensorkeep.text import quoted
 
 #: An error that is so many times that of an operation's inputs is not one of rounding.
@@ -33,6 +35,14 @@ class Finding:
     explanation: str
 
 
+class Parting(NamedTuple):
+    at: int
+    #: The error up to which the activations before it agree.
+    bound: float
+    #: Whether the error rises there at once, as that of rounding seldom does.
+    is_sudden: bool
+
+
 class Diagnosis:
     """Holds each activation of the new model against the nearest of the old one's."""
 
@@ -44,8 +54,8 @@ class Diagnosis:
             for x in flow.nodes
         ]
 
-    def parting(self, outputs: Sequence[int]) -> tuple[int, bool]:
-        """Return the first node from which the outputs are never right again, and if by a jump.
+    def parting(self, outputs: Sequence[int]) -> Parting:
+        """Return the first node from which the outputs are never right again.
 
         A small fault may pass the tolerance only some layers on, so lower bounds are tried too.
         """
@@ -53,9 +63,11 @@ class Diagnosis:
         while True:
             root = self._root(outputs, bound)
             before = max((self.twins[at].error for at in self._agreeing(root, bound)), default=0)
+            if self.twins[root].level(bound) == 1:
+                return Parting(root, bound, True)
             is_jump = self.twins[root].error > max(_JUMP * before, 2 * self._tolerance.rounding)
             if is_jump or bound <= self._tolerance.rounding:
-                return root, is_jump
+                return Parting(root, bound, is_jump)
             bound = max(bound / 10, self._tolerance.rounding)
 
     def _root(self, outputs: Sequence[int], bound: float) -> int:
@@ -79,10 +91,11 @@ class Diagnosis:
                 pending += (x for x in self._nodes[each].inputs if x not in pending)
         return found
 
-    def finding(self, outputs: Sequence[int]) -> Finding:
-        root, _ = self.parting(outputs)
+    def finding(self, parting: Parting, *, may_be_a_weight: bool = True) -> Finding:
+        root, bound, _ = parting
         weighted = self._next(root, lambda at: bool(self._flow.needs[at] & ~self._before(at)))
-        return self._of_weights(weighted) or self._of_code(root)
+        found = self._of_weights(weighted, bound) if may_be_a_weight else None
+        return found or self._of_code(root, bound)
 
     def _before(self, at: int) -> int:
         """Return the pieces that a node's activations need, leaving out those that it takes."""
@@ -101,12 +114,15 @@ class Diagnosis:
                 found.update(self._flow.users[at])
         return None
 
-    def _of_weights(self, until: int | None) -> Finding | None:
+    def _of_weights(self, until: int | None, bound: float) -> Finding | None:
         """Search from the model's own weights, and name the first that has to change, if any do."""
         flow, reader = self._flow, self._new.reader()
         own = {key: Stored(info, key, "template") for key, info in reader.tensors.items()}
         candidates = Candidates(self._old.reader, reader, own)
-        search = Search(self._old, flow, self._new.runner.backend, candidates, self._tolerance)
+        tolerance = replace(self._tolerance, of_layers=bound)
+        search = Search(
+            self._old, flow, self._new.runner.backend, candidates, tolerance, MAX_TRIALS // 3
+        )
         if not search.run(until):
             return None
         chosen = search.chosen
@@ -122,7 +138,6 @@ class Diagnosis:
             if np.array_equal(np.sort(has, None), np.sort(needs, None)):
                 why = f"{piece.key!r} has the right values in another order, and should be {chosen[piece]}"
                 return Finding(at, layer, "channel order", f"The weight {why}.")
-            holders = (x.key for x in flow.pieces if x.info.shape == needs.shape and x != piece)
             twins = (x for x in flow.pieces if x.info.shape == needs.shape and x != piece)
             holders = (
                 x.key for x in twins if np.array_equal(candidates.read(x.of(own[x.key])), needs)
@@ -139,8 +154,8 @@ class Diagnosis:
         found = self._next(at, lambda each: bool(self._nodes[each].layer))
         return "" if found is None else self._nodes[found].layer
 
-    def _of_code(self, root: int) -> Finding:
-        old, node, bound = self._old.flow, self._nodes[root], self._tolerance.of_layers
+    def _of_code(self, root: int, bound: float) -> Finding:
+        old, node = self._old.flow, self._nodes[root]
         before = self._agreeing(root, bound)
         twins = {x for at in before for x in self._old.twins(self.twins[at].at, bound)}
         matched = {x for t in self.twins if t.error <= self._tolerance.rounding for x in [t.at]}

@@ -145,7 +145,10 @@ def both(
         yield Reference.of(models[0]), models[1]
 
 
-def compared(old: Reference, new: Model, rtol: float | None, atol: float | None) -> CompareReport:
+def compared(
+    old: Reference, new: Model, rtol: float | None, atol: float | None, *, is_searched: bool = False
+) -> CompareReport:
+    """Run the new model, and compare. With `is_searched`, no better weights are to be found."""
     run = new.run()
     flow = Flow(run.tape)
     tolerance = Tolerance.of(old.dtypes | dtypes_of(flow), rtol, atol)
@@ -158,13 +161,17 @@ def compared(old: Reference, new: Model, rtol: float | None, atol: float | None)
         own = [run.tape.outputs[name] for name in names if name in run.tape.outputs]
         return own or [len(flow.nodes) - 1]
 
-    finding = None if found.equal else diagnosis.finding(nodes(found.differing))
-    if found.equal and rtol is None and atol is None:
+    finding = None
+    if not found.equal:
+        finding = diagnosis.finding(
+            diagnosis.parting(nodes(found.differing)), may_be_a_weight=not is_searched
+        )
+    elif rtol is None and atol is None:
         # A small error is taken for rounding, unless it begins at once and for a plain reason.
         strict = replace(tolerance, rtol=tolerance.rounding)
         small = compare_outputs(old.outputs, run.outputs, strict)
-        if not small.equal and diagnosis.parting(nodes(small.differing))[1]:
-            suspected = diagnosis.finding(nodes(small.differing))
+        if not small.equal and (parting := diagnosis.parting(nodes(small.differing))).is_sudden:
+            suspected = diagnosis.finding(parting)
             found, finding = (small, suspected) if suspected.cause in _PLAIN else (found, None)
     if found.equal:
         require_proof(new.name, {name: run.outputs[name] for name in found.errors}, flow)

@@ -109,6 +109,17 @@ class Flow:
         found = (at for at in used if self.nodes[at].is_activation and self.nodes[at].is_floating)
         return dict(grouped((self.needs[at], at) for at in found))
 
+    def sequel(self, needs: int) -> str:
+        """Say roughly what is done to a layer's output before anything else is mixed in."""
+        kinds = self._kinds.get(needs, [])
+        others = [kind for kind in kinds if kind not in ("move", "slice", "add", "product")]
+        return "activation" if "activation" in kinds else "rotation" * (len(others) > 1)
+
+    @cached_property
+    def _kinds(self) -> dict[int, list[str]]:
+        nodes = zip(self.needs, self.nodes, strict=True)
+        return grouped((needs, node.kind) for needs, node in nodes if node.is_activation)
+
     @cached_property
     def _outputs(self) -> set[int]:
         """An operation's unused results, such as a norm's mean, may not depend on its weights."""

@@ -34,6 +34,8 @@ class Pairing:
     #: Its position among those, and what is equal for the same choice in another block.
     rank: int
     signature: Hashable
+    #: Whether both go on alike: into an activation function, a rotary embedding or neither.
+    is_alike: bool = True
 
 
 class Frontier:
@@ -43,6 +45,7 @@ class Frontier:
         self._old, self._new = old.flow, new
         self._sizes = old.by_size.keys()
         self._sets = sorted(new.activations.items(), key=lambda each: each[1][0])
+        self._smallest_first = sorted(self._old.activations, key=int.bit_count)
         self._next: tuple[int, dict[int, list[int]]] = -1, {}
 
     def exact(self, number: int, settled: int, spent: int, fed_by: int) -> Iterator[list[Pairing]]:
@@ -138,8 +141,10 @@ class Frontier:
     def _sources(self, spent: int) -> dict[int, list[int]]:
         """Return the sets of unspent old pieces that an activation needs, with what each needs."""
         if self._next[0] != spent:
-            found = grouped((needs & ~spent, needs) for needs in self._old.activations)
-            self._next = spent, {k: x for k, x in found.items() if k.bit_count() <= _MAX_PIECES}
+            found = grouped((needs & ~spent, needs) for needs in self._smallest_first)
+            first = self._old.activations
+            sets = sorted(found.items(), key=lambda each: first[each[1][0]][0])
+            self._next = spent, {k: x for k, x in sets if k.bit_count() <= _MAX_PIECES}
         return self._next[1]
 
     def _fed(self, spent: int, fed_by: int) -> list[int]:
@@ -163,14 +168,9 @@ class Frontier:
         kernels = members(targets & self._new.kernels or targets)
         signature = len(alike), *(self._new.pieces[n].info.shape for n in kernels)
         rivals = [each for each in alike if each != self.main(sources)]
-        return Pairing(
-            targets,
-            sources,
-            *self._witnesses(nodes, own, sources),
-            rivals,
-            alike.index(self.main(sources)),
-            signature,
-        )
+        is_alike = not own or self._new.sequel(self._new.needs[nodes[0]]) == old.sequel(own[0])
+        witnesses, rank = self._witnesses(nodes, own, sources), alike.index(self.main(sources))
+        return Pairing(targets, sources, *witnesses, rivals, rank, signature, is_alike)
 
     def _witnesses(
         self, nodes: Sequence[int], sets: Sequence[int], sources: int

@@ -34,6 +34,8 @@ class Tolerance:
     atol: float | None
     #: The relative error that rounding alone gives a layer's output.
     rounding: float
+    #: The most by which two layers' outputs may differ, and still be taken for the same.
+    of_layers: float
 
     @staticmethod
     def of(
@@ -45,12 +47,8 @@ class Tolerance:
                 validate.number(name, given, zero=True)
         found = [_PRECISIONS.get(each, _PRECISIONS["bfloat16"]) for each in dtypes]
         rounding, usual = max(found, default=_PRECISIONS["float32"])
-        return Tolerance(usual if rtol is None else rtol, atol, rounding)
-
-    @property
-    def of_layers(self) -> float:
-        """The most by which two layers' outputs may differ, and still be taken for the same."""
-        return min(10 * max(self.rtol, self.atol or 0, 10 * self.rounding), 0.05)
+        rtol = usual if rtol is None else rtol
+        return Tolerance(rtol, atol, rounding, min(10 * max(rtol, atol or 0, usual), 0.05))
 
 
 @dataclass(frozen=True, slots=True)

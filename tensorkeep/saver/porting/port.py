@@ -108,7 +108,7 @@ class _Porter:
         if doubtful := self._doubtful(learnt, values, final):
             final = self._plan(settled | {key: None for key in doubtful if key not in fixed}, ())
         self._assign(final)
-        verdict = compared(old, new, rtol, atol)
+        verdict = compared(old, new, rtol, atol, is_searched=True)
         if not verdict.equal:
             raise _refusal(verdict)
         return self._report(

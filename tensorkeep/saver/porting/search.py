@@ -30,8 +30,8 @@ from tensorkeep.saver.porting.reference import NO_TWIN, Reference, Twin
 from tensorkeep.saver.porting.replay import Replay
 
 #: How many values are tried at one place in the model: by each way, and by all ways together.
-_MAX_TRIALS = {"named": 8, "exact": 200, "loose": 3000, "shuffled": 1500, "reordered": 1500}
-MAX_TRIALS, _FEW, _BATCH = 12_000, 24, 12
+_MAX_TRIALS = {"named": 8, "exact": 200, "loose": 2000, "shuffled": 1500, "reordered": 1500}
+MAX_TRIALS, _FEW, _BATCH = 7_500, 24, 12
 _Attempt = tuple[Pairing, Arrangement]
 #: How much worse than the activations before it an activation may agree.
 _GROWTH = 8
@@ -67,6 +67,7 @@ class Search:
         backend: Backend,
         candidates: Candidates,
         tolerance: Tolerance,
+        max_trials: int = MAX_TRIALS,
         *,
         fixed: Mapping[str, Value] = {},
         record: Callable[[Mapping[str, Value]], Flow] | None = None,
@@ -74,7 +75,7 @@ class Search:
     ) -> None:
         self._old, self._backend, self._candidates = old, backend, candidates
         self._tolerance, self._record, self._progress = tolerance, record, progress
-        self._fixed = fixed
+        self._fixed, self._max_trials = fixed, max_trials
         self.trials = self._limit = 0
         #: For each piece that has a value, the layer at which a pass confirmed it.
         self.places: dict[WeightPiece, str] = {}
@@ -127,7 +128,7 @@ class Search:
         if until is not None:
             self._wanted = self._flow.needs[until]
         while until is None or self._wanted & ~self._state.settled:
-            number, self._limit, self._nearest = self._next(), self.trials + MAX_TRIALS, None
+            number, self._limit, self._nearest = self._next(), self.trials + self._max_trials, None
             if number == _END and not self._differing():
                 break
             if number != _END and not self._wanted >> number & 1:
@@ -169,18 +170,20 @@ class Search:
             self._step(number)
             or self._record_again()
             or self._settle(number, "named")
-            or self._backtrack(number, 1, reorders=False)
-            or self._reorder(number)
-            or self._backtrack(number, 1, reorders=True)
+            or self._reorder(number, "rotary")
+            or self._backtrack(number, 1, "rotary")
+            or self._reorder(number, "any")
             or self._settle(number, "exact")
+            or self._settle(number, "shuffled", most=8 * _FEW)
             or self._settle(number, "loose")
             or self._settle(number, "shuffled")
+            or self._backtrack(number, 1, "any")
             or self._take_nearest()
         )
 
     def _step(self, number: int) -> bool:
         """Try what is quick: the reorderings that have worked, and the likeliest values."""
-        if self._reorder(number, by_habit=True):
+        if self._reorder(number, "usual"):
             return True
         if number == _END:
             return False
@@ -244,10 +247,10 @@ class Search:
                 lengths = {n for x in self._pieces(pairings[0])[0] for n in x.info.shape}
                 offers = [partial(candidates.shuffled, shuffles=self._shuffles(number, lengths))]
 
-            def rank(each: Pairing) -> tuple[bool, bool]:
+            def rank(each: Pairing) -> tuple[bool, ...]:
                 """Call order decides, unless names or another order have been right so far."""
                 is_named = self._trusts_names and any(candidates.given(*self._pieces(each)))
-                return not is_named, self._ranks.get(each.signature) != each.rank
+                return self._ranks.get(each.signature) != each.rank, not each.is_alike, not is_named
 
             keys = self._old.flow.keys
             layers = grouped(((*keys(main(x.sources))[:1],), x) for x in sorted(pairings, key=rank))
@@ -286,7 +289,7 @@ class Search:
                         if self._flow.size(pairing.targets) != self._old.flow.size(pairing.sources):
                             self._ways[self._flow.nodes[self._flow.first[number]].kind] = way
                         return True
-                    if not only and twin < (self._nearest or [NO_TWIN])[0]:
+                    if not only and 2 * twin.error < (self._nearest or [NO_TWIN])[0].error:
                         self._nearest = twin, pairing, found
         return False
 
@@ -363,17 +366,24 @@ class Search:
     def _stuck_at(self, number: int) -> list[int]:
         return self._differing() if number == _END else self._flow.uses[number][:1]
 
-    def _backtrack(self, number: int, floor: int, *, reorders: bool) -> bool:
+    def _backtrack(self, number: int, floor: int, reach: str) -> bool:
         """Try other old layers on the same input for the steps from `floor` on, the latest first."""
         steps, nearest = list(self._steps), self._nearest
         needs = union(self._flow.needs[at] for at in self._stuck_at(number))
-        for at, rival in itertools.islice(self._rivals(steps, floor, needs), 8 * _LAYERS):
+        for at, rival in self._rivals(steps, floor, needs):
             self._rewind(at)
             pairing = steps[at].pairing
             assert pairing
             first = next(members(pairing.targets))
-            is_other = any(self._settle(first, way, rival, _FEW) for way in ("exact", "loose"))
-            if is_other and self._advance(number, at + 1, reorders=reorders):
+            way = (
+                "exact"
+                if self._flow.size(pairing.targets) == self._old.flow.size(pairing.sources)
+                else "loose"
+            )
+            is_other = self._settle(first, "exact", rival, _FEW) or (
+                way == "loose" and self._settle(first, way, rival, _FEW)
+            )
+            if is_other and self._advance(number, at + 1, reach):
                 taken = (step.pairing for step in self._steps[at:] if step.pairing)
                 self._ranks.update((each.signature, each.rank) for each in taken if each.rivals)
                 return True
@@ -397,7 +407,7 @@ class Search:
                 met.append(self._old.flow.needs[steps[at].twin])
                 taken |= pairing.sources * bool(is_behind)
 
-    def _advance(self, goal: int, floor: int, *, reorders: bool) -> bool:
+    def _advance(self, goal: int, floor: int, reach: str) -> bool:
         """Go on from a changed step, until the piece `goal` is settled."""
         while goal == _END or not self._state.settled >> goal & 1:
             number = self._next()
@@ -407,8 +417,8 @@ class Search:
                 self._settle_if_easy(number)
             elif not (
                 self._step(number)
-                or (reorders and self._reorder(number))
-                or self._backtrack(number, floor, reorders=reorders)
+                or self._reorder(number, reach)
+                or self._backtrack(number, floor, reach)
             ):
                 return False
         return True
@@ -424,9 +434,9 @@ class Search:
         nodes = (node for node in (*flow.nodes[start : end + 1], *old) if node.is_activation)
         return shuffles(lengths, {side for node in nodes for side in node.shape})
 
-    def _reorder(self, number: int, *, by_habit: bool = False) -> bool:
+    def _reorder(self, number: int, reach: str) -> bool:
         """Shuffle the outputs of some of the latest layers, if later activations then agree better."""
-        if by_habit and not self._reorderings:
+        if (by_habit := reach == "usual") and not self._reorderings:
             return False
         flow, state, stuck = self._flow, self._state, self._stuck_at(number)
         recent = state.settled & ~state.closed & union(flow.needs[at] for at in stuck)
@@ -448,6 +458,9 @@ class Search:
                 x for size in sizes for x in itertools.combinations(range(len(kernels)), size)
             ]
             found = self._shuffles(number, {side for shape in shapes for side in shape})
+            if reach == "rotary":
+                found = [x for x in found if x.is_rotary and x.rows * x.columns == x.period]
+                subsets = [each for each in subsets if len(each) == 2]
             ways = itertools.product(found, (0, -1, 1)[: max(map(len, shapes))], subsets)
         limit = min(self._limit, self.trials + _MAX_TRIALS["reordered"])
         for way in itertools.takewhile(lambda _: self.trials < limit, ways):
