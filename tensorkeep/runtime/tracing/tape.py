@@ -54,8 +54,8 @@ class Node:
     #: Whether it comes from the example or from a product, and so is no mere form of a weight.
     is_activation: bool = False
     from_weights: bool = False
-    #: The operation's small constants, among which is a norm's epsilon.
-    numbers: tuple[float, ...] = ()
+    #: The small constant of a norm or of a sum, or else 0.
+    epsilon: float = 0
     #: The inputs that were changed as a test, to no effect.
     ignored: tuple[int, ...] = ()
     #: Only a floating-point activation that is finite and not constant has one.
@@ -140,13 +140,14 @@ class Recorder:
         if kind == "shape" or not taken:
             return [None] * len(outputs)
         run = partial(_with_constants, run, [x if at is None else None for at, x in inputs])
-        scalars = [x for at, x in inputs if at is None and not len(x.shape) and self._is_float(x)]
-        found = [*numbers, *(float(self._tensors.array(x)) for x in scalars)]
+        scalars = (x for at, x in inputs if at is None and not len(x.shape) and self._is_float(x))
+        found = (*numbers, *map(self._tensors.array, scalars)) if kind in ("add", "norm") else ()
+        small = [float(x) for x in found if isinstance(x, float | np.ndarray) and 0 < x < 0.5]
         facts: dict[str, Any] = {
             "inputs": taken,
             "is_activation": is_product or any(nodes[at].is_activation for at in taken),
             "from_weights": any(nodes[at].from_weights for at in taken),
-            "numbers": tuple(x for x in found if isinstance(x, float) and 0 < x <= 0.05),
+            "epsilon": small[-1] if small else 0,
         }
         ignored: dict[int, list[bool]] = {}
         if self._probes and kind not in ("move", "slice"):

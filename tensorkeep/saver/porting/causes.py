@@ -57,18 +57,18 @@ class Diagnosis:
     def parting(self, outputs: Sequence[int]) -> Parting:
         """Return the first node from which the outputs are never right again.
 
-        A small fault may pass the tolerance only some layers on, so lower bounds are tried too.
+        A small fault may pass the tolerance only some layers on, so of several bounds that one
+        counts at which the error rises most steeply.
         """
-        bound = self._tolerance.of_layers
-        while True:
+        rounding, found = self._tolerance.rounding, {}
+        for bound in np.geomspace(self._tolerance.of_layers, rounding, 3).tolist():
             root = self._root(outputs, bound)
-            before = max((self.twins[at].error for at in self._agreeing(root, bound)), default=0)
             if self.twins[root].level(bound) == 1:
                 return Parting(root, bound, True)
-            is_jump = self.twins[root].error > max(_JUMP * before, 2 * self._tolerance.rounding)
-            if is_jump or bound <= self._tolerance.rounding:
-                return Parting(root, bound, is_jump)
-            bound = max(bound / 10, self._tolerance.rounding)
+            before = max((self.twins[at].error for at in self._agreeing(root, bound)), default=0)
+            rise = self.twins[root].error / max(before, rounding / 10)
+            found.setdefault(rise, Parting(root, bound, rise > _JUMP))
+        return found[max(found)]
 
     def _root(self, outputs: Sequence[int], bound: float) -> int:
         nodes, lost, undone = self._nodes, set(outputs), set[int]()
@@ -76,7 +76,7 @@ class Diagnosis:
             agrees = self.twins[at].error <= bound
             if at in lost and not agrees:
                 lost.update(x for x in nodes[at].inputs if self.twins[x].error > bound)
-            if agrees or at in undone:
+            if (agrees and self._flow.users[at]) or at in undone:
                 undone.update(nodes[at].inputs)
         found = [at for at in lost if _is_weighted(nodes[at])]
         return min(set(found) - undone or found or outputs)
@@ -162,8 +162,11 @@ class Diagnosis:
         starts = [x for at in sorted(twins) for x in old.users[at] if x not in twins | matched]
         ours, theirs = _span(self._flow, [root]), _span(old, starts)
         ours += (self._nodes[x] for x in node.inputs if self.twins[x].error > bound)
+        # The variance plus a tiny epsilon passes for the variance.
+        ours += (self._nodes[at] for at in before if self._nodes[at].kind == "add")
+        theirs += (old.nodes[at] for at in twins if old.nodes[at].kind == "add")
         cause, why = _cause(ours, theirs)
-        is_moved = any(self.twins[at].level(bound) == 1 for at in node.inputs if at in before)
+        is_moved = any(self.twins[at].level(bound) == 1 for at in before)
         if self.twins[root].error <= bound or (is_moved and cause == "padding"):
             cause = "channel order"
             why = "The values are the old model's in another order: see to permutes and reshapes"
@@ -195,9 +198,7 @@ def _cause(ours: Sequence[Node], theirs: Sequence[Node]) -> tuple[str, str]:
     def names(nodes: Sequence[Node], *kinds: str) -> list[str]:
         return list({node.name: None for node in nodes if node.kind in kinds})
 
-    new, old = (
-        min((x for node in side for x in node.numbers), default=0) for side in (ours, theirs)
-    )
+    new, old = (next((x.epsilon for x in side if x.epsilon), 0) for side in (ours, theirs))
     is_norm = all(names(side, "norm") for side in (ours, theirs))
     if is_norm and not np.isclose(new, old, rtol=1e-2, atol=0):
         return "epsilon", f"The norm's epsilon is {new:.3g}, and the old model's is {old:.3g}"

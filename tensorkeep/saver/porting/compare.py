@@ -206,7 +206,7 @@ def _layers(
     flow: Flow, diagnosis: Diagnosis, tolerance: Tolerance, finding: Finding | None
 ) -> Iterator[LayerComparison]:
     """Give a row for each call of a layer that calls no other, and one for the finding."""
-    nodes = [at for at, node in enumerate(flow.nodes) if node.is_activation and node.is_floating]
+    nodes = sorted(itertools.chain(*flow.activations.values()))
     paths = {flow.nodes[at].layer for at in nodes}
     outer = {"", *(path[:n] for path in paths for n, char in enumerate(path) if char in "./")}
     for path, found in itertools.groupby(nodes, lambda at: flow.nodes[at].layer):

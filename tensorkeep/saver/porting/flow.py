@@ -73,7 +73,14 @@ class Flow:
             for piece, use in found if node.is_activation else ():
                 uses[piece] += [use] * (use not in uses[piece][-1:])
         every = (piece for found in holds.values() for each in found.values() for piece in each)
-        self.pieces = list(dict.fromkeys((*sorted(uses, key=lambda piece: uses[piece][0]), *every)))
+        entries = {
+            key: at
+            for at in sorted(holds, reverse=True)
+            for key in holds[at]
+            if self.nodes[at].is_activation
+        }
+        in_order = sorted(uses, key=lambda piece: (uses[piece][0], entries.get(piece.key, 0)))
+        self.pieces = list(dict.fromkeys((*in_order, *every)))
         self.numbers = {piece: number for number, piece in enumerate(self.pieces)}
         self.uses = [uses[piece] for piece in self.pieces]
         self.holds = {

@@ -210,18 +210,15 @@ class Frontier:
                 found.add(at)
         return sorted(found)
 
-    def before(self, nodes: Sequence[int], settled: int, kernels: int, count: int) -> list[int]:
-        """Return the last `count` activations that lead from some kernels to some nodes."""
+    def after_all(self, nodes: Sequence[int], settled: int, kernels: int) -> list[int]:
+        """Return the last few activations before some nodes that need all the kernels they do."""
         flow, pending = self._new, self.inputs(nodes, settled)
-        seen = set(pending)
         for at in pending:
-            found = [x for x in flow.nodes[at].inputs if flow.needs[x] & kernels and x not in seen]
-            seen.update(found)
-            pending += found
-        found = [at for at in seen if flow.nodes[at].is_floating and flow.nodes[at].is_activation]
-        return sorted(
-            x for x in found if flow.needs[x] & kernels and flow.nodes[x].size in self._sizes
-        )[-count:]
+            needs = flow.needs[at] & kernels
+            found = (x for x in flow.nodes[at].inputs if needs and flow.needs[x] & kernels == needs)
+            pending += (x for x in found if flow.nodes[x].is_activation and x not in pending)
+        found = (x for x in pending if flow.needs[x] & kernels and flow.nodes[x].is_floating)
+        return sorted(x for x in found if flow.nodes[x].size in self._sizes)[-_FIRST_NODES:]
 
     @cached_property
     def routes(self) -> set[int]:

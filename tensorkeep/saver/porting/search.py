@@ -36,7 +36,7 @@ _Attempt = tuple[Pairing, Arrangement]
 #: How much worse than the activations before it an activation may agree.
 _GROWTH = 8
 #: How many of the latest layers, and of the latest activations, a second look takes in.
-_LAYERS, _PROBES = 4, 12
+_LAYERS = 4
 #: Stands for the outputs, where the number of a piece is expected.
 _END = -1
 
@@ -187,15 +187,14 @@ class Search:
             return True
         if number == _END:
             return False
-        if not self._fed_by(number)[0] or self._is_stale():
+        if self._is_stale():
             return self._settle(number, "exact", most=_FEW)
         kind = self._flow.nodes[self._flow.first[number]].kind
         if self._ways.get(kind) == "loose" and self._settle(number, "loose", most=_FEW):
             return True
-        for way in ("exact", "loose"):
-            if self._settle(number, way, most=4 * _FEW):
-                return True
-        return False
+        if not self._fed_by(number)[0]:
+            return self._settle(number, "exact", most=_FEW)
+        return any(self._settle(number, way, most=4 * _FEW) for way in ("exact", "loose"))
 
     @property
     def _close_enough(self) -> float:
@@ -445,9 +444,7 @@ class Search:
         shapes = tuple(flow.pieces[n].info.shape for n in kernels)
         if not kernels or (by_habit and shapes not in self._reorderings):
             return False
-        probes = self._frontier.before(
-            stuck, state.settled, union(1 << n for n in kernels), _PROBES
-        )
+        probes = self._frontier.after_all(stuck, state.settled, union(1 << n for n in kernels))
         levels = self._levels(probes, {})
         if not probes or levels[-1] == 2:
             return False

@@ -51,7 +51,7 @@ _FIELDS = (
     "key",
     "is_activation",
     "from_weights",
-    "numbers",
+    "epsilon",
 )
 
 

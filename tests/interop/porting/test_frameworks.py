@@ -326,4 +326,6 @@ new.get_layer("norm").epsilon = 1e-2
 report = tk.compare(old, new, IMAGES, new_example=last)
 print(keras.backend.backend(), report.first_difference, report.cause)
 """
-    assert run_python(code, cwd=ROOT).stdout.split() == [backend, "net/norm", "epsilon"]
+    assert (done := run_python("-c", code)).stdout.split() == [backend, "net/norm", "epsilon"], (
+        done.stderr
+    )
