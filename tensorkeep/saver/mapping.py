@@ -113,7 +113,8 @@ class MapReport:
         for key, match in (pair for pair in self.matches.items() if pair[0] not in skipped):
             either = f"re:^(?:{'|'.join(map(re.escape, (key, *aliases[key])))})$"
             target = either if aliases[key] else key
-            lines += ["", printable(f"# {match.reason}"), *fill_rule(target, match.transform)]
+            note = f"; unproved, as {self.unproved[key]}" if key in self.unproved else ""
+            lines += ["", printable(f"# {match.reason}{note}"), *fill_rule(target, match.transform)]
         for key, why in self.kept.items():
             lines += ["", printable(f"# {why}"), *fill_rule(key, KEEP)]
         return "\n".join(lines) + "\n"

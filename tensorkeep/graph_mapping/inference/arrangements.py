@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 from tensorkeep.graph_mapping import values
 from tensorkeep.graph_mapping.grouping import grouped, grouped_sides
@@ -38,7 +38,7 @@ class Arrangement(NamedTuple):
 
 #: A list of values that stands for another, with how to get back to that.
 _Variant = tuple[list[Value], Callable[[list[Value]], list[Value]]]
-_Option = Callable[[], Arrangement | None]
+_Option = Callable[[], Arrangement]
 
 
 def arrangements(
@@ -78,7 +78,7 @@ def _combined(
     for chosen in _by_rank(options):
         parts = []
         with suppress(ValueError):
-            parts = [part for each in chosen if (part := each())]
+            parts = [each() for each in chosen]
         labels = tuple(label for part in parts for label in part.labels)
         if len(parts) == len(options) and not _switches_off(labels):
             found = dict(zip(order, (x for part in parts for x in part.values), strict=True))
@@ -102,108 +102,116 @@ def _by_rank(lists: Sequence[Sequence[_T]]) -> Iterator[list[_T]]:
             heapq.heappush(pending, (total + 1, (*places[:n], places[n] + 1, *places[n + 1 :]), n))
 
 
+class _Assignment(NamedTuple):
+    """Which source each of some targets of one size takes."""
+
+    #: The source of each target, and then the sources that are left.
+    order: tuple[int, ...]
+    #: For the targets beyond the sources: the number that fills each, or None to keep it.
+    fillers: tuple[int | None, ...] = ()
+    #: For one target: whether to "add" or "subtract" the last source or, if none is left, 1.
+    change: tuple[Literal["add", "subtract"], int] | None = None
+
+
 def _options(
     targets: Sequence[Value], sources: Sequence[Value], habits: Habits, exact: bool
 ) -> list[_Option]:
     """Return the ways to fill targets of one size from sources of that size."""
-    count, spare = len(targets), len(sources) - len(targets)
-    is_vector = all(max(x.info.shape, default=1) == x.info.size for x in targets)
-    if abs(spare) > (_MAX_SPARE if sources else 4) * (not exact) or (
-        spare < 0 and sources and not is_vector
-    ):
-        return []
-    fillers = (0, 1, None) if is_vector else (None,)
-    changes: list[Hashable] = [()]
-    if spare < 0:
-        changes = [(None,) * count] * (not sources) + [*itertools.product(fillers, repeat=-spare)]
-    elif spare and is_vector:
-        changes = [*itertools.product(("subtract", "add"), range(count)), ()]
-    elif not exact and is_vector:
-        changes += itertools.product((1, -1), range(count))
-    slots = range(max(count, len(sources)))
-    orders = itertools.islice(itertools.permutations(slots), _MAX_ORDERS if sources else 1)
+
+    def rank(each: _Assignment) -> tuple[int, int]:
+        taken = zip(targets, each.order, strict=False)
+        pairs = ((x.info, sources[n].info) for x, n in taken if n < len(sources))
+        return sum(len(a.shape) != len(b.shape) for a, b in pairs), -habits.get(each, 0)
+
+    found = sorted(_assignments(targets, len(sources), exact), key=rank)
+    counts = (len(layouts(a.info.shape, b.info.shape)) for a in sources for b in targets)
+    ranks = itertools.product(range(len(found)), range(max(counts, default=1)))
+    return [
+        partial(_assigned, targets, sources, found[at], habits, layout)
+        for at, layout in sorted(ranks, key=sum)
+    ]
+
+
+def _is_vector(value: Value) -> bool:
+    return max(value.info.shape, default=1) == value.info.size
+
+
+def _assignments(targets: Sequence[Value], sources: int, exact: bool) -> Iterator[_Assignment]:
+    count, spare, are_vectors = len(targets), sources - len(targets), all(map(_is_vector, targets))
+    if not sources:  # A batch norm has four vectors, and may do nothing.
+        ways = itertools.product((0, 1, None), repeat=count * are_vectors)
+        for fillers in ((None,) * count, *filter(None, ways)) if not exact and count <= 4 else ():
+            yield _Assignment((*range(count),), fillers)
+        return
+    if abs(spare) > _MAX_SPARE * (not exact) or (spare < 0 and not are_vectors):
+        return
+    orders = list(itertools.islice(itertools.permutations(range(max(count, sources))), _MAX_ORDERS))
     if spare > 0:  # The one too many is mostly the first, such as the bias before a norm.
-        orders = iter(sorted(orders, key=lambda order: order[-1]))
-    labels = [(is_vector, spare, *each) for each in itertools.product(orders, changes)]
+        orders.sort(key=lambda order: order[-1])
+    kinds: tuple[Literal["add", "subtract"], ...] = ("subtract", "add")
+    changes = [*itertools.product(kinds, range(count))] * (are_vectors and not exact and spare >= 0)
+    for order in orders:
+        for fillers in itertools.product((0, 1, None), repeat=max(-spare, 0)):
+            for change in (*changes, None) if spare else (None, *changes):
+                yield _Assignment(order, fillers, change)
 
-    def rank(label: tuple[bool, int, tuple[int, ...], Hashable]) -> tuple[int, int]:
-        pairs = (
-            (x, sources[n]) for x, n in zip(targets, label[2], strict=False) if n < len(sources)
-        )
-        return sum(len(a.info.shape) != len(b.info.shape) for a, b in pairs), -habits.get(label, 0)
 
-    labels.sort(key=rank)
-    ways = max(
-        (len(layouts(s.info.shape, t.info.shape)) for s in sources for t in targets), default=1
-    )
-
-    def option(label: tuple[bool, int, tuple[int, ...], tuple], way: int) -> Arrangement | None:  # type: ignore[type-arg]
-        _, _, order, change = label
-        found, used = [], list[Hashable]([label])
-        for number, (target, slot) in enumerate(zip(targets, order, strict=False)):
-            if slot >= len(sources):
-                filler = change[slot - len(sources)]
-                found.append(target if filler is None else values.full(target.info, filler))
-                used += [_KEPT_MATRIX] * (not is_vector) + [_MADE_UP] * (filler is not None)
-                continue
-            value, shape = sources[slot], target.info.shape
-            ranked = sorted(
-                layouts(value.info.shape, shape), key=lambda x: (not x.is_plain, -habits.get(x, 0))
-            )
-            if not ranked:
-                return None
-            used.append(layout := ranked[way % len(ranked)])
-            value = layout.apply(value, shape)
-            if spare > 0 and change[1:] == (number,):
-                value = values.combined(
-                    change[0], [value, values.with_shape(sources[order[-1]], shape)]
-                )
-            elif spare == 0 and change[1:] == (number,):
-                value = values.combined("add", [value, values.full(value.info, change[0])])
-            found.append(value)
-        return Arrangement(found, tuple(used))
-
-    ranks = sorted(itertools.product(range(len(labels)), range(ways)), key=lambda x: (sum(x), x))
-    return [partial(option, labels[at], way) for at, way in ranks]  # type: ignore[arg-type]
+def _assigned(
+    targets: Sequence[Value], sources: Sequence[Value], way: _Assignment, habits: Habits, rank: int
+) -> Arrangement:
+    """Make the targets with the layouts of this rank. Raises ValueError if one has none."""
+    found, labels = [], list[Hashable]([way])
+    for number, (target, slot) in enumerate(zip(targets, way.order, strict=False)):
+        if slot >= len(sources):
+            filler = way.fillers[slot - len(sources)]
+            found.append(target if filler is None else values.full(target.info, filler))
+            labels += [_KEPT_MATRIX] * (not _is_vector(target)) + [_MADE_UP] * (filler is not None)
+            continue
+        value, shape = sources[slot], target.info.shape
+        if not (options := layouts(value.info.shape, shape)):
+            raise ValueError("no layout fits")
+        options = sorted(options, key=lambda each: (not each.is_plain, -habits.get(each, 0)))
+        labels.append(layout := options[rank % len(options)])
+        value = layout.apply(value, shape)
+        if way.change and way.change[1] == number:
+            is_left = len(sources) > len(targets)
+            other = sources[way.order[-1]] if is_left else values.full(value.info, 1)
+            value = values.combined(way.change[0], [value, values.with_shape(other, shape)])
+        found.append(value)
+    return Arrangement(found, tuple(labels))
 
 
 def _stacked(ours: Sequence[Value], theirs: Sequence[Value]) -> Iterator[_Variant]:
     """Stack those of `ours` that the other side holds several to a tensor, such as experts."""
-    sizes = Counter(each.info.size for each in theirs)
+    if len(ours) <= len(theirs):
+        return
+    sizes, seen = Counter(each.info.size for each in theirs), []
     alike = grouped((each.info, n) for n, each in enumerate(ours))
-    counts = [
-        [
-            1,
-            *(
-                x // info.size
-                for x in sizes
-                if x > info.size > 0 == x % info.size == len(numbers) % (x // info.size)
-            ),
-        ]
-        for info, numbers in alike.items()
-    ]
-    seen = []
-    for chosen in (
-        itertools.islice(itertools.product(*counts), 1, _MAX_ORDERS)
-        if len(ours) > len(theirs)
-        else ()
-    ):
+
+    def counts(size: int, many: int) -> list[int]:
+        larger = (x // size for x in sizes if 0 < size < x and x % size == 0)
+        return [1, *(count for count in larger if many % count == 0)]
+
+    choices = itertools.product(*(counts(info.size, len(each)) for info, each in alike.items()))
+    for chosen in itertools.islice(choices, 1, _MAX_ORDERS):
         for way in ("in runs", "in turns", "backwards"):
-            stacks = []
-            for numbers, count in zip(alike.values(), chosen, strict=True):
-                width = len(numbers) // count
-                runs = [numbers[n * count : (n + 1) * count] for n in range(width)]
-                stacks += [numbers[n::width] for n in range(width)] if way == "in turns" else runs
-            stacks = sorted(x[::-1] if way == "backwards" and len(x) < 4 else x for x in stacks)
-            found = [
-                values.stacked([ours[n] for n in x], 0) if x[1:] else ours[x[0]] for x in stacks
-            ]
-            if (
-                stacks not in seen
-                and (Counter(x.info.size for x in found) - sizes).total() <= _MAX_SPARE
-            ):
+            pairs = zip(alike.values(), chosen, strict=True)
+            stacks = sorted(x for numbers, count in pairs for x in _dealt(numbers, count, way))
+            parts = ([ours[number] for number in each] for each in stacks)
+            found = [values.stacked(each, 0) if each[1:] else each[0] for each in parts]
+            unwanted = Counter(each.info.size for each in found) - sizes
+            if stacks not in seen and unwanted.total() <= _MAX_SPARE:
                 seen.append(stacks)
                 yield found, partial(_unstacked, stacks)
+
+
+def _dealt(numbers: list[int], count: int, way: str) -> list[list[int]]:
+    """Deal numbers into stacks of `count`. Only the few parts of a fused layer go backwards."""
+    width = len(numbers) // count
+    if way == "in turns":
+        return [numbers[n::width] for n in range(width)]
+    step = -1 if way == "backwards" and count < 4 else 1
+    return [numbers[n * count : (n + 1) * count][::step] for n in range(width)]
 
 
 def _unstacked(stacks: Sequence[Sequence[int]], found: list[Value]) -> list[Value]:
@@ -234,24 +242,24 @@ def _resized(sources: Sequence[Value], targets: Sequence[Value]) -> Iterator[lis
     lone = [each for each in targets if each.info.size not in sizes[0]]
 
     def resized(value: Value, at_end: bool) -> Value:
-        for target in lone if value.info.size not in sizes[1] else ():
-            for turned in [value, *[values.transposed(value)] * (len(value.info.shape) == 2)]:
-                ours, theirs = turned.info.shape, target.info.shape
-                if len(ours) == len(theirs) and sum(map(int.__ne__, ours, theirs)) == 1:
-                    axis = [*map(int.__ne__, ours, theirs)].index(True)
-                    length, more = ours[axis], theirs[axis] - ours[axis]
-                    if more < 0:
-                        return values.cut(
-                            turned, axis, *((0, length + more) if at_end else (-more, length))
-                        )
-                    rest = values.cut(
-                        target, axis, *((length, length + more) if at_end else (0, more))
-                    )
-                    turned = values.cast(turned, target.info.dtype, str(value))
-                    return values.concatenated([turned, rest][:: 1 if at_end else -1], axis)
-        return value
+        forms = [value, values.transposed(value)] if len(value.info.shape) == 2 else [value]
+        pairs = itertools.product(lone if value.info.size not in sizes[1] else (), forms)
+        return next(filter(None, (_with_rows_of(*pair, at_end) for pair in pairs)), value)
 
     for at_end in (True, False):
         found = [resized(each, at_end) for each in sources]
         if any(a is not b for a, b in zip(found, sources, strict=True)):
             yield found
+
+
+def _with_rows_of(target: Value, value: Value, at_end: bool) -> Value | None:
+    ours, theirs = value.info.shape, target.info.shape
+    axes = [axis for axis, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b]
+    if len(ours) != len(theirs) or len(axes) != 1:
+        return None
+    axis, (fewer, more) = axes[0], sorted((ours[axes[0]], theirs[axes[0]]))
+    if ours[axis] == more:
+        return values.cut(value, axis, *((0, fewer) if at_end else (more - fewer, more)))
+    rest = values.cut(target, axis, *((fewer, more) if at_end else (0, more - fewer)))
+    parts = [values.cast(value, target.info.dtype, str(value)), rest]
+    return values.concatenated(parts if at_end else parts[::-1], axis)

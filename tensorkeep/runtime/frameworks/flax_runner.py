@@ -8,8 +8,8 @@ from contextlib import nullcontext
 from typing import Any
 
 from tensorkeep.runtime.frameworks.arrays import is_instance
-from tensorkeep.runtime.frameworks.jax import Variables, name_of
 from tensorkeep.runtime.frameworks.jaxprs import JaxBackend
+from tensorkeep.runtime.frameworks.pytrees import Variables, name_of
 from tensorkeep.runtime.tracing.runner import Forward, Runner, Scope, scoped_calls
 from tensorkeep.tree import key_of
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +16,7 @@ from tensorkeep.dtypes import Array
 from tensorkeep.regions import Region
 from tensorkeep.runtime.frameworks import arrays
 from tensorkeep.runtime.frameworks.adapter import Adapter, Branch
+from tensorkeep.runtime.frameworks.pytrees import Variables, name_of
 from tensorkeep.runtime.frameworks.restoring import Restoring
 from tensorkeep.saveable import Piece, Saveable
 from tensorkeep.tensors import TensorInfo
@@ -155,38 +156,6 @@ def _branch_of(node: Any) -> Branch | None:
         is_model=is_model,
         has_optimizer=is_model and hasattr(node, "opt_state"),
     )
-
-
-def name_of(entry: Any) -> Any:
-    """Return the key, the attribute or the index of one step of a path in a pytree."""
-    return next(
-        (getattr(entry, a) for a in ("key", "name", "idx") if hasattr(entry, a)), str(entry)
-    )
-
-
-@dataclass(frozen=True, slots=True)
-class Variables:
-    """A Linen model's dict of variables, whose arrays a restore replaces within that very dict."""
-
-    tree: Any
-    #: The module that is bound to them, if there is one.
-    bound: Any = None
-
-    def load(self, new: Mapping[str, Any]) -> None:
-        _update(self.tree, new)
-        if self.bound is not None:  # What its `setup` has read would be out of date.
-            scope = self.bound.scope.rewound()
-            fresh = self.bound.clone(parent=scope, _deep_clone=True, _reset_names=True)
-            vars(self.bound).clear()
-            vars(self.bound).update(vars(fresh))
-
-
-def _update(old: Any, new: Mapping[str, Any]) -> None:
-    for name, child in new.items():
-        if isinstance(old[name], dict):
-            _update(old[name], child)
-        else:
-            old[name] = child
 
 
 class JaxAdapter(Adapter):

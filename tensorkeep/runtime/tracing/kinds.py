@@ -14,10 +14,10 @@ _KINDS = {
         "broadcast(to|indim)|clone|contiguous|copy|alias|detach|liftfresh|identity|stopgradient|"
         "ensureshape|readvariableop|deviceput|shardingconstraint|cast|to(copy)?|convertelementtype"
     ),
-    "slice": "(strided|dynamic)?slice|select|narrow|(unsafe)?split(v|withsizes)?|un(bind|pack|stack)",
+    "slice": "(strided|dynamic)?slice|select|narrow|(unsafe)?split.*|un(bind|pack|stack)",
     "join": "cat|concat(enate)?|stack|pack|write",
     "lookup": "embedding(bag.*)?|(resource)?gather(nd)?|index(select)?",
-    "product": "(add|b|badd)?b?mm|(add)?mv|(batch)?matmul|linear|einsum|dotgeneral|.*rnn.*|lstm|gru",
+    "product": "(add|b|badd)?b?mm|(add)?mv|(batch)?matmul|linear|einsum|dotgeneral|.*rnn.*",
     "convolution": "(depthwise)?conv.*",
     "padding": ".*pad.*|.*pool.*|reducewindow.*",
     "add": "(bias)?add|sub",

@@ -64,7 +64,7 @@ class Runner(ABC):
     def call(
         self, args: Any, kwargs: Any, weights: Mapping[str, Any], scope: Scope | None = None
     ) -> Any:
-        """Run the model once. `weights` are its own, or the tracers that JAX puts in their place."""
+        """Run the model once. `weights` are its own, or JAX's tracers in their place."""
 
     def inference(self) -> AbstractContextManager[object]:
         """Put the model in inference mode, and afterwards its mode and its state as they were."""

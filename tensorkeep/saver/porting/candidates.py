@@ -17,8 +17,8 @@ from tensorkeep.graph_mapping.grouping import grouped
 from tensorkeep.graph_mapping.inference import weights
 from tensorkeep.graph_mapping.inference.answers import Doubt
 from tensorkeep.graph_mapping.inference.arrangements import Arrangement, arrangements
+from tensorkeep.graph_mapping.inference.layers import Layer
 from tensorkeep.graph_mapping.inference.layouts import Shuffle, layouts
-from tensorkeep.graph_mapping.inference.sides import Description
 from tensorkeep.graph_mapping.table import Values
 from tensorkeep.graph_mapping.values import Stored, Value
 from tensorkeep.saver.mapping import side_of
@@ -93,14 +93,11 @@ class Candidates:
                     less = values.combined("subtract", [found[n], bias])
                     yield from self._fitted(targets, [*found[:n], less, *found[n + 1 :]])
 
-    def _answers(self, *layers: Sequence[object]) -> dict[str, list[Value]]:
-        def narrowed(whole: Description, own: Sequence[object]) -> Description:
-            return replace(whole, layers=own, ties=(), labels={})  # type: ignore[arg-type]
-
+    def _answers(self, *layers: Sequence[Layer]) -> dict[str, list[Value]]:
+        pairs = zip(self._descriptions, layers, strict=True)
+        old, new = (replace(whole, layers=own, ties=(), labels={}) for whole, own in pairs)
         result: dict[str, list[Value]] = {}
-        found = (
-            weights.infer(*map(narrowed, self._descriptions, layers), {}) if all(layers) else None
-        )
+        found = weights.infer(old, new, {}) if all(layers) else None
         for item, answer in found.answers.items() if found else ():
             for recipe in (
                 answer.candidates if isinstance(answer, Doubt) else filter(None, [answer])
@@ -175,7 +172,7 @@ class Candidates:
         return result
 
     def _simplified(self, key: str, value: Value) -> Value:
-        """Return a shorter expression that is equal for any values of its inputs, if there is one."""
+        """Return a shorter expression, if there is one that is equal for random inputs."""
         stored = {(x.side, x.key): replace(x, region=None) for x in values.stored_in(value)}
         options, shape = [self.first[key]] if key in self.first else [], value.info.shape
         for only in (

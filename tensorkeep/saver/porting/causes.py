@@ -1,11 +1,10 @@
 """Find where two forward passes part for good, and the likely cause."""
 
 from __future__ import annotations
-from typing import NamedTuple
-from dataclasses import replace
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -60,7 +59,7 @@ class Diagnosis:
         A small fault may pass the tolerance only some layers on, so of several bounds that one
         counts at which the error rises most steeply.
         """
-        rounding, found = self._tolerance.rounding, {}
+        rounding, found = self._tolerance.rounding, dict[float, Parting]()
         for bound in np.geomspace(self._tolerance.of_layers, rounding, 3).tolist():
             root = self._root(outputs, bound)
             if self.twins[root].level(bound) == 1:
@@ -120,10 +119,8 @@ class Diagnosis:
         own = {key: Stored(info, key, "template") for key, info in reader.tensors.items()}
         candidates = Candidates(self._old.reader, reader, own)
         tolerance = replace(self._tolerance, of_layers=bound)
-        search = Search(
-            self._old, flow, self._new.runner.backend, candidates, tolerance, MAX_TRIALS // 3
-        )
-        if not search.run(until):
+        search = Search(self._old, flow, self._new.runner.backend, candidates, tolerance)
+        if not search.run(until, MAX_TRIALS // 3):
             return None
         chosen = search.chosen
         for number in members(flow.needs[until] if until else (1 << len(flow.pieces)) - 1):
@@ -136,8 +133,8 @@ class Diagnosis:
             at, sources = flow.first[number], {x.key: x for x in stored_in(chosen[piece])}
             layer = self._new.runner.owner(piece.key) or self._layer(at)
             if np.array_equal(np.sort(has, None), np.sort(needs, None)):
-                why = f"{piece.key!r} has the right values in another order, and should be {chosen[piece]}"
-                return Finding(at, layer, "channel order", f"The weight {why}.")
+                why = f"has the right values in another order, and should be {chosen[piece]}"
+                return Finding(at, layer, "channel order", f"The weight {piece.key!r} {why}.")
             twins = (x for x in flow.pieces if x.info.shape == needs.shape and x != piece)
             holders = (
                 x.key for x in twins if np.array_equal(candidates.read(x.of(own[x.key])), needs)

@@ -65,7 +65,7 @@ def checked_restore(
         return report, compare_outputs(expected, model.outputs(), tolerance)
 
     with progress_bar("Checking", of_bytes=False) as progress, undone_on_failure(root) as undo:
-        passed, nearest = {}, np.inf
+        passed, nearest = dict[bytes, list[Rule]](), np.inf
         for number, choice in enumerate(choices if choices[1:] else ()):
             agreement = attempt(choice)[1]
             nearest = min(nearest, agreement.error)
@@ -118,7 +118,7 @@ def _model_in(into: object) -> object:
 
 def _choices(reader: Reader, root: object, rules: list[Rule], partial: bool) -> list[list[Rule]]:
     """Return the rules with each way to settle the open keys, or just them if those are many."""
-    done, pending = [], [rules]
+    done, pending = list[list[Rule]](), [rules]
     for _ in range(4 * MAX_CHOICES):
         if not pending or len(done) + len(pending) > MAX_CHOICES:
             break

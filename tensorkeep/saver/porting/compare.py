@@ -5,11 +5,12 @@ from __future__ import annotations
 import itertools
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from tensorkeep.errors import InvalidTypeError
 from tensorkeep.formats.storage import StorageOptions
 from tensorkeep.saver.porting.causes import Diagnosis, Finding
 from tensorkeep.saver.porting.example import Example
@@ -114,34 +115,32 @@ def compare(
     given. Outputs are equal if they differ by at most atol + rtol * |old|. By default `rtol` goes
     by the dtype, and `atol` is `rtol` times the largest value.
     """
-    with (
-        progress_bar("Comparing", of_bytes=False),
-        both(old, new, example, new_example, (rtol, atol), storage_options) as (reference, model),
-    ):
-        return compared(reference, model, rtol, atol)
+    with progress_bar("Comparing", of_bytes=False) as progress:
+        passes, total = itertools.count(1), 3 if isinstance(old, str | os.PathLike) else 6
+        tick = (lambda: progress(next(passes), total)) if progress else tuple
+        with both(old, new, (example, new_example), (rtol, atol), storage_options, tick) as found:
+            return compared(*found, rtol, atol)
 
 
 @contextmanager
 def both(
     old: object,
     new: object,
-    example: object,
-    new_example: object,
+    examples: tuple[object, object],
     bounds: tuple[float | None, float | None],
     options: StorageOptions,
+    on_pass: Callable[[], object] = tuple,
 ) -> Iterator[tuple[Reference, Model]]:
     """Check the arguments, and give the old model after its run, and the new one ready to run."""
     Tolerance.of((), *bounds)
-    own = None if new_example is None else Example.of(new_example)
+    given, own = (None if each is None else Example.of(each) for each in examples)
     if isinstance(old, str | os.PathLike):
-        with open_trace(
-            old, None if example is None else Example.of(example), options
-        ) as reference:
-            given = reference.example if example is None else Example.of(example)
-            yield reference, Model(new, "new", own or given)
+        with open_trace(old, given, options) as reference:
+            yield reference, Model(new, "new", own or given or reference.example, on_pass)
+    elif given is None:
+        raise InvalidTypeError("An example is needed: a tuple of arguments, or a dict of keywords.")
     else:
-        given = Example.of(() if example is None else example)
-        models = Model(old, "old", given), Model(new, "new", own or given)
+        models = Model(old, "old", given, on_pass), Model(new, "new", own or given, on_pass)
         yield Reference.of(models[0]), models[1]
 
 
@@ -178,8 +177,8 @@ def compared(
     return CompareReport(
         equal=found.equal,
         error=found.error,
-        first_difference=finding and finding.layer,
-        cause=finding and finding.cause,
+        first_difference=finding.layer if finding else None,
+        cause=finding.cause if finding else None,
         explanation=finding.explanation if finding else "",
         layers=tuple(_layers(flow, diagnosis, tolerance, finding)),
         unproved=unproved(flow, found.errors),

@@ -151,6 +151,20 @@ class Flow:
             if self.pieces[number].whole.shape[1:]
         )
 
+    def main(self, pieces: int) -> int:
+        """Return the kernels among some pieces or, if there is none, all of them."""
+        return pieces & self.kernels or pieces
+
+    @cached_property
+    def routes(self) -> set[int]:
+        """What each integer or truth value needs, by which the model's code may choose a route."""
+        return {
+            self.needs[at]
+            for at, node in enumerate(self.nodes)
+            if node.from_weights and node.is_activation and node.kind != "padding"
+            if node.dtype.startswith(("int", "uint", "bool"))
+        }
+
     def size(self, pieces: int) -> int:
         return sum(size * (pieces & found).bit_count() for size, found in self._by_size.items())
 
@@ -158,6 +172,11 @@ class Flow:
     def _by_size(self) -> dict[int, int]:
         found = grouped((piece.info.size, 1 << n) for n, piece in enumerate(self.pieces))
         return {size: union(bits) for size, bits in found.items()}
+
+    def layer_of(self, key: str) -> str:
+        """Return the layer that first uses a weight."""
+        used = (self.first[n] for n in members(self.by_key.get(key, 0)) if n in self.first)
+        return next((self.nodes[at].layer for at in used), "")
 
     def keys(self, pieces: int) -> list[str]:
         return list({self.pieces[number].key: None for number in members(pieces)})

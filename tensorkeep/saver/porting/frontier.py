@@ -6,7 +6,6 @@ import bisect
 import itertools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from tensorkeep.graph_mapping.grouping import grouped
 from tensorkeep.saver.porting.flow import Flow, members
@@ -87,7 +86,8 @@ class Frontier:
             few = [x for x in sources if x.bit_count() <= targets.bit_count() + _MAX_SPARE]
             sizes = {new.size(1 << n) for n in members(targets)}
             tied = [x | tie for tie in shared if old.size(tie) in sizes for x in few]
-            return [each for each in (*tied, *few) if each and each not in alike(targets)]
+            tried = {0, *alike(targets)}
+            return [each for each in (*tied, *few) if each not in tried]
 
         nearest = self._first_few(x for each in sets for x in classes(*each, alike(each[0])))
         yield from itertools.islice(nearest, 2)
@@ -103,18 +103,13 @@ class Frontier:
         """Pair ever larger sets with all that is left, for values that need no choice of source."""
         left = (1 << len(self._old.pieces)) - 1 & ~spent
         for targets, nodes in itertools.islice(self._targets(number, settled), 2 * _MAX_SETS):
-            sets = self._sources(spent).items()
-            own = [
-                x
-                for each, found in sets
-                if 0 < self._old.size(each) <= self._new.size(targets)
-                for x in found
-            ]
+            size, sets = self._new.size(targets), self._sources(spent)
+            own = [x for each in sets if 0 < self._old.size(each) <= size for x in sets[each]]
             yield [Pairing(targets, left, *self._witnesses(nodes, own, 0), (), 0, None)]
 
     @staticmethod
     def _first_few(found: Iterator[list[Pairing]]) -> Iterator[list[Pairing]]:
-        useful = set()
+        useful = set[int]()
         for pairings in filter(None, found):
             useful.update(each.targets for each in pairings if each.nodes)
             if len(useful) > _MAX_SETS:
@@ -156,20 +151,22 @@ class Frontier:
         old, sets = self._old, self._sources(spent)
         own = [needs for needs in sets.get(sources & ~spent, ()) if not sources & ~needs]
 
-        def form(pieces: int) -> tuple[object, ...]:
-            sizes = sorted(old.size(1 << n) for n in members(self.main(pieces)))
-            return *sizes, sets[pieces][0] & spent
+        def sizes(pieces: int) -> list[int]:
+            return sorted(old.size(1 << n) for n in members(old.main(pieces)))
 
-        alike = [self.main(sources)]
+        alike = [old.main(sources)]
         if sources in sets:
-            count, mine = alike[0].bit_count(), form(sources)
-            same = (x for x in sets if self.main(x).bit_count() == count and form(x) == mine)
-            alike = list(dict.fromkeys(map(self.main, same)))
-        kernels = members(targets & self._new.kernels or targets)
+            count, inputs = alike[0].bit_count(), {needs & spent for needs in own}
+            same = (
+                x for x in sets if old.main(x).bit_count() == count and sizes(x) == sizes(sources)
+            )
+            fed = (x for x in same if any(needs & spent in inputs for needs in sets[x]))
+            alike = list(dict.fromkeys(map(old.main, fed)))
+        kernels = members(self._new.main(targets))
         signature = len(alike), *(self._new.pieces[n].info.shape for n in kernels)
-        rivals = [each for each in alike if each != self.main(sources)]
+        rivals = [each for each in alike if each != old.main(sources)]
         is_alike = not own or self._new.sequel(self._new.needs[nodes[0]]) == old.sequel(own[0])
-        witnesses, rank = self._witnesses(nodes, own, sources), alike.index(self.main(sources))
+        witnesses, rank = self._witnesses(nodes, own, sources), alike.index(old.main(sources))
         return Pairing(targets, sources, *witnesses, rivals, rank, signature, is_alike)
 
     def _witnesses(
@@ -188,10 +185,6 @@ class Frontier:
         found = [at for at in found if not self._is_copy(at, found)]
         return sorted({*found[:_FIRST_NODES], *found[-_LAST_NODES:]}), among
 
-    def main(self, sources: int) -> int:
-        """Return the kernels among some old pieces or, if there is none, all of them."""
-        return sources & self._old.kernels or sources
-
     def _is_copy(self, at: int, others: Sequence[int]) -> bool:
         node = self._new.nodes[at]
         return (
@@ -204,8 +197,13 @@ class Frontier:
         """Return the latest activations before some nodes that need no open piece."""
         flow, found, pending = self._new, set(), list(nodes)
         for at in pending:
-            if flow.needs[at] & ~settled or flow.nodes[at].name.lower().startswith("pad"):
-                pending += (x for x in flow.nodes[at].inputs if flow.nodes[x].is_activation)
+            # The other model may pad within its convolution.
+            if flow.needs[at] & ~settled or "pad" in flow.nodes[at].name.lower():
+                pending += (
+                    x
+                    for x in flow.nodes[at].inputs
+                    if flow.nodes[x].is_activation and x not in pending
+                )
             elif flow.nodes[at].is_floating:
                 found.add(at)
         return sorted(found)
@@ -219,14 +217,3 @@ class Frontier:
             pending += (x for x in found if flow.nodes[x].is_activation and x not in pending)
         found = (x for x in pending if flow.needs[x] & kernels and flow.nodes[x].is_floating)
         return sorted(x for x in found if flow.nodes[x].size in self._sizes)[-_FIRST_NODES:]
-
-    @cached_property
-    def routes(self) -> set[int]:
-        """What each integer or truth value needs, by which the model's code may choose a route."""
-        flow = self._new
-        return {
-            flow.needs[at]
-            for at, node in enumerate(flow.nodes)
-            if node.from_weights and node.is_activation and node.kind != "padding"
-            if node.dtype.startswith(("int", "uint", "bool"))
-        }

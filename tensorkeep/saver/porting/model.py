@@ -6,7 +6,7 @@ import inspect
 import random
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Set
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -52,10 +52,12 @@ def runner_of(model: Any) -> Runner | None:
 
 
 class Model:
-    """A model, which messages call by `name`. `passes` counts its forward passes."""
+    """A model, which messages call by `name`. `on_pass` is called after each forward pass."""
 
-    def __init__(self, model: object, name: str, example: Example) -> None:
-        self.name, self.example, self.passes = name, example, 0
+    def __init__(
+        self, model: object, name: str, example: Example, on_pass: Callable[[], object] = tuple
+    ) -> None:
+        self.name, self.example, self.on_pass = name, example, on_pass
         try:
             runner = runner_of(model)
         except ValueError as error:
@@ -92,14 +94,19 @@ class Model:
         reader.path = self.name
         return reader
 
+    @property
+    def identities(self) -> Set[Hashable]:
+        return self._view.keys_by_identity.keys()
+
     def outputs(self) -> dict[str, Array]:
         """Run it just as its user would."""
         with self._running() as (weights, run):
             return _arrays(run(weights, None))
 
-    def record(self, *, probes: bool) -> Tape:
+    def record(self) -> Tape:
+        """Record a pass, without testing which weights it ignores."""
         with self._running() as (weights, run):
-            return self._record(weights, run, probes)
+            return self._record(weights, run, probes=False)
 
     def run(self) -> Run:
         """Run it twice, refuse it if the outputs differ, and record a third pass."""
@@ -117,7 +124,7 @@ class Model:
                     "outputs. Turn off what it draws at random, such as dropout that stays on in "
                     "inference mode, and any state that it keeps from call to call."
                 )
-            return Run(first, self._record(weights, run, True))
+            return Run(first, self._record(weights, run, probes=True))
 
     def _record(self, weights: Mapping[str, Any], run: Any, probes: bool) -> Tape:
         backend = self.runner.backend
@@ -144,9 +151,10 @@ class Model:
         make, given = backend.maker(next(iter(weights.values()))), self._cast_example()
 
         def run(weights: Mapping[str, Any], scope: Scope | None) -> dict[str, Any]:
-            self.passes += 1
             example = given.converted(lambda array: make(array.copy()))
-            return tensors_in(runner.call(example.args, example.kwargs, weights, scope))
+            result = runner.call(example.args, example.kwargs, weights, scope)
+            self.on_pass()
+            return tensors_in(result)
 
         with _RUNNING, ExitStack() as stack:
             stack.callback(random.setstate, random.getstate())

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from tensorkeep import dtypes
 from tensorkeep.errors import InvalidArgumentError, Mismatch, MismatchError
 from tensorkeep.executor import Progress
+from tensorkeep.formats import Reader
 from tensorkeep.formats.storage import StorageOptions
 from tensorkeep.graph_mapping.rules.expressions import KEEP
 from tensorkeep.graph_mapping.rules.operations import Cast, Fill, Rule, StripOptimizer
@@ -20,16 +22,18 @@ from tensorkeep.saver.porting.candidates import Candidates
 from tensorkeep.saver.porting.compare import CompareReport, both, compared
 from tensorkeep.saver.porting.flow import Flow
 from tensorkeep.saver.porting.model import Model
-from tensorkeep.saver.porting.undo import undone_on_failure
 from tensorkeep.saver.porting.outputs import Tolerance
 from tensorkeep.saver.porting.reference import Reference, dtypes_of
 from tensorkeep.saver.porting.search import Search
+from tensorkeep.saver.porting.undo import undone_on_failure
 from tensorkeep.saver.progress import progress_bar
 from tensorkeep.saver.state.assign import assign_tree
 from tensorkeep.saver.state.plan import Fit, fit
 from tensorkeep.saver.state.source import Source
 from tensorkeep.tensors import GRAPH_KEY
 from tensorkeep.text import counted, quoted
+
+_RULE, _NO_SOURCE, _MISFIT = "rule: ", "it has no certain source", "its source does not fit"
 
 
 def port(
@@ -56,149 +60,128 @@ def port(
     given = rules_of(rules, storage_options)
     with (
         progress_bar("Porting", of_bytes=False) as progress,
-        both(old, new, example, new_example, (rtol, atol), storage_options) as (reference, model),
+        both(old, new, (example, new_example), (rtol, atol), storage_options) as (reference, model),
     ):
         if why := model.runner.cannot_fill:
             raise InvalidArgumentError(f"new cannot be filled: {why}.")
+        if shared := reference.identities & model.identities:
+            raise InvalidArgumentError(
+                f"old and new share {counted(len(shared), 'weight')}, so filling one would change "
+                "the other. Give new weights of its own."
+            )
         with undone_on_failure(model.runner.state):
-            return _Porter(reference, model, given).run(rtol, atol, progress)
+            return _port(reference, model, given, (rtol, atol), progress)
 
 
-class _Porter:
-    def __init__(self, old: Reference, new: Model, rules: Sequence[Rule]) -> None:
-        self._old, self._new, self._rules = old, new, rules
-        self._template = new.reader()
+def _port(
+    old: Reference,
+    new: Model,
+    rules: Sequence[Rule],
+    bounds: tuple[float | None, float | None],
+    progress: Progress | None,
+) -> MapReport:
+    template, first = new.reader(), _plan(old, new, {}, rules)
+    given = {key: value for key, value in first.reader.values.items() if key != GRAPH_KEY}
+    reasons = {key: match.reason for key, match in first.report.matches.items()}
+    fixed = {key: value for key, value in given.items() if reasons[key].startswith(_RULE)}
+    for key, why in first.report.kept.items():
+        if why.startswith(_RULE) and why != _RULE + _MISFIT:
+            fixed[key] = Stored(template.tensors[key], key, "template")
+    dropped = old.reader.tensors.keys() - _sources(first.view.source.made.values())
+    candidates = Candidates(old.reader, template, given | fixed, dropped)
 
-    def run(self, rtol: float | None, atol: float | None, progress: Progress | None) -> MapReport:
-        old, new = self._old, self._new
-        first = self._plan({}, self._rules)
-        values = {key: x for key, x in first.reader.values.items() if key != GRAPH_KEY}
-        reasons = {key: match.reason for key, match in first.report.matches.items()}
-        fixed = {key: x for key, x in values.items() if reasons[key].startswith("rule")}
-        for key, why in first.report.kept.items():
-            if why.startswith("rule") and why != f"rule: {_MISFIT}":
-                fixed[key] = Stored(self._template.tensors[key], key, "template")
-        present = {x.key for value in first.view.source.made.values() for x in stored_in(value)}
-        candidates = Candidates(
-            old.reader, self._template, values | fixed, old.reader.tensors.keys() - present
+    def record(learnt: Mapping[str, Value]) -> Flow:
+        if learnt:
+            _assign(new, _plan(old, new, learnt))
+        return Flow(new.record())
+
+    flow = record({})
+    tolerance = Tolerance.of(old.dtypes | dtypes_of(flow), *bounds)
+    search = Search(old, flow, new.runner.backend, candidates, tolerance, fixed, record)
+    search.run(progress=progress)
+    learnt = candidates.wholes(search.chosen)
+    for key in learnt.keys() - fixed.keys():
+        layer = search.flow.layer_of(key)
+        reasons[key] = f"equal activations at {layer!r}" if layer else "equal activations"
+    del search, flow  # They hold activations.
+    # What the user's rules made of the source is in these values, which name its stored keys.
+    settled: dict[str, Value | None] = {**(given if rules else {}), **fixed, **learnt}
+    final = _plan(old, new, settled)
+    if any(str(value) != str(given.get(key, value)) for key, value in learnt.items()):
+        unsure = _among_lookalikes(old, final.report, learnt | fixed)
+        final = _plan(old, new, settled | dict.fromkeys(unsure)) if unsure else final
+    _assign(new, final)
+    verdict = compared(old, new, *bounds, is_searched=True)
+    if not verdict.equal:
+        raise _refusal(verdict)
+    return _report(old, final.report, {k: x for k, x in reasons.items() if k in settled}, verdict)
+
+
+def _plan(
+    old: Reference, new: Model, settled: Mapping[str, Value | None], rules: Sequence[Rule] = ()
+) -> Fit:
+    """Plan a restore with these values, where None keeps the model's own, and infer the rest."""
+    found = [*(Fill(key, _text(x), place=_NO_SOURCE) for key, x in settled.items()), *rules]
+    if Source.of(old.reader, found).optimizer_keys:
+        found.append(StripOptimizer())
+    stored = {info.dtype for info in old.reader.tensors.values() if info.shape}
+    if any(map(dtypes.is_floating, stored - new.dtypes.keys())):
+        found.append(Cast(max(new.dtypes, key=dtypes.ITEM_SIZES.__getitem__)))
+    plan = partial(fit, in_place=True, partial=True, infer=True, as_objects=new.as_objects)
+    try:
+        return plan(Source.of(old.reader, found), new.runner.state)
+    except MismatchError as error:
+        misfits = {each.name for each in error.mismatches} & new.reader().tensors.keys()
+        found += (Fill(key, KEEP, place=_MISFIT) for key in misfits)
+        return plan(Source.of(old.reader, found), new.runner.state)
+
+
+def _assign(new: Model, planned: Fit) -> None:
+    assign_tree(planned, ReadGroup())
+    new.refresh()
+
+
+def _among_lookalikes(old: Reference, report: MapReport, sure: Mapping[str, Value]) -> list[str]:
+    """Return the other keys whose source is one of several of its size that are left.
+
+    Once a pass has overruled the names anywhere, they are not believed for these.
+    """
+    spent = _sources(sure.values())
+    left = {key: x.size for key, x in old.reader.tensors.items() if key not in spent and x.shape}
+    counts = Counter(left.values())
+    return [
+        key
+        for key, match in report.matches.items()
+        if key not in sure and any(counts[left[x]] > 1 for x in match.sources if x in left)
+    ]
+
+
+def _report(
+    old: Reference, report: MapReport, reasons: Mapping[str, str], verdict: CompareReport
+) -> MapReport:
+    matches = {k: replace(x, reason=reasons.get(k, x.reason)) for k, x in report.matches.items()}
+    kept = {key: why.removeprefix(_RULE) for key, why in report.kept.items()} | {**report.open}
+    warnings = list(verdict.notes)
+    if left := [key for key, why in report.kept.items() if why.startswith(_RULE)] + [*report.open]:
+        warnings.append(f"{quoted(left)} got no value from old, and stayed as they were.")
+    if verdict.unproved:
+        warnings.append(
+            f"The example did not prove {counted(len(verdict.unproved), 'weight')}. Give one that "
+            "reaches them, or check them by hand."
         )
-        flow = Flow(new.record(probes=False))
-        tolerance = Tolerance.of(old.dtypes | dtypes_of(flow), rtol, atol)
-        search = Search(
-            old,
-            flow,
-            new.runner.backend,
-            candidates,
-            tolerance,
-            fixed=fixed,
-            record=self._record_with,
-            progress=progress,
+    used = {key: None for match in matches.values() for key in match.sources}
+    if blank := [key for key in used if key in old.flow.by_key and _is_blank(old.reader, key)]:
+        warnings.append(
+            f"{quoted(blank, 3)} hold one value throughout, as untrained weights do, so no pass "
+            "tells them from others like them. Make rules for other checkpoints from trained ones."
         )
-        search.run()
-        learnt = candidates.wholes(search.chosen)
-        for piece, layer in search.places.items():
-            if piece.key not in fixed:
-                reasons[piece.key] = (
-                    f"equal activations at {layer!r}" if layer else "equal activations"
-                )
-        del search, flow
-        # What the user's rules made of the source is in the values, which name its stored keys.
-        settled = (values if self._rules else {}) | fixed | learnt
-        final = self._plan(settled, ())
-        if doubtful := self._doubtful(learnt, values, final):
-            final = self._plan(settled | {key: None for key in doubtful if key not in fixed}, ())
-        self._assign(final)
-        verdict = compared(old, new, rtol, atol, is_searched=True)
-        if not verdict.equal:
-            raise _refusal(verdict)
-        return self._report(
-            final, {key: reasons[key] for key in settled if key in reasons}, verdict
-        )
-
-    def _plan(self, settled: Mapping[str, Value | None], rules: Sequence[Rule]) -> Fit:
-        """Plan a restore with these values, where None keeps the model's own, and infer the rest."""
-        old, new = self._old.reader, self._new
-        found: list[Rule] = [Fill(key, _text(x), place=_NO_SOURCE) for key, x in settled.items()]
-        found += rules
-        if Source.of(old, found).optimizer_keys:
-            found.append(StripOptimizer())
-        own = new.dtypes
-        if {x.dtype for x in old.tensors.values() if x.shape and dtypes.is_floating(x.dtype)} - set(
-            own
-        ):
-            found.append(Cast(max(own, key=dtypes.ITEM_SIZES.__getitem__)))
-        options = {"in_place": True, "partial": True, "infer": True, "as_objects": new.as_objects}
-        try:
-            return fit(Source.of(old, found), new.runner.state, **options)
-        except MismatchError as error:
-            keys = {each.name for each in error.mismatches} & self._template.tensors.keys()
-            found += (Fill(key, KEEP, place=_MISFIT) for key in keys)
-            return fit(Source.of(old, found), new.runner.state, **options)
-
-    def _assign(self, planned: Fit) -> None:
-        assign_tree(planned, ReadGroup())
-        self._new.refresh()
-
-    def _record_with(self, learnt: Mapping[str, Value]) -> Flow:
-        self._assign(self._plan(learnt, ()))
-        return Flow(self._new.record(probes=False))
-
-    def _doubtful(
-        self, learnt: Mapping[str, Value], first: Mapping[str, Value], final: Fit
-    ) -> list[str]:
-        """Return the keys that only names and order pair, if the pass has shown that those mislead."""
-        if all(_sources([x]) == _sources([first.get(key, x)]) for key, x in learnt.items()):
-            return []
-        spent, tensors = _sources(learnt.values()), self._old.reader.tensors
-        left = Counter(x.size for key, x in tensors.items() if key not in spent and x.shape)
-        return [
-            key
-            for key, match in final.report.matches.items()
-            if key not in learnt
-            and any(x not in spent and left[tensors[x].size] > 1 for x in match.sources)
-        ]
-
-    def _report(self, final: Fit, reasons: Mapping[str, str], verdict: CompareReport) -> MapReport:
-        report = final.report
-        matches = {
-            key: replace(x, reason=reasons.get(key, x.reason)) for key, x in report.matches.items()
-        }
-        kept = {key: why.removeprefix("rule: ") for key, why in report.kept.items()} | dict(
-            report.open
-        )
-        warnings = list(verdict.notes)
-        if left := [key for key in kept if key in verdict.unproved]:
-            warnings.append(f"{quoted(left)} got no value, and stayed as they were.")
-        if verdict.unproved:
-            warnings.append(
-                f"The example did not prove {counted(len(verdict.unproved), 'weight')}. Give one "
-                "that reaches them, or check them by hand."
-            )
-        used = {key: None for match in matches.values() for key in match.sources}
-        floats = (key for key in used if dtypes.is_floating(self._old.reader.tensors[key].dtype))
-        arrays = ((key, self._old.reader.borrow([key])[0]) for key in floats)
-        if blank := [
-            key
-            for key, x in arrays
-            if x.size > 1 and x.flat[0] == x.flat[-1] and (x == x.flat[0]).all()
-        ]:
-            warnings.append(
-                f"{quoted(blank, 3)} hold one value throughout, as untrained weights do, so no pass "
-                "tells them from others like them. Make rules for other checkpoints from trained ones."
-            )
-        return replace(
-            report,
-            matches=matches,
-            kept=kept,
-            open={},
-            candidates={},
-            questions=(),
-            warnings=tuple(warnings),
-            unproved=verdict.unproved,
-        )
+    settled = replace(report, matches=matches, kept=kept, open={}, candidates={}, questions=())
+    return replace(settled, warnings=tuple(warnings), unproved=verdict.unproved)
 
 
-_NO_SOURCE, _MISFIT = "it has no certain source", "its source does not fit"
+def _is_blank(reader: Reader, key: str) -> bool:
+    (array,) = reader.borrow([key])
+    return array.size > 1 and array.flat[0] == array.flat[-1] and bool(array.min() == array.max())
 
 
 def _text(value: Value | None) -> str:

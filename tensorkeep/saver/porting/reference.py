@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -43,6 +43,8 @@ class Reference:
     example: Example
     outputs: dict[str, Array]
     flow: Flow
+    #: Those of its weights, if it is live.
+    identities: Set[Hashable] = frozenset()
 
     @staticmethod
     def of(model: Model) -> Reference:
@@ -50,7 +52,7 @@ class Reference:
         run = model.run()
         flow = Flow(run.tape)
         require_proof(model.name, run.outputs, flow)
-        return Reference(model.reader(), model.example, run.outputs, flow)
+        return Reference(model.reader(), model.example, run.outputs, flow, model.identities)
 
     @property
     def dtypes(self) -> set[str]:
@@ -77,7 +79,7 @@ class Reference:
             sketches.value_errors(sketch, others),
             sketches.array_errors(sketch, others),
         )
-        best = np.where(errors <= 2 * errors.min(), in_order, np.inf).argmin()
+        best = int(np.where(errors <= 2 * errors.min(), in_order, np.inf).argmin())
         return Twin(float(errors[best]), float(in_order[best]), among[best])
 
     def twins(self, at: int, tolerance: float) -> list[int]:

@@ -23,6 +23,8 @@ from tensorkeep.saver.porting.pieces import Cut
 #: For each axis of a weight, the indices that a tensor is made from.
 _Box = tuple[frozenset[int], ...]
 _PRODUCTS = ("product", "convolution")
+#: A product, its bias and a recurrent layer's state may come between a weight and its slices.
+_MAX_SUMS = 3
 #: By the bytes of a dtype, the base in which indices are written, so that each digit is exact.
 _BASES = {1: 2, 2: 8, 4: 1 << 14, 8: 1 << 14}
 
@@ -64,10 +66,10 @@ class _Paths:
                 node, is_past = nodes[user], self._multiplied[at]
                 is_mixing = node.kind == "add" or (node.kind in _PRODUCTS and not is_past)
                 is_plain = node.kind in ("move", "join")[: 1 + products] or _is_slice(node)
-                if is_plain or (products and is_mixing and sums < 3):
-                    if node.is_floating and node.size:
-                        self._parents[user], self._multiplied[user] = at, is_past or is_mixing
-                        pending.append((user, sums + is_mixing))
+                is_passed = is_plain or (products and is_mixing and sums < _MAX_SUMS)
+                if is_passed and node.is_floating and node.size:
+                    self._parents[user], self._multiplied[user] = at, is_past or is_mixing
+                    pending.append((user, sums + is_mixing))
         ends = [at for at in self._parents if self._is_narrower(at)]
         self._useful = {start}
         for at in ends:

@@ -99,8 +99,8 @@ def open_trace(
     with closing(open_reader(path, options)) as reader:
         if _TAPE not in reader.tensors:
             raise InvalidArgumentError(
-                "this checkpoint has no forward pass. Write one with tensorkeep.trace where the old "
-                "model runs, or use tensorkeep.restore(path, model, infer=True, check=...)."
+                "this checkpoint has no forward pass. Write one with tensorkeep.trace where the "
+                "old model runs, or use tensorkeep.restore(path, model, infer=True, check=...)."
             ).at(reader.path)
         try:
             found = _read(reader, json.loads(reader.read(_TAPE).tobytes()))

@@ -19,7 +19,6 @@ from tests.interop.porting.models import (
     plain_cnn,
     trained,
 )
-from tests.interop.porting.test_port import with_rotary
 from tests.support import ROOT
 
 
@@ -231,7 +230,7 @@ def test_a_trace_refuses_another_example_and_a_plain_checkpoint_is_no_trace(tmp_
     with pytest.raises(tk.InvalidArgumentError, match="traced with another example"):
         tk.compare(tmp_path / "trace", model, IMAGES + 1)
     tk.save(tmp_path / "plain", model)
-    with pytest.raises(tk.InvalidArgumentError, match="has no forward pass.*check="):
+    with pytest.raises(tk.InvalidArgumentError, match=r"has no forward pass.*check="):
         tk.compare(tmp_path / "plain", model, IMAGES)
     tk.convert(tmp_path / "trace", tmp_path / "cut", rules=tk.Drop("_trace/sketches"))
     with pytest.raises(tk.CheckpointError, match="_trace/sketches"):
@@ -254,7 +253,7 @@ def test_a_failed_check_undoes_the_whole_restore(tmp_path):
     tk.save(tmp_path / "old", {"model": old, "optimizer": optimizer, "step": 1})
     state = {"model": new, "optimizer": torch.optim.Adam(new.parameters()), "step": 0}
     before, answer = copy_of(new), old(IMAGES).tolist()
-    with pytest.raises(tk.MismatchError, match="fails the check.*Nothing was restored"):
+    with pytest.raises(tk.MismatchError, match=r"fails the check.*Nothing was restored"):
         tk.restore(tmp_path / "old", state, check=(IMAGES, answer))
     assert_same(new.state_dict(), before)
     assert (state["step"], len(state["optimizer"].state)) == (0, 0)
@@ -280,7 +279,7 @@ def test_a_check_tells_twin_heads_apart_or_says_that_it_cannot(tmp_path):
     tk.restore(path, new, infer=True, check=(x, old(x)[::-1]))
     assert_same(new.heads["mood"].weight, old.heads["topic"].weight)
     before = copy_of(trained(new, 1))
-    with pytest.raises(tk.MismatchError, match="2 ways to fill .* all give the known outputs"):
+    with pytest.raises(tk.MismatchError, match=r"2 ways to fill .* all give the known outputs"):
         tk.restore(path, (new, lambda m, x: sum(m(x))), infer=True, check=(x, sum(old(x))))
     with pytest.raises(tk.MismatchError, match="in the best of 2 ways"):
         tk.restore(path, new, infer=True, check=(x, old(-x)))

@@ -1,7 +1,6 @@
-"""Ports and comparisons between frameworks. Each model is written out in each, as its users would."""
+"""Ports and comparisons between frameworks. A model is written out in each, as its users would."""
 
 import itertools
-import os
 from functools import partial
 
 import jax
@@ -17,7 +16,7 @@ from torch import nn
 
 import tensorkeep as tk
 from tests.interop.porting.models import IMAGES, Scrambled, assert_same, trained
-from tests.support import ROOT, run_python
+from tests.support import run_python
 
 X = np.random.default_rng(0).normal(size=(3, 6))
 LAST = IMAGES.permute(0, 2, 3, 1).numpy()

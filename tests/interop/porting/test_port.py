@@ -189,7 +189,7 @@ def test_a_fault_in_the_last_block_of_a_scrambled_model_is_located():
     old, new = trained(Decoder(1)), Decoder(20, "vkq", "pairs")
     new["block2"]["norm2"].eps = 0.1
     with pytest.raises(
-        tk.MismatchError, match="epsilon is 0.1, and the old model's is 1e-05"
+        tk.MismatchError, match=r"epsilon is 0.1, and the old model's is 1e-05"
     ) as raised:
         tk.port(old, new, (TOKENS,))
     assert (
