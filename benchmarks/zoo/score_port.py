@@ -1,13 +1,14 @@
-"""Score tk.port on the zoo: python benchmarks/zoo/score_port.py [--named] [--flat] MODULE[:PART]...
+"""Score tk.port on the zoo: python benchmarks/zoo/score_port.py [--named|--flat] MODULE[:PART]...
 
 Each pair is built, its new model gets other weights, and both get meaningless names in a random
-order (unless --named). A port is exact if every weight then has the value that the pair's own code
-gave it. It is a false success if it returns, and a weight that it filled is wrong.
+order (unless --named). --flat also hides names such as `bias` in torch and Flax. A port is exact if
+every weight then has the value that the pair's own code gave it, or has no source at all.
 """
 
 import importlib
 import re
 import sys
+import tempfile
 import time
 from contextlib import ExitStack
 from typing import NamedTuple
@@ -78,6 +79,8 @@ def _weights(holder, folder):
 
 def score(name, folder, *, named=False, flat=False, seed=0):
     pair = pairs.PAIRS[name]()
+    own = _weights(pair.new, folder).items() if pair.fresh else ()
+    fresh = {x.tobytes() for key, x in own if any(re.search(each, key) for each in pair.fresh)}
     examples = _example(pair.run_old), _example(pair.run_new)
     old = _prepared(pair.old, pair.run_old, 2 * seed + 1, named, flat)
     new = _prepared(pair.new, pair.run_new, 2 * seed + 2, named, flat)
@@ -89,40 +92,28 @@ def score(name, folder, *, named=False, flat=False, seed=0):
     blank, started = _weights(new[0], folder), time.perf_counter()
     try:
         report = tk.port(old, new, examples[0], new_example=examples[1])
-    except Exception as error:
-        if not isinstance(error, tk.CheckpointError) or error.__cause__:
-            import traceback
-
-            error = traceback.format_exc()[-1400:]
+    except tk.MismatchError as error:
         return Score("refused", time.perf_counter() - started, str(error))
-    seconds, found = time.perf_counter() - started, _weights(new[0], folder)
-    wrong, left = [], []
-    for key, values in found.items():
+    seconds, wrong, left = time.perf_counter() - started, [], []
+    for key, values in _weights(new[0], folder).items():
         is_right = np.isclose(values, answer[key], rtol=1e-4, atol=1e-6)
-        is_kept = values == blank[key]
+        if "template(" in str(report.matches.get(key)):  # A grown table's last rows have no source.
+            is_right |= values == blank[key]
         if key in report.kept and key in report.unproved:
-            left += [key] * (not is_right.all())
-        # A grown table's further rows have no source.
-        elif not (
-            is_right | (is_kept & bool(re.search(r"template\(", str(report.matches.get(key)))))
-        ).all():
-            wrong.append(f"{key}: {report.matches.get(key)} {report.unproved.get(key, '')}")
-    verdict = "wrong" if wrong else "incomplete" if left and not pair.fresh else "exact"
+            left += [key] * (not is_right.all() and answer[key].tobytes() not in fresh)
+        elif not is_right.all():
+            wrong.append(f"{key}: {report.matches.get(key)}")
+    verdict = "wrong" if wrong else "incomplete" if left else "exact"
     return Score(verdict, seconds, "\n".join(wrong[:4] or left[:4]))
 
 
 def main(*arguments):
-    import tempfile
-
     options = {each[2:]: True for each in arguments if each in ("--named", "--flat")}
     verdicts = []
     for module, _, part in (each.partition(":") for each in arguments if each[0] != "-"):
-        functions = vars(importlib.import_module(module)).values()
-        for name in [
-            k
-            for k, x in pairs.PAIRS.items()
-            if re.search(part, k) and any(x is f for f in functions)
-        ]:
+        importlib.import_module(module)
+        names = [name for name, build in pairs.PAIRS.items() if build.__module__ == module]
+        for name in (name for name in names if re.search(part, name)):
             with tempfile.TemporaryDirectory() as folder:
                 verdict, seconds, detail = score(name, f"{folder}/weights", **options)
             verdicts.append(verdict)

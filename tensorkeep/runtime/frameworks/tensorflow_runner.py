@@ -18,7 +18,7 @@ from tensorkeep.runtime.frameworks.arrays import is_instance
 from tensorkeep.runtime.tracing.runner import Backend, Pass, Runner, Scope, scoped_calls
 from tensorkeep.runtime.tracing.tape import Recorder
 
-_VARIABLE = "tensorflow", "Variable"
+_is_variable = partial(is_instance, module="tensorflow", name="Variable")
 
 
 def _internal(name: str) -> Any:
@@ -121,9 +121,7 @@ def kept_values(variables: Iterable[Any]) -> ExitStack:
             variable.assign(before)
 
     stack = ExitStack()
-    for variable in (
-        each for each in variables if is_instance(each, *_VARIABLE) and not each.trainable
-    ):
+    for variable in (each for each in variables if _is_variable(each) and not each.trainable):
         stack.callback(put_back, variable, variable.read_value())
     return stack
 
@@ -141,11 +139,7 @@ class TensorFlowRunner(Runner):
 
     def weights(self, keys: Mapping[Hashable, list[str]]) -> dict[str, Any]:
         found = ((keys.get(id(each)), each) for _, each in self._objects())
-        return {
-            key[0]: each if is_instance(each, *_VARIABLE) else each.value
-            for key, each in found
-            if key
-        }
+        return {key[0]: each if _is_variable(each) else each.value for key, each in found if key}
 
     def inference(self) -> AbstractContextManager[object]:
         return kept_values(each for _, each in self._objects())

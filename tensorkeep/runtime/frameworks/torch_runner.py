@@ -20,6 +20,12 @@ _Geometry = tuple[Any, Any, int]
 
 
 class TorchBackend(Backend):
+    def __init__(self, *, widens: bool = False) -> None:
+        self._widens = widens
+
+    def widened(self) -> Backend:
+        return TorchBackend(widens=True)
+
     def dtype(self, tensor: Any) -> str:
         return str(tensor.dtype).removeprefix("torch.")
 
@@ -40,14 +46,12 @@ class TorchBackend(Backend):
     def record(
         self, recorder: Recorder, weights: Mapping[str, Any], run: Pass
     ) -> dict[str, tuple[int | None, Any]]:
-        watcher = _Watcher(recorder, weights)
+        watcher = _Watcher(recorder, weights, self._widens)
         base: Any = importlib.import_module("torch.utils._python_dispatch").TorchDispatchMode
-        with (
-            _unfused(),
-            type(
-                "Recording", (base,), {"__torch_dispatch__": lambda _, *a, **k: watcher(_, *a, **k)}
-            )(),
-        ):
+        mode = type(
+            "Recording", (base,), {"__torch_dispatch__": lambda _, *a, **k: watcher(*a, **k)}
+        )
+        with _unfused(), mode():
             outputs = run(weights, recorder.layer)
         return {
             name: (watcher.node_of(each) if arrays.is_torch(each) else None, each)
@@ -76,17 +80,15 @@ def _unfused() -> Iterator[None]:
 class _Watcher:
     """Reports each operation, and turns a change in place into a new node."""
 
-    def __init__(self, recorder: Recorder, weights: Mapping[str, Any]) -> None:
+    def __init__(self, recorder: Recorder, weights: Mapping[str, Any], widens: bool) -> None:
         weak = importlib.import_module("torch.utils.weak").WeakIdKeyDictionary
-        self._recorder = recorder
+        self._recorder, self._widens = recorder, widens
         self._weights = {identity(each): recorder.weight(k, each) for k, each in weights.items()}
         #: For each tensor, its node and how many writes to its storage that takes in.
         self._nodes: dict[Any, tuple[int | None, int]] = weak()
         self._writes: dict[Any, list[tuple[int | None, _Geometry]]] = weak()
 
-    def __call__(
-        self, mode: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __call__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         pytree, kwargs = sys.modules["torch.utils._pytree"], kwargs or {}
         leaves, layout = pytree.tree_flatten((args, kwargs))
         tensors = list(filter(arrays.is_torch, leaves))
@@ -96,10 +98,12 @@ class _Watcher:
             (self.node_of(x), x.clone() if is_written else x)
             for x, is_written in zip(tensors, written, strict=True)
         ]
-        result = function(*args, **kwargs)
+        is_widened = self._widens and function != sys.modules["torch"].ops.aten.view.dtype
+        call = partial(_in_float32, function) if is_widened else function
+        result = call(*args, **kwargs)
         outputs = _tensors_in(result)
         blanks = [_TENSOR if arrays.is_torch(each) else each for each in leaves]
-        run = partial(_run, function, blanks, layout, written)
+        run = partial(_run, function, is_widened, blanks, layout, written)
         name = function.overloadpacket.__name__.strip("_")
         nodes = self._recorder.operation(name, run, inputs, outputs, blanks)
         for node, tensor in zip(nodes, outputs, strict=True):
@@ -157,16 +161,37 @@ def _changed_by(function: Any, args: Any, kwargs: Any) -> list[Any]:
 
 
 def _run(
-    function: Any, blanks: list[Any], layout: Any, written: list[bool], tensors: Sequence[Any]
+    function: Any,
+    is_widened: bool,
+    blanks: list[Any],
+    layout: Any,
+    written: list[bool],
+    tensors: Sequence[Any],
 ) -> list[Any]:
     """Run an operation again, and leave its inputs as they are."""
     aten = sys.modules["torch"].ops.aten
     fresh = (x.clone() if is_written else x for x, is_written in zip(tensors, written, strict=True))
     args, kwargs = layout.unflatten([next(fresh) if x is _TENSOR else x for x in blanks])
     # Other weights have other strides, which a view may not be able to take.
-    is_view = function in (aten.view.default, aten._unsafe_view.default)
+    if function in (aten.view.default, aten._unsafe_view.default):
+        function = aten.reshape.default
     with sys.modules["torch"].no_grad():
-        return _tensors_in((aten.reshape.default if is_view else function)(*args, **kwargs))
+        call = partial(_in_float32, function) if is_widened else function
+        return _tensors_in(call(*args, **kwargs))
+
+
+def _in_float32(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run an operation with float32 for half precision, but in what it writes to."""
+    torch, changed = sys.modules["torch"], _changed_by(function, args, kwargs)
+    halves = torch.float16, torch.bfloat16
+
+    def wide(leaf: Any) -> Any:
+        if arrays.is_torch(leaf) and leaf.dtype in halves and not any(leaf is x for x in changed):
+            return leaf.float()
+        return torch.float32 if isinstance(leaf, torch.dtype) and leaf in halves else leaf
+
+    args, kwargs = sys.modules["torch.utils._pytree"].tree_map(wide, (args, kwargs))
+    return function(*args, **kwargs)
 
 
 def _overlaps(length: int, first: _Geometry, second: _Geometry) -> bool:

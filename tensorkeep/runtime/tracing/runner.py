@@ -43,6 +43,10 @@ class Backend(ABC):
         """Compute without gradients, and put the library's random state back afterwards."""
         return nullcontext()
 
+    def widened(self) -> Backend | None:
+        """Return a backend that records half precision in float32, which shows smaller faults."""
+        return None
+
 
 class Runner(ABC):
     """Runs one model. `forward`, if there is one, is called in place of the model itself."""

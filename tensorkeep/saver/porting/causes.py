@@ -36,8 +36,8 @@ class Finding:
 
 class Parting(NamedTuple):
     at: int
-    #: The error up to which the activations before it agree.
-    bound: float
+    #: The activations before it agree up to its `of_layers`.
+    tolerance: Tolerance
     #: Whether the error rises there at once, as that of rounding seldom does.
     is_sudden: bool
 
@@ -45,28 +45,28 @@ class Parting(NamedTuple):
 class Diagnosis:
     """Holds each activation of the new model against the nearest of the old one's."""
 
-    def __init__(self, old: Reference, new: Model, flow: Flow, tolerance: Tolerance) -> None:
-        self._old, self._new, self._flow, self._tolerance = old, new, flow, tolerance
+    def __init__(self, old: Reference, new: Model, flow: Flow) -> None:
+        self._old, self._new, self._flow = old, new, flow
         self._nodes = flow.nodes
         self.twins = [
             NO_TWIN if x.sketch is None else old.twin(x.sketch, old.by_size.get(x.size, ()))
             for x in flow.nodes
         ]
 
-    def parting(self, outputs: Sequence[int]) -> Parting:
+    def parting(self, outputs: Sequence[int], tolerance: Tolerance) -> Parting:
         """Return the first node from which the outputs are never right again.
 
-        A small fault may pass the tolerance only some layers on, so of several bounds that one
-        counts at which the error rises most steeply.
+        A small fault may pass the tolerance only some layers on, so several bounds are tried. The
+        one at which the error rises most steeply counts.
         """
-        rounding, found = self._tolerance.rounding, dict[float, Parting]()
-        for bound in np.geomspace(self._tolerance.of_layers, rounding, 3).tolist():
-            root = self._root(outputs, bound)
+        rounding, found = tolerance.rounding, dict[float, Parting]()
+        for bound in np.geomspace(tolerance.of_layers, rounding, 3).tolist():
+            root, own = self._root(outputs, bound), replace(tolerance, of_layers=bound)
             if self.twins[root].level(bound) == 1:
-                return Parting(root, bound, True)
+                return Parting(root, own, True)
             before = max((self.twins[at].error for at in self._agreeing(root, bound)), default=0)
             rise = self.twins[root].error / max(before, rounding / 10)
-            found.setdefault(rise, Parting(root, bound, rise > _JUMP))
+            found.setdefault(rise, Parting(root, own, rise > _JUMP))
         return found[max(found)]
 
     def _root(self, outputs: Sequence[int], bound: float) -> int:
@@ -91,10 +91,10 @@ class Diagnosis:
         return found
 
     def finding(self, parting: Parting, *, may_be_a_weight: bool = True) -> Finding:
-        root, bound, _ = parting
+        root, tolerance, _ = parting
         weighted = self._next(root, lambda at: bool(self._flow.needs[at] & ~self._before(at)))
-        found = self._of_weights(weighted, bound) if may_be_a_weight else None
-        return found or self._of_code(root, bound)
+        found = self._of_weights(weighted, tolerance) if may_be_a_weight else None
+        return found or self._of_code(root, tolerance)
 
     def _before(self, at: int) -> int:
         """Return the pieces that a node's activations need, leaving out those that it takes."""
@@ -113,12 +113,11 @@ class Diagnosis:
                 found.update(self._flow.users[at])
         return None
 
-    def _of_weights(self, until: int | None, bound: float) -> Finding | None:
+    def _of_weights(self, until: int | None, tolerance: Tolerance) -> Finding | None:
         """Search from the model's own weights, and name the first that has to change, if any do."""
         flow, reader = self._flow, self._new.reader()
         own = {key: Stored(info, key, "template") for key, info in reader.tensors.items()}
         candidates = Candidates(self._old.reader, reader, own)
-        tolerance = replace(self._tolerance, of_layers=bound)
         search = Search(self._old, flow, self._new.runner.backend, candidates, tolerance)
         if not search.run(until, MAX_TRIALS // 3):
             return None
@@ -151,11 +150,11 @@ class Diagnosis:
         found = self._next(at, lambda each: bool(self._nodes[each].layer))
         return "" if found is None else self._nodes[found].layer
 
-    def _of_code(self, root: int, bound: float) -> Finding:
-        old, node = self._old.flow, self._nodes[root]
+    def _of_code(self, root: int, tolerance: Tolerance) -> Finding:
+        old, node, bound = self._old.flow, self._nodes[root], tolerance.of_layers
         before = self._agreeing(root, bound)
         twins = {x for at in before for x in self._old.twins(self.twins[at].at, bound)}
-        matched = {x for t in self.twins if t.error <= self._tolerance.rounding for x in [t.at]}
+        matched = {twin.at for twin in self.twins if twin.error <= tolerance.rounding}
         starts = [x for at in sorted(twins) for x in old.users[at] if x not in twins | matched]
         ours, theirs = _span(self._flow, [root]), _span(old, starts)
         ours += (self._nodes[x] for x in node.inputs if self.twins[x].error > bound)
@@ -199,28 +198,22 @@ def _cause(ours: Sequence[Node], theirs: Sequence[Node]) -> tuple[str, str]:
     is_norm = all(names(side, "norm") for side in (ours, theirs))
     if is_norm and not np.isclose(new, old, rtol=1e-2, atol=0):
         return "epsilon", f"The norm's epsilon is {new:.3g}, and the old model's is {old:.3g}"
-    first = [
-        next((x for x in side if x.kind not in ("move", "slice", "")), None)
-        for side in (ours, theirs)
-    ]
-    kinds = [each.kind for each in first if each]
-    if {"convolution", "padding"}.intersection(kinds) and "activation" not in kinds:
-        return (
-            "padding",
-            "Its weights and input are right, so its padding, stride or dilation differs",
-        )
-    if names(ours, "attention") or (kinds[:1] == ["product"] and names(theirs, "attention")):
-        return "attention", "See to the attention's number of heads, scale, mask and rotary angles"
-    if is_norm and "activation" not in kinds:
-        return "normalization", "It is another kind of norm, or has other axes or groups"
-    new_names, old_names = (
-        ", ".join(names(side, "activation")) or "none" for side in (ours, theirs)
-    )
-    if (new_names, old_names) != ("none", "none"):
-        how = (
-            "with other options"
-            if new_names == old_names
-            else f"where the old model has {old_names}"
-        )
-        return "activation", f"The activation function is {new_names}, {how}"
-    return "unknown", f"The old model has nothing that gives what its {ours[0].name} does"
+    computed = ([x for x in side if x.kind not in ("move", "slice", "")] for side in (ours, theirs))
+    kinds = [side[0].kind for side in computed if side]
+    if "activation" not in kinds:
+        if {"convolution", "padding"}.intersection(kinds):
+            return (
+                "padding",
+                "No layout of its weights fits: see to padding, stride and dilation",
+            )
+        if names(ours, "attention") or (kinds[:1] == ["product"] and names(theirs, "attention")):
+            return "attention", "See to the number of heads, the scale, the mask and rotary angles"
+        if is_norm:
+            return "normalization", "It is another kind of norm, or has other axes or groups"
+        if kinds in (["product"] * 2, ["lookup"] * 2):
+            return "weight", "No weight of the old model, in any layout, gives its output here"
+    has, had = (", ".join(names(side, "activation")) or "none" for side in (ours, theirs))
+    if has == had == "none":
+        return "unknown", f"The old model has nothing that gives what its {ours[0].name} does"
+    how = "with other options" if has == had else f"where the old model has {had}"
+    return "activation", f"The activation function is {has}, {how}"

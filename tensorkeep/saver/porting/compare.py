@@ -17,7 +17,7 @@ from tensorkeep.saver.porting.example import Example
 from tensorkeep.saver.porting.flow import Flow, members
 from tensorkeep.saver.porting.model import Model
 from tensorkeep.saver.porting.outputs import Tolerance, compare_outputs
-from tensorkeep.saver.porting.reference import Reference, dtypes_of, require_proof
+from tensorkeep.saver.porting.reference import Reference, require_proof
 from tensorkeep.saver.porting.trace import open_trace
 from tensorkeep.saver.progress import progress_bar
 from tensorkeep.text import counted, printable, quoted
@@ -150,11 +150,9 @@ def compared(
     """Run the new model, and compare. With `is_searched`, no better weights are to be found."""
     run = new.run()
     flow = Flow(run.tape)
-    tolerance = Tolerance.of(old.dtypes | dtypes_of(flow), rtol, atol)
-    found, diagnosis = (
-        compare_outputs(old.outputs, run.outputs, tolerance),
-        Diagnosis(old, new, flow, tolerance),
-    )
+    tolerance, fine = old.tolerances(flow, rtol, atol)
+    found = compare_outputs(old.outputs, run.outputs, tolerance)
+    diagnosis = Diagnosis(old, new, flow)
 
     def nodes(names: tuple[str, ...]) -> list[int]:
         own = [run.tape.outputs[name] for name in names if name in run.tape.outputs]
@@ -162,14 +160,15 @@ def compared(
 
     finding = None
     if not found.equal:
-        finding = diagnosis.finding(
-            diagnosis.parting(nodes(found.differing)), may_be_a_weight=not is_searched
-        )
+        parting = diagnosis.parting(nodes(found.differing), tolerance)
+        finding = diagnosis.finding(parting, may_be_a_weight=not is_searched)
     elif rtol is None and atol is None:
         # A small error is taken for rounding, unless it begins at once and for a plain reason.
-        strict = replace(tolerance, rtol=tolerance.rounding)
-        small = compare_outputs(old.outputs, run.outputs, strict)
-        if not small.equal and (parting := diagnosis.parting(nodes(small.differing))).is_sudden:
+        small = compare_outputs(old.outputs, run.outputs, replace(fine, rtol=fine.rounding))
+        if (
+            not small.equal
+            and (parting := diagnosis.parting(nodes(small.differing), fine)).is_sudden
+        ):
             suspected = diagnosis.finding(parting)
             found, finding = (small, suspected) if suspected.cause in _PLAIN else (found, None)
     if found.equal:

@@ -7,7 +7,7 @@ import random
 import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Set
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,7 @@ from tensorkeep.errors import CheckpointError, InvalidArgumentError, InvalidType
 from tensorkeep.formats import Index
 from tensorkeep.formats.memory import MemoryReader
 from tensorkeep.runtime.frameworks.registry import ADAPTERS
-from tensorkeep.runtime.tracing.runner import Runner, Scope
+from tensorkeep.runtime.tracing.runner import Backend, Runner, Scope
 from tensorkeep.runtime.tracing.tape import Recorder, Tape
 from tensorkeep.saver.porting.example import Example, array_of, tensors_in
 from tensorkeep.saver.porting.outputs import Tolerance, compare_outputs
@@ -100,18 +100,18 @@ class Model:
 
     def outputs(self) -> dict[str, Array]:
         """Run it just as its user would."""
-        with self._running() as (weights, run):
-            return _arrays(run(weights, None))
+        with self._running() as weights:
+            return _arrays(self._pass()(weights, None))
 
     def record(self) -> Tape:
         """Record a pass, without testing which weights it ignores."""
-        with self._running() as (weights, run):
-            return self._record(weights, run, probes=False)
+        with self._running() as weights:
+            return self._record(weights, probes=False)
 
     def run(self) -> Run:
         """Run it twice, refuse it if the outputs differ, and record a third pass."""
-        with self._running() as (weights, run):
-            first, second = (_arrays(run(weights, None)) for _ in range(2))
+        with self._running() as weights:
+            first, second = (_arrays(self._pass()(weights, None)) for _ in range(2))
             if not first:
                 raise InvalidArgumentError(
                     f"{self.name} returns no tensor. Give (model, function) with a function that "
@@ -124,14 +124,32 @@ class Model:
                     "outputs. Turn off what it draws at random, such as dropout that stays on in "
                     "inference mode, and any state that it keeps from call to call."
                 )
-            return Run(first, self._record(weights, run, probes=True))
+            return Run(first, self._record(weights, probes=True))
 
-    def _record(self, weights: Mapping[str, Any], run: Any, probes: bool) -> Tape:
+    def _record(self, weights: Mapping[str, Any], *, probes: bool) -> Tape:
         backend = self.runner.backend
+        widened = backend.widened() if self.dtypes.keys() & {"float16", "bfloat16"} else None
+        if widened:
+            with suppress(Exception):  # Some code insists on its own dtype.
+                return self._recorded_by(widened, weights, probes)
+        return self._recorded_by(backend, weights, probes)
+
+    def _recorded_by(self, backend: Backend, weights: Mapping[str, Any], probes: bool) -> Tape:
         recorder = Recorder(backend, self._cast_example().arrays, probes=probes)
-        found = backend.record(recorder, weights, run)
+        found = backend.record(recorder, weights, self._pass())
         recorder.tape.outputs = {name: at for name, (at, _) in found.items() if at is not None}
         return recorder.tape
+
+    def _pass(self) -> Callable[[Mapping[str, Any], Scope | None], dict[str, Any]]:
+        """Return what runs the model once, on a copy of the example that it may change."""
+        example = self._cast_example().converted(self._make)
+
+        def run(weights: Mapping[str, Any], scope: Scope | None) -> dict[str, Any]:
+            result = self.runner.call(example.args, example.kwargs, weights, scope)
+            self.on_pass()
+            return tensors_in(result)
+
+        return run
 
     def _cast_example(self) -> Example:
         """Return a copy of the example, whose floats have the dtype of most of the weights."""
@@ -141,21 +159,14 @@ class Model:
         )
 
     @contextmanager
-    def _running(self) -> Iterator[tuple[dict[str, Any], Callable[..., dict[str, Any]]]]:
-        """Give the floating-point weights and a pass, and then put all modes and state back."""
+    def _running(self) -> Iterator[dict[str, Any]]:
+        """Give the floating-point weights, and afterwards put all modes and state back."""
         runner, backend = self.runner, self.runner.backend
         found = runner.weights(self._view.keys_by_identity)
         weights = {key: x for key, x in found.items() if dtypes.is_floating(backend.dtype(x))}
         if not weights:
             raise InvalidArgumentError(f"{self.name} has no weights. Build it, or call it once.")
-        make, given = backend.maker(next(iter(weights.values()))), self._cast_example()
-
-        def run(weights: Mapping[str, Any], scope: Scope | None) -> dict[str, Any]:
-            example = given.converted(lambda array: make(array.copy()))
-            result = runner.call(example.args, example.kwargs, weights, scope)
-            self.on_pass()
-            return tensors_in(result)
-
+        self._make = backend.maker(next(iter(weights.values())))
         with _RUNNING, ExitStack() as stack:
             stack.callback(random.setstate, random.getstate())
             stack.callback(np.random.set_state, np.random.get_state())
@@ -163,7 +174,7 @@ class Model:
             stack.enter_context(runner.inference())
             stack.enter_context(np.errstate(all="ignore"))
             try:
-                yield weights, run
+                yield weights
             except CheckpointError:
                 raise
             except Exception as error:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -49,6 +49,14 @@ class Tolerance:
         rounding, usual = max(found, default=_PRECISIONS["float32"])
         rtol = usual if rtol is None else rtol
         return Tolerance(rtol, atol, rounding, min(10 * max(rtol, atol or 0, usual), 0.05))
+
+    def for_layers_in(self, dtypes: Iterable[str]) -> Tolerance:
+        """Return it with the layers' tolerances of other dtypes, if those are finer."""
+        other = Tolerance.of(dtypes)
+        is_finer = other.rounding < self.rounding
+        return (
+            replace(self, rounding=other.rounding, of_layers=other.of_layers) if is_finer else self
+        )
 
 
 @dataclass(frozen=True, slots=True)

@@ -23,7 +23,7 @@ from tensorkeep.saver.porting.compare import CompareReport, both, compared
 from tensorkeep.saver.porting.flow import Flow
 from tensorkeep.saver.porting.model import Model
 from tensorkeep.saver.porting.outputs import Tolerance
-from tensorkeep.saver.porting.reference import Reference, dtypes_of
+from tensorkeep.saver.porting.reference import Reference
 from tensorkeep.saver.porting.search import Search
 from tensorkeep.saver.porting.undo import undone_on_failure
 from tensorkeep.saver.progress import progress_bar
@@ -34,6 +34,10 @@ from tensorkeep.tensors import GRAPH_KEY
 from tensorkeep.text import counted, quoted
 
 _RULE, _NO_SOURCE, _MISFIT = "rule: ", "it has no certain source", "its source does not fit"
+_COARSE = (
+    "The layers were matched in half precision, which can hide a small fault. Port in float32 if "
+    "the models fit, and use those rules."
+)
 
 
 def port(
@@ -96,9 +100,10 @@ def _port(
         return Flow(new.record())
 
     flow = record({})
-    tolerance = Tolerance.of(old.dtypes | dtypes_of(flow), *bounds)
-    search = Search(old, flow, new.runner.backend, candidates, tolerance, fixed, record)
-    search.run(progress=progress)
+    for tolerance in dict.fromkeys(old.tolerances(flow, *bounds)[::-1]):
+        search = Search(old, flow, new.runner.backend, candidates, tolerance, fixed, record)
+        if search.run(progress=progress):
+            break
     learnt = candidates.wholes(search.chosen)
     for key in learnt.keys() - fixed.keys():
         layer = search.flow.layer_of(key)
@@ -114,6 +119,8 @@ def _port(
     verdict = compared(old, new, *bounds, is_searched=True)
     if not verdict.equal:
         raise _refusal(verdict)
+    if tolerance.rounding > Tolerance.of(["float32"]).rounding:
+        verdict = replace(verdict, notes=(*verdict.notes, _COARSE))
     return _report(old, final.report, {k: x for k, x in reasons.items() if k in settled}, verdict)
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorkeep import dtypes
 from tensorkeep.dtypes import Array
 from tensorkeep.errors import InvalidArgumentError
 from tensorkeep.formats import Reader
@@ -17,6 +18,7 @@ from tensorkeep.runtime.tracing import sketches
 from tensorkeep.saver.porting.example import Example
 from tensorkeep.saver.porting.flow import Flow
 from tensorkeep.saver.porting.model import Model, floats_among
+from tensorkeep.saver.porting.outputs import Tolerance
 
 
 class Twin(NamedTuple):
@@ -54,10 +56,19 @@ class Reference:
         require_proof(model.name, run.outputs, flow)
         return Reference(model.reader(), model.example, run.outputs, flow, model.identities)
 
-    @property
-    def dtypes(self) -> set[str]:
-        """The floating-point dtypes that it computed in."""
-        return dtypes_of(self.flow)
+    def tolerances(
+        self, new: Flow, rtol: float | None, atol: float | None
+    ) -> tuple[Tolerance, Tolerance]:
+        """Return the tolerance for the models' dtypes, and that for their recorded activations.
+
+        The second is finer if half precision was recorded in full, and no weight is rounded.
+        """
+        flows = self.flow, new
+        old_weights, new_weights = ({x.dtype for x in flow.nodes if x.key} for flow in flows)
+        computed = {flow.nodes[x[0]].dtype for flow in flows for x in flow.activations.values()}
+        given = (x.dtype.name for x in self.outputs.values() if dtypes.is_floating(x.dtype.name))
+        usual = Tolerance.of([*old_weights, *new_weights, *computed, *given], rtol, atol)
+        return usual, usual.for_layers_in(computed | (new_weights - old_weights))
 
     @cached_property
     def by_size(self) -> dict[int, list[int]]:
@@ -87,10 +98,6 @@ class Reference:
         among = self.by_size[self.flow.nodes[at].size]
         errors = sketches.value_errors(self._sketches[at], self._sketches[among])
         return [each for each, error in zip(among, errors, strict=True) if error <= tolerance]
-
-
-def dtypes_of(flow: Flow) -> set[str]:
-    return {node.dtype for node in flow.nodes if node.is_floating and node.from_weights}
 
 
 def require_numbers(name: str, outputs: dict[str, Array]) -> None:

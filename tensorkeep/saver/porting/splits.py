@@ -16,6 +16,7 @@ import numpy as np
 
 from tensorkeep import dtypes
 from tensorkeep.dtypes import Array
+from tensorkeep.graph_mapping.grouping import grouped
 from tensorkeep.runtime.tracing.tape import Node
 from tensorkeep.saver.porting.example import array_of
 from tensorkeep.saver.porting.pieces import Cut
@@ -154,8 +155,8 @@ class _Paths:
                 if self._nodes[user].kind in ("join", "move", "slice", "multiply", "add"):
                     yield from joins(user, steps - 1)
 
-        is_after = len(ends) == 2 and all(self._multiplied[at] for at in ends)
-        return is_after and bool(set(joins(ends[0], 6)).intersection(joins(ends[1], 6)))
+        slices = grouped((self._parents[at], at) for at in ends if self._multiplied[at]).values()
+        return any(len(x) == 2 and {*joins(x[0], 6)} & {*joins(x[1], 6)} for x in slices)
 
     def _boxes(self) -> dict[int, _Box]:
         weight, order = self._nodes[self._start], sorted(self._useful)

@@ -268,6 +268,25 @@ def test_other_dtypes(ours, theirs):
     assert_same(new.by_role(), {key: each.to(dtype) for key, each in expected.items()})
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_does_not_hide_a_layout_that_changes_little(dtype):
+    old, new = trained(Decoder(1)).to(dtype), Decoder(1, rotary="pairs").to(dtype)
+    for n in range(3):
+        old[f"block{n}"]["q"].weight.data /= 256
+    new.load_state_dict(old.state_dict())
+    torch.testing.assert_close(new(TOKENS), old(TOKENS), atol=0.3, rtol=0)
+    assert tk.compare(old, new, (TOKENS,)).cause == "channel order"
+    assert not tk.port(old, new, (TOKENS,)).warnings
+    assert_same(new.by_role(), with_rotary(old.by_role(), "pairs"))
+
+
+def test_models_that_share_weights_are_refused():
+    old, new = trained(Branches("a", "b")), Branches("b", "a")
+    new.a = old.a
+    with pytest.raises(tk.InvalidArgumentError, match="share 2 weights"):
+        tk.port(old, new, (IMAGES[0, 0, :, :6],))
+
+
 def test_untrained_norms_are_paired_by_their_place_and_warned_of():
     torch.manual_seed(0)
     old, new = ResNet(1, True), ResNet(20, False)
