@@ -12,10 +12,12 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from tensorkeep.graph_mapping import builder, optimizers
 from tensorkeep.graph_mapping.builder import VARIABLE, DraftNode
 from tensorkeep.graph_mapping.graph import ObjectGraph
+from tensorkeep.graph_mapping.grouping import grouped
 from tensorkeep.graph_mapping.names import object_path
 from tensorkeep.graph_mapping.patterns import Pattern
 from tensorkeep.graph_mapping.values import Stored, Value
@@ -25,6 +27,8 @@ from tensorkeep.tree import Skeleton
 
 #: Stands for an optimizer's slots, as if they hung from one more edge.
 _SLOTS = "\0slots"
+#: Joins the texts that a tensor has in different files, in a `fill` rule.
+EITHER = " or "
 
 
 @dataclass(eq=False, slots=True)
@@ -119,7 +123,7 @@ class Recipe:
         return get(self.items[0]) if self.build is None else self.build(get)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Names:
     """An index of a table's items by their keys, object paths and names."""
 
@@ -136,9 +140,22 @@ class Names:
                     found.setdefault(item, text)
         return self._matches[pattern.text]
 
+    @cached_property
+    def _by_weight_name(self) -> Mapping[str, list[Item]]:
+        """The items of a Keras 2 HDF5 file, whose keys are a layer's group and a weight's name."""
+        keys = (
+            (re.fullmatch("(?:model_weights/)?[^/]*/(.*):0", k), x) for k, x in self.by_key.items()
+        )
+        return grouped((match[1], item) for match, item in keys if match)
+
     def named(self, text: str) -> Item:
-        """Return the one item that has this key, object path or name."""
+        """Return the one item that has this key, object path or name.
+
+        Of "a or b" the first that there is counts, and Keras 2's name for a weight is one too.
+        """
         found = [self.by_key[text]] if text in self.by_key else self.spellings.get(text, [])
+        for each in text.split(EITHER) if EITHER in text else ():
+            found = found or self.spellings.get(each) or self._by_weight_name[each]
         if len(found) > 1:
             raise ValueError(f"{text!r} could be any of {quoted(item.key for item in found)}")
         if not found:

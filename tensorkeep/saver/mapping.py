@@ -74,6 +74,8 @@ class MapReport:
     questions: tuple[Question, ...] = ()
     #: After `port` or a restore's `check`: the weights that the example did not prove, and why.
     unproved: Mapping[str, str] = field(default_factory=dict)
+    #: For the source and the template: what the rules call a key, so that they fit other formats.
+    _spellings: tuple[Mapping[str, str], Mapping[str, str]] = field(default=({}, {}), repr=False)
 
     def __str__(self) -> str:
         return "\n".join(map(printable, self._lines()))
@@ -112,11 +114,14 @@ class MapReport:
         skipped = {alias for each in aliases.values() for alias in each}
         for key, match in (pair for pair in self.matches.items() if pair[0] not in skipped):
             either = f"re:^(?:{'|'.join(map(re.escape, (key, *aliases[key])))})$"
-            target = either if aliases[key] else key
+            target = either if aliases[key] else self._spellings[1].get(key, key)
+            value = match.transform
+            for each in self._spellings[0].keys() & match.sources:
+                value = value.replace(repr(each), repr(self._spellings[0][each]))
             note = f"; unproved, as {self.unproved[key]}" if key in self.unproved else ""
-            lines += ["", printable(f"# {match.reason}{note}"), *fill_rule(target, match.transform)]
+            lines += ["", printable(f"# {match.reason}{note}"), *fill_rule(target, value)]
         for key, why in self.kept.items():
-            lines += ["", printable(f"# {why}"), *fill_rule(key, KEEP)]
+            lines += ["", printable(f"# {why}"), *fill_rule(self._spellings[1].get(key, key), KEEP)]
         return "\n".join(lines) + "\n"
 
 

@@ -102,7 +102,7 @@ def _by_rank(lists: Sequence[Sequence[_T]]) -> Iterator[list[_T]]:
             heapq.heappush(pending, (total + 1, (*places[:n], places[n] + 1, *places[n + 1 :]), n))
 
 
-class _Assignment(NamedTuple):
+class _Allotment(NamedTuple):
     """Which source each of some targets of one size takes."""
 
     #: The source of each target, and then the sources that are left.
@@ -118,7 +118,7 @@ def _options(
 ) -> list[_Option]:
     """Return the ways to fill targets of one size from sources of that size."""
 
-    def rank(each: _Assignment) -> tuple[int, int]:
+    def rank(each: _Allotment) -> tuple[int, int]:
         taken = zip(targets, each.order, strict=False)
         pairs = ((x.info, sources[n].info) for x, n in taken if n < len(sources))
         return sum(len(a.shape) != len(b.shape) for a, b in pairs), -habits.get(each, 0)
@@ -136,12 +136,12 @@ def _is_vector(value: Value) -> bool:
     return max(value.info.shape, default=1) == value.info.size
 
 
-def _assignments(targets: Sequence[Value], sources: int, exact: bool) -> Iterator[_Assignment]:
+def _assignments(targets: Sequence[Value], sources: int, exact: bool) -> Iterator[_Allotment]:
     count, spare, are_vectors = len(targets), sources - len(targets), all(map(_is_vector, targets))
     if not sources:  # A batch norm has four vectors, and may do nothing.
         ways = itertools.product((0, 1, None), repeat=count * are_vectors)
         for fillers in ((None,) * count, *filter(None, ways)) if not exact and count <= 4 else ():
-            yield _Assignment((*range(count),), fillers)
+            yield _Allotment((*range(count),), fillers)
         return
     if abs(spare) > _MAX_SPARE * (not exact) or (spare < 0 and not are_vectors):
         return
@@ -153,11 +153,11 @@ def _assignments(targets: Sequence[Value], sources: int, exact: bool) -> Iterato
     for order in orders:
         for fillers in itertools.product((0, 1, None), repeat=max(-spare, 0)):
             for change in (*changes, None) if spare else (None, *changes):
-                yield _Assignment(order, fillers, change)
+                yield _Allotment(order, fillers, change)
 
 
 def _assigned(
-    targets: Sequence[Value], sources: Sequence[Value], way: _Assignment, habits: Habits, rank: int
+    targets: Sequence[Value], sources: Sequence[Value], way: _Allotment, habits: Habits, rank: int
 ) -> Arrangement:
     """Make the targets with the layouts of this rank. Raises ValueError if one has none."""
     found, labels = [], list[Hashable]([way])

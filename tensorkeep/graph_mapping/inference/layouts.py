@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ from tensorkeep.regions import Shape
 _MAX_AXES = 5
 
 
-class Layout(NamedTuple):
+class AxisLayout(NamedTuple):
     """Transpose the source, reshape it, and transpose again. Axes of length 1 do not count."""
 
     source_axes: tuple[int, ...]
@@ -54,7 +54,7 @@ def _long(shape: Shape) -> Shape:
 
 
 @lru_cache(maxsize=1 << 10)
-def layouts(source: Shape, target: Shape) -> list[Layout]:
+def layouts(source: Shape, target: Shape) -> list[AxisLayout]:
     """Return the distinct layouts that only merge axes or only split them, the simplest first."""
     source, target = _long(source), _long(target)
 
@@ -70,12 +70,12 @@ def layouts(source: Shape, target: Shape) -> list[Layout]:
             _reversals(first, ours, theirs) + _reversals(second, theirs, ours),
             _breaks(first) + _breaks(second),
             _breaks(second),
-            Layout(first, second),
+            AxisLayout(first, second),
         )
         for (first, ours), (second, theirs) in itertools.product(orders(source), orders(target))
         if {*ours} <= {*theirs} or {*theirs} <= {*ours}
     )
-    distinct: dict[object, Layout] = {}
+    distinct: dict[object, AxisLayout] = {}
     for reversals, _, _, layout in ranked:
         distinct.setdefault(
             _landings(layout, source, target), layout._replace(is_plain=not reversals)
@@ -94,7 +94,7 @@ def _breaks(axes: tuple[int, ...]) -> int:
     return sum(b != a + 1 for a, b in itertools.pairwise(axes))
 
 
-def _landings(layout: Layout, source: Shape, target: Shape) -> tuple[int, ...]:
+def _landings(layout: AxisLayout, source: Shape, target: Shape) -> tuple[int, ...]:
     """Return where a few of the target's elements lie in the source, which tells layouts apart."""
 
     def moved(flat: int, shape: Shape, axes: tuple[int, ...], *, back: bool) -> int:
@@ -165,3 +165,26 @@ def shuffles(lengths: Set[int], sides: Set[int]) -> list[Shuffle]:
         return is_partial, each.run > 1, not each.is_rotary, each
 
     return sorted(set(found()), key=rank)
+
+
+class Exchange(NamedTuple):
+    """Put the blocks of an axis, which has them in `order`, in the order of their `lengths`."""
+
+    lengths: tuple[int, ...]
+    order: tuple[int, ...]
+
+    @property
+    def period(self) -> int:
+        return sum(self.lengths)
+
+    def apply(self, value: Value, axis: int) -> Value:
+        blocks = values.split(value, axis, len(self.order), [self.lengths[n] for n in self.order])
+        return values.concatenated([blocks[self.order.index(n)] for n in sorted(self.order)], axis)
+
+
+def exchanges(joins: Iterable[Sequence[int]]) -> Iterator[Exchange]:
+    """Give the other orders of concatenations whose parts have these lengths: all, if few."""
+    for lengths in joins:
+        numbers = range(len(lengths))
+        orders = [*itertools.permutations(numbers)][1:] if len(lengths) < 5 else [(*numbers[::-1],)]
+        yield from (Exchange((*lengths,), order) for order in orders)

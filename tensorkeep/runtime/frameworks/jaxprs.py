@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tensorkeep.dtypes import Array
-from tensorkeep.runtime.tracing.runner import Backend, Pass
+from tensorkeep.runtime.tracing.runner import Pass, TensorLibrary
 from tensorkeep.runtime.tracing.tape import Function, Recorder
 
 #: A node of the tape, or None for a constant, with its array.
@@ -21,7 +21,7 @@ _CALLS = re.compile("p?jit|(closed|core|custom_[jv][vj]p)_call.*|remat2?|checkpo
 _MARK = "tensorkeep_"
 
 
-class JaxBackend(Backend):
+class JaxBackend(TensorLibrary):
     def dtype(self, tensor: Any) -> str:
         return str(tensor.dtype)
 
@@ -44,7 +44,7 @@ class JaxBackend(Backend):
 
         jaxpr = sys.modules["jax"].make_jaxpr(traced)(*weights.values())
         inputs = [(recorder.weight(key, each), each) for key, each in weights.items()]
-        return dict(zip(names, _Evaluation(recorder).of(jaxpr, inputs), strict=True))
+        return dict(zip(names, _JaxprEvaluation(recorder).of(jaxpr, inputs), strict=True))
 
 
 def _scope(path: str) -> AbstractContextManager[object]:
@@ -55,7 +55,7 @@ def _scope(path: str) -> AbstractContextManager[object]:
     return scope
 
 
-class _Evaluation:
+class _JaxprEvaluation:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
 

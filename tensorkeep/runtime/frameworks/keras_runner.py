@@ -12,9 +12,9 @@ from tensorkeep.runtime.frameworks.jaxprs import JaxBackend
 from tensorkeep.runtime.frameworks.keras_keys import is_version_3
 from tensorkeep.runtime.frameworks.tensorflow_runner import TensorFlowBackend, kept_values
 from tensorkeep.runtime.frameworks.torch_runner import TorchBackend
-from tensorkeep.runtime.tracing.runner import Backend, Forward, Runner, Scope, scoped_calls
+from tensorkeep.runtime.tracing.runner import Forward, Runner, Scope, TensorLibrary, scoped_calls
 
-_BACKENDS: dict[str, Backend] = {
+_BACKENDS: dict[str, TensorLibrary] = {
     "tensorflow": TensorFlowBackend(),
     "torch": TorchBackend(),
     "jax": JaxBackend(),

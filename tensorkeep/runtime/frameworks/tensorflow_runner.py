@@ -15,7 +15,7 @@ import numpy as np
 
 from tensorkeep.dtypes import Array
 from tensorkeep.runtime.frameworks.arrays import is_instance
-from tensorkeep.runtime.tracing.runner import Backend, Pass, Runner, Scope, scoped_calls
+from tensorkeep.runtime.tracing.runner import Pass, Runner, Scope, TensorLibrary, scoped_calls
 from tensorkeep.runtime.tracing.tape import Recorder
 
 _is_variable = partial(is_instance, module="tensorflow", name="Variable")
@@ -25,7 +25,7 @@ def _internal(name: str) -> Any:
     return importlib.import_module(f"tensorflow.python.{name}")
 
 
-class TensorFlowBackend(Backend):
+class TensorFlowBackend(TensorLibrary):
     def dtype(self, tensor: Any) -> str:
         return str(tensor.dtype.name)
 
@@ -49,7 +49,10 @@ class TensorFlowBackend(Backend):
     def record(
         self, recorder: Recorder, weights: Mapping[str, Any], run: Pass
     ) -> dict[str, tuple[int | None, Any]]:
-        watcher, callbacks = _Watcher(recorder, weights), _internal("framework.op_callbacks")
+        watcher, callbacks = (
+            _CallbackWatcher(recorder, weights),
+            _internal("framework.op_callbacks"),
+        )
 
         def decline(*args: object) -> None:
             raise _internal("eager.core")._FallbackException
@@ -67,7 +70,7 @@ class TensorFlowBackend(Backend):
         }
 
 
-class _Watcher:
+class _CallbackWatcher:
     """Reports each operation, with a weight's value in place of the handle of its variable."""
 
     def __init__(self, recorder: Recorder, weights: Mapping[str, Any]) -> None:

@@ -12,18 +12,18 @@ from typing import Any
 from tensorkeep.dtypes import Array
 from tensorkeep.runtime.frameworks import arrays
 from tensorkeep.runtime.frameworks.torch import identity, is_lazy, overwrite
-from tensorkeep.runtime.tracing.runner import Backend, Pass, Runner, Scope, scoped_calls
+from tensorkeep.runtime.tracing.runner import Pass, Runner, Scope, TensorLibrary, scoped_calls
 from tensorkeep.runtime.tracing.tape import Recorder
 
 #: A tensor's shape, strides and offset in its storage.
 _Geometry = tuple[Any, Any, int]
 
 
-class TorchBackend(Backend):
+class TorchBackend(TensorLibrary):
     def __init__(self, *, widens: bool = False) -> None:
         self._widens = widens
 
-    def widened(self) -> Backend:
+    def widened(self) -> TensorLibrary:
         return TorchBackend(widens=True)
 
     def dtype(self, tensor: Any) -> str:
@@ -46,7 +46,7 @@ class TorchBackend(Backend):
     def record(
         self, recorder: Recorder, weights: Mapping[str, Any], run: Pass
     ) -> dict[str, tuple[int | None, Any]]:
-        watcher = _Watcher(recorder, weights, self._widens)
+        watcher = _DispatchWatcher(recorder, weights, self._widens)
         base: Any = importlib.import_module("torch.utils._python_dispatch").TorchDispatchMode
         mode = type(
             "Recording", (base,), {"__torch_dispatch__": lambda _, *a, **k: watcher(*a, **k)}
@@ -77,7 +77,7 @@ def _unfused() -> Iterator[None]:
         yield
 
 
-class _Watcher:
+class _DispatchWatcher:
     """Reports each operation, and turns a change in place into a new node."""
 
     def __init__(self, recorder: Recorder, weights: Mapping[str, Any], widens: bool) -> None:

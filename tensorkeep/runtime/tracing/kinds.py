@@ -34,5 +34,7 @@ _KINDS = {
 @cache
 def kind_of(name: str) -> str:
     """Return the kind of an operation, or "" if it is of none."""
+    if name in ("Select", "SelectV2"):  # TensorFlow's chooses by a condition, and torch's slices.
+        return ""
     plain = re.sub(r"_|v\d\Z", "", name.lower())
     return next((kind for kind, names in _KINDS.items() if re.fullmatch(names, plain)), "")

@@ -20,7 +20,7 @@ Pass = Callable[[Mapping[str, Any], Scope], Mapping[str, Any]]
 Forward = Callable[..., Any]
 
 
-class Backend(ABC):
+class TensorLibrary(ABC):
     """The library that computes a model's operations: torch, TensorFlow or JAX."""
 
     @abstractmethod
@@ -43,7 +43,7 @@ class Backend(ABC):
         """Compute without gradients, and put the library's random state back afterwards."""
         return nullcontext()
 
-    def widened(self) -> Backend | None:
+    def widened(self) -> TensorLibrary | None:
         """Return a backend that records half precision in float32, which shows smaller faults."""
         return None
 
@@ -51,7 +51,7 @@ class Backend(ABC):
 class Runner(ABC):
     """Runs one model. `forward`, if there is one, is called in place of the model itself."""
 
-    backend: Backend
+    backend: TensorLibrary
 
     def __init__(self, model: Any, forward: Forward | None) -> None:
         self.model, self.forward = model, forward or (lambda model, /, *a, **k: model(*a, **k))

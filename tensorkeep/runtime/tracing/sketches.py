@@ -16,20 +16,23 @@ from tensorkeep.dtypes import Array
 _TAIL = np.array([0, 1e-5, 1e-4, 1e-3, 0.01, 0.03, 0.07, 0.15, 0.25, 0.35, 0.45])
 _QUANTILES = np.concatenate([_TAIL, 1 - _TAIL])
 _MEAN_SIZE, _ROOT_MEAN_SQUARE, _VALUES = (len(_QUANTILES) + n for n in (1, 2, 3))
-_PROJECTIONS = 6
+_PROJECTIONS, _MASK = 6, 1e8
 LENGTH = _VALUES + _PROJECTIONS
 
 
 def sketch_of(array: Array, same_values: Array | None = None) -> Array | None:
-    """Return the sketch of a floating-point array, or None if it is constant or not finite.
+    """Return the sketch of a floating-point array, or None if it is constant or has NaN.
 
+    A mask's huge or infinite values count as 0, or they would drown all others.
     `same_values` is the sketch of the same values in another order, which saves a sort.
     """
     array = array if array.dtype in (np.float32, np.float64) else array.astype(np.float32)
+    if array.size and not -_MASK < array.min() <= array.max() < _MASK:
+        array = np.where(np.abs(array) >= _MASK, 0, array)
     sketch = np.empty(LENGTH)
     if same_values is None:
         ordered = np.sort(array, None)
-        if not ordered.size or not np.abs(ordered[[0, -1]]).max() < 1e18:
+        if not ordered.size or np.isnan(ordered[-1]):
             return None
         if ordered[0] == ordered[-1] and (ordered.size > 1 or ordered[0] in (0, 1)):
             return None

@@ -39,7 +39,7 @@ class Tensors(Protocol):
 
 
 @dataclass(slots=True, eq=False)
-class Node:
+class TapeNode:
     """One tensor: a weight, an array of the example, or the result of an operation."""
 
     #: The operation, as its framework calls it.
@@ -58,7 +58,7 @@ class Node:
     epsilon: float = 0
     #: The inputs that were changed as a test, to no effect.
     ignored: tuple[int, ...] = ()
-    #: Only a floating-point activation that is finite and not constant has one.
+    #: Only a floating-point activation that has no NaN and is not constant has one.
     sketch: Array | None = None
     is_constant: bool = False
     #: The operation, which gives this tensor at `place`. A stored tape has none.
@@ -83,7 +83,7 @@ class Node:
 class Tape:
     """The nodes in the order in which they were computed, and the node of each output by name."""
 
-    nodes: list[Node] = field(default_factory=list)
+    nodes: list[TapeNode] = field(default_factory=list)
     outputs: dict[str, int] = field(default_factory=dict)
 
 
@@ -168,7 +168,9 @@ class Recorder:
                 is_moved &= (first.size, first.dtype) == (node.size, node.dtype)
                 array = self._tensors.array(tensor)
                 node.sketch = sketch_of(array, first.sketch if is_moved else None)
-                node.is_constant = node.sketch is None and bool((array == array.flat[:1]).all())
+                node.is_constant = node.sketch is None and bool(
+                    (array.ravel() == array.flat[:1]).all()
+                )
             result.append(self._add(node))
         return result
 
@@ -180,7 +182,12 @@ class Recorder:
         return not all(self._tensors.array(each).any() for each in constants)
 
     def _unchanged(
-        self, run: Function, node: Node, place: int, tensors: Sequence[Any], outputs: Sequence[Any]
+        self,
+        run: Function,
+        node: TapeNode,
+        place: int,
+        tensors: Sequence[Any],
+        outputs: Sequence[Any],
     ) -> list[bool]:
         """Tell of each output whether it stays the same if the input at `place` is changed."""
         array = self._tensors.array
@@ -196,11 +203,11 @@ class Recorder:
     def _is_float(self, tensor: Any) -> bool:
         return dtypes.is_floating(self._tensors.dtype(tensor))
 
-    def _node(self, name: str, tensor: Any, **facts: Any) -> Node:
+    def _node(self, name: str, tensor: Any, **facts: Any) -> TapeNode:
         shape, dtype = tuple(map(int, tensor.shape)), self._tensors.dtype(tensor)
-        return Node(name, shape, dtype, self._layer, make=self._tensors.maker(tensor), **facts)
+        return TapeNode(name, shape, dtype, self._layer, make=self._tensors.maker(tensor), **facts)
 
-    def _add(self, node: Node) -> int:
+    def _add(self, node: TapeNode) -> int:
         if len(self.tape.nodes) >= MAX_NODES:
             raise ResourceExhaustedError(
                 f"a forward pass has over {MAX_NODES:,} operations. Give a shorter example."

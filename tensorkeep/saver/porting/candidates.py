@@ -18,7 +18,7 @@ from tensorkeep.graph_mapping.inference import weights
 from tensorkeep.graph_mapping.inference.answers import Doubt
 from tensorkeep.graph_mapping.inference.arrangements import Arrangement, arrangements
 from tensorkeep.graph_mapping.inference.layers import Layer
-from tensorkeep.graph_mapping.inference.layouts import Shuffle, layouts
+from tensorkeep.graph_mapping.inference.layouts import Exchange, Shuffle, layouts
 from tensorkeep.graph_mapping.table import Values
 from tensorkeep.graph_mapping.values import Stored, Value
 from tensorkeep.saver.mapping import side_of
@@ -116,7 +116,7 @@ class Candidates:
             yield from self._fitted(targets, *each)
 
     def shuffled(
-        self, targets: _Pieces, sources: _Pieces, shuffles: Sequence[Shuffle]
+        self, targets: _Pieces, sources: _Pieces, shuffles: Sequence[Shuffle | Exchange]
     ) -> Iterator[Arrangement]:
         """Give the likeliest layouts with one axis shuffled, or with a window flipped."""
         plain = list(itertools.islice(self.arranged(targets, sources, exact=True), 24))

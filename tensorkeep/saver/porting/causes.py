@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorkeep.graph_mapping.values import Stored, stored_in
-from tensorkeep.runtime.tracing.tape import Node
+from tensorkeep.runtime.tracing.tape import TapeNode
 from tensorkeep.saver.porting.candidates import Candidates
 from tensorkeep.saver.porting.flow import Flow, members
 from tensorkeep.saver.porting.model import Model
@@ -22,6 +22,7 @@ from tensorkeep.text import quoted
 _JUMP = 20
 #: How many operations from the parting on are looked at for its cause.
 _SPAN = 24
+_SYNONYMS = {"logistic": "sigmoid", "erf": "gelu", "erfc": "gelu", "max": "relu"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +79,7 @@ class Diagnosis:
             if (agrees and self._flow.users[at]) or at in undone:
                 undone.update(nodes[at].inputs)
         found = [at for at in lost if _is_weighted(nodes[at])]
+        found = [at for at in found if self.twins[at].error > bound] or found
         return min(set(found) - undone or found or outputs)
 
     def _agreeing(self, at: int, bound: float) -> list[int]:
@@ -166,16 +168,16 @@ class Diagnosis:
         if self.twins[root].error <= bound or (is_moved and cause == "padding"):
             cause = "channel order"
             why = "The values are the old model's in another order: see to permutes and reshapes"
-        if not node.layer:
-            why += ". It is in the model's own code, outside its layers"
+        if not node.layer and self._layer(root):
+            why += ". It is in the model's own code, not in that layer"
         return Finding(root, self._layer(root), cause, f"{why}.")
 
 
-def _is_weighted(node: Node) -> bool:
+def _is_weighted(node: TapeNode) -> bool:
     return node.is_activation and node.from_weights and node.is_floating
 
 
-def _span(flow: Flow, starts: Iterable[int]) -> list[Node]:
+def _span(flow: Flow, starts: Iterable[int]) -> list[TapeNode]:
     """Return what follows some nodes within their layers, and what that computes from weights."""
     found = list(starts)
     for at in found:
@@ -188,10 +190,10 @@ def _span(flow: Flow, starts: Iterable[int]) -> list[Node]:
     return [flow.nodes[at] for at in found]
 
 
-def _cause(ours: Sequence[Node], theirs: Sequence[Node]) -> tuple[str, str]:
+def _cause(ours: Sequence[TapeNode], theirs: Sequence[TapeNode]) -> tuple[str, str]:
     """Guess the cause from the operations at which the new model and the old one part."""
 
-    def names(nodes: Sequence[Node], *kinds: str) -> list[str]:
+    def names(nodes: Sequence[TapeNode], *kinds: str) -> list[str]:
         return list({node.name: None for node in nodes if node.kind in kinds})
 
     new, old = (next((x.epsilon for x in side if x.epsilon), 0) for side in (ours, theirs))
@@ -202,18 +204,37 @@ def _cause(ours: Sequence[Node], theirs: Sequence[Node]) -> tuple[str, str]:
     kinds = [side[0].kind for side in computed if side]
     if "activation" not in kinds:
         if {"convolution", "padding"}.intersection(kinds):
-            return (
-                "padding",
-                "No layout of its weights fits: see to padding, stride and dilation",
+            why = (
+                "No layout of its weights fits"
+                if "convolution" in kinds
+                else "It may pool in another way"
             )
-        if names(ours, "attention") or (kinds[:1] == ["product"] and names(theirs, "attention")):
+            return "padding", f"{why}: see to padding, stride and dilation"
+        if _attends(ours) or (kinds[:1] == ["product"] and _attends(theirs)):
             return "attention", "See to the number of heads, the scale, the mask and rotary angles"
         if is_norm:
             return "normalization", "It is another kind of norm, or has other axes or groups"
         if kinds in (["product"] * 2, ["lookup"] * 2):
             return "weight", "No weight of the old model, in any layout, gives its output here"
-    has, had = (", ".join(names(side, "activation")) or "none" for side in (ours, theirs))
+    has, had = map(_function_of, (ours, theirs))
     if has == had == "none":
         return "unknown", f"The old model has nothing that gives what its {ours[0].name} does"
-    how = "with other options" if has == had else f"where the old model has {had}"
+    how = "with other options or another input" if has == had else f"where the old model has {had}"
     return "activation", f"The activation function is {has}, {how}"
+
+
+def _attends(nodes: Sequence[TapeNode]) -> bool:
+    """Tell whether these are an attention, and not a softmax alone."""
+    names = [node.name.lower() for node in nodes if node.kind == "attention"]
+    last = max((n for n, node in enumerate(nodes) if node.kind == "attention"), default=len(nodes))
+    return any("attention" in x for x in names) or any(x.kind == "product" for x in nodes[last:])
+
+
+def _function_of(nodes: Sequence[TapeNode]) -> str:
+    """Name the activation function that some operations make, in one way for all frameworks."""
+    every = {node.name.lower().removesuffix("v2") for node in nodes}
+    if "tanh" in every and every & {"pow", "integer_pow"}:
+        return "gelu in its tanh form"
+    kinds = ("activation", "attention")
+    found = (node.name.lower() for node in nodes if node.kind in kinds)
+    return ", ".join(dict.fromkeys(_SYNONYMS.get(each, each) for each in found)) or "none"

@@ -162,15 +162,16 @@ def compared(
     if not found.equal:
         parting = diagnosis.parting(nodes(found.differing), tolerance)
         finding = diagnosis.finding(parting, may_be_a_weight=not is_searched)
+        tolerance = parting.tolerance
     elif rtol is None and atol is None:
         # A small error is taken for rounding, unless it begins at once and for a plain reason.
-        small = compare_outputs(old.outputs, run.outputs, replace(fine, rtol=fine.rounding))
-        if (
-            not small.equal
-            and (parting := diagnosis.parting(nodes(small.differing), fine)).is_sudden
-        ):
-            suspected = diagnosis.finding(parting)
-            found, finding = (small, suspected) if suspected.cause in _PLAIN else (found, None)
+        strict = replace(fine, rtol=fine.rounding, is_strict=True)
+        small = compare_outputs(old.outputs, run.outputs, strict)
+        if not small.equal:
+            parting = diagnosis.parting(_parts_of(flow, nodes(small.differing)), fine)
+            suspected = diagnosis.finding(parting) if parting.is_sudden else None
+            if suspected and suspected.cause in _PLAIN:
+                found, finding, tolerance = small, suspected, parting.tolerance
     if found.equal:
         require_proof(new.name, {name: run.outputs[name] for name in found.errors}, flow)
     return CompareReport(
@@ -181,8 +182,19 @@ def compared(
         explanation=finding.explanation if finding else "",
         layers=tuple(_layers(flow, diagnosis, tolerance, finding)),
         unproved=unproved(flow, found.errors),
-        notes=(*[f"{found.misfit.capitalize()}."] * bool(found.misfit), *found.notes),
+        notes=(
+            *[f"{found.misfit[:1].upper()}{found.misfit[1:]}."] * bool(found.misfit),
+            *found.notes,
+        ),
     )
+
+
+def _parts_of(flow: Flow, outputs: list[int]) -> list[int]:
+    """Add to some outputs what they are joined from, whose small values may hide among large."""
+    for at in outputs:
+        if flow.nodes[at].kind in ("join", "move"):
+            outputs += (each for each in flow.nodes[at].inputs if each not in outputs)
+    return outputs
 
 
 def unproved(flow: Flow, outputs: Mapping[str, object]) -> dict[str, str]:
@@ -213,7 +225,7 @@ def _layers(
         if path not in outer or is_found:
             at = finding.at if finding and is_found and path in outer else own[-1]
             twin = diagnosis.twins[at]
-            level = twin.level(tolerance.rounding if is_found else tolerance.of_layers)
+            level = twin.level(tolerance.of_layers)
             is_aligned = level == 2 or (not level and twin.array_error < 0.5)
             yield LayerComparison(
                 finding.layer if finding and is_found else path,

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 
 from tensorkeep.graph_mapping.grouping import grouped
-from tensorkeep.runtime.tracing.tape import Node, Tape
+from tensorkeep.runtime.tracing.tape import Tape, TapeNode
 from tensorkeep.saver.porting.pieces import WeightPiece
-from tensorkeep.saver.porting.splits import Split, splits_of
+from tensorkeep.saver.porting.splits import WeightSplit, splits_of
 from tensorkeep.tensors import TensorInfo
 
 
@@ -31,7 +31,7 @@ def union(sets: Iterable[int]) -> int:
     return result
 
 
-def users_of(nodes: Sequence[Node]) -> list[list[int]]:
+def users_of(nodes: Sequence[TapeNode]) -> list[list[int]]:
     users: list[list[int]] = [[] for _ in nodes]
     for at, node in enumerate(nodes):
         for each in dict.fromkeys(node.inputs):
@@ -42,14 +42,14 @@ def users_of(nodes: Sequence[Node]) -> list[list[int]]:
 class Flow:
     """A tape with its weights in pieces. A stored tape cannot be run, and brings its `splits`."""
 
-    def __init__(self, tape: Tape, splits: Mapping[int, Split] | None = None) -> None:
+    def __init__(self, tape: Tape, splits: Mapping[int, WeightSplit] | None = None) -> None:
         self.tape, self.nodes, self.users = tape, tape.nodes, users_of(tape.nodes)
         self.splits = splits_of(self.nodes, self.users) if splits is None else splits
         #: For each node that is still a weight or on its way to being sliced, its pieces by key.
         holds: dict[int, dict[str, list[WeightPiece]]] = defaultdict(dict)
         for at, node in enumerate(self.nodes):
             if node.key:
-                split = self.splits.get(at, Split([()], {at: [0]}))
+                split = self.splits.get(at, WeightSplit([()], {at: [0]}))
                 own = [
                     WeightPiece(node.key, TensorInfo(node.dtype, node.shape), x)
                     for x in split.pieces

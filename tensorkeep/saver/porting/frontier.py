@@ -60,8 +60,13 @@ class Frontier:
         )
         return self._first_few(found)
 
-    def loose(self, number: int, settled: int, spent: int, fed_by: int) -> Iterator[list[Pairing]]:
-        """Pair the sets whose kernels have as many values, and then those of few pieces."""
+    def loose(
+        self, number: int, settled: int, spent: int, fed_by: int, is_last_resort: bool = False
+    ) -> Iterator[list[Pairing]]:
+        """Pair the sets whose kernels have as many values, and then those of few pieces.
+
+        As a last resort, several layers may have no source at all.
+        """
         old, new, sources = self._old, self._new, self._fed(spent, fed_by)
         sets = list(self._targets(number, settled))
         shared = [1 << n for n in members(spent) if len(old.uses[n]) > 1]
@@ -91,12 +96,14 @@ class Frontier:
 
         nearest = self._first_few(x for each in sets for x in classes(*each, alike(each[0])))
         yield from itertools.islice(nearest, 2)
-        for targets, nodes in sets[:1]:  # A bias or a norm that the old model does without.
+        # The old model may do without a bias or a norm, unless it has one of that size next.
+        early = int(any(new.size(x) not in map(old.size, sources) for x, _ in sets[:1]))
+        for targets, nodes in sets[:early]:
             yield [self._pairing(targets, nodes, 0, spent)]
         yield from nearest
         for targets, nodes in sets[:_MAX_SETS]:
             yield from classes(targets, nodes, others(targets))
-        for targets, nodes in sets[1:_MAX_SETS]:
+        for targets, nodes in sets[early:_MAX_SETS] if is_last_resort else ():
             yield [self._pairing(targets, nodes, 0, spent)]
 
     def named(self, number: int, settled: int, spent: int, fed_by: int) -> Iterator[list[Pairing]]:

@@ -19,7 +19,7 @@ from tensorkeep.errors import CheckpointError, InvalidArgumentError, InvalidType
 from tensorkeep.formats import Index
 from tensorkeep.formats.memory import MemoryReader
 from tensorkeep.runtime.frameworks.registry import ADAPTERS
-from tensorkeep.runtime.tracing.runner import Backend, Runner, Scope
+from tensorkeep.runtime.tracing.runner import Runner, Scope, TensorLibrary
 from tensorkeep.runtime.tracing.tape import Recorder, Tape
 from tensorkeep.saver.porting.example import Example, array_of, tensors_in
 from tensorkeep.saver.porting.outputs import Tolerance, compare_outputs
@@ -34,7 +34,7 @@ _MODELS = (
 
 
 @dataclass(frozen=True, slots=True)
-class Run:
+class Recording:
     """What a model gave for an example, and the tape of how it did so."""
 
     outputs: dict[str, Array]
@@ -63,7 +63,9 @@ class Model:
         except ValueError as error:
             raise InvalidTypeError(f"{name}: {error}.") from error
         if runner is None:
-            raise InvalidTypeError(f"{name} is a {type(model).__name__}, and no model. {_MODELS}.")
+            raise InvalidTypeError(
+                f"{name} is no model, but of type {type(model).__name__}. {_MODELS}."
+            )
         self.runner = runner
         #: Whether it has the keys of a TensorFlow checkpoint, as `save` gives a Keras 2 model.
         self.as_objects = False
@@ -106,9 +108,9 @@ class Model:
     def record(self) -> Tape:
         """Record a pass, without testing which weights it ignores."""
         with self._running() as weights:
-            return self._record(weights, probes=False)
+            return self._record(weights, probes=False).tape
 
-    def run(self) -> Run:
+    def run(self) -> Recording:
         """Run it twice, refuse it if the outputs differ, and record a third pass."""
         with self._running() as weights:
             first, second = (_arrays(self._pass()(weights, None)) for _ in range(2))
@@ -124,9 +126,12 @@ class Model:
                     "outputs. Turn off what it draws at random, such as dropout that stays on in "
                     "inference mode, and any state that it keeps from call to call."
                 )
-            return Run(first, self._record(weights, probes=True))
+            recorded = self._record(weights, probes=True)
+        # Half precision is too rough to judge by, where the recorded pass was in float32.
+        is_wide = any(x.itemsize > first.get(k, x).itemsize for k, x in recorded.outputs.items())
+        return recorded if is_wide and is_finite else Recording(first, recorded.tape)
 
-    def _record(self, weights: Mapping[str, Any], *, probes: bool) -> Tape:
+    def _record(self, weights: Mapping[str, Any], *, probes: bool) -> Recording:
         backend = self.runner.backend
         widened = backend.widened() if self.dtypes.keys() & {"float16", "bfloat16"} else None
         if widened:
@@ -134,11 +139,13 @@ class Model:
                 return self._recorded_by(widened, weights, probes)
         return self._recorded_by(backend, weights, probes)
 
-    def _recorded_by(self, backend: Backend, weights: Mapping[str, Any], probes: bool) -> Tape:
+    def _recorded_by(
+        self, backend: TensorLibrary, weights: Mapping[str, Any], probes: bool
+    ) -> Recording:
         recorder = Recorder(backend, self._cast_example().arrays, probes=probes)
         found = backend.record(recorder, weights, self._pass())
         recorder.tape.outputs = {name: at for name, (at, _) in found.items() if at is not None}
-        return recorder.tape
+        return Recording({name: array_of(x) for name, (_, x) in found.items()}, recorder.tape)
 
     def _pass(self) -> Callable[[Mapping[str, Any], Scope | None], dict[str, Any]]:
         """Return what runs the model once, on a copy of the example that it may change."""

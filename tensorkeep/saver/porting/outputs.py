@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 
@@ -36,6 +38,8 @@ class Tolerance:
     rounding: float
     #: The most by which two layers' outputs may differ, and still be taken for the same.
     of_layers: float
+    #: Whether `atol` goes by an output's smaller values, where its largest are far above those.
+    is_strict: bool = False
 
     @staticmethod
     def of(
@@ -82,44 +86,48 @@ class Agreement:
 def compare_outputs(
     old: Mapping[str, Array], new: Mapping[str, Array], tolerance: Tolerance
 ) -> Agreement:
-    errors, differing, notes, misfit = {}, [], [], ""
-    pairs = _pairs(old, new)
-    for ours, theirs in pairs.items():
+
+    @cache
+    def judge(ours: str, theirs: str) -> tuple[bool, float, str | None]:
+        """Return whether two outputs differ, by how much, and how they fit, or None if not."""
         tried = [(*_error(old[ours], x, tolerance), how) for x, how in _as(new[theirs], old[ours])]
-        if not tried:
-            misfit = misfit or (
-                f"{_called(theirs)} has the shape {new[theirs].shape}, where the old model gives "
-                f"{old[ours].shape}"
-            )
-        is_different, errors[theirs], how = min(tried, default=(True, math.inf, ""))
+        return min(tried) if tried else (True, math.inf, None)
+
+    errors, differing, notes, misfit = {}, [], [], ""
+    pairs = _pairs(list(old), list(new), lambda *x: (judge(*x)[0], judge(*x)[2] is None))
+    for ours, theirs in pairs.items():
+        is_different, errors[theirs], how = judge(ours, theirs)
         differing += [theirs] * is_different
-        notes += [f"{_called(theirs).capitalize()} was compared {how}."] * bool(how)
+        if how is None and not misfit:
+            shapes = new[theirs].shape, old[ours].shape
+            misfit = f"{_called(theirs)} has the shape {shapes[0]}, and the old one {shapes[1]}"
+        notes += [f"Compared {_called(theirs)} {how}."] * bool(how)
     for side, left in (("old", old.keys() - pairs), ("new", new.keys() - pairs.values())):
         if left:
             notes.append(f"Only the {side} model has the outputs {quoted(sorted(left))}.")
-    return Agreement(
-        errors, tuple(differing), tuple(notes), misfit or "no outputs pair" * (not pairs)
-    )
+    misfit = misfit or "there are no outputs to compare" * (not pairs)
+    return Agreement(errors, tuple(differing), tuple(notes), misfit)
 
 
 def _called(name: str) -> str:
     return f"the output {name!r}" if name else "the output"
 
 
-def _pairs(old: Mapping[str, Array], new: Mapping[str, Array]) -> dict[str, str]:
-    """Pair outputs by the names that both have, and else in order, passing over other shapes."""
-    named = {name: name for name in old if name in new and not name[:1].isdigit()}
-    if len(named) == min(len(old), len(new)):
-        return named
-    ours, theirs = ([name for name in side if name not in named] for side in (old, new))
-    is_old_fewer, pairs = len(ours) <= len(theirs), {}
-    few, many = (ours, theirs) if is_old_fewer else (theirs, ours)
-    for number, name in enumerate(few):
-        options = many[: len(many) - len(few) + number + 1]
-        tried = [(name, other) if is_old_fewer else (other, name) for other in options]
-        first, second = next((p for p in tried if any(_as(new[p[1]], old[p[0]]))), tried[0])
-        pairs[first], many = second, many[tried.index((first, second)) + 1 :]
-    return named | pairs
+def _pairs(
+    old: list[str], new: list[str], badness: Callable[[str, str], tuple[bool, bool]]
+) -> dict[str, str]:
+    """Pair outputs by the names that both have, and else in order.
+
+    Where one side has more, those are passed over that fit worse.
+    """
+    pairs = {name: name for name in old if name in new and not name[:1].isdigit()}
+    old, new = ([name for name in side if name not in pairs] for side in (old, new))
+    while old and new:
+        spare = len(old) - len(new)
+        options = itertools.product(range(1 + max(spare, 0)), range(1 + max(-spare, 0)))
+        ours, theirs = min(options, key=lambda at: badness(old[at[0]], new[at[1]]))
+        pairs[old[ours]], old, new = new[theirs], old[ours + 1 :], new[theirs + 1 :]
+    return pairs
 
 
 def _as(new: Array, old: Array) -> Iterator[tuple[Array, str]]:
@@ -145,6 +153,9 @@ def _error(old: Array, new: Array, tolerance: Tolerance) -> tuple[bool, float]:
     if not np.isfinite(old).all() or not np.isfinite(new).all():
         return True, math.inf
     gaps, scale = np.abs(new - old), float(np.abs(old).max(initial=0))
-    atol = tolerance.rtol * scale if tolerance.atol is None else tolerance.atol
+    usual = scale
+    if tolerance.is_strict and scale:
+        usual = min(scale, 30 * float(np.quantile(np.abs(old[old != 0]), 0.25)))
+    atol = tolerance.rtol * usual if tolerance.atol is None else tolerance.atol
     is_different = bool((gaps > atol + tolerance.rtol * np.abs(old)).any())
     return is_different, float(gaps.max(initial=0)) / (scale or 1)

@@ -14,7 +14,9 @@ from tensorkeep.formats import Reader
 from tensorkeep.formats.storage import StorageOptions
 from tensorkeep.graph_mapping.rules.expressions import KEEP
 from tensorkeep.graph_mapping.rules.operations import Cast, Fill, Rule, StripOptimizer
+from tensorkeep.graph_mapping.table import EITHER
 from tensorkeep.graph_mapping.values import Stored, Value, stored_in
+from tensorkeep.saver.engine.computed import table_of
 from tensorkeep.saver.engine.read import ReadGroup
 from tensorkeep.saver.load_rules import Rules, rules_of
 from tensorkeep.saver.mapping import MapReport
@@ -121,7 +123,16 @@ def _port(
         raise _refusal(verdict)
     if tolerance.rounding > Tolerance.of(["float32"]).rounding:
         verdict = replace(verdict, notes=(*verdict.notes, _COARSE))
-    return _report(old, final.report, {k: x for k, x in reasons.items() if k in settled}, verdict)
+    report = _report(old, final.report, {k: x for k, x in reasons.items() if k in settled}, verdict)
+    return replace(report, _spellings=(_spellings(old.reader), _spellings(template)))
+
+
+def _spellings(reader: Reader) -> dict[str, str]:
+    """Return each key of a graph with its variable's name, by which other files know it."""
+    items = table_of(reader).items
+    counts = Counter(item.name for item in items)
+    named = (x for x in items if counts[x.name] == 1 and "/" in x.name)
+    return {item.key: f"{item.key}{EITHER}{item.name}" for item in named}
 
 
 def _plan(
@@ -170,17 +181,27 @@ def _report(
     kept = {key: why.removeprefix(_RULE) for key, why in report.kept.items()} | {**report.open}
     warnings = list(verdict.notes)
     if left := [key for key, why in report.kept.items() if why.startswith(_RULE)] + [*report.open]:
-        warnings.append(f"{quoted(left)} got no value from old, and stayed as they were.")
+        warnings.append(f"With no value from old, these are as they were: {quoted(left)}.")
     if verdict.unproved:
         warnings.append(
             f"The example did not prove {counted(len(verdict.unproved), 'weight')}. Give one that "
             "reaches them, or check them by hand."
         )
+    stored = old.reader.tensors
+    if crossed := [
+        k
+        for k, x in matches.items()
+        if k in stored and x.sources and k not in x.sources and "tied" not in x.reason
+    ]:
+        warnings.append(
+            f"Old has the keys {quoted(crossed, 4)} too, but the pass took others for them. If "
+            "that is not meant, see that both models return their outputs in the same order."
+        )
     used = {key: None for match in matches.values() for key in match.sources}
     if blank := [key for key in used if key in old.flow.by_key and _is_blank(old.reader, key)]:
         warnings.append(
-            f"{quoted(blank, 3)} hold one value throughout, as untrained weights do, so no pass "
-            "tells them from others like them. Make rules for other checkpoints from trained ones."
+            f"No pass tells apart weights that hold one value throughout, as untrained ones do: "
+            f"{quoted(blank, 3)}. Make the rules for other checkpoints from trained weights."
         )
     settled = replace(report, matches=matches, kept=kept, open={}, candidates={}, questions=())
     return replace(settled, warnings=tuple(warnings), unproved=verdict.unproved)

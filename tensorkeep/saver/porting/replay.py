@@ -11,7 +11,7 @@ import numpy as np
 from tensorkeep import dtypes
 from tensorkeep.dtypes import Array
 from tensorkeep.graph_mapping.values import Value
-from tensorkeep.runtime.tracing.runner import Backend
+from tensorkeep.runtime.tracing.runner import TensorLibrary
 from tensorkeep.saver.porting.flow import Flow, members, union
 
 #: How much of the latest activations is kept. An earlier one is computed again if it is needed.
@@ -21,7 +21,7 @@ CACHE_BYTES = 64 << 20
 class Replay:
     """Runs just the operations between what it has kept and the nodes that are asked for."""
 
-    def __init__(self, flow: Flow, backend: Backend, read: Callable[[Value], Array]) -> None:
+    def __init__(self, flow: Flow, backend: TensorLibrary, read: Callable[[Value], Array]) -> None:
         self._flow, self._backend, self._read = flow, backend, read
         #: The value of each piece that has one, by its number.
         self.chosen: dict[int, Value] = {}

@@ -14,7 +14,7 @@ from dataclasses import replace
 
 from tensorkeep.executor import Progress
 from tensorkeep.graph_mapping.values import Value
-from tensorkeep.runtime.tracing.runner import Backend
+from tensorkeep.runtime.tracing.runner import TensorLibrary
 from tensorkeep.saver.porting.candidates import Candidates
 from tensorkeep.saver.porting.flow import Flow, members, union
 from tensorkeep.saver.porting.outputs import Tolerance
@@ -23,7 +23,7 @@ from tensorkeep.saver.porting.reference import Reference
 from tensorkeep.saver.porting.reordering import Reach, Reorderer
 from tensorkeep.saver.porting.replay import Replay
 from tensorkeep.saver.porting.settling import Lessons, Settler
-from tensorkeep.saver.porting.trail import END, Step, Trail
+from tensorkeep.saver.porting.trail import END, Choice, Trail
 
 #: How many values are tried at one place in the model, before the search gives up.
 MAX_TRIALS = 7_500
@@ -43,7 +43,7 @@ class Search:
         self,
         old: Reference,
         new: Flow,
-        backend: Backend,
+        backend: TensorLibrary,
         candidates: Candidates,
         tolerance: Tolerance,
         fixed: Mapping[str, Value] | None = None,
@@ -52,9 +52,9 @@ class Search:
         self._old, self._backend, self._candidates = old, backend, candidates
         self._tolerance, self._fixed, self._record = tolerance, fixed or {}, record
         self._lessons, self._reorderer, self._recordings = Lessons(), Reorderer(), 0
-        self._start(new, {}, Step())
+        self._start(new, {}, Choice())
 
-    def _start(self, flow: Flow, chosen: Mapping[WeightPiece, Value], state: Step) -> None:
+    def _start(self, flow: Flow, chosen: Mapping[WeightPiece, Value], state: Choice) -> None:
         self._carried = {piece: x for piece, x in chosen.items() if piece not in flow.numbers}
         found = {flow.numbers[piece]: x for piece, x in chosen.items() if piece in flow.numbers}
         settled = union(1 << number for number in found)
@@ -113,6 +113,7 @@ class Search:
             or settle(number, "shuffled", 2 * _SOME)
             or settle(number, "loose", _MANY)
             or settle(number, "shuffled", _MANY)
+            or settle(number, "loosest", 2 * _SOME)
             or self._backtrack(number, 1, "any")
             or self._settler.take_nearest()
         )
@@ -127,6 +128,8 @@ class Search:
         if settler.kind(number) in self._lessons.loose_kinds and settler.settle(
             number, "loose", _FEW
         ):
+            return True
+        if settler.ends_early(number) and settler.settle(number, "alike", _FEW):
             return True
         if not settler.fed_by(number)[0]:
             return settler.settle(number, "exact", _FEW)
@@ -170,7 +173,7 @@ class Search:
         return False
 
     def _rivals(
-        self, steps: Sequence[Step], floor: int, needs: int
+        self, steps: Sequence[Choice], floor: int, needs: int
     ) -> Iterator[tuple[int, int, int]]:
         """Give each step, its first piece and its other sources, unless both have met since."""
         old, met, taken = self._old.flow, list[int](), 0

@@ -11,18 +11,19 @@ from typing import Literal
 
 from tensorkeep.graph_mapping.grouping import grouped
 from tensorkeep.graph_mapping.inference.arrangements import Arrangement
-from tensorkeep.graph_mapping.inference.layouts import shuffles
+from tensorkeep.graph_mapping.inference.layouts import Exchange, Shuffle, exchanges, shuffles
 from tensorkeep.graph_mapping.values import Value
 from tensorkeep.saver.porting.candidates import Candidates
 from tensorkeep.saver.porting.flow import members, union
 from tensorkeep.saver.porting.frontier import Pairing
 from tensorkeep.saver.porting.pieces import WeightPiece
 from tensorkeep.saver.porting.reference import NO_TWIN, Twin
-from tensorkeep.saver.porting.trail import END, Step, Trail
+from tensorkeep.saver.porting.trail import END, Choice, Trail
 
 #: Which values are tried: the files' own for ever larger sets of pieces, those of sources with as
-#: many values, those of other sources, or those with an axis shuffled.
-Way = Literal["named", "exact", "loose", "shuffled"]
+#: many values, those with an axis shuffled, those of other sources that go on alike, those of any
+#: other sources, or those too that need no source.
+Way = Literal["named", "exact", "shuffled", "alike", "loose", "loosest"]
 _Attempt = tuple[Pairing, Arrangement]
 _Offer = Callable[[Sequence[WeightPiece], Sequence[WeightPiece]], Iterator[Arrangement]]
 #: How many values from one old layer are tried before the next has its turn.
@@ -51,7 +52,7 @@ class Settler:
         self._fixed, self._lessons = fixed, lessons
         #: The value that came nearest, of those that failed.
         self.nearest: tuple[Twin, Pairing, Arrangement] | None = None
-        self._feeding: tuple[int, Step | None, bool, int] = END, None, False, 0
+        self._feeding: tuple[int, Choice | None, bool, int] = END, None, False, 0
 
     def kind(self, number: int) -> str:
         """Return the kind of the operation that takes a piece."""
@@ -67,6 +68,21 @@ class Settler:
             needs = union(trail.old.flow.needs[at] for at in found) & trail.state.spent
             self._feeding = number, trail.state, len(found) == len(inputs), needs
         return self._feeding[2:]
+
+    def ends_early(self, number: int) -> bool:
+        """Tell whether a piece's layer goes into an activation function, and no exact source does.
+
+        The old layer then gets a further bias first, as a recurrent layer's gate may.
+        """
+        state, flow = self._trail.state, self._flow
+        found = next(
+            self._trail.frontier.exact(number, state.settled, state.spent, self.fed_by(number)[1]),
+            [],
+        )
+        is_activated = any(
+            flow.sequel(flow.needs[at]) == "activation" for x in found for at in x.nodes[:1]
+        )
+        return is_activated and not any(each.is_alike for each in found)
 
     def settle(self, number: int, way: Way, most: int, only: int = 0) -> bool:
         """Take the first of `most` values that is confirmed. `only` limits the old kernels."""
@@ -108,11 +124,15 @@ class Settler:
     ) -> Iterator[_Attempt]:
         """Give the values to try. With `is_blind` there need be no activation to confirm them."""
         state, frontier, old = self._trail.state, self._trail.frontier, self._trail.old.flow
-        find = {"loose": frontier.loose, "named": frontier.named}.get(way, frontier.exact)
+        finders = {"named": frontier.named, "loose": frontier.loose, "alike": frontier.loose}
+        finders["loosest"] = partial(frontier.loose, is_last_resort=True)
+        find = finders.get(way, frontier.exact)
 
         def rows() -> Iterator[Iterator[_Attempt]]:
             for found in find(number, state.settled, state.spent, self.fed_by(number)[1]):
-                usable = (x for x in found if only in (0, old.main(x.sources)))
+                usable = [x for x in found if only in (0, old.main(x.sources))]
+                if way == "alike":
+                    usable = [x for x in usable if x.is_alike and x.sources & old.kernels]
                 pairings = sorted((x for x in usable if x.nodes or is_blind), key=self._rank)
                 layers = grouped(((*old.keys(old.main(x.sources))[:1],), x) for x in pairings)
                 yield from (self._offered(number, way, each) for each in layers.values())
@@ -134,7 +154,11 @@ class Settler:
         offers: list[_Offer] = [candidates.given]
         if way == "shuffled":
             lengths = {side for each in self._pieces(pairings[0])[0] for side in each.info.shape}
-            found = shuffles(lengths, self._trail.sides(self._trail.stuck_at(number)))
+            stuck = self._trail.stuck_at(number)
+            found: list[Shuffle | Exchange] = [
+                *exchanges(self._trail.joins(stuck)),
+                *shuffles(lengths, self._trail.sides(stuck)),
+            ]
             offers = [partial(candidates.shuffled, shuffles=found)]
         elif way != "named":
             offers += [candidates.inferred, partial(candidates.arranged, exact=way == "exact")]
@@ -167,7 +191,7 @@ class Settler:
     def _take(self, twin: Twin, pairing: Pairing, found: Arrangement) -> None:
         state, flow, old = self._trail.state, self._flow, self._trail.old.flow
         before = flow.needs[pairing.nodes[0]] & ~pairing.targets
-        step = Step(
+        step = Choice(
             values=self._trial(pairing, found),
             settled=state.settled | pairing.targets,
             spent=state.spent | old.needs[twin.at],

@@ -17,7 +17,7 @@ import numpy as np
 from tensorkeep import dtypes
 from tensorkeep.dtypes import Array
 from tensorkeep.graph_mapping.grouping import grouped
-from tensorkeep.runtime.tracing.tape import Node
+from tensorkeep.runtime.tracing.tape import TapeNode
 from tensorkeep.saver.porting.example import array_of
 from tensorkeep.saver.porting.pieces import Cut
 
@@ -31,7 +31,7 @@ _BASES = {1: 2, 2: 8, 4: 1 << 14, 8: 1 << 14}
 
 
 @dataclass(frozen=True, slots=True)
-class Split:
+class WeightSplit:
     """The pieces of one weight, each as its cuts."""
 
     pieces: list[tuple[Cut, ...]]
@@ -39,7 +39,7 @@ class Split:
     held: dict[int, list[int]]
 
 
-def splits_of(nodes: Sequence[Node], users: Sequence[Sequence[int]]) -> dict[int, Split]:
+def splits_of(nodes: Sequence[TapeNode], users: Sequence[Sequence[int]]) -> dict[int, WeightSplit]:
     """Return the splits of the weights that have several pieces, by the weight's node."""
     found = {}
     for at in (at for at, node in enumerate(nodes) if node.key and node.size > 1):
@@ -55,7 +55,7 @@ class _Paths:
     """The nodes that are affine in one weight, as far as they lead to a slice."""
 
     def __init__(
-        self, nodes: Sequence[Node], users: Sequence[Sequence[int]], start: int, products: bool
+        self, nodes: Sequence[TapeNode], users: Sequence[Sequence[int]], start: int, products: bool
     ) -> None:
         self._nodes, self._users, self._start = nodes, users, start
         self._shape = nodes[start].shape
@@ -82,7 +82,7 @@ class _Paths:
         node = self._nodes[at]
         return _is_slice(node) and node.size < self._nodes[self._parents[at]].size
 
-    def split(self) -> Split | None:
+    def split(self) -> WeightSplit | None:
         if len(self._useful) < 3:
             return None
         try:
@@ -106,7 +106,7 @@ class _Paths:
         if self._are_joined_again(ends):
             return None
         distinct.sort(key=lambda box: [*map(min, box)])
-        return Split(
+        return WeightSplit(
             [
                 tuple(
                     cut for x, own in zip(cuts, box, strict=True) if len(x) > 1 and (cut := x[own])
@@ -204,13 +204,13 @@ class _Paths:
         return {at: array_of(tensors[at]).astype(np.float32) for at in order[1:]}
 
 
-def _is_slice(node: Node) -> bool:
+def _is_slice(node: TapeNode) -> bool:
     """Tell whether it is a slice, or an activation at constant indices."""
     is_indexed = node.kind == "lookup" and node.is_activation and len(node.inputs) == 1
     return is_indexed or node.kind == "slice"
 
 
-def _filled(node: Node, array: Array, user: Node | None = None) -> Any:
+def _filled(node: TapeNode, array: Array, user: TapeNode | None = None) -> Any:
     """Return a tensor like a node's that repeats `array`. A bias of `user` is zero."""
     assert node.make
     is_bias = user is not None and not node.is_activation and len(node.shape) < 2

@@ -28,7 +28,7 @@ from tensorkeep.formats.storage import PathLike, StorageOptions
 from tensorkeep.graph_mapping.values import Stored
 from tensorkeep.runtime.frameworks.numpy import info_of
 from tensorkeep.runtime.tracing import sketches
-from tensorkeep.runtime.tracing.tape import Node, Tape
+from tensorkeep.runtime.tracing.tape import Tape, TapeNode
 from tensorkeep.saver.engine.computed import ComputedReader
 from tensorkeep.saver.engine.write import Target, write
 from tensorkeep.saver.porting.example import Example
@@ -36,7 +36,7 @@ from tensorkeep.saver.porting.flow import Flow
 from tensorkeep.saver.porting.model import Model
 from tensorkeep.saver.porting.pieces import Cut
 from tensorkeep.saver.porting.reference import Reference
-from tensorkeep.saver.porting.splits import Split
+from tensorkeep.saver.porting.splits import WeightSplit
 
 VERSION = 1
 _PREFIX = "_trace/"
@@ -130,10 +130,10 @@ def _values(example: Example) -> list[bytes]:
 def _read(reader: Reader, stored: Any) -> Reference:
     if stored["version"] != VERSION:
         raise LaterReleaseError("a later tensorkeep wrote this trace. Upgrade.").at(reader.path)
-    rows, nodes = iter(reader.read(_SKETCHES).reshape(-1, sketches.LENGTH)), list[Node]()
+    rows, nodes = iter(reader.read(_SKETCHES).reshape(-1, sketches.LENGTH)), list[TapeNode]()
     for *facts, has_sketch in stored["nodes"]:
         facts = [tuple(each) if isinstance(each, list) else each for each in facts]
-        node = Node(
+        node = TapeNode(
             **dict(zip(_FIELDS, facts, strict=True)), sketch=next(rows) if has_sketch else None
         )
         if not all(0 <= at < len(nodes) for at in node.inputs):
@@ -148,11 +148,16 @@ def _read(reader: Reader, stored: Any) -> Reference:
     names = dict(stored["outputs"])
     outputs = {name: reader.read(f"{_PREFIX}outputs/{n}") for n, name in enumerate(names)}
     splits = {
-        at: Split([tuple(Cut(*cut) for cut in piece) for piece in pieces], dict(held))
+        at: WeightSplit([tuple(Cut(*cut) for cut in piece) for piece in pieces], dict(held))
         for at, pieces, held in stored["splits"]
     }
     tape = Tape(nodes, {name: at for name, at in names.items() if at is not None})
+    flow = Flow(tape, splits)
+    if sum(piece.info.size for piece in flow.pieces) != sum(x.size for x in nodes if x.key):
+        raise ValueError("the pieces do not make up the weights")
+    if not set(tape.outputs.values()) <= set(range(len(nodes))):
+        raise ValueError("an output is the result of no operation")
     values = {k: Stored(info, k) for k, info in reader.tensors.items() if not k.startswith(_PREFIX)}
     index = Index({key: each.info for key, each in values.items()}, origin=reader.index.origin)
     weights = ComputedReader(index, values, {"source": reader})
-    return Reference(weights, Example(*tree.unflatten(form, given)), outputs, Flow(tape, splits))
+    return Reference(weights, Example(*tree.unflatten(form, given)), outputs, flow)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -24,7 +25,7 @@ _VALUES_PER_TRIAL = 1 << 21
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
-class Step:
+class Choice:
     """One choice, and the state of the search after it."""
 
     values: Mapping[int, Value] = field(default_factory=dict)
@@ -44,19 +45,19 @@ class Trail:
     """The steps taken on one recorded pass of the new model."""
 
     def __init__(
-        self, old: Reference, flow: Flow, replay: Replay, tolerance: Tolerance, first: Step
+        self, old: Reference, flow: Flow, replay: Replay, tolerance: Tolerance, first: Choice
     ) -> None:
         self.old, self.flow, self.replay, self.tolerance = old, flow, replay, tolerance
-        self.frontier, self.steps = Frontier(old, flow), list[Step]()
+        self.frontier, self.steps = Frontier(old, flow), list[Choice]()
         #: How many more values may be tried before the search gives up at its present place.
         self.trials_left = 0
         self.push(first)
 
     @property
-    def state(self) -> Step:
+    def state(self) -> Choice:
         return self.steps[-1]
 
-    def push(self, step: Step) -> None:
+    def push(self, step: Choice) -> None:
         self.steps.append(step)
         self.replay.choose(step.values)
 
@@ -109,6 +110,18 @@ class Trail:
         """Return the pieces behind some nodes whose outputs may yet be in the wrong order."""
         needs = union(self.flow.needs[at] for at in nodes)
         return needs & self.state.settled & ~self.state.closed
+
+    def joins(self, nodes: Sequence[int]) -> Iterator[list[int]]:
+        """Give the lengths of the parts of the latest concatenations before some nodes."""
+        every, end = self.flow.nodes, max(nodes, default=0)
+        found = (x for x in every[end::-1] if x.kind == "join" and x.is_activation and x.size)
+        for node in itertools.islice(found, 2):
+            parts = [
+                every[at].shape for at in node.inputs if len(every[at].shape) == len(node.shape)
+            ]
+            for axis, length in enumerate(node.shape):
+                if len(parts) > 1 and sum(each[axis] for each in parts) == length:
+                    yield [each[axis] for each in parts]
 
     def sides(self, nodes: Sequence[int]) -> set[int]:
         """Return the lengths of the axes of both models' latest activations, up to some nodes."""

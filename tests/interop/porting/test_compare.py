@@ -164,7 +164,7 @@ def test_what_proves_nothing_is_refused(call):
         (Noisy(16, 9), plain, x, "old is not deterministic"),
         (nn.Linear(16, 9), Noisy(16, 9), x, "new is not deterministic"),
         (plain, nn.Linear(5, 9), x, "new failed on the example .*new_example"),
-        (plain, plain.state_dict(), x, "new is a OrderedDict, and no model"),
+        (plain, plain.state_dict(), x, "new is no model, but of type OrderedDict"),
         (plain, nn.Linear(16, 9, device="meta"), x, "meta device"),
     ]:
         with pytest.raises(tk.InvalidArgumentError, match=why):
