@@ -125,11 +125,10 @@ class Search:
             return is_done
         if self._is_stale():
             return settler.settle(number, "exact", _FEW)
-        if settler.kind(number) in self._lessons.loose_kinds and settler.settle(
-            number, "loose", _FEW
-        ):
-            return True
         if settler.ends_early(number) and settler.settle(number, "alike", _FEW):
+            return True
+        is_loose = settler.kind(number) in self._lessons.loose_kinds
+        if is_loose and settler.settle(number, "loose", _FEW):
             return True
         if not settler.fed_by(number)[0]:
             return settler.settle(number, "exact", _FEW)
