@@ -328,3 +328,35 @@ print(keras.backend.backend(), report.first_difference, report.cause)
     assert (done := run_python("-c", code)).stdout.split() == [backend, "net/norm", "epsilon"], (
         done.stderr
     )
+
+
+def test_a_torch_gru_into_flax_whose_gates_have_one_bias_each():
+    class Recurrent(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            return linen.RNN(linen.GRUCell(4, name="cell"))(x)
+
+    old, x = trained(nn.GRU(4, 4, batch_first=True)), LAST[:, 0, :, :].reshape(2, -1, 4)[:, :5]
+    tk.port(old, (Recurrent(), variables := Recurrent().init(jax.random.key(0), x)), (x,))
+    inputs, hidden, first, second = (
+        np.split(each.detach().numpy(), 3) for each in old.parameters()
+    )
+    expected = {}
+    for n, gate in enumerate("rzn"):
+        expected[f"i{gate}"] = {"kernel": inputs[n].T, "bias": first[n] + second[n] * (gate != "n")}
+        expected[f"h{gate}"] = {"kernel": hidden[n].T}
+    expected["hn"]["bias"] = second[2]
+    jax.tree.map(np.testing.assert_array_equal, variables["params"]["cell"], expected)
+
+
+@pytest.mark.parametrize("kind", ["h5", "weights", "checkpoint"])
+def test_the_rules_fit_the_files_that_keras_2_writes_itself(kind, tmp_path):
+    old, new = filled(keras_cnn(tf_keras)), TorchCnn(3)
+    report = tk.port(old, new, LAST, new_example=IMAGES)
+    (rules := tmp_path / "rules.toml").write_text(report.to_toml())
+    path = str(tmp_path / ("later.h5" if kind == "h5" else "later"))
+    filled(old, 1)
+    tf.train.Checkpoint(model=old).write(path) if kind == "checkpoint" else old.save_weights(path)
+    tk.restore(path, new, infer=True, rules=rules)
+    for found, expected in zip(new.eval()(IMAGES), old(LAST), strict=True):
+        np.testing.assert_allclose(found.detach(), expected, rtol=1e-4, atol=1e-3)

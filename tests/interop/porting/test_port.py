@@ -321,3 +321,60 @@ def test_experts_that_are_chosen_by_a_router():
     old, new = (nn.Sequential(Mixture(seed), Mixture(seed + 1)) for seed in (1, 20))
     tk.port(trained(old), new, (IMAGES.reshape(-1, WIDTH),))
     assert_same([each.by_role() for each in new], [each.by_role() for each in old])
+
+
+def test_a_norm_between_a_flatten_and_its_dense_layer_is_reordered_too():
+    class ChannelsLast(nn.Module):
+        def forward(self, x):
+            return x.movedim(1, -1).flatten(1)
+
+    def model(flatten):
+        return nn.Sequential(nn.Conv2d(3, 5, 4, 4), flatten, nn.BatchNorm1d(80), nn.Linear(80, 3))
+
+    old, new = trained(model(nn.Flatten())), model(ChannelsLast())
+    tk.port(old, new, (IMAGES,))
+    order = torch.arange(80).reshape(5, 16).T.flatten()
+    state = old.state_dict().items()
+    assert_same(new.state_dict(), {k: x[..., order] if 80 in x.shape else x for k, x in state})
+
+
+class Joined(Scrambled):
+    """Two layers on one input, which `join` makes into the outputs."""
+
+    def __init__(self, seed, sizes, join):
+        a, b = (nn.Linear(16, size) for size in sizes)
+        super().__init__(seed, a=a, b=b, head=nn.Linear(sum(sizes), 3))
+        self.join = join
+
+    def forward(self, x):
+        return self.join(self["a"](x).tanh(), self["b"](x).sigmoid(), self["head"])
+
+
+@pytest.mark.parametrize("sizes", [(4, 4), (3, 7)])
+def test_a_concatenation_in_the_other_order(sizes):
+    old = trained(Joined(1, sizes, lambda a, b, head: head(torch.cat([a, b], 1))))
+    new = Joined(20, sizes, lambda a, b, head: head(torch.cat([b, a], 1)))
+    tk.port(old, new, (IMAGES[0, 0],))
+    expected = old.by_role() | {"head.weight": old["head"].weight.roll(sizes[1], 1)}
+    assert_same(new.by_role(), expected)
+
+
+def test_an_output_that_only_the_old_model_has_is_passed_over():
+    old, new = (
+        trained(Joined(1, (4, 4), lambda a, b, _: (a, b))),
+        Joined(20, (4, 4), lambda a, b, _: b),
+    )
+    report = tk.port(old, new, (IMAGES[0, 0],))
+    assert_same(new["b"].state_dict(), old["b"].state_dict())
+    assert "Only the old model has the outputs '0'." in report.warnings
+
+
+def test_twin_heads_that_are_returned_in_the_other_order_are_warned_of():
+    old, new = trained(Branches()), Branches()
+    report = tk.port(
+        (old, lambda m, x: (m.a(x), m.b(x))),
+        (new, lambda m, x: (m.b(x), m.a(x))),
+        IMAGES[0, 0, :, :6],
+    )
+    assert_same(new.a.weight, old.b.weight)
+    assert any("return their outputs in the same order" in each for each in report.warnings)
