@@ -160,3 +160,11 @@ def test_a_pattern_needs_no_source_for_the_keys_of_an_earlier_rule():
     answer = torch_file(new | {"new.pooler.weight": normal(4, 4)})
     rules = [tk.Fill("new.pooler.weight", "template"), tk.Fill("new.**", "'old.**'")]
     assert set(outcome(torch_file(old), answer, rules=rules).matches) == set(new)
+
+
+def test_of_a_or_b_the_first_that_the_file_has_counts():
+    source, template = reader({"c": normal(3), "b": normal(3)}), reader({"y": normal(3)})
+    plan = plan_mapping(source, template, rules=tk.Fill("x or y", "'a or b or c'"))
+    assert plan.report.matches["y"].sources == ("b",)
+    with pytest.raises(tk.RuleError, match="there is no 'a or d'"):
+        plan_mapping(source, template, rules=tk.Fill("y", "'a or d'"))

@@ -286,3 +286,24 @@ def test_a_check_tells_twin_heads_apart_or_says_that_it_cannot(tmp_path):
     with pytest.raises(tk.InvalidArgumentError, match="the answer has NaN"):
         tk.restore(path, new, infer=True, check=(x, old(x * np.nan)))
     assert_same(new.state_dict(), before)
+
+
+def test_a_mask_does_not_hide_where_the_models_part():
+    def masked(model, x):
+        return model(x).masked_fill(torch.arange(4) == 3, -1e9)
+
+    old, new = trained(plain_cnn()), trained(plain_cnn(act1=nn.Tanh()))
+    report = tk.compare((old, masked), (new, masked), IMAGES)
+    assert (report.first_difference, report.cause) == ("act1", "activation")
+
+
+def test_large_outputs_do_not_hide_a_fault_in_the_small_ones_beside_them():
+    def detector(heat):
+        def run(model, x):
+            boxes, scores = model(x).split([4, 80], 1)
+            return torch.cat([1e4 * boxes.sigmoid(), (heat * scores).softmax(1)], 1)
+
+        return trained(nn.Linear(16, 84)), run
+
+    assert tk.compare(detector(1), detector(1), IMAGES[0, 0])
+    assert not tk.compare(detector(1), detector(1.2), IMAGES[0, 0])
