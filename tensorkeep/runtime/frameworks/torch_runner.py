@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import sys
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial
@@ -87,6 +88,8 @@ class _DispatchWatcher:
         #: For each tensor, its node and how many writes to its storage that takes in.
         self._nodes: dict[Any, tuple[int | None, int]] = weak()
         self._writes: dict[Any, list[tuple[int | None, _Geometry]]] = weak()
+        #: For each storage, the tape's constants that are views of it.
+        self._constants: dict[Any, list[weakref.ref[Any]]] = weak()
 
     def __call__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         pytree, kwargs = sys.modules["torch.utils._pytree"], kwargs or {}
@@ -94,10 +97,11 @@ class _DispatchWatcher:
         tensors = list(filter(arrays.is_torch, leaves))
         changed = _changed_by(function, args, kwargs)
         written = [any(each is x for x in changed) for each in tensors]
-        inputs = [
-            (self.node_of(x), x.clone() if is_written else x)
-            for x, is_written in zip(tensors, written, strict=True)
-        ]
+        inputs = list(map(self._input, tensors, written))
+        for tensor in filter(_is_strided, changed):
+            held = (each() for each in self._constants.pop(tensor.untyped_storage(), ()))
+            for constant in (each for each in held if each is not None):
+                constant.data = constant.clone()
         is_widened = self._widens and function != sys.modules["torch"].ops.aten.view.dtype
         call = partial(_in_float32, function) if is_widened else function
         result = call(*args, **kwargs)
@@ -112,6 +116,16 @@ class _DispatchWatcher:
                 writes.append((node, _geometry(tensor)))
             self._nodes[tensor] = node, len(self._writes_to(tensor))
         return result
+
+    def _input(self, tensor: Any, is_written: bool) -> tuple[int | None, Any]:
+        """Return a tensor's node and value. A constant is copied if it is written to later."""
+        node = self.node_of(tensor)
+        if is_written:
+            tensor = tensor.clone()
+        elif node is None and _is_strided(tensor):
+            tensor = tensor.detach()
+            self._constants.setdefault(tensor.untyped_storage(), []).append(weakref.ref(tensor))
+        return node, tensor
 
     def _writes_to(self, tensor: Any) -> list[tuple[int | None, _Geometry]]:
         return self._writes.get(tensor.untyped_storage(), []) if _is_strided(tensor) else []

@@ -378,3 +378,20 @@ def test_twin_heads_that_are_returned_in_the_other_order_are_warned_of():
     )
     assert_same(new.a.weight, old.b.weight)
     assert any("return their outputs in the same order" in each for each in report.warnings)
+
+
+def test_a_state_that_is_read_and_then_overwritten():
+    class Shifting(Scrambled):
+        def __init__(self, seed):
+            super().__init__(seed, **{role: nn.Linear(16, 16) for role in "abc"})
+
+        def forward(self, x):
+            state = torch.ones(len(x), 16)
+            for role in "abc":
+                x = self[role](x * state).tanh()
+                state[:] = x + 2
+            return x
+
+    old, new = trained(Shifting(1)), Shifting(20)
+    tk.port(old, new, (IMAGES[0, 0],))
+    assert_same(new.by_role(), old.by_role())
