@@ -61,7 +61,8 @@ class Candidates:
             array = (self._read if each.info.size >> 18 else self._read_small)(each.side, each.key)
             return each.region.view(array) if each.region else array
 
-        return values.evaluate(value, stored)
+        with np.errstate(all="ignore"):  # A wrong candidate may divide by zero.
+            return values.evaluate(value, stored)
 
     def given(self, targets: _Pieces, sources: _Pieces) -> Iterator[Arrangement]:
         """Give the values of `first`, if they are made from these sources."""
