@@ -74,6 +74,8 @@ class Settler:
 
         The old layer then gets a further bias first, as a recurrent layer's gate may.
         """
+        if self.kind(number) not in ("product", "convolution"):
+            return False
         state, flow = self._trail.state, self._flow
         found = next(
             self._trail.frontier.exact(number, state.settled, state.spent, self.fed_by(number)[1]),
