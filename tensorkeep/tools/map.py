@@ -39,7 +39,7 @@ def command(
     if out is not None:
         write_rules(out, report.to_toml(), overwrite=overwrite)
     if as_json:
-        print_json(asdict(report))
+        print_json({name: x for name, x in asdict(report).items() if not name.startswith("_")})
     else:
         print(report)
     sys.exit(1 if report.open else 0)
