@@ -11,7 +11,7 @@ import numpy as np
 from tensorkeep.graph_mapping.values import Stored, stored_in
 from tensorkeep.runtime.tracing.tape import TapeNode
 from tensorkeep.saver.porting.candidates import Candidates
-from tensorkeep.saver.porting.flow import Flow, members
+from tensorkeep.saver.porting.flow import Flow, members, union
 from tensorkeep.saver.porting.model import Model
 from tensorkeep.saver.porting.outputs import Tolerance
 from tensorkeep.saver.porting.reference import NO_TWIN, Reference
@@ -100,10 +100,8 @@ class Diagnosis:
 
     def _before(self, at: int) -> int:
         """Return the pieces that a node's activations need, leaving out those that it takes."""
-        needs = 0
-        for each in (x for x in self._nodes[at].inputs if self._nodes[x].is_activation):
-            needs |= self._flow.needs[each] & ~self._flow.taken(each)
-        return needs
+        inputs = (x for x in self._nodes[at].inputs if self._nodes[x].is_activation)
+        return union(self._flow.needs[each] & ~self._flow.taken(each) for each in inputs)
 
     def _next(self, start: int, test: Callable[[int], bool]) -> int | None:
         """Return the first node that passes a test, of `start` and those computed from it."""

@@ -85,7 +85,7 @@ def fill_tree(
             restored = assign.assign_tree(found, group)
         result = assign.result(found.view)
         group.agree()
-    return result, functools.partial(report_of, found, restored)
+    return result, functools.partial(_report, found, restored)
 
 
 def _warn_of_gaps(found: Fit, partial: bool) -> None:
@@ -113,7 +113,7 @@ def _warn_of_gaps(found: Fit, partial: bool) -> None:
             )
 
 
-def report_of(found: Fit, restored: list[str]) -> RestoreReport:
+def _report(found: Fit, restored: list[str]) -> RestoreReport:
     view, report, done = found.view, found.report, set(restored)
     kept = (
         view.restoring.optional
