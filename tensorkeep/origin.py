@@ -6,6 +6,8 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from tensorkeep.quantization import Quantization
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Origin:
@@ -30,6 +32,8 @@ class Origin:
     versions: Mapping[str, int] = field(default_factory=dict)
     #: By a torch optimizer's key prefix, the keys of its parameters in order, or "" where unknown.
     trained: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    #: The tensors whose stored numbers are not the weights themselves.
+    quantized: Mapping[str, Quantization] = field(default_factory=dict)
 
     def tie_leaders(self, keys: Container[str]) -> dict[str, str]:
         """Return, for each of `keys` that is tied, the first of its group among them."""

@@ -37,6 +37,15 @@ _BUILT_IN = {
     "keras-zip": "tensorkeep.formats.hdf5:KERAS_ZIP",
     "torch": "tensorkeep.formats.pytorch:TORCH",
     "orbax": "tensorkeep.formats.orbax:ORBAX",
+    "torch-dcp": "tensorkeep.formats.dcp:DCP",
+    "flax-msgpack": "tensorkeep.formats.flax:FLAX",
+    "pickle": "tensorkeep.formats.pickle:PICKLE",
+    "npy": "tensorkeep.formats.npy:NPY",
+    "tf-graphdef": "tensorkeep.formats.graphdef:GRAPHDEF",
+    "onnx": "tensorkeep.formats.onnx:ONNX",
+    "tflite": "tensorkeep.formats.tflite:TFLITE",
+    "gguf": "tensorkeep.formats.gguf:GGUF",
+    "torchscript": "tensorkeep.formats.torchscript:TORCHSCRIPT",
 }
 
 

@@ -17,7 +17,16 @@ from tensorkeep import dtypes
 from tensorkeep.formats import Block, Index, Storage, WriteOptions
 from tensorkeep.formats.discovery.resolve import open_reader
 from tensorkeep.formats.registry import get_format
-from tests.support import assert_same, assert_tensors, flip_bit, random_tensor, snapshot
+from tests.support import (
+    DATA,
+    Case,
+    assert_same,
+    assert_tensors,
+    case,
+    flip_bit,
+    random_tensor,
+    snapshot,
+)
 
 #: The sample hdf5-gzip-big-endian has a dataset that was written only in part.
 partly_written = pytest.mark.filterwarnings("ignore:.*values of 'packed/sparse', so")
@@ -86,6 +95,21 @@ class ReaderConformance:
                 reader.read(key, tk.Region.whole((*info.shape, 1)))
             with pytest.raises(tk.InvalidArgumentError, match="out must be"):
                 reader.read(key, out=np.empty((*info.shape, 1), info.numpy_dtype))
+
+
+class ForeignReader(ReaderConformance):
+    """Over every sample of the format in tests/data."""
+
+    def __init_subclass__(cls):
+        cases = (Case(path.parent) for path in sorted(DATA.glob("*/expected.json")))
+        names = [each.folder.name for each in cases if each.expected["format"] == cls.format]
+        assert names
+
+        @pytest.fixture(params=names)
+        def sample(self, request, tmp_path):
+            return case(request.param).copied_to(tmp_path / "sample")
+
+        cls.sample = sample
 
 
 class ChecksumConformance(ReaderConformance):

@@ -2,6 +2,7 @@
 
     python -m tests.formats.fuzzing FOLDER COUNT SEED SAMPLE...
 
+A sample is one of `SAMPLES` or a folder of tests/data.
 Each trial prints a line of JSON before it starts and one after, so a crash names its cause.
 """
 
@@ -148,7 +149,8 @@ def main(folder, count, seed, *names):
     if sys.platform == "linux":
         resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
     for name in names:
-        path, chance = SAMPLES[name](Path(folder, name)), random.Random(f"{name} {seed}")
+        make = SAMPLES.get(name) or partial(_copied, name)
+        path, chance = make(Path(folder, name)), random.Random(f"{name} {seed}")
         good, usual_warnings = _load(path)
         found = Path(folder, name).rglob("*")
         files = sorted(file for file in found if file.is_file() and any(file.read_bytes()))

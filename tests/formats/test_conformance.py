@@ -1,3 +1,4 @@
+import importlib
 import itertools
 
 import pytest
@@ -6,8 +7,13 @@ import tensorkeep as tk
 from tensorkeep.formats.bundle.entries import DTYPE_NUMBERS
 from tensorkeep.formats.registry import format_names, get_format
 from tensorkeep.formats.safetensors.reader import DTYPES
-from tests.formats.conformance import ChecksumConformance, ReaderConformance, WriterConformance
-from tests.support import DATA, Case, case
+from tests.formats.conformance import (
+    ChecksumConformance,
+    ForeignReader,
+    ReaderConformance,
+    WriterConformance,
+)
+from tests.support import ROOT, case
 
 SAMPLES = ["tf-all-dtypes", "tf-strings", "tf2-max-shard-size", "tf2-tables-iterator"]
 
@@ -57,21 +63,6 @@ class TestBundleWriter(WriterConformance):
 
 class TestCompressedNativeWriter(TestNativeWriter):
     compression = "zstd"
-
-
-class ForeignReader(ReaderConformance):
-    """Over every sample of the format in tests/data."""
-
-    def __init_subclass__(cls):
-        cases = (Case(path.parent) for path in sorted(DATA.glob("*/expected.json")))
-        names = [each.folder.name for each in cases if each.expected["format"] == cls.format]
-        assert names
-
-        @pytest.fixture(params=names)
-        def sample(self, request, tmp_path):
-            return case(request.param).copied_to(tmp_path / "sample")
-
-        cls.sample = sample
 
 
 class TestV1Reader(ForeignReader):
@@ -138,9 +129,10 @@ class TestHdf5Writer(WriterConformance):
 
 def test_every_format_inherits_the_suite():
     def covered(suite):
-        classes = (each for each in globals().values() if isinstance(each, type))
-        return {getattr(each, "format", None) for each in classes if issubclass(each, suite)}
+        return {getattr(suite, "format", None)}.union(*map(covered, suite.__subclasses__()))
 
+    for file in (ROOT / "tests" / "formats").glob("*/test_*.py"):
+        importlib.import_module(f"tests.formats.{file.parent.name}.{file.stem}")
     assert set(format_names()) <= covered(ReaderConformance)
     # The layouts of Keras are written by the HDF5 writer, and only from a template.
     writers = {name for name in format_names() if get_format(name).writable}

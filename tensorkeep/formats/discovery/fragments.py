@@ -6,14 +6,13 @@ import os
 import re
 from contextlib import suppress
 
-from tensorkeep.errors import CheckpointError, UnsupportedFormatError
+from tensorkeep.errors import CheckpointError
 from tensorkeep.formats import Reader, Storage
 from tensorkeep.formats.singlefile import shards
 from tensorkeep.formats.singlefile.seal import SealedReader
 
-DCP_ENDING = ".distcp"
 #: These formats gather their own parts.
-_ALWAYS_WHOLE = ("native", "tf-v1", "orbax", "saved-model")
+_ALWAYS_WHOLE = ("native", "tf-v1", "orbax", "saved-model", "torch-dcp")
 #: Numbers that can only be a rank's, as DeepSpeed, Megatron, Llama's releases and verl write them.
 _LATER_RANK = re.compile(
     r"(?<![a-z])(?:[mptde]p_rank_|consolidated\.)0*[1-9]|world_size_0*(?!1_)[1-9]\d*_rank_"
@@ -95,23 +94,3 @@ def _has_neighbours(storage: Storage, folder: str, match: re.Match[str], group: 
         return any(storage.kind(path) or storage.kind(f"{path}.index") for path in paths)
 
     return exists(1) and (exists(0) or (match[0].lower().startswith("shard") and exists(2)))
-
-
-def is_dcp(storage: Storage, path: str) -> bool:
-    """Tell whether a folder or a file was written by torch.distributed.checkpoint."""
-    name = os.path.basename(path)
-    if storage.kind(path) == "directory":
-        return any(each.endswith(DCP_ENDING) for each in storage.names(path)) or is_dcp(
-            storage, os.path.join(path, ".metadata")
-        )
-    if not name.endswith((DCP_ENDING, ".metadata")) or storage.kind(path) != "file":
-        return False
-    return name.endswith(DCP_ENDING) or b"torch.distributed.checkpoint" in storage.read(path, 256)
-
-
-def dcp_refusal(path: str) -> UnsupportedFormatError:
-    return UnsupportedFormatError(
-        "this was written by torch.distributed.checkpoint (DCP), which this release does not "
-        "read. Make one torch file of its folder with `python -m "
-        "torch.distributed.checkpoint.format_utils dcp_to_torch FOLDER model.pt`."
-    ).at(path)

@@ -53,8 +53,6 @@ def open_reader(
     try:
         with storage.remembering():
             at = find(storage, text)
-            if at.format.name == "torch" and at.path.endswith(fragments.DCP_ENDING):
-                raise fragments.dcp_refusal(at.path)
             reader = at.open()
             reader.notices = [*fragments.notices(storage, reader), *reader.notices]
     except CorruptCheckpointError as error:
@@ -262,8 +260,6 @@ def _nearby(storage: Storage, directory: str) -> str:
 
 def _nothing_at(storage: Storage, path: str) -> CheckpointError:
     kind, known = storage.kind(path), ", ".join(format_names())
-    if fragments.is_dcp(storage, path):
-        return fragments.dcp_refusal(path)
     if kind in ("file", "other"):
         return diagnosis.unknown(storage, path, known)
     if kind is None and storage.is_link(path):
@@ -286,8 +282,6 @@ def candidates(storage: Storage, directory: str) -> list[str]:
         for model in _MODEL_FILES:
             if found := [name for name in (model, model + ".index.json") if name in names]:
                 return [os.path.join(directory, name) for name in found]
-    if fragments.is_dcp(storage, directory):
-        raise fragments.dcp_refusal(directory)
     found = checkpoints_among(storage, directory, names)
     has_index = any(path.endswith(shards.INDEX_ENDINGS) for path in found)
     if not has_index and (lone := [path for path in found if _is_shard(storage, path)]):

@@ -10,7 +10,7 @@ import re
 from contextlib import suppress
 
 from tensorkeep.errors import CorruptCheckpointError, UnsupportedFormatError
-from tensorkeep.formats import Storage
+from tensorkeep.formats import Index, Storage, WriteOptions, Writer
 from tensorkeep.formats.reader import Reader, damage
 from tensorkeep.formats.singlefile.format import HEAD_BYTES, FileFormat
 from tensorkeep.formats.singlefile.sources import PinnedFile, first_zip_member
@@ -40,8 +40,11 @@ def _layout(head: bytes) -> str | None:
 class TorchFormat(FileFormat):
     name = "torch"
     endings = (".pt", ".pth", ".bin")
+    writable = True
 
     def recognises(self, storage: Storage, path: str, head: bytes) -> bool:
+        if path.endswith(".distcp"):  # Many torch files in a row, which torch-dcp reads.
+            return False
         if (layout := _layout(head)) != "zip":
             return layout is not None
         first = first_zip_member(head) or b""
@@ -61,6 +64,17 @@ class TorchFormat(FileFormat):
         if (layout := _layout(file.read(0, min(file.size, HEAD_BYTES)))) is None:
             raise damage(file.path, "it does not begin as a torch file does")
         return open_file(file, layout)
+
+    def check(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> None:
+        from tensorkeep.formats.pytorch.writer import check
+
+        check(storage, path, index, options)
+
+    def create(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> Writer:
+        from tensorkeep.formats.pytorch.writer import TorchWriter
+
+        self.check(storage, path, index, options)
+        return TorchWriter(storage, path, index, options).begin()
 
 
 TORCH = TorchFormat()
