@@ -27,6 +27,7 @@ from .graph_mapping.rules.operations import Cast as Cast
 from .graph_mapping.rules.operations import Concatenate as Concatenate
 from .graph_mapping.rules.operations import Drop as Drop
 from .graph_mapping.rules.operations import Fill as Fill
+from .graph_mapping.rules.operations import MergeLora as MergeLora
 from .graph_mapping.rules.operations import MergeWeights as MergeWeights
 from .graph_mapping.rules.operations import Rename as Rename
 from .graph_mapping.rules.operations import Reorder as Reorder

@@ -10,6 +10,24 @@ from tensorkeep.quantization import Quantization
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Use:
+    """What an exported graph does with one of its constants."""
+
+    #: A number that the tensors of one layer share, and the layer's name if that can be believed.
+    layer: int
+    name: str = ""
+    #: Such as "kernel", "bias" or "gamma"; and the layer's, such as "dense" or "conv_transpose".
+    role: str
+    kind: str
+    #: The layer's place in the forward pass. Like layers that run side by side have one place.
+    position: int = 0
+    #: For a kernel, the order of its axes that gives Keras's layout.
+    axes: tuple[int, ...] = ()
+    #: Whether the graph flattens its feature maps with their channels first, if that is known.
+    channels_first: bool | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Origin:
     """What the file that first held the tensors said about them, as evidence for mapping keys."""
 
@@ -34,6 +52,10 @@ class Origin:
     trained: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     #: The tensors whose stored numbers are not the weights themselves.
     quantized: Mapping[str, Quantization] = field(default_factory=dict)
+    #: For an exported graph, the constants that are a layer's weights.
+    uses: Mapping[str, Use] = field(default_factory=dict)
+    #: The tensors that their exporter changed, or may have, each with a clause that says how.
+    altered: Mapping[str, str] = field(default_factory=dict)
 
     def tie_leaders(self, keys: Container[str]) -> dict[str, str]:
         """Return, for each of `keys` that is tied, the first of its group among them."""
@@ -52,6 +74,11 @@ class Origin:
             ties=tuple(tie for tie in ties if len(tie) > 1),
             transient=tuple(keys[key] for key in self.transient if key in keys),
             versions=self.versions if unmoved else {},
+            quantized={
+                keys[k]: how.rekeyed(keys) for k, how in self.quantized.items() if k in keys
+            },
+            uses={keys[key]: use for key, use in self.uses.items() if key in keys},
+            altered={keys[key]: how for key, how in self.altered.items() if key in keys},
             trained={
                 _moved(prefix, keys): tuple(keys.get(key, key) for key in parameters)
                 for prefix, parameters in self.trained.items()

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 AFFINE = "affine"
 GGML = "ggml:"
@@ -26,3 +27,19 @@ class Quantization:
     block: int = 0
     #: The shape of the weights, if it is not that of the stored tensor.
     shape: tuple[int, ...] | None = None
+
+    @property
+    def keys(self) -> list[str]:
+        """The tensors that hold its scales and zero points."""
+        return [each for each in (self.scale, self.zero_point) if isinstance(each, str)]
+
+    def rekeyed(self, keys: Mapping[str, str]) -> Quantization:
+        """Follow those tensors to their new keys. Without them, the weights cannot be had."""
+        if not all(key in keys for key in self.keys):
+            return Quantization(scheme="affine, without its scales", shape=self.shape)
+        scale, zero = self.scale, self.zero_point
+        return replace(
+            self,
+            scale=keys[scale] if isinstance(scale, str) else scale,
+            zero_point=keys[zero] if isinstance(zero, str) else zero,
+        )

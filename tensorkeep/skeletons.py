@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
+from tensorkeep.records import Fields
 from tensorkeep.tree import (
     MAPPINGS,
     MAX_DEPTH,
@@ -86,6 +87,15 @@ def tensor_keys(skeleton: Skeleton) -> list[str]:
     keys: list[str] = []
     others = [_key_in(node) for _, _, node in _skeleton_leaves(skeleton, keys)]
     return keys + [key for key in others if key is not None]
+
+
+def array_keys(node: Skeleton) -> Iterator[str]:
+    """Give the keys of the tensors that load as arrays, and not as scalars or a generator's state."""
+    if (found := parts(node)) is None:
+        yield from [node["tensor"]] if isinstance(node, dict) and "tensor" in node else ()
+    elif getattr(Fields.kind_in(node.get("named_tuple", {})), "form", None) != "state":
+        for child in found.values():
+            yield from array_keys(child)
 
 
 def rekeyed(node: Skeleton, keys: Mapping[str, str]) -> Skeleton:

@@ -10,8 +10,8 @@ import bisect
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from tensorkeep.graph_mapping import builder, optimizers
@@ -21,6 +21,7 @@ from tensorkeep.graph_mapping.grouping import grouped
 from tensorkeep.graph_mapping.names import object_path
 from tensorkeep.graph_mapping.patterns import Pattern
 from tensorkeep.graph_mapping.values import Stored, Value
+from tensorkeep.origin import Origin
 from tensorkeep.tensors import GRAPH_KEY, TensorInfo
 from tensorkeep.text import natural_order, nearest_hint, quoted
 from tensorkeep.tree import Skeleton
@@ -29,6 +30,7 @@ from tensorkeep.tree import Skeleton
 _SLOTS = "\0slots"
 #: Joins the texts that a tensor has in different files, in a `fill` rule.
 EITHER = " or "
+_NO_ORIGIN = Origin()
 
 
 @dataclass(eq=False, slots=True)
@@ -99,7 +101,7 @@ class Values(Getter):
             value = own[names.named(key)]
             if not isinstance(value, Stored):
                 raise ValueError(f"{key!r} is not a tensor")
-            return Stored(value.info, value.key, "template", value.region)
+            return replace(value, side="template")
 
         super().__init__(from_source, from_template)
 
@@ -187,6 +189,8 @@ class Table:
     exact: set[Item] = field(default_factory=set)
     #: For those of them that a cast of every float has skipped, the dtype of that cast.
     uncast: dict[Item, str] = field(default_factory=dict)
+    #: The groups of stored keys that are one variable.
+    ties: Sequence[Sequence[str]] = ()
     _names: Names | None = None
 
     @staticmethod
@@ -194,13 +198,19 @@ class Table:
         tensors: Mapping[str, TensorInfo],
         graph: ObjectGraph | None,
         others: Mapping[str, Skeleton],
-        transient: Iterable[str] = (),
+        origin: Origin = _NO_ORIGIN,
     ) -> Table:
         """List a checkpoint's tensors, each with its node, and then its `others` leaves."""
-        keys, unsaved = [k for k in tensors if graph is None or k != GRAPH_KEY], set(transient)
+        keys = [key for key in tensors if graph is None or key != GRAPH_KEY]
+        unsaved = set(origin.transient)
         items = [Item(k, Stored(tensors[k], k), is_transient=k in unsaved) for k in keys]
+        for item in (i for i in items if i.key in origin.quantized) if origin.quantized else ():
+            how = origin.quantized[item.key]
+            scales = {key: tensors[key] for key in how.keys if key in tensors}
+            item.value = Stored(tensors[item.key], item.key, quantized=(how, scales))
         root = None if graph is None else Table._attach_graph(items, graph)
-        return Table([*items, *(Item(key, None, leaf) for key, leaf in others.items())], root)
+        leaves = (Item(key, None, leaf) for key, leaf in others.items())
+        return Table([*items, *leaves], root, ties=origin.ties)
 
     @staticmethod
     def _attach_graph(items: list[Item], graph: ObjectGraph) -> DraftNode:

@@ -7,15 +7,18 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from functools import partial
+from typing import Any, Literal
 
 from tensorkeep import dtypes
 from tensorkeep.dtypes import Array
 from tensorkeep.errors import RuleError
+from tensorkeep.graph_mapping import dequantize
 from tensorkeep.lazy import np
-from tensorkeep.regions import Region
+from tensorkeep.quantization import AFFINE, GGML, Quantization
+from tensorkeep.regions import Region, Shape
 from tensorkeep.tensors import TensorInfo
 
 
@@ -29,9 +32,26 @@ class Stored:
     side: str = "source"
     #: As the input of a slice of a stack: the only part of it to read.
     region: Region | None = None
+    #: If it is quantized: how, and the tensors that hold its scales, by key.
+    quantized: tuple[Quantization, Mapping[str, TensorInfo]] | None = field(
+        default=None, compare=False
+    )
+    #: Its checkpoint's reader, if a rule opened that itself.
+    reader: Any = field(default=None, compare=False)
 
     def __str__(self) -> str:
+        if self.reader is not None:
+            return f"{self.side}({self.key!r})"
         return repr(self.key) if self.side == "source" else "the template"
+
+
+@dataclass(frozen=True, slots=True)
+class Tiling:
+    """How to compute a value a region at a time. All inputs but the first are small, and whole."""
+
+    #: Takes the region, the part of the first input that it needs, and the other inputs.
+    make: Callable[..., Array]
+    needs: Callable[[Region], Region]
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +65,7 @@ class Computed:
     description: str
     #: Whether any region of the result follows from the same region of each input.
     elementwise: bool = False
+    tiling: Tiling | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
         return self.description.replace("{}", ", ".join(map(_operand, self.inputs)))
@@ -67,8 +88,29 @@ def stored_in(value: Value) -> list[Stored]:
 
 
 def is_local(value: Value) -> bool:
-    """Tell whether a region of `value` needs only the same region of one stored tensor."""
-    return isinstance(value, Stored) or (value.elementwise and is_local(value.inputs[0]))
+    """Tell whether `value` has the elements of one stored tensor, in their places."""
+    if isinstance(value, Stored):
+        return True
+    return bool(value.elementwise or value.tiling) and is_local(value.inputs[0])
+
+
+def quantized_in(value: Value) -> list[Stored]:
+    """Return the quantized tensors whose stored numbers `value` takes without dequantizing."""
+    if isinstance(value, Stored):
+        return [value] if value.quantized else []
+    return [] if value.tiling else [each for x in value.inputs for each in quantized_in(x)]
+
+
+def tiled(
+    info: TensorInfo,
+    inputs: tuple[Value, ...],
+    make: Callable[..., Array],
+    description: str,
+    needs: Callable[[Region], Region] = lambda region: region,
+) -> Value:
+    """Return a value that is computed a region at a time, as `Tiling` describes."""
+    whole = partial(make, Region.whole(info.shape))
+    return Computed(info, inputs, whole, description, tiling=Tiling(make, needs))
 
 
 def evaluate(value: Value, read: Callable[[Stored], Array]) -> Array:
@@ -213,10 +255,12 @@ def reordered(value: Value, axis: int, order: Sequence[int]) -> Value:
 
 
 def cast(value: Value, dtype: str, where: str) -> Value:
-    """Return `value` in another dtype.
+    """Return `value` in another dtype. A quantized tensor is dequantized.
 
     If it turns out not to fit once it is read, the error begins with `where`.
     """
+    if quantized_in(value):
+        value = _dequantized(value, dtype)
     if value.info.dtype == dtype:
         return value
     if value.info.itemsize is None or ("complex" in value.info.dtype and "complex" not in dtype):
@@ -233,3 +277,37 @@ def cast(value: Value, dtype: str, where: str) -> Value:
             ) from error
 
     return Computed(TensorInfo(dtype, value.info.shape), (value,), function, f"{dtype}({{}})", True)
+
+
+def _dequantized(value: Value, dtype: str) -> Value:
+    """Return the weights that a quantized tensor stands for, in float32."""
+    if not isinstance(value, Stored) or value.region or not dtypes.is_floating(dtype):
+        raise ValueError("it is quantized, so cast it to a floating type before any other change")
+    assert value.quantized is not None
+    how, infos = value.quantized
+    stored = value.info.shape
+    info = TensorInfo("float32", how.shape or stored)
+    if how.scheme.startswith(GGML):
+        kind = dequantize.ggml_type(how.scheme.removeprefix(GGML), stored, info.shape)
+
+        def rows(shape: Shape, region: Region) -> Region:
+            return Region((*region.start[:-1], 0), (*region.shape[:-1], shape[-1]))
+
+        def decode(region: Region, blocks: Array) -> Array:
+            return region.view(dequantize.ggml(kind, blocks), rows(info.shape, region))
+
+        return tiled(info, (value,), decode, "float32({})", partial(rows, stored))
+    if how.scheme != AFFINE or info.shape != stored or infos.keys() != set(how.keys):
+        raise ValueError(f"it is quantized as {how.scheme!r}, which cannot be dequantized here")
+
+    def numbers(given: Sequence[float] | str) -> Value:
+        if isinstance(given, str):
+            found: Value = Stored(infos[given], given, value.side)
+        else:
+            listed = TensorInfo("float64", (len(given),))
+            found = Computed(listed, (), partial(np.array, given, np.float64), "")
+        dequantize.check_affine(how, stored, found.info.shape)
+        return found
+
+    inputs = (value, numbers(how.scale), numbers(how.zero_point or (0,)))
+    return tiled(info, inputs, partial(dequantize.affine, how), f"float32({_operand(value)})")

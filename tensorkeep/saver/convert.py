@@ -175,7 +175,7 @@ def _require_default_format(target: Target) -> None:
 def _without(reader: Reader, damaged: Mapping[str, str]) -> Reader:
     """Leave out the damaged tensors, and cut them out of the graph if that is whole."""
     graph = None if GRAPH_KEY in damaged else read_graph(reader)
-    table = Table.of(reader.tensors, graph, reader.index.other_leaves())
+    table = Table.of(reader.tensors, graph, reader.index.other_leaves(), reader.index.origin)
     table.remove([item for item in table.items if item.key in damaged])
     if graph is not None:
         table.rewire()  # This also cuts out the variables that have no tensor.

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
 
 from tensorkeep.errors import CheckpointExistsError, InvalidTypeError, RuleError
 from tensorkeep.formats.storage import PathLike, StorageOptions, storage_for
-from tensorkeep.graph_mapping.rules.operations import Rule
+from tensorkeep.graph_mapping.rules.operations import MergeLora, Rule
 from tensorkeep.graph_mapping.rules.rule_file import parse_rules
+from tensorkeep.saver.lora import open_adapter
 
 Rules = PathLike | Rule | Iterable[Rule]
 
@@ -44,8 +47,12 @@ def write_rules(path: PathLike, text: str, *, overwrite: bool) -> None:
 def rules_of(rules: Rules | None, options: StorageOptions = None) -> list[Rule]:
     """Return the rules of a `rules` argument: a path or a URL, a rule, or several."""
     if isinstance(rules, str | bytes | os.PathLike):
-        return load_rules(rules, storage_options=options)
+        rules = load_rules(rules, storage_options=options)
     found = [] if rules is None else list(rules) if isinstance(rules, Iterable) else [rules]
     if wrong := [each for each in found if not isinstance(each, Rule)]:
         raise InvalidTypeError(f"rules must be a path or a list of rules, not {wrong[0]!r:.60}.")
-    return found
+    opener = partial(open_adapter, options=options)
+    return [
+        replace(each, opener=opener) if isinstance(each, MergeLora) and not each.opener else each
+        for each in found
+    ]

@@ -9,7 +9,6 @@ from functools import cached_property
 from types import MappingProxyType
 from typing import Any, Self
 
-from tensorkeep import tree
 from tensorkeep.dtypes import Array
 from tensorkeep.errors import (
     CheckpointError,
@@ -56,8 +55,8 @@ class OpenCheckpoint:
 
     @cached_property
     def metadata(self) -> dict[Any, Any]:
-        """What was saved as `metadata`."""
-        return dict(tree.unflatten(self._reader.index.metadata, {}) or {})
+        """What was saved as `metadata`, and under "quantization" any quantized tensor's scales."""
+        return self._reader.index.shown_metadata()
 
     def nbytes(self, key: str) -> int:
         """Return a tensor's size in bytes, which for strings includes their stored lengths."""

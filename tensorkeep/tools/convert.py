@@ -26,11 +26,14 @@ from tensorkeep.tools.terminal import print_lines
 @click.option("--save-counter", is_flag=True, help="Add the counter that Checkpoint.restore wants.")
 @click.option("--use-ema", is_flag=True, help="Put moving averages in their variables' places.")
 @click.option("--strip-optimizer", is_flag=True, help="Leave out the optimizer's state.")
+@click.option(
+    "--merge-lora", multiple=True, metavar="ADAPTER", help="Add this peft adapter to the weights."
+)
 @click.option("--include", multiple=True, metavar="PATTERN", help="Keep only this. Repeatable.")
 @click.option("--exclude", multiple=True, metavar="PATTERN", help="Leave this out. Repeatable.")
 @click.option("--rules", metavar="FILE", help="Apply the rules of a TOML file.")
 @click.option("--rename", multiple=True, metavar="OLD=NEW", help="Rename by pattern. Repeatable.")
-@click.option("--dtype", help="Cast every float, except counters and settings.")
+@click.option("--dtype", help="Cast every float but counters and settings, and dequantize.")
 @click.option("--skip-damaged", is_flag=True, help="Leave out damaged tensors, and list them.")
 @click.option("--dry-run", is_flag=True, help="Print the plan, and write nothing.")
 @click.option(
@@ -53,6 +56,7 @@ def command(
     target: str,
     use_ema: bool,
     strip_optimizer: bool,
+    merge_lora: Sequence[str],
     include: Sequence[str],
     exclude: Sequence[str],
     rules: str | None,
@@ -78,6 +82,7 @@ def command(
         chosen: list[tk.Rule] = [
             *([tk.UseEma(place="--use-ema")] if use_ema else ()),
             *([tk.StripOptimizer(place="--strip-optimizer")] if strip_optimizer else ()),
+            *(tk.MergeLora(each, place=f"--merge-lora {each}") for each in merge_lora),
             *([tk.Select(include, place="--include")] if include else ()),
             *([tk.Drop(exclude, place="--exclude")] if exclude else ()),
             *(() if rules is None else tk.load_rules(rules)),

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from tensorkeep.errors import CheckpointError
 from tensorkeep.formats import Storage
-from tensorkeep.formats.discovery import fragments, ledger, resolve
+from tensorkeep.formats.discovery import ledger, resolve
 from tensorkeep.formats.discovery.state_file import STATE_FILE
 from tensorkeep.formats.registry import all_formats
 from tensorkeep.formats.singlefile import shards
@@ -51,9 +51,6 @@ def _visit(storage: Storage, folder: str, found: Listing) -> list[str]:
     formats = all_formats()
     if any(f.unfinished_mark and f.unfinished_mark in os.path.basename(folder) for f in formats):
         found.others.append(folder)
-        return []
-    if fragments.is_dcp(storage, folder):
-        found.checkpoints.append(folder)
         return []
     if known := {name for each in formats for name in each.own_entries(storage, folder)}:
         found.checkpoints.append(folder)

@@ -80,7 +80,7 @@ def shape_of(item: Item) -> Shape:
 def first_key(item: Item) -> str:
     """Return the key under which the tensor is stored, whatever rules have called it since."""
     found = values.stored_in(item.value) if item.value else []
-    return found[0].key if found else item.key
+    return found[0].key if found and found[0].reader is None else item.key
 
 
 def is_rearranged(item: Item) -> bool:

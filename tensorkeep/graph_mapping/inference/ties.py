@@ -14,6 +14,7 @@ from tensorkeep.graph_mapping.inference.evidence import Evidence
 from tensorkeep.graph_mapping.inference.groups import Group
 from tensorkeep.graph_mapping.inference.units import Unit
 from tensorkeep.graph_mapping.table import Item
+from tensorkeep.graph_mapping.values import stored_in
 from tensorkeep.lazy import np
 
 _MAX_COPIES = 8
@@ -29,13 +30,19 @@ def copies(units: Sequence[Unit], others: Sequence[Unit], evidence: Evidence) ->
     found = []
     for form, items in tables.items():
         is_surplus = 0 < wanted[form] < len(items) <= _MAX_COPIES
-        if evidence.read and is_surplus and not any(map(layers.is_rearranged, items)):
+        if evidence.read and is_surplus and all(map(_is_as_stored, items)):
             arrays = map(evidence.read, map(layers.first_key, items))
             first = next(arrays)
             is_blank = first.size and first.min() == first.max()
             if not is_blank and all(np.array_equal(first, each) for each in arrays):
                 found.append(items)
     return found
+
+
+def _is_as_stored(item: Item) -> bool:
+    """Tell whether the stored values show what the tensor is, whatever the rules have done."""
+    is_merged = item.value and any(each.reader for each in stored_in(item.value))
+    return not (is_merged or layers.is_rearranged(item))
 
 
 def without_aliases(

@@ -5,6 +5,7 @@ Rules apply in order, each to the result of the last. One that matches nothing i
 
 from __future__ import annotations
 
+import os
 import re
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -16,7 +17,7 @@ from tensorkeep.errors import CheckpointError, RuleError
 from tensorkeep.graph_mapping import builder, optimizers, roles, slot_links, values
 from tensorkeep.graph_mapping.builder import DraftNode
 from tensorkeep.graph_mapping.patterns import Pattern
-from tensorkeep.graph_mapping.rules import factors
+from tensorkeep.graph_mapping.rules import factors, lora
 from tensorkeep.graph_mapping.rules.averages import averaged_copies
 from tensorkeep.graph_mapping.table import Filling, Item, Table, Values
 from tensorkeep.graph_mapping.values import Value
@@ -44,7 +45,7 @@ class Rule(ABC):
     place: str = field(default="", compare=False, repr=False, kw_only=True)
 
     def __post_init__(self) -> None:
-        for each in fields(self):
+        for each in (each for each in fields(self) if each.compare or each.name == "place"):
             kinds = [_KINDS[kind] for kind in str(each.type).split(" | ")]
             value = getattr(self, each.name)
             if not any(check(value) for check, _ in kinds):
@@ -228,11 +229,15 @@ class Reorder(Rule):
         _transform(table, items, lambda _, v: values.reordered(v, self.axis, self.order))
 
 
+def _stands_for_floats(value: Value) -> bool:
+    return dtypes.is_floating(value.info.dtype) or bool(values.quantized_in(value))
+
+
 @dataclass(frozen=True)
 class Cast(Rule):
     """Cast what matches or, with no pattern, every float but counters and settings.
 
-    It may only round.
+    It may only round. A quantized tensor counts as a float, and is dequantized.
     """
 
     dtype: str
@@ -243,7 +248,7 @@ class Cast(Rule):
             raise ValueError(f"{self.dtype!r} is not one of {', '.join(dtypes.ITEM_SIZES)}")
         if self.match is None:
             _note_exact(table)
-            floats = [i for i in table.items if i.value and dtypes.is_floating(i.value.info.dtype)]
+            floats = [i for i in table.items if i.value and _stands_for_floats(i.value)]
             items = [item for item in floats if item not in table.exact]
             table.uncast |= dict.fromkeys(table.exact.intersection(floats), self.dtype)
             if floats and not items:
@@ -349,6 +354,26 @@ class MergeWeights(Rule):
             first = recipe.items[0]
             first.key, first.value = ".".join((*path, "weight")), recipe.value(Values())
         table.remove(item for recipe in recipes.values() for item in recipe.items[1:])
+
+
+@dataclass(frozen=True)
+class MergeLora(Rule):
+    """Add the LoRA adapter in the peft folder `adapter` to the weights of its base model."""
+
+    adapter: str
+    #: Opens it. `rules_of` supplies this, since no file is opened here.
+    opener: Callable[[str], lora.LoraAdapter] | None = field(
+        default=None, compare=False, repr=False, kw_only=True
+    )
+
+    def __post_init__(self) -> None:
+        if isinstance(self.adapter, os.PathLike):
+            object.__setattr__(self, "adapter", os.fspath(self.adapter))
+        super().__post_init__()
+
+    def apply(self, table: Table) -> None:
+        assert self.opener is not None
+        lora.merge(table, self.opener(self.adapter))
 
 
 @dataclass(frozen=True)

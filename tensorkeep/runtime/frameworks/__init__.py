@@ -1,3 +1,3 @@
-"""An adapter for each framework. A framework is found in `sys.modules`, and never imported."""
+"""An adapter for each framework. A framework is found in `sys.modules`, and imported only on request."""
 
 __all__: list[str] = []

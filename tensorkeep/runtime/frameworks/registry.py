@@ -1,10 +1,15 @@
-"""The adapters in the order in which they are asked, and the origin that a mix of them gives."""
+"""The adapters in the order in which they are asked, their arrays, and the origin of a mix."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
+from tensorkeep.dtypes import Array
+from tensorkeep.errors import FailedPreconditionError
 from tensorkeep.origin import Origin
+from tensorkeep.runtime.frameworks import arrays
 from tensorkeep.runtime.frameworks.jax import JaxAdapter
 from tensorkeep.runtime.frameworks.keras import KerasAdapter
 from tensorkeep.runtime.frameworks.records import RecordAdapter
@@ -16,6 +21,17 @@ from tensorkeep.tensors import GRAPH_KEY
 #: A Keras model may also be a torch module or a TensorFlow object, and anything a JAX pytree.
 #: A dataclass may be any of them.
 ADAPTERS = (KerasAdapter(), TensorFlowAdapter(), TorchAdapter(), JaxAdapter(), RecordAdapter())
+
+
+def array_maker(framework: str) -> Callable[[Array], Any]:
+    """Import "torch" or "jax", and return what makes one of its arrays of a NumPy array."""
+    try:
+        importlib.import_module(framework)
+    except ImportError as error:
+        raise FailedPreconditionError(
+            f"{framework} cannot be imported ({error}). Run: pip install {framework}"
+        ) from error
+    return arrays.to_torch if framework == "torch" else arrays.to_jax
 
 
 def joined_origin(

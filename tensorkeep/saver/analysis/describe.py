@@ -76,7 +76,7 @@ class TensorReport(TensorEntry):
 
 def describe(index: Index, graph: ObjectGraph | None) -> dict[str, TensorEntry]:
     """Return every tensor's entry, in stored order."""
-    table = Table.of(index.tensors, graph, index.other_leaves(), index.origin.transient)
+    table = Table.of(index.tensors, graph, index.other_leaves(), index.origin)
     purposes, labels = roles.classify(table), table.labels()
     ties = _graph_ties(table, labels)
     repeats = set[str]()

@@ -147,7 +147,7 @@ def inspect(
         tensors=tensors,
         left_out=len(reader.tensors) - len(tensors),
         values=plain_values(reader.index),
-        metadata=dict(tree.unflatten(reader.index.metadata, {}) or {}),
+        metadata=reader.index.shown_metadata(),
         graph=graph,
         damage=findings(errors),
     )

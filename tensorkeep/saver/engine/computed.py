@@ -9,6 +9,7 @@ from functools import partial
 
 from tensorkeep import dtypes, regions, tree
 from tensorkeep.dtypes import Array
+from tensorkeep.errors import RuleError
 from tensorkeep.executor import Task
 from tensorkeep.formats import Index, Reader, ReadItem
 from tensorkeep.formats.reader import damage, scatter
@@ -20,18 +21,21 @@ from tensorkeep.graph_mapping.values import (
     Value,
     evaluate,
     is_local,
+    quantized_in,
     stored_in,
 )
 from tensorkeep.lazy import np
+from tensorkeep.quantization import Quantization
 from tensorkeep.regions import Region
 from tensorkeep.skeletons import edited, flat_dict
 from tensorkeep.tensors import GRAPH_KEY, TensorInfo
+from tensorkeep.text import quoted
 
 
 class ComputedReader(Reader):
     """Gives each key the `Value` that it has in `values`, over the tensors of `inputs`.
 
-    A value that is computed element by element streams. Any other holds its whole inputs while it
+    A value that is computed element by element, or in tiles, streams. Any other holds its whole inputs while it
     is being read.
     """
 
@@ -44,15 +48,19 @@ class ComputedReader(Reader):
         self.threads = max(each.threads for each in inputs.values())
         self.location = first.location
 
+    def _reader_of(self, stored: Stored) -> Reader:
+        reader: Reader = stored.reader or self._inputs[stored.side]
+        return reader
+
     def _leaves(self, key: str) -> list[tuple[Reader, Stored]]:
-        return [(self._inputs[each.side], each) for each in stored_in(self.values[key])]
+        return [(self._reader_of(each), each) for each in stored_in(self.values[key])]
 
     def is_sequential(self, key: str) -> bool:
         is_any = any(reader.is_sequential(each.key) for reader, each in self._leaves(key))
         return is_any or not _is_elementwise(self.values[key])
 
     def held_bytes(self, key: str) -> int:
-        if not _is_elementwise(self.values[key]):
+        if not _streams(self.values[key]):
             return self.nbytes(key) + sum(self._input_sizes(key))
         leaves = self._leaves(key)
         blocks = min(max(self._input_sizes(key)), regions.BLOCK_BYTES) * (len(leaves) - 1)
@@ -72,35 +80,43 @@ class ComputedReader(Reader):
             reader.check_size(each.key, Region.whole(reader.tensors[each.key].shape))
 
     def borrow(self, keys: Sequence[str]) -> list[Array]:
+        return self._evaluate([self.values[key] for key in keys])
+
+    def _evaluate(self, values: Sequence[Value]) -> list[Array]:
         wanted: dict[Reader, dict[str, None]] = defaultdict(dict)
-        for reader, each in (leaf for key in keys for leaf in self._leaves(key)):
+        for each in (leaf for value in values for leaf in stored_in(value)):
             if each.region is None:
-                wanted[reader][each.key] = None
+                wanted[self._reader_of(each)][each.key] = None
         arrays = {
             reader: dict(zip(found, reader.borrow(list(found)), strict=True))
             for reader, found in wanted.items()
         }
 
         def read(stored: Stored) -> Array:
-            reader = self._inputs[stored.side]
+            reader = self._reader_of(stored)
             if stored.region is None:
                 return arrays[reader][stored.key]
             return reader.read(stored.key, stored.region)
 
-        return [evaluate(self.values[key], read) for key in keys]
+        return [evaluate(value, read) for value in values]
 
     def stream(self, key: str, regions: Sequence[Region]) -> Iterator[Array]:
-        value, leaves = self.values[key], self._leaves(key)
-        if not _is_elementwise(value):
-            (whole,) = self.borrow([key])
-            yield from (region.view(whole) for region in regions)
-            return
-        streams = [reader.stream(each.key, regions) for reader, each in leaves]
+        return self._stream(self.values[key], regions)
+
+    def _stream(self, value: Value, regions: Sequence[Region]) -> Iterator[Array]:
         # A sequential reader may find damage only as its stream ends, so each is run to its end.
-        for blocks in zip(*streams, strict=True):
-            yield evaluate(
-                value, dict(zip((s for _, s in leaves), blocks, strict=True)).__getitem__
-            )
+        if isinstance(value, Stored):
+            yield from self._reader_of(value).stream(value.key, regions)
+        elif not _streams(value):
+            (whole,) = self._evaluate([value])
+            yield from (region.view(whole) for region in regions)
+        elif tiling := value.tiling:
+            others = self._evaluate(value.inputs[1:])
+            parts = self._stream(value.inputs[0], list(map(tiling.needs, regions)))
+            yield from (tiling.make(*each, *others) for each in zip(regions, parts, strict=True))
+        else:
+            streams = [self._stream(each, regions) for each in value.inputs]
+            yield from (value.function(*blocks) for blocks in zip(*streams, strict=True))
 
     def read_tasks(self, items: Sequence[ReadItem]) -> Iterable[Task]:
         return (Task.of(partial(self._fill, item), item.out.nbytes) for item in items)
@@ -117,6 +133,14 @@ def _is_elementwise(value: Value) -> bool:
     )
 
 
+def _streams(value: Value) -> bool:
+    """Tell whether `value` can be computed a region at a time."""
+    if isinstance(value, Stored):
+        return True
+    streamed = value.inputs[:1] if value.tiling else value.inputs
+    return bool(value.elementwise or value.tiling) and all(map(_streams, streamed))
+
+
 def read_graph(reader: Reader) -> ObjectGraph | None:
     """Return a checkpoint's object graph, or None if it has none."""
     if reader.tensors.get(GRAPH_KEY) != TensorInfo(dtypes.STRING, ()):
@@ -131,7 +155,7 @@ def read_graph(reader: Reader) -> ObjectGraph | None:
 def table_of(reader: Reader) -> Table:
     """Return a checkpoint's contents as a table that rules can edit."""
     index = reader.index
-    return Table.of(index.tensors, read_graph(reader), index.other_leaves(), index.origin.transient)
+    return Table.of(index.tensors, read_graph(reader), index.other_leaves(), index.origin)
 
 
 def reader_of(table: Table, readers: Mapping[str, Reader]) -> ComputedReader:
@@ -158,10 +182,12 @@ def reader_of(table: Table, readers: Mapping[str, Reader]) -> ComputedReader:
         skeleton = (flat_dict(values, others),)
     origin = layout.origin
     if side == "source":
-        moves = {stored_in(v)[0].key: key for key, v in values.items() if is_local(v)}
+        firsts = ((key, stored_in(v)[0]) for key, v in values.items() if is_local(v))
+        moves = {first.key if first.reader is None else key: key for key, first in firsts}
         origin = origin.rekeyed(moves)
         if any(moves.get(key) != key for key in layout.tensors) or len(moves) < len(values):
             origin = replace(origin, attributes={})  # They would describe keys that are gone.
+    origin = replace(origin, quantized=_still_quantized(values, readers["source"].path))
     # A tie must hold of the values that are written, since a format may store them once.
     ties = (tie for tie in origin.ties if len({str(values.get(key)) for key in tie}) == 1)
     origin = replace(origin, ties=tuple(ties))
@@ -176,3 +202,22 @@ def reader_of(table: Table, readers: Mapping[str, Reader]) -> ComputedReader:
         entries = {k: v for k, v in (tree.unflatten(metadata, {}) or {}).items() if k != "format"}
         metadata = tree.flatten_values(entries, where="") if entries else None
     return ComputedReader(Index(tensors, skeleton, metadata, origin), values, readers)
+
+
+def _still_quantized(values: Mapping[str, Value], path: str) -> dict[str, Quantization]:
+    """Return the schemes of the tensors that stay quantized, which must stay as they are stored."""
+    found = {key: value for key, value in values.items() if quantized_in(value)}
+    if changed := [key for key, value in found.items() if not isinstance(value, Stored)]:
+        raise RuleError(
+            f"{quoted(changed)} would be made of quantized numbers that have lost their scales. "
+            "Nothing was written. Dequantize first, with a cast rule."
+        ).at(path, changed)
+    moves: dict[str, dict[str, str]] = defaultdict(dict)
+    for key, value in values.items() if found else ():
+        if is_local(value):
+            moves[stored_in(value)[0].side][stored_in(value)[0].key] = key
+    return {
+        key: value.quantized[0].rekeyed(moves[value.side])
+        for key, value in found.items()
+        if isinstance(value, Stored) and value.quantized
+    }
