@@ -25,6 +25,8 @@ class Use:
     axes: tuple[int, ...] = ()
     #: Whether the graph flattens its feature maps with their channels first, if that is known.
     channels_first: bool | None = None
+    #: For a dense layer that reads nothing but one convolution's flattened map, its channels.
+    channels: int = 0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

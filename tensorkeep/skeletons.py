@@ -90,7 +90,7 @@ def tensor_keys(skeleton: Skeleton) -> list[str]:
 
 
 def array_keys(node: Skeleton) -> Iterator[str]:
-    """Give the keys of the tensors that load as arrays, and not as scalars or a generator's state."""
+    """Give the keys of the tensors that load as arrays: no scalars, and no generator's state."""
     if (found := parts(node)) is None:
         yield from [node["tensor"]] if isinstance(node, dict) and "tensor" in node else ()
     elif getattr(Fields.kind_in(node.get("named_tuple", {})), "form", None) != "state":

@@ -46,6 +46,9 @@ _BUILT_IN = {
     "tflite": "tensorkeep.formats.tflite:TFLITE",
     "gguf": "tensorkeep.formats.gguf:GGUF",
     "torchscript": "tensorkeep.formats.torchscript:TORCHSCRIPT",
+    "huggingface": "tensorkeep.formats.huggingface:HUGGING_FACE",
+    "zip": "tensorkeep.formats.combined:ZIP",
+    "folder": "tensorkeep.formats.combined:FOLDER",
 }
 
 
@@ -74,6 +77,11 @@ class Format(ABC):
     compressions: Sequence[str] | None = None
     #: Whether `max_shard_size` cuts it into several files.
     has_shards = False
+    #: Whether it says which dtype its weights have, so that a cast need not fit a template's.
+    records_dtype = False
+    #: Whether such files often lie beside a checkpoint, so that a folder means one only if it has
+    #: no other.
+    is_last_resort = False
     #: What a folder has in its name while the format's own library is still writing it.
     unfinished_mark = ""
     #: The keys of a Keras model: those of TensorFlow's "objects", or of its "hdf5" file. "any"
@@ -140,6 +148,10 @@ class Format(ABC):
         raise InvalidArgumentError(
             f"{problem}. Nothing was written. Leave it out, or {advice}."
         ).at(path)
+
+    def plan(self, reader: Reader, path: str, options: WriteOptions) -> WriteOptions:
+        """Return the options with whatever depends on the values, or on the files beside them."""
+        return options
 
     def check(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> None:
         """Raise what `create` would raise about its arguments, changing nothing."""

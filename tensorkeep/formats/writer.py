@@ -26,6 +26,9 @@ class WriteOptions:
     pieces: Mapping[str, Sequence[Region]] = field(default_factory=dict)
     #: The number of the data file for a key's piece, in formats that have data files.
     shards: Mapping[tuple[str, Region], int] = field(default_factory=dict)
+    #: The files that go beside the tensors, by name, and the keys that need not be stored.
+    side_files: Mapping[str, bytes] = field(default_factory=dict)
+    omitted: frozenset[str] = frozenset()
 
     def shard_of(self, key: str, piece: Region) -> int:
         return self.shards.get((key, piece), 0)

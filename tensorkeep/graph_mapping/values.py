@@ -101,6 +101,13 @@ def quantized_in(value: Value) -> list[Stored]:
     return [] if value.tiling else [each for x in value.inputs for each in quantized_in(x)]
 
 
+def weights_info(value: Value) -> TensorInfo:
+    """Return the dtype and the shape of `value`, or of its weights if it is quantized."""
+    if isinstance(value, Stored) and value.quantized:
+        return TensorInfo("float32", value.quantized[0].shape or value.info.shape)
+    return value.info
+
+
 def tiled(
     info: TensorInfo,
     inputs: tuple[Value, ...],
@@ -285,8 +292,7 @@ def _dequantized(value: Value, dtype: str) -> Value:
         raise ValueError("it is quantized, so cast it to a floating type before any other change")
     assert value.quantized is not None
     how, infos = value.quantized
-    stored = value.info.shape
-    info = TensorInfo("float32", how.shape or stored)
+    stored, info = value.info.shape, weights_info(value)
     if how.scheme.startswith(GGML):
         kind = dequantize.ggml_type(how.scheme.removeprefix(GGML), stored, info.shape)
 

@@ -215,6 +215,8 @@ def side_of(reader: Reader, *, reads: bool) -> Side:
         {g: trained(origin.attributes, g) for g, of in origin.attributes.items() if TRAINED in of},
         cache(lambda: _settings(reader)),
         reader.read if reads else None,
+        origin.uses,
+        origin.altered,
     )
     return Side.of(table_of(reader), evidence)
 

@@ -125,7 +125,8 @@ def find(storage: Storage, path: str) -> Location:
         if ledger.is_run(storage, path):
             found.append(ledger.newest(storage, path))
         if not found and (files := candidates(storage, path)):
-            return find(storage, _only(path, files))
+            together = storage.join(path, "*")
+            return find(storage, _only(path, files, f", or {together!r} for all of them as one"))
     elif not found and _is_state_file(storage, path):
         found = latest(storage, path)
     found = list(dict.fromkeys(found))
@@ -147,10 +148,10 @@ def _by_state_file(storage: Storage, file: str, found: list[Location]) -> list[L
     return formats_at(storage, file) or latest(storage, file)
 
 
-def _only(path: str, choices: list[str]) -> str:
+def _only(path: str, choices: list[str], other: str = "") -> str:
     if len(choices) > 1:
         raise AmbiguousError(
-            f"{path} could mean several checkpoints:{bullets(choices)}Pass one of these instead.",
+            f"{path} could mean several checkpoints:{bullets(choices)}Pass one of these instead{other}.",
             path=path,
             candidates=choices,
         )
@@ -283,6 +284,8 @@ def candidates(storage: Storage, directory: str) -> list[str]:
             if found := [name for name in (model, model + ".index.json") if name in names]:
                 return [os.path.join(directory, name) for name in found]
     found = checkpoints_among(storage, directory, names)
+    if len(found) > 1:
+        found = [path for path in found if not _is_last_resort(storage, path)] or found
     has_index = any(path.endswith(shards.INDEX_ENDINGS) for path in found)
     if not has_index and (lone := [path for path in found if _is_shard(storage, path)]):
         raise damage(lone[0], "this is one shard of several, and their JSON index is missing")
@@ -313,6 +316,13 @@ def _meanings(storage: Storage, path: str) -> list[str]:
         return [each.path for each in formats_at(storage, path)]
     except ValueError:  # Part of a checkpoint. Opening it will say what is wrong.
         return [path]
+
+
+def _is_last_resort(storage: Storage, path: str) -> bool:
+    try:
+        return any(each.format.is_last_resort for each in formats_at(storage, path))
+    except ValueError:  # A damaged one counts, lest another be taken.
+        return False
 
 
 def _is_shard(storage: Storage, path: str) -> bool:

@@ -32,7 +32,7 @@ from tensorkeep.text import is_utf8
 _CODES = {name: code for code, name in DTYPES.items()}
 #: The safetensors library reads no longer header.
 _MAX_HEADER_BYTES = 100_000_000
-_DEFAULT_SHARD_BYTES = 5_000_000_000
+DEFAULT_SHARD_BYTES = 5_000_000_000
 
 
 def check(storage: Storage, path: str, index: Index, options: WriteOptions) -> None:
@@ -54,7 +54,7 @@ class SafetensorsWriter(FileWriter):
     def __init__(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> None:
         self._single = path.removesuffix(INDEX_SUFFIX)
         wants_index = path != self._single
-        limit = options.max_shard_bytes or (_DEFAULT_SHARD_BYTES if wants_index else 1 << 63)
+        limit = options.max_shard_bytes or (DEFAULT_SHARD_BYTES if wants_index else 1 << 63)
         sizes = {k: size for k, v in index.tensors.items() if (size := v.nbytes) is not None}
         # The widest elements come first, which keeps each of them aligned.
         self._groups = [

@@ -150,43 +150,54 @@ def _joined(path: str, shards: Sequence[Reader], holders: Mapping[str, Reader]) 
 
 
 class ShardedReader(Reader):
-    """Passes each request to the shard that holds its key."""
+    """Passes each request to the shard that holds its key, or has it under one in `own_keys`."""
 
     flat = True
 
     def __init__(
-        self, path: str, index: Index, shards: Sequence[Reader], holders: Mapping[str, Reader]
+        self,
+        path: str,
+        index: Index,
+        shards: Sequence[Reader],
+        holders: Mapping[str, Reader],
+        own_keys: Mapping[str, str] | None = None,
     ) -> None:
         # A Keras shard that holds no layer looks like plain HDF5.
         formats = sorted((shard.format for shard in shards), key="hdf5".__eq__)
         super().__init__(formats[0] if formats else "unknown", path, index)
         self._shards, self._holders = shards, holders
+        self._own_keys = own_keys or {}
         self.checksummed = all(shard.checksummed for shard in shards)
         self.notices = [notice for shard in shards for notice in shard.notices]
+
+    def _own(self, key: str) -> str:
+        return self._own_keys.get(key, key)
 
     def read_tasks(self, items: Sequence[ReadItem]) -> Iterable[Task]:
         shares = defaultdict(list)
         for item in items:
-            shares[self._holders[item.key]].append(item)
+            shares[self._holders[item.key]].append(
+                replace(item, key=self._own(item.key)) if self._own_keys else item
+            )
         return (task for shard, share in shares.items() for task in shard.read_tasks(share))
 
     def check_tasks(self) -> Iterable[Task]:
         return (task for shard in self._shards for task in shard.check_tasks())
 
     def check_size(self, key: str, region: Region) -> None:
-        self._holders[key].check_size(key, region)
+        self._holders[key].check_size(self._own(key), region)
 
     def is_sequential(self, key: str) -> bool:
-        return self._holders[key].is_sequential(key)
+        return self._holders[key].is_sequential(self._own(key))
 
     def held_bytes(self, key: str) -> int:
-        return self._holders[key].held_bytes(key)
+        return self._holders[key].held_bytes(self._own(key))
 
     def nbytes(self, key: str) -> int:
-        return self._holders[key].nbytes(key)
+        return self._holders[key].nbytes(self._own(key))
 
     def stream(self, key: str, regions: Sequence[Region]) -> Iterator[Array]:
-        return self._holders[key].stream(key, regions)
+        return self._holders[key].stream(self._own(key), regions)
 
     def close(self) -> None:
         for shard in self._shards:

@@ -66,13 +66,16 @@ def _of_pair(
             for place in transfer.written(part, KEPT):
                 yield place, answers.mapped(canonical, partial(_written, part, place))
             continue
-        if flattening and name in flattening.axes:
+        change = None
+        if flattening and name in flattening.axes and flattening.is_sure:
+            change = next(transfer.alternatives(source, target, name, flattened))
+        elif flattening and name in flattening.axes:
             why = "it is next to a flattened feature map, whose channels may come first or last"
         if why:
             for place, found in _options([source], target, name, flattened):
                 yield place, Doubt(why, found, topic=(target, why))
         else:
-            for place, recipe in transfer.pieces(source, target, name).items():
+            for place, recipe in transfer.pieces(source, target, name, change).items():
                 yield place, replace(recipe, reason=reason)
 
 

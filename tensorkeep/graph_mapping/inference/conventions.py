@@ -87,6 +87,8 @@ class Conventions:
 
         A square kernel is taken to be oriented as the other kernels are, if they all agree.
         """
+        if layer.use is not None and layer.use.axes:
+            return layer.use.axes == (1, 0)
         if (shown := _shown_by_bias(layer)) is not None:
             return shown
         likes = [(layer.spelling, _own_words(layer)), (layer.spelling,)] if self._votes else []
@@ -199,6 +201,9 @@ class Conventions:
                 yield from self._fused(layer, dense[0]) if dense and not is_customary else ()
             if is_tf and not named and (cell := recurrent.tf1_cell(layer, 4)):
                 yield [cell]
+            return
+        if layer.use is not None:
+            yield from kernels.exported_convs(layer, layer.use, tag)
             return
         if not first and fusions.is_customary(_members(layer)):
             yield fusions.along_an_axis(layer, _members(layer))

@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import Any
 
 from tensorkeep.dtypes import Array
+from tensorkeep.origin import Use
 
 KERAS_3_KEY = re.compile(r"(?:(.*)/)?vars/([0-9]{1,9})", re.DOTALL)
 
@@ -34,6 +35,9 @@ class Evidence:
     #: Returns a stored tensor, for the two questions that only values answer: whether tables are
     #: copies of one, and whether a norm's only vector is a scale or a shift.
     read: Callable[[str], Array] | None = None
+    #: What an exported graph does with its constants, and which tensors an exporter changed.
+    uses: Mapping[str, Use] = field(default_factory=dict)
+    altered: Mapping[str, str] = field(default_factory=dict)
 
     @cached_property
     def configured(self) -> dict[str, tuple[int, str]]:
@@ -46,14 +50,32 @@ class Evidence:
         return {name: (n, kind) for n, (name, kind) in enumerate(layers) if counts[name] == 1}
 
     @cached_property
-    def only_pools(self) -> bool:
-        """Whether every layer is known, and feature maps end in global pooling and nothing else."""
+    def kinds(self) -> list[str]:
+        """The class of every layer of a Keras model in snake case, or none if some are unknown."""
         kinds = [kind for _, kind in self.configured.values()]
         if not kinds and all("/layers/" in f"/{g}/" for g in self.groups if _holds_a_layer(g)):
             kinds = [g.rpartition("/")[2] for g in self.groups if re.search(r"layers/[^/]+\Z", g)]
-        reshaping = re.compile("flatten|reshape|permute|lambda|transpose\\Z")
-        pooled = any(kind.startswith("global_") for kind in kinds)
-        return pooled and not any(reshaping.search(k) for k in kinds if "conv" not in k)
+        return kinds
+
+    def _reshapes(self, pattern: str) -> bool:
+        reshaping = re.compile(f"{pattern}|permute|lambda|transpose(_\\d+)?\\Z")
+        return any(reshaping.search(kind) for kind in self.kinds if "conv" not in kind)
+
+    @cached_property
+    def only_pools(self) -> bool:
+        """Whether every layer is known, and feature maps end in global pooling and nothing else."""
+        pooled = any(kind.startswith("global_") for kind in self.kinds)
+        return pooled and not self._reshapes("flatten|reshape")
+
+    @cached_property
+    def shows_flattening(self) -> bool:
+        """Whether feature maps are known to be flattened in the order of their own layout."""
+        if self.uses:
+            return all(use.channels_first is not None for use in self.uses.values())
+        is_flattened = any(kind.startswith("flatten") for kind in self.kinds)
+        return (
+            is_flattened and not self._reshapes("reshape") and "channels_first" not in self.config
+        )
 
 
 def _holds_a_layer(group: str) -> bool:

@@ -1,7 +1,7 @@
 """Find the layers next to a flattened feature map, when only one side has its channels first.
 
-The same values are in another order there, unless the model's code permutes them. No file says
-whether it does, and the shapes fit either way.
+The same values are in another order there, unless the model's code permutes them. The shapes fit
+either way, and only an exported graph or a Keras model's list of layers says whether it does.
 """
 
 from __future__ import annotations
@@ -9,9 +9,10 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tensorkeep.graph_mapping.inference import groups
+from tensorkeep.graph_mapping.inference.evidence import Evidence
 from tensorkeep.graph_mapping.inference.fusions import QKV
 from tensorkeep.graph_mapping.inference.groups import Group
 from tensorkeep.graph_mapping.inference.layers import shape_of
@@ -27,6 +28,8 @@ class Flattening:
     #: The parts that it reorders, each with the canonical axis.
     axes: dict[str, int]
     source_has_channels_first: bool
+    #: Whether both sides show how they flatten, so that the features must be reordered.
+    is_sure: bool = False
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -144,9 +147,15 @@ def _writers(
                 yield link, count
 
 
-def flattenings(pairs: Sequence[Group], *, only_pools: bool) -> dict[Unit, Flattening]:
+def flattenings(pairs: Sequence[Group], sides: Sequence[Evidence]) -> dict[Unit, Flattening]:
     """Return the template's units whose features may be in another order than the source's."""
-    return _between_frameworks(pairs, only_pools) | dict(_of_patches(pairs))
+    found = _between_frameworks(pairs, any(side.only_pools for side in sides))
+    if sides[0].uses and all(side.shows_flattening for side in sides):
+        for source, target in (pair.units for pair in pairs):
+            use, guess = source.layer.use, found.get(target)
+            if use and guess and (guess.channels, guess.axes) == (use.channels, {"kernel": 0}):
+                found[target] = replace(guess, is_sure=True)
+    return found | dict(_of_patches(pairs))
 
 
 def _of_patches(pairs: Sequence[Group]) -> Iterator[tuple[Unit, Flattening]]:

@@ -13,6 +13,7 @@ from dataclasses import replace
 from tensorkeep.graph_mapping import customs
 from tensorkeep.graph_mapping.inference.layers import Layer, shape_of
 from tensorkeep.graph_mapping.inference.units import Part, Unit, linear, permute, reshape
+from tensorkeep.origin import Use
 from tensorkeep.regions import Shape
 
 #: One way to read a layer: as one unit, or as several.
@@ -102,6 +103,26 @@ def conv(layer: Layer, role: str, outputs_first: bool, is_flax: bool = False) ->
     is_transposed = bool(is_named) or unit.detail[0] not in (0, unit.shape[-1])
     unit.traits = frozenset(["transposed"] * bool(is_transposed) + ["flax"] * is_flax)
     return [unit]
+
+
+def exported_convs(layer: Layer, use: Use, tag: str) -> Iterator[Reading]:
+    """Give the readings of a convolution whose layout its graph shows."""
+    item = layer.tensors["kernel"]
+    stored = shape_of(item)
+    if sorted(use.axes) != list(range(len(stored))):
+        return
+    turn = [permute("transpose", *use.axes)] * (use.axes != tuple(range(len(stored))))
+    shape = whole = tuple(stored[axis] for axis in use.axes)
+    if use.kind == "depthwise_conv":
+        shape = (*shape[:-2], 1, shape[-2] * shape[-1])
+    # TFLite has no convolution of one dimension, and gives the window a side of 1.
+    for sides in (shape, shape[1:]) if len(shape) == 4 and shape[0] == 1 else (shape,):
+        unit = _conv_unit(layer, Part.of(item, *turn, *reshape(whole, sides)), sides)
+        unit.channels_first = use.channels_first
+        unit.traits = frozenset(["transposed"] * (use.kind == "conv_transpose"))
+        yield [unit]
+    if math.prod(shape[:-2]) == 1:
+        yield [replace(x, channels_first=use.axes[-1] == 0) for x in as_dense(unit, tag)]
 
 
 def turned(unit: Unit) -> Unit:

@@ -16,6 +16,7 @@ from tensorkeep.graph_mapping.inference.evidence import KERAS_3_KEY, Evidence
 from tensorkeep.graph_mapping.rules import factors
 from tensorkeep.graph_mapping.table import Item, Table
 from tensorkeep.graph_mapping.words import Label
+from tensorkeep.origin import Use
 from tensorkeep.regions import Shape
 
 _ROLES = words.by_spelling(customs.TENSORS)
@@ -59,6 +60,8 @@ class Layer:
     purpose: str = ""
     #: Whether `customs` explains all of its name within its block, as for `post_attention_norm`.
     is_placed: bool = False
+    #: For a layer of an exported graph, what that does with its main tensor.
+    use: Use | None = None
 
     @property
     def own_name(self) -> str:
@@ -316,7 +319,7 @@ def _stored_ranks(evidence: Evidence) -> dict[str, Label]:
     position.
     """
     first: dict[str, int] = {}
-    keys = list(evidence.order)
+    keys = [] if evidence.uses else list(evidence.order)
     if not evidence.layer_names and len(keys) > 8 and keys == sorted(keys):
         return {}  # Its keys were sorted on the way, as safetensors sorts them.
     return {
@@ -380,12 +383,33 @@ def _keras_3_layers(items: Mapping[Item, re.Match[str]], evidence: Evidence) -> 
             yield Layer({"": item}, own, (*path, str(number)), "", kind)
 
 
+def _graph_layers(items: Sequence[Item], evidence: Evidence) -> Iterator[Layer]:
+    """Give the layers of an exported graph, whose operations show what the keys do not."""
+    uses = {item: evidence.uses[item.key] for item in items}
+    for members in grouped((use.layer, item) for item, use in uses.items()).values():
+        use = next((uses[item] for item in members if uses[item].axes), uses[members[0]])
+        path = tuple(words.components(use.name)) if use.name else ()
+        place = words.ranked(use.position)
+        yield Layer(
+            {uses[item].role: item for item in members},
+            {"path": words.label_of(path, series=True), "stored": place, "run": place},
+            path,
+            "kernel" if use.role == "kernel" else "",
+            use.kind,
+            chosen=_chosen(path, ()),
+            use=use,
+        )
+
+
 def layers_of(items: Sequence[Item], table: Table, evidence: Evidence) -> list[Layer]:
     """Group `items` into layers."""
     numbered = {i: m for i in items if (m := KERAS_3_KEY.fullmatch(i.called))}
+    exported = dict.fromkeys(i for i in items if i.key in evidence.uses and i not in numbered)
+    named = [item for item in items if item not in numbered and item not in exported]
     layers = [
         *_keras_3_layers(numbered, evidence),
-        *_named_layers([item for item in items if item not in numbered], table, evidence),
+        *_graph_layers(list(exported), evidence),
+        *_named_layers(named, table, evidence),
     ]
     counters = [layer.labels.get("counter") for layer in layers]
     repeated = any(count > 1 for each, count in Counter(counters).items() if each)

@@ -12,6 +12,7 @@ from tensorkeep.graph_mapping.inference import layers, training_state
 from tensorkeep.graph_mapping.inference.evidence import Evidence
 from tensorkeep.graph_mapping.roles import is_optional
 from tensorkeep.graph_mapping.table import Item, Recipe, Table
+from tensorkeep.graph_mapping.values import weights_info
 
 #: How the keys of a norm's mean and of its count end, and what is counted.
 _COUNTS = (
@@ -89,7 +90,7 @@ class Side:
     def _described(self, items: Sequence[Item]) -> list[layers.Layer]:
         weights = list(filter(self._weights.__contains__, items))
         for item in weights:
-            item.stored = item.value.info if item.value else None
+            item.stored = item.value and weights_info(item.value)
         return layers.layers_of(weights, self.table, self.evidence)
 
     def is_weight(self, item: Item) -> bool:
@@ -98,7 +99,8 @@ class Side:
     def _is_weight(self, item: Item) -> bool:
         if item.value is None or item.owner or item in self.state or item in self._optional:
             return False
-        return dtypes.is_floating(item.value.info.dtype) and bool(item.value.info.shape)
+        info = weights_info(item.value)
+        return dtypes.is_floating(info.dtype) and bool(info.shape)
 
     def refresh(self) -> None:
         """Update the layers after rules have renamed, dropped or added items."""

@@ -158,7 +158,8 @@ class Unit:
     suffix: Label = ()
     #: Whatever else must be equal.
     detail: tuple[object, ...] = ()
-    channels_first: bool = False
+    #: None stands for a graph that moves its channels about.
+    channels_first: bool | None = False
     #: Facts that only matter between frameworks: "unoriented", "table", "transposed" and the like.
     traits: frozenset[str] = frozenset()
     #: What it is for by its tag, its place in a fused layer or its layer's name.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,6 +15,7 @@ from tensorkeep.graph_mapping.inference import (
     by_neighbours,
     flattening,
     heads,
+    layers,
     matching,
     optional_parts,
     purposes,
@@ -23,6 +24,7 @@ from tensorkeep.graph_mapping.inference import (
     ties,
 )
 from tensorkeep.graph_mapping.inference.answers import Answer, Doubt
+from tensorkeep.graph_mapping.inference.evidence import Evidence
 from tensorkeep.graph_mapping.inference.groups import Group, partners_of
 from tensorkeep.graph_mapping.inference.optional_parts import OptionalParts
 from tensorkeep.graph_mapping.inference.sides import Description
@@ -82,14 +84,14 @@ def infer(source: Description, template: Description, known: Mapping[Item, Recip
     pairs = [group for group in groups if group.is_pair]
 
     optional = OptionalParts(groups, producers)
-    only_pools = source.evidence.only_pools or template.evidence.only_pools
-    flattened = flattening.flattenings(pairs, only_pools=only_pools)
+    flattened = flattening.flattenings(pairs, (source.evidence, template.evidence))
     found = assembly.assembled(groups, sides[1], optional, flattened)
     found |= ties.heads_of_tables(groups, source.evidence)
     found |= dict(optional.moved_biases(sides[1], found))
     overruled = optional.folded(found)
     overruled |= heads.rearranged(found | overruled, sides, (source.evidence, template.evidence))
     overruled |= resizing.resized(groups, misfits, sides[1])
+    overruled |= _altered(found | overruled, source.evidence, template.evidence)
     found |= overruled
 
     used = {item for tie in copies for item in tie} | _used(
@@ -106,6 +108,17 @@ def infer(source: Description, template: Description, known: Mapping[Item, Recip
         *sides,
         pairs,
     )
+
+
+def _altered(
+    found: Mapping[Item, Answer], source: Evidence, template: Evidence
+) -> Iterator[tuple[Item, Doubt]]:
+    """Put in doubt what is made from a tensor that an exporter changed, on one side only."""
+    for item, answer in found.items() if source.altered or template.altered else ():
+        if isinstance(answer, Recipe) and answer.items:
+            ours = {source.altered.get(layers.first_key(each)) for each in answer.items}
+            for why in sorted(filter(None, ours ^ {template.altered.get(item.key)}))[:1]:
+                yield item, Doubt(why, (answer,), topic=why)
 
 
 def _without_new(

@@ -67,7 +67,7 @@ def merge(table: Table, adapter: LoraAdapter) -> None:
     shown, tied = dict(_orientations(base, layers)), _tied(table)
     for layer, factors in layers.items():
         item = _weight_of(base, layer)
-        assert item is not None and item.value is not None
+        assert item is not None
         try:
             _merge_layer(item, base.get(f"{layer}.bias"), layer, factors, adapter.config, shown)
         except ValueError as error:

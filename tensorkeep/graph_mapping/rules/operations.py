@@ -229,10 +229,6 @@ class Reorder(Rule):
         _transform(table, items, lambda _, v: values.reordered(v, self.axis, self.order))
 
 
-def _stands_for_floats(value: Value) -> bool:
-    return dtypes.is_floating(value.info.dtype) or bool(values.quantized_in(value))
-
-
 @dataclass(frozen=True)
 class Cast(Rule):
     """Cast what matches or, with no pattern, every float but counters and settings.
@@ -248,7 +244,11 @@ class Cast(Rule):
             raise ValueError(f"{self.dtype!r} is not one of {', '.join(dtypes.ITEM_SIZES)}")
         if self.match is None:
             _note_exact(table)
-            floats = [i for i in table.items if i.value and _stands_for_floats(i.value)]
+            floats = [
+                i
+                for i in table.items
+                if i.value and dtypes.is_floating(values.weights_info(i.value).dtype)
+            ]
             items = [item for item in floats if item not in table.exact]
             table.uncast |= dict.fromkeys(table.exact.intersection(floats), self.dtype)
             if floats and not items:

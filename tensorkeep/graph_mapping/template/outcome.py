@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import TYPE_CHECKING
@@ -14,6 +15,7 @@ from tensorkeep.graph_mapping.roles import is_optional
 from tensorkeep.graph_mapping.rules.expressions import KEEP
 from tensorkeep.graph_mapping.table import Item, Recipe, Table, Values
 from tensorkeep.graph_mapping.template.questions import Question, questions
+from tensorkeep.graph_mapping.values import quantized_in
 from tensorkeep.text import counted, nearest_hint, quoted
 
 if TYPE_CHECKING:
@@ -46,6 +48,13 @@ class Recipes:
     def misfit(self, item: Item, recipe: Recipe) -> Mismatch | None:
         keys = tuple(each.key for each in recipe.items)
         ours = item.value and item.value.info
+        packed = [i.key for i in recipe.items if i.value and quantized_in(i.value)]
+        if packed and item.value and not quantized_in(item.value) and not self._dequantizes(recipe):
+            message = (
+                f"{_label(item)} would come from {quoted(packed)}, which is quantized. Dequantize "
+                f"it with a cast (--dtype {item.value.info.dtype})"
+            )
+            return Mismatch("dtype", name_of(item), keys, message)
         try:
             theirs = None if _is_leaf(recipe) else recipe.value(self.get).info
         except ValueError as error:
@@ -59,6 +68,11 @@ class Recipes:
         message = f"{_label(item)} is {told[0]}, but its source {quoted(keys)} is {told[1]}"
         is_shape = ours and theirs and ours.shape != theirs.shape
         return Mismatch("shape" if is_shape else "dtype", name_of(item), keys, message)
+
+    def _dequantizes(self, recipe: Recipe) -> bool:
+        with suppress(ValueError):
+            return not quantized_in(recipe.value(self.get))
+        return False
 
     def text(self, recipe: Recipe) -> str:
         """Return the recipe as the value of a `fill` rule."""

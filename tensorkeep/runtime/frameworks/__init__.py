@@ -1,3 +1,3 @@
-"""An adapter for each framework. A framework is found in `sys.modules`, and imported only on request."""
+"""An adapter for each framework. An adapter looks in `sys.modules`, and imports nothing."""
 
 __all__: list[str] = []

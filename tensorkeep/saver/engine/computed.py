@@ -35,8 +35,8 @@ from tensorkeep.text import quoted
 class ComputedReader(Reader):
     """Gives each key the `Value` that it has in `values`, over the tensors of `inputs`.
 
-    A value that is computed element by element, or in tiles, streams. Any other holds its whole inputs while it
-    is being read.
+    A value that is computed element by element, or in tiles, streams. Any other holds its whole
+    inputs while it is being read.
     """
 
     def __init__(

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tensorkeep.errors import CheckpointError, CheckpointExistsError, CheckpointWarning
 from tensorkeep.executor import bounded
@@ -20,6 +20,7 @@ from tensorkeep.regions import Region
 from tensorkeep.runtime.cluster.process_groups import ALONE
 from tensorkeep.saveable import Piece, Saveable
 from tensorkeep.saver.engine.strategy import BULK, Strategy
+from tensorkeep.skeletons import without
 from tensorkeep.validate import parse_size
 
 
@@ -30,6 +31,7 @@ class Target(Location):
     options: WriteOptions
     #: Whether it stands alone, so that its format may write a state file. A saver keeps its own.
     is_alone: bool = False
+    is_planned: bool = False
 
     @staticmethod
     def at(
@@ -55,14 +57,33 @@ class Target(Location):
             )
         return Target(storage, text, chosen, options, is_alone=True)
 
+    def planned(self, reader: Reader) -> Target:
+        """Let the format look at what it is to hold, unless it has done so."""
+        if self.is_planned:
+            return self
+        options = self.format.plan(reader, self.path, self.options)
+        return replace(self, options=options, is_planned=True)
+
+    def stored(self, index: Index) -> Index:
+        """Return the part of an index that is written."""
+        if not (omitted := self.options.omitted):
+            return index
+        keys = {key: key for key in index.tensors if key not in omitted}
+        return replace(
+            index,
+            tensors={key: index.tensors[key] for key in keys},
+            tree=tuple(without(skeleton, omitted) for skeleton in index.tree),
+            origin=index.origin.rekeyed(keys),
+        )
+
     def check(self, index: Index) -> None:
         """Raise whatever writing would raise before its first byte."""
-        self.format.check(self.storage, self.path, index, self.options)
+        self.format.check(self.storage, self.path, self.stored(index), self.options)
         self._refuse_other_format()
 
     def create(self, index: Index) -> Writer:
         self._refuse_other_format()
-        return self.format.create(self.storage, self.path, index, self.options)
+        return self.format.create(self.storage, self.path, self.stored(index), self.options)
 
     def commit(self, writer: Writer) -> str:
         """Make the checkpoint visible, and return its path."""
@@ -124,4 +145,4 @@ def write(
     for key, info in reader.tensors.items():
         reader.check_size(key, Region.whole(info.shape))
     with bounded(reader.session_limits, target.path, "save"):
-        return group.write(reader, target, strategy)
+        return group.write(reader, target.planned(reader), strategy)

@@ -1,0 +1,105 @@
+"""Follow a graph's activations: which layers come before which, and where the channels are."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+
+from tensorkeep.formats.operations.graph import Dataflow, Operation
+from tensorkeep.formats.operations.layers import GraphLayer
+
+_FIRST, _LAST, _MOVED = "first", "last", "moved"
+#: A dense layer's output, and that output once it has been made a map with its channels first.
+_FLAT, _TURNED = "flat", "turned"
+_MAX_STEPS = 32
+#: Operations after which a map has the channels that it had, though it may be flat.
+_KEEPS_CHANNELS = re.compile(
+    r"(?i)(max|average|avg)_?pool.*|.*(relu6?|elu|swish)|sigmoid|logistic|tanh|clip|(bias)?add(v2)?"
+    r"|mul|.*batchnorm.*|dropout|identity|cast|flatten|reshape|transpose"
+)
+
+
+def positions(graph: Dataflow, layers: Sequence[GraphLayer]) -> list[int]:
+    """Number the layers in order, with one number for any of a shape that run side by side.
+
+    An exporter lists branches in an order of its own, which says nothing about the model's.
+    """
+    numbers = {layer.operation: number for number, layer in enumerate(layers)}
+    found = list(range(len(layers)))
+    before: dict[str, int] = {}  # For each value, a bit for each layer that reaches it.
+    alike: dict[object, int] = defaultdict(int)
+    for operation in graph.operations:
+        bits = 0
+        for value in operation.inputs:
+            bits |= before.get(value, 0)
+        if (number := numbers.get(operation)) is not None:
+            form = layers[number].kind, layers[number].shape
+            if beside := alike[form] & ~bits:
+                first = (beside & -beside).bit_length() - 1
+                for other in (n for n in range(first, number) if alike[form] >> n & 1):
+                    found[other] = found[first]
+                found[number] = found[first]
+            alike[form] |= 1 << number
+            bits |= 1 << number
+        before.update(dict.fromkeys(operation.outputs, bits))
+    return found
+
+
+def flattens_channels_first(graph: Dataflow, layers: Sequence[GraphLayer]) -> bool | None:
+    """Tell where the channels are wherever feature maps and dense layers meet, if it is one place.
+
+    An export of a Keras model to ONNX runs its convolutions with channels first, but transposes
+    the maps back before it flattens them.
+    """
+    kinds = {layer.operation: layer.kind for layer in layers}
+    places: dict[str, str] = {}
+    meeting, own = set[str](), set[str]()
+    for operation in (each for each in graph.operations if each.kind.lower() != "shape"):
+        place = next(filter(None, map(places.get, operation.inputs)), "")
+        if "conv" in kinds.get(operation, ""):
+            meeting |= {_FLAT: {_place_in(operation)}, _TURNED: {_LAST}}.get(place, set())
+            own.add(place := _place_in(operation))
+        elif kinds.get(operation) == "dense":
+            meeting |= {place} - {"", _FLAT, _TURNED}
+            place = _FLAT
+        elif operation.kind.lower() == "transpose" and place:
+            place = _transposed(place, operation.permutation or ())
+        places.update(dict.fromkeys(operation.outputs, place))
+    found = meeting or own
+    return {_FIRST: True, _LAST: False}.get(found.pop()) if len(found) == 1 else None
+
+
+def map_channels(graph: Dataflow, layers: Sequence[GraphLayer]) -> list[int]:
+    """Return for each layer the channels of the convolution whose whole map it reads, or 0."""
+    by_operation = {layer.operation: layer for layer in layers}
+
+    def before(operation: Operation | None) -> int:
+        for _ in range(_MAX_STEPS):
+            operation = operation and graph.makers.get("".join(operation.inputs[:1]))
+            if operation is None:
+                break
+            layer = by_operation.get(operation)
+            if layer and layer.kind in ("conv", "depthwise_conv"):
+                return math.prod(layer.shape[-1 if layer.kind == "conv" else -2 :])
+            if not _KEEPS_CHANNELS.fullmatch(operation.kind):
+                break
+        return 0
+
+    return [before(layer.operation) if layer.kind == "dense" else 0 for layer in layers]
+
+
+def _place_in(convolution: Operation) -> str:
+    is_onnx = convolution.kind in ("Conv", "ConvTranspose")
+    stated = str(convolution.attributes.get("data_format", ""))
+    return _FIRST if is_onnx or stated.startswith("NC") else _LAST
+
+
+def _transposed(place: str, order: Sequence[int]) -> str:
+    rank = len(order)
+    if rank > 2 and place == _FIRST and list(order) == [0, *range(2, rank), 1]:
+        return _LAST
+    if rank > 2 and list(order) == [0, rank - 1, *range(1, rank - 1)]:
+        return {_LAST: _FIRST, _FLAT: _TURNED}.get(place, _MOVED)
+    return _FLAT if place == _FLAT else _MOVED

@@ -1,0 +1,51 @@
+"""Read what the names in a graph say of its layers: what they were called, and what was fused."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from tensorkeep.formats.operations.layers import GraphLayer
+
+#: The end of a constant's key or an operation's name, after its layer's scope.
+_TENSOR = re.compile(r"(.+?)[/.](weights?|(depthwise_)?kernel|gamma|embeddings)(/read|:0)?")
+_OPERATION = re.compile(
+    r"/?(.+?)/(Tensordot/|batchnorm/|conv1d/)?(Conv|Conv[23]D|ConvTranspose|conv\dd_transpose|"
+    r"convolution|depthwise|MatMul|Gemm|Gather(V2)?|Rsqrt|FusedBatchNorm(V3)?|\w+Normalization)"
+    r"(/ReadVariableOp(/resource)?)?"
+)
+_COUNT = re.compile(r"_\d+(?=/|\Z)")
+#: TFLite's converter folds these into a kernel, and lists them in the name of the result.
+_FOLDED = re.compile(r"(?i)/(mul|truediv|realdiv|multiply|sub|FusedBatchNormV3)(_\d+)?\Z")
+
+
+def names(layers: Sequence[GraphLayer]) -> list[str]:
+    """Return each layer's name in its model, or "" where nothing shows one beyond doubt."""
+    scopes = list(map(_scope, layers))
+    # Keras 3 traces a model under scopes that each have one more number: dense is dense_1.
+    is_traced = all(_COUNT.sub("_", s).count("_/") == s.count("/") > 0 for s in scopes if s)
+    if is_traced and all(_COUNT.search(s.rpartition("/")[2]) for s in scopes if s):
+        scopes = [_COUNT.sub("", scope) for scope in scopes]
+    stated = (_TENSOR.fullmatch(next(iter(layer.tensors.values()))) for layer in layers)
+    found = [key[1] if key else scope for key, scope in zip(stated, scopes, strict=True)]
+    counts = Counter(found)
+    return [name if counts[name] == 1 else "" for name in found]
+
+
+def _scope(layer: GraphLayer) -> str:
+    for text in (layer.operation.name, next(iter(layer.tensors.values()))):
+        found = {match[1] for part in text.split(";") if (match := _OPERATION.fullmatch(part))}
+        if len(found) == 1:
+            return found.pop()
+    return ""
+
+
+def fused(layers: Sequence[GraphLayer]) -> Iterator[tuple[str, str]]:
+    """Give the tensors into which the exporter has folded another operation."""
+    for layer in (each for each in layers if "kernel" in each.tensors):
+        parts = f"{layer.operation.name};{layer.tensors['kernel']}".split(";")
+        for part in list(filter(_FOLDED.search, parts))[:1]:
+            yield from (
+                (key, f"the export has fused {part!r} into it") for key in layer.tensors.values()
+            )
