@@ -16,6 +16,8 @@ from typing import Any
 from tensorkeep.origin import Origin
 
 PLAIN, KERAS_2, KERAS_3 = "hdf5", "keras-h5", "keras-weights-h5"
+#: A `.keras` file, whose weights have the layout `KERAS_3` whichever Keras wrote it.
+KERAS_ZIP = "keras-zip"
 
 Attributes = Mapping[str, Mapping[str, Any]]
 #: The attribute in which a Keras 3 optimizer's group lists the keys of the variables it trains.

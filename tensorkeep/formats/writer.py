@@ -6,7 +6,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from tensorkeep import dtypes
 from tensorkeep.dtypes import Array
@@ -14,6 +14,9 @@ from tensorkeep.errors import CheckpointExistsError, FailedPreconditionError, In
 from tensorkeep.formats.index import Index
 from tensorkeep.regions import Region, covers, find_overlap
 from tensorkeep.text import bullets, quoted
+
+if TYPE_CHECKING:
+    from tensorkeep.formats.registry import Location
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -26,6 +29,8 @@ class WriteOptions:
     pieces: Mapping[str, Sequence[Region]] = field(default_factory=dict)
     #: The number of the data file for a key's piece, in formats that have data files.
     shards: Mapping[tuple[str, Region], int] = field(default_factory=dict)
+    #: The template or else the source, for a format that takes the rest of a model from it.
+    model: Location | None = None
 
     def shard_of(self, key: str, piece: Region) -> int:
         return self.shards.get((key, piece), 0)

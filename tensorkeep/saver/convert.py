@@ -107,6 +107,8 @@ def convert(
                 if path is not None
             ]
             opened = inputs[0]
+            options = replace(destination.options, model=inputs[-1].location)
+            destination = replace(destination, options=options)
             lost = {key: error.problem for error in opened.lost_shards for key in error.keys}
             skipped = damaged_keys(opened, Executor(progress=progress)) if skip_damaged else {}
             derive = functools.partial(

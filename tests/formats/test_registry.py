@@ -38,10 +38,7 @@ def test_an_entry_point_adds_a_format(tmp_path):
     assert tk.load(tmp_path / "native")["data"].tolist() == [7, 9]
 
 
-@pytest.mark.parametrize(
-    ("name", "format"),
-    [("a.pt", None), ("a.keras", None), ("a.PTH", None), ("a", "saved-model"), ("a", "nonsense")],
-)
+@pytest.mark.parametrize(("name", "format"), [("a", "saved-model"), ("a", "nonsense")])
 def test_a_format_that_cannot_be_written_is_refused(tmp_path, name, format):
     with pytest.raises(tk.UnsupportedFormatError, match="native"):
         tk.save(tmp_path / name, {}, format=format)

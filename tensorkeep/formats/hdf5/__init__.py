@@ -65,8 +65,10 @@ class _KerasHdf5(_Hdf5):
 
 
 class _KerasZip(FileFormat):
-    name = "keras-zip"
+    name = keras_layout.KERAS_ZIP
+    writable = True
     endings = (".keras",)
+    key_style = "hdf5"
 
     def recognises(self, storage: Storage, path: str, head: bytes) -> bool:
         if (first := first_zip_member(head)) is None or first.endswith(b".npy"):
@@ -79,6 +81,16 @@ class _KerasZip(FileFormat):
         from tensorkeep.formats.hdf5.reader import open_archive
 
         return open_archive(file)
+
+    def check(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> None:
+        from tensorkeep.formats.hdf5.keras_archive import plan
+
+        plan(storage, path, index, options)
+
+    def create(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> Writer:
+        from tensorkeep.formats.hdf5.keras_archive import KerasZipWriter
+
+        return KerasZipWriter(storage, path, index, options).begin()
 
 
 HDF5 = _Hdf5()

@@ -26,13 +26,14 @@ from tensorkeep.formats.singlefile import seal
 from tensorkeep.formats.singlefile.sources import ByteSource, PinnedFile, blaming
 from tensorkeep.formats.singlefile.spans import Span, SpanReader
 from tensorkeep.formats.singlefile.zips import Archive, Member
+from tensorkeep.keras_layout import KERAS_ZIP
 from tensorkeep.regions import Region
 from tensorkeep.tensors import TensorInfo, shared_info
 from tensorkeep.text import quoted
 
 #: Past this many blocks decoded for one slab, it is better to hold the chunks for the next.
 _MAX_BLOCKS_PER_SLAB = 3
-_WEIGHTS = "model.weights.h5"
+WEIGHTS, CONFIG = "model.weights.h5", "config.json"
 
 
 class _Hdf5Reader(SpanReader):
@@ -166,12 +167,12 @@ def open_archive(file: PinnedFile) -> Reader:
     """Open a `.keras` file. Its weights pass the archive's checksum before they are parsed."""
     archive = Archive.open(file)
     members = archive.members
-    members[_WEIGHTS].check()
-    reader, inner = _open(members[_WEIGHTS], "keras-zip", f"at the end of its member {_WEIGHTS!r}")
-    config = members["config.json"].read() if "config.json" in members else b""
+    members[WEIGHTS].check()
+    reader, inner = _open(members[WEIGHTS], KERAS_ZIP, f"at the end of its member {WEIGHTS!r}")
+    config = members[CONFIG].read() if CONFIG in members else b""
     origin = replace(
         reader.index.origin,
-        format="keras-zip",
+        format=KERAS_ZIP,
         framework="keras",
         config=config.decode(errors="replace"),
     )
@@ -179,6 +180,12 @@ def open_archive(file: PinnedFile) -> Reader:
     reader.notices = [*archive.notices(), *reader.notices]
     inner.other_members = list(members.values())
     return reader
+
+
+def weights_index(archive: Archive) -> Index:
+    """Return the index of a `.keras` file that has been opened before, without checking it all."""
+    archive.members[WEIGHTS].waive_checksum()
+    return _open(archive.members[WEIGHTS], KERAS_ZIP, "")[0].index
 
 
 def _open(source: ByteSource, format: str | None, trailing: str) -> tuple[Reader, _Hdf5Reader]:

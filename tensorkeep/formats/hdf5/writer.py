@@ -37,7 +37,7 @@ _MAX_STRING_BYTES = (1 << 31) - 1
 def check(storage: Storage, path: str, format: str, index: Index, options: WriteOptions) -> None:
     """Raise if `index` cannot be written to `path` in the HDF5 layout `format`."""
     found = keras_layout.layout_of(index.tensors, index.origin.attributes)
-    if format not in (keras_layout.PLAIN, found):
+    if format not in (keras_layout.PLAIN, keras_layout.KERAS_ZIP, found):
         wanted = "model.weights.h5" if format == keras_layout.KERAS_3 else "model.h5"
         raise InvalidArgumentError(
             "Keras loads only a file that is laid out as its model is, and these keys are not in "
@@ -107,18 +107,27 @@ class Hdf5Writer(FileWriter):
     def __init__(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> None:
         self._structure = _FileStructure()
         self._file: Any = None
+        self._start = 0
         super().__init__(storage, path, index, options)
 
     def _create_files(self) -> None:
         super()._create_files()
         self._place(0, ())
+        self._start = self._begin_file()
         # The file format of HDF5 1.8 checksums its structure, and takes large attributes.
         self._file = h5py.File(self._structure, "w", libver=("v108", "v108"))
         for key, info in self.index.tensors.items():
             if info.itemsize is not None:
-                self._places[key] = 0, self._reserve(key, info)
+                self._places[key] = 0, self._start + self._reserve(key, info)
         self._file.flush()
         self._copy_structure()
+
+    def _begin_file(self) -> int:
+        """Write whatever precedes the HDF5 data in the staged file, and return where it ends."""
+        return 0
+
+    def _end_file(self, size: int) -> None:
+        """Write whatever follows the `size` bytes of HDF5 data."""
 
     def _reserve(self, key: str, info: TensorInfo) -> int:
         """Create a dataset without values, and return the offset at which they belong."""
@@ -141,7 +150,7 @@ class Hdf5Writer(FileWriter):
     def _copy_structure(self) -> None:
         with self._stage.local.edit(self._stage.file(0)) as file:
             for offset, data in self._structure.pending:
-                file.seek(offset)
+                file.seek(self._start + offset)
                 file.write(data)
         self._structure.pending.clear()
 
@@ -160,10 +169,11 @@ class Hdf5Writer(FileWriter):
         self._file.close()
         self._copy_structure()
         local, staged = self._stage.local, self._stage.file(0)
-        if (local.size(staged) or 0) < self._structure.size:
+        if (local.size(staged) or 0) < (end := self._start + self._structure.size):
             with local.edit(staged) as file:
-                file.seek(self._structure.size - 1)
+                file.seek(end - 1)
                 file.write(b"\0")
+        self._end_file(self._structure.size)
         self._publish(0, self.path)
         self._finish()
 

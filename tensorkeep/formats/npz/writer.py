@@ -1,12 +1,9 @@
-"""Write an npz archive. Its members must follow one another, so the values are spooled first."""
+"""Write an npz archive: a `.npy` member for each tensor, and the seal before the directory."""
 
 from __future__ import annotations
 
 import io
 import warnings
-import zipfile
-from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
@@ -17,8 +14,10 @@ from tensorkeep.formats import Index, Storage
 from tensorkeep.formats.npz.reader import COMMENT, member_name
 from tensorkeep.formats.singlefile import seal
 from tensorkeep.formats.singlefile.writer import FileWriter, check_file
+from tensorkeep.formats.singlefile.zip_writer import ZipBuilder
 from tensorkeep.formats.storage.local_files import OutputFile
 from tensorkeep.formats.writer import WriteOptions, refuse_contents
+from tensorkeep.regions import Shape
 from tensorkeep.skeletons import other_leaves
 from tensorkeep.text import is_utf8, quoted
 
@@ -36,52 +35,43 @@ def check(storage: Storage, path: str, index: Index, options: WriteOptions) -> N
     check_file(storage, path, "npz", options, problems)
 
 
-class _ZipOutput(io.RawIOBase):
-    """Adapts an `OutputFile` to the file interface that zipfile needs."""
-
-    def __init__(self, file: OutputFile) -> None:
-        self._file = file
-        self._position = 0
-
-    def write(self, data: Any) -> int:
-        self._file.write(data)
-        self._position += len(data)
-        return len(data)
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (self._position if whence == io.SEEK_CUR else 0)
-        self._file.seek(self._position)
-        return self._position
-
-
 class NpzWriter(FileWriter):
-    """Writes values to a temporary file, and copies them into the archive at the commit."""
+    """Writes numbers straight into their members. Strings, whose sizes come late, lie last."""
+
+    def __init__(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> None:
+        super().__init__(storage, path, index, options)
+        self._archive = ZipBuilder(self._stage)
 
     def _create_files(self) -> None:
         super()._create_files()
-        self._place("spool", self.index.tensors)
+        self._place(0, ())
+        for key, info in self.index.tensors.items():
+            if info.nbytes is not None:
+                descr = info.numpy_dtype.str if info.dtype in dtypes.NUMPY else f"|V{info.itemsize}"
+                head = _npy_header(descr, info.shape)
+                self._places[key] = 0, self._archive.add(member_name(key), head, info.nbytes).start
+
+    def _store(self, key: str, file: OutputFile, offset: int, data: memoryview) -> int:
+        return self._archive.write(file, offset, data)
 
     def _commit(self) -> None:
-        infos = self.index.tensors
-        carried = {
-            key: values
-            for key, values in self._strings.items()
-            if infos[key].dtype != dtypes.STRING or not _fits_fixed_width(values)
-        }
-        entries = seal.Seal(self.index, self._tiles, carried).entries()
-        with self._stage.local.create(self._stage.file(0)) as file:
-            output = _ZipOutput(file)
-            with zipfile.ZipFile(output, "w") as archive:
-                for key in (key for key in infos if key not in carried):
-                    self._add(archive, key)
-                if archive.filelist:
-                    text = entries[seal.TEXT].encode()
-                    place = (output.tell(), len(text), entries[seal.CHECKSUM].encode())
-                    archive.comment = COMMENT % place
-                    archive.start_dir += output.write(text)
-                elif infos or self.index.metadata or any(map(other_leaves, self.index.tree)):
-                    problem = "NumPy opens no archive that has this and no array. Add an array."
-                    refuse_contents(self.path, "npz", dict.fromkeys(infos or ["the tree"], problem))
+        infos, carried = self.index.tensors, {}
+        for key in filter(self._strings.__contains__, infos):
+            values = self._strings[key]
+            if infos[key].dtype == dtypes.STRING and _fits_fixed_width(values):
+                self._add_strings(key, np.array(values.ravel().tolist(), "S"))
+            else:
+                carried[key] = values
+        if names := [member_name(key) for key in infos if key not in carried]:
+            entries = seal.Seal(self.index, self._tiles, carried).entries()
+            text = entries[seal.TEXT].encode()
+            place = (self._archive.end, len(text), entries[seal.CHECKSUM].encode())
+            self._archive.finish(names, text, COMMENT % place)
+        elif infos or self.index.metadata or any(map(other_leaves, self.index.tree)):
+            problem = "NumPy opens no archive that has this and no array. Add an array."
+            refuse_contents(self.path, "npz", dict.fromkeys(infos or ["the tree"], problem))
+        else:
+            self._archive.finish()
         self._publish(0, self.path)
         self._finish()
         if escaped := [name for key in infos if (name := member_name(key)[:-4]) != key]:
@@ -92,20 +82,18 @@ class NpzWriter(FileWriter):
                 stacklevel=2,
             )
 
-    def _add(self, archive: zipfile.ZipFile, key: str) -> None:
-        info = self.index.tensors[key]
-        parts: Iterable[bytes]
-        if info.itemsize is None:
-            padded = np.array(self._strings[key].ravel().tolist(), "S")
-            descr, parts = padded.dtype.str, [padded.tobytes()]
-        else:
-            descr = info.numpy_dtype.str if info.dtype in dtypes.NUMPY else f"|V{info.itemsize}"
-            parts = self._spooled(self._places[key][1], info.nbytes or 0)
-        header = {"descr": descr, "fortran_order": False, "shape": info.shape}
-        with archive.open(zipfile.ZipInfo(member_name(key)), "w", force_zip64=True) as member:
-            np.lib.format.write_array_header_1_0(member, header)
-            for part in parts:
-                member.write(part)
+    def _add_strings(self, key: str, padded: Array) -> None:
+        head = _npy_header(padded.dtype.str, self.index.tensors[key].shape)
+        start = self._archive.add(member_name(key), head, padded.nbytes).start
+        with self._stage.local.edit(self._stage.file(0)) as file:
+            self._archive.write(file, start, padded.tobytes())
+
+
+def _npy_header(descr: str, shape: Shape) -> bytes:
+    out = io.BytesIO()
+    header = {"descr": descr, "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(out, header)
+    return out.getvalue()
 
 
 def _fits_fixed_width(values: Array) -> bool:

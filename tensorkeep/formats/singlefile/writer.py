@@ -16,6 +16,7 @@ from tensorkeep.formats.checksums import crc32c
 from tensorkeep.formats.packing import to_span
 from tensorkeep.formats.singlefile.seal import Tiles
 from tensorkeep.formats.singlefile.shards import INDEX_SUFFIX
+from tensorkeep.formats.storage.local_files import OutputFile
 from tensorkeep.formats.storage.staging import Stage
 from tensorkeep.formats.writer import Block, WriteOptions, Writer, already_exists, refuse_contents
 from tensorkeep.regions import Region, flat_index
@@ -97,8 +98,13 @@ class FileWriter(Writer):
                     if len(tiles.checksums) > 1:
                         offset += flat_index(block.region.start, shape) * block.values.itemsize
                         number = tiles.number(block.region, shape)
-                    file.seek(offset)
-                    tiles.checksums[number] = file.write(stored_bytes(block.values))
+                    data = stored_bytes(block.values)
+                    tiles.checksums[number] = self._store(block.key, file, offset, data)
+
+    def _store(self, key: str, file: OutputFile, offset: int, data: memoryview) -> int:
+        """Write a slab of the tensor `key`, and return the CRC-32C of what was written."""
+        file.seek(offset)
+        return file.write(data)
 
     def _spooled(self, offset: int, nbytes: int) -> Iterator[bytes]:
         """Read back bytes of the staged file "spool", a block at a time."""
