@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import os
 
-from tensorkeep.formats import Format, Reader, Storage
-from tensorkeep.formats.orbax import locate
+from tensorkeep.formats import Format, Index, Reader, Storage, WriteOptions, Writer
+from tensorkeep.formats.orbax import files, locate
 
 __all__: list[str] = []
 
 
 class _Orbax(Format):
     name = "orbax"
+    writable = True
+    compressions = ()
     unfinished_mark = locate.TEMPORARY
 
     def locate(self, storage: Storage, path: str) -> list[str]:
@@ -27,9 +29,33 @@ class _Orbax(Format):
         return max(storage.modified(os.path.join(path, name)) for name in locate.TREE_FILES)
 
     def open(self, storage: Storage, path: str) -> Reader:
+        from tensorkeep.formats.orbax.notes import with_notes
         from tensorkeep.formats.orbax.reader import open_folder
 
-        return open_folder(self.name, storage, path)
+        reader = open_folder(self.name, storage, path)
+        reader.index = with_notes(storage, path, reader.index)
+        return reader
+
+    def why_one_writer(self, storage: Storage) -> str | None:
+        return "an Orbax tree is written by one process"
+
+    def check(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> None:
+        from tensorkeep.formats.orbax.layout import lay_out
+
+        files.check_target(storage, path, overwrite=options.overwrite)
+        lay_out(index, path)
+
+    def create(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> Writer:
+        from tensorkeep.formats.orbax.writer import OrbaxWriter
+
+        files.check_target(storage, path, overwrite=options.overwrite)
+        return OrbaxWriter(storage, path, index, options).begin()
+
+    def announce(self, storage: Storage, path: str) -> None:
+        files.mark_step(storage, path)
+
+    def delete(self, storage: Storage, path: str) -> None:
+        files.delete(storage, path)
 
 
 ORBAX = _Orbax()

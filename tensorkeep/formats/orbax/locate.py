@@ -26,8 +26,8 @@ MANIFEST_FILE = "manifest.ocdbt"
 AGGREGATE_FILE = "checkpoint"
 TREE_FILES = (METADATA_FILE, MANIFEST_FILE, AGGREGATE_FILE)
 
-_STEP_FILE = "_CHECKPOINT_METADATA"
-_COMMIT_FILE = "commit_success.txt"
+STEP_FILE = "_CHECKPOINT_METADATA"
+COMMIT_FILE = "commit_success.txt"
 TEMPORARY = ".orbax-checkpoint-tmp"
 _STEP = re.compile(r"(.*_)?([0-9]{1,20})")
 #: Trees called seed_1 and seed_2 are not steps, of which the last could stand for the rest.
@@ -44,7 +44,7 @@ def trees(storage: Storage, path: str) -> list[str]:
     folder, name = os.path.split(path)
     if storage.kind(path) == "file":
         # Any other file called checkpoint may be a state file, or a checkpoint of another format.
-        if name not in (*TREE_FILES, _STEP_FILE) or (
+        if name not in (*TREE_FILES, STEP_FILE) or (
             name == AGGREGATE_FILE and not has_aggregate(storage, folder)
         ):
             return []
@@ -61,7 +61,7 @@ def trees(storage: Storage, path: str) -> list[str]:
         found = _in_step(storage, path) or _in_manager(storage, path)
     except StorageError as error:
         # A numbered folder that may not be read must not keep other formats from its neighbours.
-        if error.errno != errno.EACCES or has_file(storage, path, _STEP_FILE):
+        if error.errno != errno.EACCES or has_file(storage, path, STEP_FILE):
             raise
         return []
     return [tree for tree in found if TEMPORARY not in os.path.basename(tree)]
@@ -79,7 +79,7 @@ def step_metadata(storage: Storage, folder: str) -> dict[str, Any]:
     Orbax restores without this file, so one that is absent or malformed gives no fields.
     """
     with suppress(FileNotFoundError, ValueError, RecursionError):
-        found = json.loads(storage.read(os.path.join(folder, _STEP_FILE), MAX_HEADER_BYTES))
+        found = json.loads(storage.read(os.path.join(folder, STEP_FILE), MAX_HEADER_BYTES))
         if isinstance(found, dict):
             return found
     return {}
@@ -90,7 +90,7 @@ def uncommitted_step(storage: Storage, tree: str) -> str | None:
     for folder in (tree, os.path.dirname(storage.absolute(tree).rstrip("/"))):
         if notes := step_metadata(storage, folder):
             unfinished = "commit_timestamp_nsecs" in notes and not notes["commit_timestamp_nsecs"]
-            return folder if unfinished and not has_file(storage, folder, _COMMIT_FILE) else None
+            return folder if unfinished and not has_file(storage, folder, COMMIT_FILE) else None
     return None
 
 
@@ -114,7 +114,7 @@ def _in_step(storage: Storage, folder: str, *, numbered: bool = False) -> list[s
     if not (
         numbered
         or _STEP.fullmatch(os.path.basename(folder))
-        or has_file(storage, folder, _STEP_FILE)
+        or has_file(storage, folder, STEP_FILE)
         or is_tree(storage, default)
     ):
         return []
@@ -123,11 +123,11 @@ def _in_step(storage: Storage, folder: str, *, numbered: bool = False) -> list[s
     items = [os.path.join(folder, name) for name in names] if 0 < len(names) <= 256 else [default]
     found = [item for item in items if is_tree(storage, item)]
     # A manager whose own name is a number has steps in it, not items.
-    steps = not has_file(storage, folder, _STEP_FILE) and all(map(_is_step_name, found))
+    steps = not has_file(storage, folder, STEP_FILE) and all(map(is_step_name, found))
     return [] if steps else found
 
 
-def _is_step_name(path: str) -> bool:
+def is_step_name(path: str) -> bool:
     match = _STEP.fullmatch(os.path.basename(path).partition(TEMPORARY)[0])
     return bool(match and _STEP_PREFIX.fullmatch(match[1] or ""))
 
@@ -152,14 +152,14 @@ def _in_latest(storage: Storage, steps: list[str]) -> list[str]:
     # A few tell whether this is a manager at all, so any folder of numbered things stays cheap.
     steps = [step for step in steps[:8] if storage.kind(step) == "directory"]
     sample = next(filter(None, (_in_step(storage, step, numbered=True) for step in steps)), None)
-    if sample is None or (sample[0] in steps and not _is_step_name(sample[0])):
+    if sample is None or (sample[0] in steps and not is_step_name(sample[0])):
         return []
     latest = steps[0]
-    if any(has_file(storage, step, _COMMIT_FILE) for step in steps):
+    if any(has_file(storage, step, COMMIT_FILE) for step in steps):
         latest = next(
             step
             for step in steps
-            if has_file(storage, step, _COMMIT_FILE)
+            if has_file(storage, step, COMMIT_FILE)
             or step_metadata(storage, step).get("commit_timestamp_nsecs")
         )
     if found := _in_step(storage, latest, numbered=True):

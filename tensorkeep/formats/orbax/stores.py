@@ -1,4 +1,4 @@
-"""Read the key-value store that holds Orbax's arrays: plain files, or an OCDBT database.
+"""The key-value store that holds Orbax's arrays: plain files, or an OCDBT database.
 
 The B-tree names the files that hold its values. tensorstore is shown one node at a time, in memory,
 so that every such name is known to lie inside the folder before anything is read from it, and
@@ -9,19 +9,20 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from typing import Any
 from urllib.parse import unquote
 
 from tensorkeep import protos
-from tensorkeep.errors import UnsupportedFormatError
+from tensorkeep.errors import InvalidArgumentError, UnsupportedFormatError
 from tensorkeep.formats import Storage
 from tensorkeep.formats.limits import MAX_HEADER_BYTES, MAX_TENSORS, check_limit
 from tensorkeep.formats.orbax.locate import MANIFEST_FILE
 from tensorkeep.formats.reader import damage
 from tensorkeep.formats.singlefile.sources import PinnedFile, parsing
+from tensorkeep.formats.storage.local_files import failure
 from tensorkeep.formats.storage.tensorstore import reason, tensorstore_for
 
 #: Each chunk has a key.
@@ -148,6 +149,40 @@ class OcdbtStore(FileStore):
             "path": name,
             "cache_pool": "cache_pool#nodes",
         }
+
+
+class NewDatabase:
+    """Fills an OCDBT database in a local folder, from any threads. The caller syncs its files."""
+
+    def __init__(self, local: Storage, folder: str, target: str) -> None:
+        self._target = target
+        self._tensorstore = tensorstore_for(target)
+        if (base := local.kvstore(folder)) is None:
+            raise InvalidArgumentError(
+                "tensorstore cannot write to a path that has a backslash or is not UTF-8. Nothing "
+                "was written. Choose another."
+            ).at(target)
+        # Each commit writes the nodes that it changes anew, so they are kept small.
+        config = {"max_decoded_node_bytes": 1 << 17, "max_inline_value_bytes": 1024}
+        context = self._tensorstore.Context({"file_io_sync": False})
+        spec = {"driver": "ocdbt", "base": base, "config": config}
+        self._store = self._tensorstore.KvStore.open(spec, context=context).result()
+
+    def put(self, values: Iterable[tuple[str, bytes]]) -> None:
+        """Store keys with their values in one commit, and wait for it."""
+        transaction = self._tensorstore.Transaction(atomic=True)
+        store = self._store.with_transaction(transaction)
+        for key, value in values:
+            store[key] = value
+        try:
+            transaction.commit_sync()
+        except ValueError as error:
+            code = re.search(r"os_error_code='(\d+)'", str(error))
+            cause = OSError(int(code[1]), os.strerror(int(code[1]))) if code else None
+            raise failure("write", self._target, cause or OSError(reason(error))) from error
+        except KeyboardInterrupt:  # The commit goes on, and would make files after the clean-up.
+            transaction.future.exception()
+            raise
 
 
 def _read_btree(folder: str, root: str, file: _Opener) -> _Values:

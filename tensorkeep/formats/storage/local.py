@@ -19,6 +19,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from tensorkeep.errors import StorageError
 from tensorkeep.executor import Executor, Task
 from tensorkeep.formats.storage import permissions
 from tensorkeep.formats.storage.base import Kind, Stat, Storage, is_staging_name, staging_name
@@ -173,6 +174,31 @@ class LocalStorage(Storage):
             self.rename(staged, path)
         self._sync(os.path.dirname(path), barrier=True)
 
+    def publish_folder(self, staged: str, path: str, aside: str, *, replace: bool) -> None:
+        """Give the folder `staged` the name `path`, durably. Raises FileExistsError.
+
+        A folder that it replaces ends up at `staged` if the system can swap the two in one step.
+        Otherwise that one goes to `aside`, where a kill between the two renames leaves it whole.
+        """
+        self._sync(staged, barrier=True)
+        if sys.platform == "win32":  # Elsewhere a rename replaces an empty folder.
+            self.remove_if_empty(path)
+        try:
+            self.rename(staged, path)
+        except StorageError as error:
+            if not self.names(path):
+                raise
+            if not replace:
+                raise FileExistsError(path) from error
+            if not _exchange(self.absolute(staged), self.absolute(path)):
+                try:
+                    self.rename(path, aside)
+                    self.rename(staged, path)
+                finally:
+                    if self.kind(aside) and not self.kind(path):
+                        self.rename(aside, path)
+        self._sync(os.path.dirname(path), barrier=True)
+
     def replace_file(self, path: str, data: bytes) -> None:
         directory, name = os.path.split(path)
         staged = os.path.join(directory, staging_name(name))
@@ -210,6 +236,19 @@ class LocalStorage(Storage):
                     # The directory may have been deleted since it was opened, and made anew.
                     held = os.path.samestat(os.fstat(descriptor), os.stat(self.absolute(directory)))
             yield held
+
+
+def _exchange(one: str, other: str) -> bool:
+    """Swap two absolute paths in one step, and return whether that could be done."""
+    if sys.platform not in ("linux", "darwin"):
+        return False
+    import ctypes
+
+    library, first, second = ctypes.CDLL(None), os.fsencode(one), os.fsencode(other)
+    here, swap = -100, 2  # AT_FDCWD, and both RENAME_EXCHANGE and RENAME_SWAP.
+    if hasattr(library, "renameat2"):
+        return not library.renameat2(here, first, here, second, swap)
+    return hasattr(library, "renamex_np") and not library.renamex_np(first, second, swap)
 
 
 @contextmanager
