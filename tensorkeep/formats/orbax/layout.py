@@ -133,7 +133,7 @@ def _leaves(
 
 def _claim(name: str, key: str, owners: dict[str, str]) -> None:
     if not name or re.search("[\0\ud800-\udfff]", name):
-        raise ValueError("its key is empty, or is not printable as Unicode. Rename it.")
+        raise ValueError("its key is empty, has a null or is not valid Unicode. Rename it.")
     # tensorstore ends a name with a slash unless it has one.
     if (owner := owners.get(prefix := name.removesuffix("/"))) is not None:
         raise ValueError(f"Orbax would store both it and {owner!r} as {name!r}. Rename one.")
@@ -150,17 +150,18 @@ def _add_leaf(layout: TreeLayout, index: Index, node: Skeleton, key: str, name: 
         # Without a target Orbax restores a "jax.Array" only onto the devices that saved it.
         return "jax.Array" if random_key(index, key)[1] else "np.ndarray"
     if parts(node) is not None:
-        is_record = tag != "named_tuple" or "kind" in node[tag]
-        return str(tag).title() if tag in SEQUENCES else "Dict" if is_record else "None"
+        if tag == "named_tuple" and "kind" not in node[tag]:  # Such as Optax's EmptyState.
+            return "None"
+        return {"list": "List", "tuple": "Tuple"}.get(str(tag), "Dict")
     value = unflatten(node, {})
     if value is None:
         return "None"
     if type(value) is str:
         _add_text(layout.texts, name, value)
         return "string"
-    if type(value) not in (bool, int, float, complex):
+    if type(value) not in (bool, int, float):
         what = node[tag]["name"] if tag == "named_tuple" else type(value).__name__
-        raise ValueError(f"Orbax has no type for {what}. Make it a number or text, or drop it.")
+        raise ValueError(f"Orbax has no type for {what}. Make it an array or text, or drop it.")
     if type(value) is int and not -(1 << 63) <= value < 1 << 64:
         raise ValueError("it needs more than 64 bits. Make it text, or drop it.")
     layout.numbers[name] = np.array(value)
