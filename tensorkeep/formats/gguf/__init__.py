@@ -1,14 +1,45 @@
-from tensorkeep.formats import Format
+"""GGUF, the format of llama.cpp: one file, or parts called NAME-00001-of-00003.gguf.
+
+"GGUF" | u32 version | the rest of the header | padding | each tensor's bytes, padded
+"""
+
+from __future__ import annotations
+
+import re
+
+from tensorkeep.errors import UnsupportedFormatError
+from tensorkeep.formats import Reader, Storage
+from tensorkeep.formats.singlefile.format import FileFormat
+from tensorkeep.formats.singlefile.sources import PinnedFile
+
+__all__: list[str] = []
 
 
-class _StubGGUF(Format):
+class _GGUF(FileFormat):
     name = "gguf"
 
-    def locate(self, storage, path):
-        return []
+    def recognises(self, storage: Storage, path: str, head: bytes) -> bool:
+        # The version, in either byte order, tells it from a text that begins with the word.
+        return re.match(rb"(?s)GGUF(.\0\0\0|\0\0\0.|.{,3}\Z)", head) is not None
 
-    def open(self, storage, path):
-        raise NotImplementedError
+    def locate(self, storage: Storage, path: str) -> list[str]:
+        if not super().locate(storage, path):
+            return []
+        from tensorkeep.formats.gguf.splits import first_part
+
+        return [first_part(storage, path)]
+
+    def open_file(self, file: PinnedFile) -> Reader:
+        try:
+            import gguf  # noqa: F401
+        except ImportError as error:
+            raise UnsupportedFormatError(
+                f"a GGUF model needs a package that is not installed ({error}). "
+                "Run: pip install 'tensorkeep[gguf]'"
+            ).at(file.path) from error
+        from tensorkeep.formats.gguf.reader import open_file
+
+        return open_file(file)
 
 
-GGUF = _StubGGUF()
+GGUF = _GGUF()

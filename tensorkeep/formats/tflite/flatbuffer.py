@@ -5,6 +5,7 @@ A memory map would not serve URLs, and kills the process if the file shrinks. So
 given a table that fetches only the pages it touches, and checks every position against the file.
 """
 
+# ruff: noqa: SLF001
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
