@@ -88,10 +88,12 @@ class SparseLayout:
 
     def densify(self, source: ByteSource, info: TensorInfo) -> Array:
         positions = np.zeros(1, np.int64)
+        # Each position leads to a segment or to a value, and either takes a byte at least.
+        most = source.size + sum(x.segments[0].size for x in self.levels if not isinstance(x, int))
         for level, (side, stride) in zip(self.levels, self._axes(info.shape), strict=True):
             if isinstance(level, int):
-                if level != side:
-                    raise ValueError("a dense axis does not fit its shape")
+                if level != side or max(len(positions), 1) * side > most:
+                    raise ValueError("a dense axis does not fit its shape and its values")
                 positions = np.add.outer(positions, np.arange(side) * stride).ravel()
                 continue
             segments = read_vector(*level.segments).astype(np.int64)

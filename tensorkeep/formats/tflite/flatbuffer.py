@@ -23,7 +23,7 @@ from tensorkeep.lazy import np
 
 _PAGE_BYTES = 16 << 10
 _CACHED_PAGES = 256
-#: Parsing reads about three bytes for each that it needs, since tables share their vtables.
+#: A sound model is read a few times over at most, since tables share their vtables.
 _MAX_PASSES = 32
 
 
@@ -72,8 +72,7 @@ class _PagedTable(Table):  # type: ignore[misc]
         return off + distance
 
     def String(self, off: int) -> Any:
-        field = off - self.Pos
-        return self.Bytes.read(self.Vector(field), self.VectorLen(field))
+        return self._elements(off - self.Pos, 1)
 
     def VectorLen(self, off: int) -> Any:
         length = self.Get(number_types.UOffsetTFlags, start := self.Indirect(self.Pos + off))
@@ -81,8 +80,17 @@ class _PagedTable(Table):  # type: ignore[misc]
         return length
 
     def GetVectorAsNumpy(self, flags: Any, off: int) -> Array:
-        data = self.Bytes.read(self.Vector(off), self.VectorLen(off) * flags.bytewidth)
+        data = self._elements(off, flags.bytewidth)
         return np.frombuffer(data, number_types.to_numpy_type(flags))
+
+    def _elements(self, field: int, itemsize: int) -> Any:
+        return self.Bytes.read(self.Vector(field), _checked(self.VectorLen(field)) * itemsize)
+
+
+def _checked(length: int) -> int:
+    if length > limits.MAX_TENSORS:
+        raise ValueError(f"it declares a list of {length:,} elements")
+    return length
 
 
 def root(kind: Any, pages: Pages) -> Any:
@@ -106,9 +114,7 @@ def child(accessor: Any) -> Any:
 
 def children(get: Callable[[int], Any], count: int) -> Iterator[Any]:
     """Give the accessors of a vector of tables."""
-    if count > limits.MAX_TENSORS:
-        raise ValueError(f"it declares a list of {count:,} tables")
-    return (child(get(position)) for position in range(count))
+    return (child(get(position)) for position in range(_checked(count)))
 
 
 def numbers(vector: Array | int) -> tuple[Any, ...]:

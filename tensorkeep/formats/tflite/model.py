@@ -70,13 +70,14 @@ def read_model(file: PinnedFile) -> TFLiteModel:
     tensors = [list(children(graph.Tensors, graph.TensorsLength())) for graph in graphs]
     # Buffer 0 stands for none, whatever it holds.
     stored = [[buffers[n] if (n := t.Buffer()) else None for t in each] for each in tensors]
-    names, model = _unique_names(tensors, stored), TFLiteModel()
+    names, model, floats = _unique_names(tensors, stored), TFLiteModel(), set[str]()
     for place in zip(tensors, names, stored, strict=True):
         for tensor, name, buffer in zip(*place, strict=True):
             _add_tensor(model, tensor, name, buffer)
-    for graph, its_tensors, its_names in zip(graphs, tensors, names, strict=True):
+            if tensor.Type() == tflite.TensorType.FLOAT32:
+                floats.add(name)
+    for graph, its_names in zip(graphs, names, strict=True):
         values = {-1: "", **dict(enumerate(its_names))}
-        floats = {name for name, t in zip(its_names, its_tensors, strict=True) if _is_float32(t)}
         for operator in children(graph.Operators, graph.OperatorsLength()):
             operation = _operation(model, operator, kinds[operator.OpcodeIndex()], values, pages)
             model.operations.append(operation)
@@ -152,10 +153,12 @@ def _quantization(table: Any, info: TensorInfo) -> Quantization | None:
     scale, zero_point = numbers(table.ScaleAsNumpy()), numbers(table.ZeroPointAsNumpy()) or (0,)
     if scale in ((), (0,)):
         return None
+    if len(zero_point) == 1:
+        zero_point *= len(scale)
     # Some converters gave a depthwise convolution's bias the axis of its kernel.
     axis = table.QuantizedDimension() if len(scale) > 1 and len(info.shape) > 1 else 0
     fits = len(scale) == 1 or (0 <= axis < len(info.shape) and info.shape[axis] == len(scale))
-    if not fits or len(zero_point) not in (1, len(scale)) or not all(map(math.isfinite, scale)):
+    if not fits or len(zero_point) != len(scale) or not all(map(math.isfinite, scale)):
         return Quantization(scheme="tflite:malformed")
     return Quantization(scale=scale, zero_point=zero_point, axis=axis)
 
@@ -202,15 +205,11 @@ def _operation(
     return Operation(kind, name, inputs, outputs, attributes)
 
 
-def _is_float32(tensor: Any) -> bool:
-    return bool(tensor.Type() == tflite.TensorType.FLOAT32)
-
-
 def _mark_signed_weights(model: TFLiteModel, operation: Operation) -> None:
     """Keep the uint8 weights of an operation with a float result from being dequantized.
 
     Early dynamic-range models call their weights uint8, and the kernels read them as int8.
     """
-    for key in operation.inputs if operation.kind != "DEQUANTIZE" else ():
+    for key in operation.inputs if operation.kind not in ("DEQUANTIZE", "CUSTOM") else ():
         if key in model.quantized and model.constants[key].info.dtype == "uint8":
             model.quantized[key] = replace(model.quantized[key], scheme="tflite:int8-as-uint8")
