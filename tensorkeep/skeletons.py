@@ -135,6 +135,43 @@ def edited(
         return ()
 
 
+def regrown(skeleton: Skeleton, leaves: Mapping[str, Skeleton]) -> Skeleton:
+    """Return a tree of `leaves`, by key, with as many of the skeleton's containers as still fit.
+
+    A key that is new to it is a path, whose steps are joined by slashes.
+    """
+    old: dict[str, Path] = {}
+    pending: list[tuple[Skeleton, Path]] = [(skeleton, ())]
+    for node, path in pending:
+        old[key_of(path)] = path
+        pending += [(child, (*path, name)) for name, child in (parts(node) or {}).items()]
+
+    def path_of(key: str) -> Path:
+        scope, slash, name = key.rpartition("/")
+        return old.get(key) or ((*path_of(scope), name) if slash else (key,))
+
+    def grow(node: Skeleton, found: list[tuple[Path, Skeleton]]) -> Skeleton:
+        before, groups = parts(node), dict[Any, list[tuple[Path, Skeleton]]]()
+        for path, leaf in found:
+            if not path:
+                if len(found) > 1:
+                    raise IndexError
+                return leaf
+            groups.setdefault(path[0], []).append((path[1:], leaf))
+        empty = {name: child for name, child in (before or {}).items() if parts(child) == {}}
+        after = empty | {name: grow((before or {}).get(name), x) for name, x in groups.items()}
+        if before is not None and after.keys() == before.keys():
+            return with_parts(node, {name: after[name] for name in before})
+        return with_parts(node if before and is_mapping(node) else {"dict": []}, after)
+
+    if any(key.count("/") >= MAX_DEPTH - 1 for key in leaves):
+        return flat_dict((), leaves)
+    try:
+        return grow(skeleton, [(path_of(key), leaf) for key, leaf in leaves.items()])
+    except IndexError:  # One key is another's scope.
+        return flat_dict((), leaves)
+
+
 def without(node: Skeleton, keys: Container[str | None]) -> Skeleton:
     """Return a skeleton whose mappings have lost these tensors. Other containers stay whole."""
     if (found := parts(node)) is None:

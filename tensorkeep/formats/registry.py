@@ -77,6 +77,8 @@ class Format(ABC):
     compressions: Sequence[str] | None = None
     #: Whether `max_shard_size` cuts it into several files.
     has_shards = False
+    #: Whether its readers need a tree's containers, which then stay even if rules change the keys.
+    needs_tree = False
     #: Whether it says which dtype its weights have, so that a cast need not fit a template's.
     records_dtype = False
     #: Whether such files often lie beside a checkpoint, so that a folder means one only if it has

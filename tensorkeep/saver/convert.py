@@ -12,13 +12,13 @@ from typing import Literal
 from tensorkeep import validate
 from tensorkeep.errors import CheckpointWarning, InvalidArgumentError, RuleError
 from tensorkeep.executor import Executor, Progress
-from tensorkeep.formats import Reader
+from tensorkeep.formats import Format, Reader
 from tensorkeep.formats.discovery.resolve import open_reader
 from tensorkeep.formats.reader import damage
 from tensorkeep.formats.registry import default_format
 from tensorkeep.formats.storage import PathLike, StorageOptions
 from tensorkeep.graph_mapping.rules import rekeying
-from tensorkeep.graph_mapping.rules.operations import Rule, apply_rules
+from tensorkeep.graph_mapping.rules.operations import Cast, Rule, apply_rules
 from tensorkeep.graph_mapping.table import Table
 from tensorkeep.graph_mapping.values import Stored, Value, stored_in
 from tensorkeep.saver.analysis.verify import damaged_keys
@@ -28,6 +28,7 @@ from tensorkeep.saver.engine.write import ONE_WRITER, Target, write
 from tensorkeep.saver.load_rules import Rules, rules_of
 from tensorkeep.saver.mapping import MapReport, plan_mapping, without_collections
 from tensorkeep.tensors import GRAPH_KEY, TensorInfo
+from tensorkeep.text import quoted
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -112,7 +113,14 @@ def convert(
             lost = {key: error.problem for error in opened.lost_shards for key in error.keys}
             skipped = damaged_keys(opened, Executor(progress=progress)) if skip_damaged else {}
             derive = functools.partial(
-                _derived, skipped, chosen, keys, ambiguous, save_counter, partial
+                _derived,
+                destination.format,
+                skipped,
+                chosen,
+                keys,
+                ambiguous,
+                save_counter,
+                partial,
             )
             reader, (whole, mapping) = derive(*inputs)
         if mapping is not None and mapping.open and not mapping.matches.keys() & reader.tensors:
@@ -127,6 +135,7 @@ def convert(
 
             _require_default_format(destination)
             group = WorkerGroup(scheduler, inputs, derive)
+        destination = destination.planned(reader)
         if dry_run:
             destination.check(reader.index)
         else:
@@ -136,6 +145,7 @@ def convert(
 
 
 def _derived(
+    format: Format,
     skipped: Mapping[str, str],
     rules: Sequence[Rule],
     keys: str | None,
@@ -148,6 +158,10 @@ def _derived(
     """Return a reader of the result, with that of the source's whole tensors and any mapping."""
     whole = _without(opened, skipped) if skipped else opened
     if template is not None:
+        casts = [rule for rule in rules if isinstance(rule, Cast) and rule.match is None]
+        if casts and format.records_dtype:
+            apply_rules(table := table_of(template), casts, template.path)
+            template = reader_of(table, {"source": template})
         mapped = plan_mapping(whole, template, rules=rules)
         mapped.refuse(partial=partial)
         return mapped.reader, (whole, mapped.report)
@@ -163,7 +177,7 @@ def _derived(
         rekeying.to_objects(table)
     if save_counter:
         rekeying.add_save_counter(table, opened.path)
-    return reader_of(table, {"source": whole}), (whole, None)
+    return reader_of(table, {"source": whole}, keep_tree=format.needs_tree), (whole, None)
 
 
 def _require_default_format(target: Target) -> None:
@@ -198,15 +212,22 @@ def _report(
     before, after = source.index.other_leaves(), result.index.other_leaves()
     lost_leaves = [key for key in before if key not in after] if len(after) < len(before) else []
     unused = (*(k for k in source.tensors if k not in used and k != GRAPH_KEY), *lost_leaves)
+    values = {key: value for key, value in values.items() if key not in target.options.omitted}
+    notes = mapping.warnings if mapping else ()
+    if quantized := result.index.origin.quantized:
+        notes += (
+            f"{quoted(quantized)} stay quantized, so other programs will not find the weights "
+            "there. To dequantize them, add --dtype float32.",
+        )
     return ConvertReport(
         source=source.path,
         target=target.path,
         format=target.format.name_for(result.index),
         tensor_count=len(values),
         nbytes=sum(map(result.nbytes, values)),
-        tensors=dict(result.tensors),
+        tensors={key: result.tensors[key] for key in values},
         plan={key: str(value) for key, value in values.items()},
         unused=mapping.unused if mapping else unused,
         kept={**mapping.kept, **mapping.open} if mapping else {},
-        warnings=mapping.warnings if mapping else (),
+        warnings=notes,
     )

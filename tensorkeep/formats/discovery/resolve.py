@@ -151,7 +151,8 @@ def _by_state_file(storage: Storage, file: str, found: list[Location]) -> list[L
 def _only(path: str, choices: list[str], other: str = "") -> str:
     if len(choices) > 1:
         raise AmbiguousError(
-            f"{path} could mean several checkpoints:{bullets(choices)}Pass one of these instead{other}.",
+            f"{path} could mean several checkpoints:{bullets(choices)}Pass one of these "
+            f"instead{other}.",
             path=path,
             candidates=choices,
         )

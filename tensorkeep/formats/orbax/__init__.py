@@ -13,6 +13,7 @@ __all__: list[str] = []
 class _Orbax(Format):
     name = "orbax"
     writable = True
+    needs_tree = True
     compressions = ()
     unfinished_mark = locate.TEMPORARY
 

@@ -41,6 +41,7 @@ class TorchFormat(FileFormat):
     name = "torch"
     endings = (".pt", ".pth", ".bin")
     writable = True
+    needs_tree = True
 
     def recognises(self, storage: Storage, path: str, head: bytes) -> bool:
         if path.endswith(".distcp"):  # Many torch files in a row, which torch-dcp reads.

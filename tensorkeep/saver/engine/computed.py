@@ -27,7 +27,7 @@ from tensorkeep.graph_mapping.values import (
 from tensorkeep.lazy import np
 from tensorkeep.quantization import Quantization
 from tensorkeep.regions import Region
-from tensorkeep.skeletons import edited, flat_dict
+from tensorkeep.skeletons import edited, flat_dict, regrown
 from tensorkeep.tensors import GRAPH_KEY, TensorInfo
 from tensorkeep.text import quoted
 
@@ -158,8 +158,10 @@ def table_of(reader: Reader) -> Table:
     return Table.of(index.tensors, read_graph(reader), index.other_leaves(), index.origin)
 
 
-def reader_of(table: Table, readers: Mapping[str, Reader]) -> ComputedReader:
-    """Return a reader of what `table` has become."""
+def reader_of(
+    table: Table, readers: Mapping[str, Reader], *, keep_tree: bool = False
+) -> ComputedReader:
+    """Return a reader of what `table` has become. With `keep_tree`, new keys join the old tree."""
     side: str = "template" if "template" in readers else "source"
     layout = readers[side].index
     values: dict[str, Value] = {}
@@ -178,6 +180,9 @@ def reader_of(table: Table, readers: Mapping[str, Reader]) -> ComputedReader:
     )
     same_keys &= all(v.info.itemsize or v.info == layout.tensors.get(k) for k, v in values.items())
     skeleton = edited(layout.tree[0], values, others) if layout.tree and same_keys else ()
+    if keep_tree and not skeleton and (layout.tree or layout.origin.framework == "torch"):
+        leaves = {key: {"tensor": key} for key in values} | others
+        skeleton = (regrown(next(iter(layout.tree), None), leaves),)
     if others and not skeleton:
         skeleton = (flat_dict(values, others),)
     origin = layout.origin
