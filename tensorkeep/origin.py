@@ -27,6 +27,8 @@ class Use:
     channels_first: bool | None = None
     #: For a dense layer that reads nothing but one convolution's flattened map, its channels.
     channels: int = 0
+    #: Whether it takes the graph's input with no arithmetic between.
+    is_first: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -33,25 +33,21 @@ def graph_origin(
     graph = Dataflow.of(operations, floats)
     layers = find_layers(graph)
     channels_first = flow.flattens_channels_first(graph, layers)
-    places = zip(
-        layers,
-        naming.names(layers),
-        flow.positions(graph, layers),
-        flow.map_channels(graph, layers),
-        strict=True,
-    )
+    names, positions = naming.names(layers), flow.positions(graph, layers)
+    channels = flow.map_channels(graph, layers)
     uses = {
         key: Use(
             layer=number,
-            name=name,
+            name=names[number],
             role=role,
             kind=layer.kind,
-            position=position,
+            position=positions[number],
             axes=layer.axes if role in ("kernel", "table") else (),
             channels_first=channels_first,
-            channels=channels,
+            channels=channels.get(layer, 0),
+            is_first=flow.is_first(graph, layer),
         )
-        for number, (layer, name, position, channels) in enumerate(places)
+        for number, layer in enumerate(layers)
         for role, key in layer.tensors.items()
     }
     altered = dict(naming.fused(layers))

@@ -14,6 +14,7 @@ _FIRST, _LAST, _MOVED = "first", "last", "moved"
 #: A dense layer's output, and that output once it has been made a map with its channels first.
 _FLAT, _TURNED = "flat", "turned"
 _MAX_STEPS = 32
+_NO_ARITHMETIC = re.compile(r"(?i)placeholder|identity|cast|flatten|reshape|transpose|pad|.*_?dims")
 #: Operations after which a map has the channels that it had, though it may be flat.
 _KEEPS_CHANNELS = re.compile(
     r"(?i)(max|average|avg)_?pool.*|.*(relu6?|elu|swish)|sigmoid|logistic|tanh|clip|(bias)?add(v2)?"
@@ -71,23 +72,29 @@ def flattens_channels_first(graph: Dataflow, layers: Sequence[GraphLayer]) -> bo
     return {_FIRST: True, _LAST: False}.get(found.pop()) if len(found) == 1 else None
 
 
-def map_channels(graph: Dataflow, layers: Sequence[GraphLayer]) -> list[int]:
-    """Return for each layer the channels of the convolution whose whole map it reads, or 0."""
-    by_operation = {layer.operation: layer for layer in layers}
+def _before(graph: Dataflow, layer: GraphLayer, passes: re.Pattern[str]) -> Operation | None:
+    """Return the nearest operation before a layer that `passes` does not match, if there is one."""
+    found: Operation | None = layer.operation
+    for _ in range(_MAX_STEPS):
+        found = found and graph.makers.get("".join(found.inputs[:1]))
+        if found is None or not passes.fullmatch(found.kind):
+            break
+    return found
 
-    def before(operation: Operation | None) -> int:
-        for _ in range(_MAX_STEPS):
-            operation = operation and graph.makers.get("".join(operation.inputs[:1]))
-            if operation is None:
-                break
-            layer = by_operation.get(operation)
-            if layer and layer.kind in ("conv", "depthwise_conv"):
-                return math.prod(layer.shape[-1 if layer.kind == "conv" else -2 :])
-            if not _KEEPS_CHANNELS.fullmatch(operation.kind):
-                break
-        return 0
 
-    return [before(layer.operation) if layer.kind == "dense" else 0 for layer in layers]
+def map_channels(graph: Dataflow, layers: Sequence[GraphLayer]) -> dict[GraphLayer, int]:
+    """Return for each dense layer that reads one convolution's whole map, the map's channels."""
+    widths: dict[Operation | None, int] = {
+        layer.operation: math.prod(layer.shape[-1 if layer.kind == "conv" else -2 :])
+        for layer in layers
+        if layer.kind in ("conv", "depthwise_conv")
+    }
+    dense = (layer for layer in layers if layer.kind == "dense")
+    return {layer: widths.get(_before(graph, layer, _KEEPS_CHANNELS), 0) for layer in dense}
+
+
+def is_first(graph: Dataflow, layer: GraphLayer) -> bool:
+    return _before(graph, layer, _NO_ARITHMETIC) is None
 
 
 def _place_in(convolution: Operation) -> str:

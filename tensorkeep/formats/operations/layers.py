@@ -79,10 +79,9 @@ def find_layers(graph: Dataflow) -> list[GraphLayer]:
 
 
 def _vector(graph: Dataflow, values: Sequence[str]) -> Constant | None:
-    """Return the only constant among `values`, if it has at most one side that is not 1."""
-    found = [graph.constants[value] for value in values if value in graph.constants]
-    is_vector = len(found) == 1 and found[0].shape and sum(n != 1 for n in found[0].shape) <= 1
-    return found[0] if is_vector else None
+    """Return the only constant among `values` that is no scalar, if it is in effect a vector."""
+    found = [each for each in map(graph.constants.get, values) if each and each.shape]
+    return found[0] if len(found) == 1 and sum(n != 1 for n in found[0].shape) <= 1 else None
 
 
 def _declared(graph: Dataflow, operation: Operation) -> tuple[str, Roles, Shape]:
@@ -122,9 +121,10 @@ def _spelled_norm(graph: Dataflow, root: Operation) -> Iterator[tuple[str, Const
     """
     found: dict[str, Constant | None] = {}
     products = graph.after(root)
-    if len(products) == 1 and products[0].kind in _MULTIPLIES:
-        found["gamma"], products = _vector(graph, products[0].inputs), graph.after(products[0])
-    if len(products) != 2 or any(each.kind not in _MULTIPLIES for each in products):
+    is_scaled = len(products) == 1 and products[0].kind in _MULTIPLIES
+    if is_scaled and (gamma := _vector(graph, products[0].inputs)):
+        found["gamma"], products = gamma, graph.after(products[0])
+    if len(products) > 2 or any(each.kind not in _MULTIPLIES for each in products):
         return
     for product in products:
         makers = filter(None, map(graph.makers.get, product.inputs))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,9 +13,9 @@ from tensorkeep.graph_mapping.grouping import grouped
 from tensorkeep.graph_mapping.inference import (
     assembly,
     by_neighbours,
+    exports,
     flattening,
     heads,
-    layers,
     matching,
     optional_parts,
     purposes,
@@ -24,7 +24,6 @@ from tensorkeep.graph_mapping.inference import (
     ties,
 )
 from tensorkeep.graph_mapping.inference.answers import Answer, Doubt
-from tensorkeep.graph_mapping.inference.evidence import Evidence
 from tensorkeep.graph_mapping.inference.groups import Group, partners_of
 from tensorkeep.graph_mapping.inference.optional_parts import OptionalParts
 from tensorkeep.graph_mapping.inference.sides import Description
@@ -91,7 +90,7 @@ def infer(source: Description, template: Description, known: Mapping[Item, Recip
     overruled = optional.folded(found)
     overruled |= heads.rearranged(found | overruled, sides, (source.evidence, template.evidence))
     overruled |= resizing.resized(groups, misfits, sides[1])
-    overruled |= _altered(found | overruled, source.evidence, template.evidence)
+    overruled |= exports.altered(found | overruled, source.evidence, template.evidence)
     found |= overruled
 
     used = {item for tie in copies for item in tie} | _used(
@@ -108,17 +107,6 @@ def infer(source: Description, template: Description, known: Mapping[Item, Recip
         *sides,
         pairs,
     )
-
-
-def _altered(
-    found: Mapping[Item, Answer], source: Evidence, template: Evidence
-) -> Iterator[tuple[Item, Doubt]]:
-    """Put in doubt what is made from a tensor that an exporter changed, on one side only."""
-    for item, answer in found.items() if source.altered or template.altered else ():
-        if isinstance(answer, Recipe) and answer.items:
-            ours = {source.altered.get(layers.first_key(each)) for each in answer.items}
-            for why in sorted(filter(None, ours ^ {template.altered.get(item.key)}))[:1]:
-                yield item, Doubt(why, (answer,), topic=why)
 
 
 def _without_new(
