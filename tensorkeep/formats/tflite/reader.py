@@ -24,9 +24,14 @@ _POSITION_BYTES = 32
 def open_file(file: PinnedFile) -> Reader:
     """Read the tables of a model, and none of its weights."""
     errors = (ValueError, LookupError, TypeError)  # The last is flatbuffers' for a wild offset.
-    with parsing(file.path, lambda e: f"it is cut short or damaged ({e!s:.200})", errors):
+    with parsing(file.path, _problem, errors):
         model = read_model(file)
     return _TFLiteReader(file.path, model)
+
+
+def _problem(error: Exception) -> str:
+    cause = error if isinstance(error, ValueError) else "a table refers to what is not there"
+    return f"it is cut short or damaged ({cause!s:.200})"
 
 
 def _span(path: str, key: str, constant: TFLiteConstant) -> Span | None:

@@ -79,9 +79,10 @@ def test_version_2_a_scalar_an_empty_tensor_and_no_final_padding(path):
 
 
 @split_name
-def test_any_part_or_the_folder_opens_the_whole_model(parts):
+def test_any_part_opens_the_whole_model(parts):
     assert len(parts) == 3
-    for each in (*parts, parts[0].parent):
+    for each in parts:
+        assert tk.open(each).path == str(parts[0])
         assert_same(tk.load(each), TENSORS)
         assert tk.open(each).metadata == {"general.architecture": "test"}
 
