@@ -12,7 +12,13 @@ from tensorkeep.formats.graphdef import messages
 from tensorkeep.formats.graphdef.schemes import find_quantized
 from tensorkeep.formats.operations import Operation, graph_origin
 from tensorkeep.formats.singlefile.sources import PinnedFile, blaming
-from tensorkeep.formats.wire.constants import SHORT, GraphConstant, GraphReader, parsing_graph
+from tensorkeep.formats.wire.constants import (
+    SHORT,
+    GraphConstant,
+    GraphReader,
+    is_small_integer,
+    parsing_graph,
+)
 from tensorkeep.formats.wire.encodings import Repeated
 from tensorkeep.formats.wire.outline import parse_outline
 from tensorkeep.protos import to_text
@@ -28,8 +34,6 @@ def open_file(format: str, file: PinnedFile) -> Reader:
     with parsing_graph(file.path):
         graph = parse_outline(file, "GraphDef", messages.ROUTES)
         limits.check_limit(file.path, "nodes", len(graph.nodes), limits.MAX_TENSORS)
-        if len(names := {to_text(node.name) for node in graph.nodes}) < len(graph.nodes):
-            raise ValueError("two of its nodes have the same name")
     constants, opaque = dict[str, GraphConstant](), []
     for key, node, in_function in _const_nodes(graph):
         with parsing_graph(file.path, keys=[key]):
@@ -50,6 +54,7 @@ def open_file(format: str, file: PinnedFile) -> Reader:
     tensors = {key: each.info for key, each in constants.items()}
     origin = graph_origin(format, operations, tensors, find_quantized(operations, constants))
     reader = GraphReader(format, file, Index(tensors, origin=origin), constants)
+    names = {to_text(node.name) for node in graph.nodes}
     reader.notices = list(_notices(file.path, operations, names, opaque))
     return reader
 
@@ -66,7 +71,7 @@ def _const_nodes(graph: Any) -> Iterator[tuple[str, Any, bool]]:
 def _is_weight(constant: GraphConstant) -> bool:
     """Tell weights from the shapes, factors and blocks of zeros that every function has."""
     info = constant.info
-    if not (dtypes.is_floating(info.dtype) or info.dtype in ("int8", "uint8") or info.tf_dtype):
+    if not (dtypes.is_floating(info.dtype) or is_small_integer(info) or info.tf_dtype):
         return False
     stored = constant.source.source if isinstance(constant.source, Repeated) else constant.source
     return stored is not None and stored.size > (info.itemsize or 0)
@@ -78,7 +83,7 @@ def _operation(node: Any, constants: Mapping[str, GraphConstant]) -> Operation:
     settings = ((to_text(each.name), _setting(each.value)) for each in node.attributes)
     attributes = {key: value for key, value in settings if value is not None and key[:1] != "_"}
     perm = constants.get(inputs[1]) if kind == "Transpose" and len(inputs) == 2 else None
-    if perm and perm.info.dtype in ("int32", "int64") and perm.info.size <= SHORT:
+    if perm and perm.info.dtype in ("int32", "int64") and 0 < perm.info.size <= SHORT:
         with blaming(inputs[1]):
             attributes["perm"] = tuple(perm.values().ravel().tolist())
     return Operation(kind, name, inputs, (name,), attributes)

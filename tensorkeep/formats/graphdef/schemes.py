@@ -7,11 +7,12 @@ from collections.abc import Mapping, Sequence
 
 from tensorkeep import dtypes
 from tensorkeep.formats.operations import Operation
-from tensorkeep.formats.wire.constants import GraphConstant
+from tensorkeep.formats.wire.constants import GraphConstant, is_small_integer
 from tensorkeep.lazy import np
 from tensorkeep.quantization import Quantization
 
-_SMALL_INTEGERS = ("int8", "uint8", "int4", "uint4", "int2", "uint2")
+#: The most scales that are written into a scheme.
+_MAX_CHANNELS = 1 << 16
 
 
 def find_quantized(
@@ -28,7 +29,7 @@ def find_quantized(
     found = {}
     for key, constant in constants.items():
         info, schemes = constant.info, list[Quantization]()
-        if info.tf_dtype is None and info.dtype not in _SMALL_INTEGERS:
+        if info.tf_dtype is None and not is_small_integer(info):
             continue
         for user in users[key]:
             if user.kind == "Dequantize" and info.tf_dtype:
@@ -69,7 +70,9 @@ def _affine(
     given = [
         each.values().ravel()
         for each in bounds
-        if each and (each.info.dtype, each.info.size) == ("float32", count) and count <= 1 << 20
+        if each
+        and (each.info.dtype, each.info.size) == ("float32", count)
+        and 0 < count <= _MAX_CHANNELS
     ]
     if len(given) != 2 or not np.isfinite(given).all():
         return None

@@ -34,7 +34,7 @@ def open_file(format: str, file: PinnedFile) -> Reader:
         if not model.HasField("graph") or (model.ir_version >= 3 and not model.opsets):
             raise ValueError("it lacks its graph or its operator sets")
     graph = _FlatGraph(file, model)
-    quantized = find_quantized(graph.operations, graph.constants, graph.weights)
+    quantized = find_quantized(graph.operations, graph.constants, graph.weights, graph.custom)
     kept = {*graph.weights, *quantized}
     for scheme in quantized.values():
         kept.update(each for each in (scheme.scale, scheme.zero_point) if isinstance(each, str))
@@ -57,6 +57,8 @@ class _FlatGraph:
         self.constants: dict[str, GraphConstant] = {}
         #: The initializers, and the Constant nodes that look like weights.
         self.weights: set[str] = set()
+        #: The kinds of operation that are functions of the model's, or of a vendor's domain.
+        self.custom: set[str] = set()
         self._taken: dict[str, int] = {}
         self._renamed: list[str] = []
         self._unread: list[str] = ["training_info"] * bool(model.training)
@@ -127,6 +129,8 @@ class _FlatGraph:
         if kind == "Transpose" and inputs and inputs[0] in self.constants:
             rank = len(self.constants[inputs[0]].info.shape)
             attributes.setdefault("perm", tuple(reversed(range(rank))))
+        if node.domain not in (b"", b"ai.onnx"):
+            self.custom.add(kind)
         if kind != "Constant":
             self.operations.append(Operation(kind, name, inputs, outputs, attributes))
 

@@ -14,8 +14,9 @@ from typing import Any
 from tensorkeep import dtypes
 from tensorkeep.formats.onnx.messages import DTYPES
 from tensorkeep.formats.operations import Operation
-from tensorkeep.formats.wire.constants import GraphConstant
+from tensorkeep.formats.wire.constants import GraphConstant, is_small_integer
 from tensorkeep.quantization import AFFINE, Quantization
+from tensorkeep.tensors import TensorInfo
 
 #: For each quantized input: its position, those of its scale and zero point, and the axis along
 #: which these may vary. A scale that is no input is the tensor X_scale, for an input X_quantized.
@@ -38,18 +39,21 @@ _BIASES = {"QLinearConv": 8, "QLinearConvTranspose": 8, "QGemm": 6}
 _QUANTIZED_KIND = re.compile(r"\AQ[A-Z]|(?i:quantize)|Integer|NBits|Bnb4|FpQ4")
 #: These only pick and move the elements of their first input, so one scale for all still holds.
 _MOVES = ("Gather", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Split")
-_SMALL_INTEGERS = ("int8", "uint8", "int4", "uint4", "int2", "uint2")
 _SUFFIX = "_quantized"
 
 
 def find_quantized(
-    operations: Sequence[Operation], constants: Mapping[str, GraphConstant], keys: Container[str]
+    operations: Sequence[Operation],
+    constants: Mapping[str, GraphConstant],
+    keys: Container[str],
+    custom: Container[str],
 ) -> dict[str, Quantization]:
     """Return the scheme of every constant whose numbers are not the weights themselves.
 
     A scale or zero point is given by its name, unless it is one number and not among `keys`.
+    The kinds of operation in `custom` are not standard, so any of them might dequantize.
     """
-    finder = _SchemeFinder(constants, keys, {key: (key, False) for key in constants})
+    finder = _SchemeFinder(constants, keys, custom, {key: (key, False) for key in constants})
     uses, parameters = defaultdict[str, list[Quantization]](list), set[str]()
     for operation in operations:  # ONNX requires that a value is made before it is used.
         finder.follow(operation)
@@ -65,7 +69,7 @@ def find_quantized(
         if len(affine) == 1:
             found[key] = affine.pop()
         elif affine:
-            found[key] = _named("several scales")
+            found[key] = _named("ambiguous")
         elif uses[key] and key not in parameters:
             found[key] = uses[key][0]
         elif key.endswith(_SUFFIX) and "int" in constant.info.dtype:
@@ -81,6 +85,7 @@ def _named(name: str) -> Quantization:
 class _SchemeFinder:
     constants: Mapping[str, GraphConstant]
     keys: Container[str]
+    custom: Container[str]
     #: For each value that has only a constant's elements: its key, and whether they have moved.
     roots: dict[str, tuple[str, bool]]
 
@@ -99,34 +104,41 @@ class _SchemeFinder:
 
     def schemes(self, operation: Operation) -> Iterator[tuple[str, Quantization]]:
         """Give what an operation says of each quantized constant among its inputs."""
-        kind, inputs = operation.kind, defaultdict(str, enumerate(operation.inputs))
-        known = {position: rest for position, *rest in _INPUTS.get(kind, ())}
+        known = {each[0]: each[1:] for each in _INPUTS.get(operation.kind, ())}
         for position, name in enumerate(operation.inputs):
             if name not in self.roots:
                 continue
             key, moved = self.roots[name]
-            info, stem = self.constants[key].info, key.removesuffix(_SUFFIX)
-            is_small = info.dtype in _SMALL_INTEGERS and info.size > 1
-            scheme = None
             if position in known:
-                at_scale, at_zero, axis = known[position]
-                scale = f"{stem}_scale" if at_scale is None else inputs[at_scale]
-                if kind == "DequantizeLinear":
-                    axis = operation.attributes.get("axis", axis)
-                elif kind == "QGemm" and axis and operation.attributes.get("transB"):
-                    axis = 0
-                block = operation.attributes.get("block_size", 0)
-                if at_scale is not None or stem != key:
-                    scheme = self._affine(
-                        key, scale, inputs[at_zero], None if moved else axis, block
-                    )
-            elif not (
-                position == _BIASES.get(kind)
-                or (is_small and _QUANTIZED_KIND.search(kind))
-                or (is_small and len(info.shape) > 1 and dtypes.is_floating(_cast_to(operation)))
-            ):
-                continue
-            yield key, scheme or _named(kind)
+                scheme = self._known(operation, key, moved, *known[position])
+                yield key, scheme or _named(operation.kind)
+            elif self._is_quantized(operation, position, self.constants[key].info):
+                yield key, _named(operation.kind)
+
+    def _is_quantized(self, operation: Operation, position: int, info: TensorInfo) -> bool:
+        """Tell whether an input that is not in `_INPUTS` is quantized nonetheless."""
+        kind = operation.kind
+        if not is_small_integer(info) or info.size <= 1:
+            return position == _BIASES.get(kind)
+        may_decode = kind in self.custom or dtypes.is_floating(_cast_to(operation))
+        return bool(_QUANTIZED_KIND.search(kind)) or (may_decode and len(info.shape) > 1)
+
+    def _known(
+        self, operation: Operation, key: str, moved: bool, scale: int | None, zero: int, axis: Any
+    ) -> Quantization | None:
+        """Apply a row of `_INPUTS` to the constant `key`."""
+        inputs, attributes = dict(enumerate(operation.inputs)), operation.attributes
+        if scale is not None:
+            name = inputs.get(scale, "")
+        else:
+            name = f"{key.removesuffix(_SUFFIX)}_scale" if key.endswith(_SUFFIX) else ""
+        if moved:
+            axis = None
+        elif operation.kind == "DequantizeLinear":
+            axis = attributes.get("axis", axis)
+        elif operation.kind == "QGemm" and axis and attributes.get("transB"):
+            axis = 0
+        return self._affine(key, name, inputs.get(zero, ""), axis, attributes.get("block_size", 0))
 
     def _affine(
         self, key: str, scale: str, zero_point: str, axis: Any, block: Any

@@ -30,6 +30,11 @@ parsing_graph = partial(
 )
 
 
+def is_small_integer(info: TensorInfo) -> bool:
+    """Tell whether a tensor is of integers of at most 8 bits, as quantized weights are."""
+    return info.itemsize == 1 and "int" in info.dtype
+
+
 @dataclass(frozen=True, slots=True)
 class GraphConstant:
     """A tensor of a graph, whose elements are in `source`, or else in `strings`."""
@@ -56,14 +61,14 @@ class GraphConstant:
 
     def check(self) -> None:
         """Raise if there are more or fewer varints than elements, which takes a pass over them."""
-        source, spare = self.source, 0
+        source, most = self.source, self.info.nbytes or 0
+        least = most
         if isinstance(source, Unpacked):
-            source, wanted = source.source, -(-self.info.size * source.bits // 8)
-        else:
-            wanted = self.info.nbytes or 0
-        if isinstance(source, Repeated):
-            source, spare = source.source, wanted
-        if source and not wanted - spare <= source.size <= wanted:
+            least = most = -(-self.info.size * source.bits // 8)
+            source = source.source
+        elif isinstance(source, Repeated):
+            least, source = 0, source.source
+        if source and not least <= source.size <= most:
             problem = f"its values do not make up {self.info.dtype} of shape {self.info.shape}"
             raise damage(source.path, problem)
 

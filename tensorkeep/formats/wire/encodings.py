@@ -74,7 +74,7 @@ class Varints(_Decoded):
         """Return offsets at which a varint begins, in the stored bytes and in the decoded."""
         stored, decoded = [0], [0]
         while left := self.source.size - stored[-1]:
-            data = read_bytes(self.source, stored[-1], min(left, 8 * fields.RUN_BYTES))
+            data = read_bytes(self.source, stored[-1], min(left, fields.RUN_BYTES))
             ends = np.flatnonzero(np.frombuffer(data, np.uint8) < 0x80)
             if not len(ends):
                 raise damage(self.path, "a number is cut short or too long")
