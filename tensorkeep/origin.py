@@ -8,6 +8,9 @@ from typing import Any
 
 from tensorkeep.quantization import Quantization
 
+#: In `Origin.altered`, a change that the mapper can undo if it knows the size of a head.
+ROTARY_PAIRS = "its exporter has reordered the rows of each head, to rotate them in pairs"
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Use:
@@ -27,6 +30,8 @@ class Use:
     channels_first: bool | None = None
     #: For a dense layer that reads nothing but one convolution's flattened map, its channels.
     channels: int = 0
+    #: Whether the graph adds no bias, or only zeros, to the kernel's product.
+    has_no_bias: bool = False
     #: Whether it takes the graph's input with no arithmetic between.
     is_first: bool = False
 
@@ -48,7 +53,8 @@ class Origin:
     #: For HDF5, the attributes of every group and of the datasets that have any, by path.
     attributes: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
-    #: The tensors of a whole pickled module that its state_dict would leave out.
+    #: The tensors that are no part of the model's state: those of a whole pickled module that its
+    #: state_dict would leave out, and the biases of zeros that an export has added.
     transient: tuple[str, ...] = ()
     #: By key prefix, the version of each torch model, and of those of its layers that are not at 1.
     versions: Mapping[str, int] = field(default_factory=dict)

@@ -34,22 +34,11 @@ _STAND_INS = (
     (rb"\0{512}", "this file begins with zeros, like a download that has not finished", _AGAIN),
 )
 _UNPACK = "Unpack it, and pass what is inside."
-_EXPORT = "Use the checkpoint from which it was made."
 _OTHER_KINDS = (
     (rb"\x1f\x8b|BZh\d|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!", "a compressed file", _UNPACK),
     (rb"PK\x03\x04", "a zip archive of other files", _UNPACK),
     (rb".{257}ustar", "a tar archive", _UNPACK),
-    (rb"GGUF", "a GGUF model", _EXPORT),
-    (rb".{4}TFL3", "a TensorFlow Lite model", _EXPORT),
-    (rb"\x93NUMPY", "a single NumPy array", "Read it with numpy.load."),
-    (rb"\x80[\x02-\x05]", "a Python pickle, which could run code", "Save its arrays as npz."),
-    # A node's name, then its operation; or, in text, the same.
-    (
-        rb"\n[\x80-\xff]{0,4}[\0-\x7f]\n[\x01-\x7f][!-~]{1,127}\x12.[A-Z_]|node \{\s+name:",
-        "a frozen TensorFlow graph (a GraphDef), whose weights are constants and not variables",
-        _EXPORT,
-    ),
-    (rb"\x08[\x01-\x10](\x12.[ -~]{2}|:)", "an ONNX model, by the look of it", _EXPORT),
+    (rb"node \{\s+name:", "a TensorFlow graph as text", "Save the frozen graph in binary."),
 )
 #: What browsers and file managers add to a name.
 _ADDED = re.compile(r"(?i) ?\(\d+\)|( -)? copy( \d+)?|\.(crdownload|part|download|incomplete)\Z")

@@ -22,7 +22,7 @@ DATA_FILE = "strings.ckpt.data-00000-of-00001"
         (b"", "empty"),
         (bytes(5000), "zeros"),
         (gzip.compress(b"x", mtime=0), "Unpack"),
-        (b"\n\x1a\n\x05input\x12\x0bPlaceholder*\x00", "frozen TensorFlow graph"),
+        (b'node {\n  name: "input"', "TensorFlow graph as text"),
         (b"Entry not found", "native, tf-bundle.*safetensors.*orbax"),
     ],
 )

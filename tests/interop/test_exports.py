@@ -88,6 +88,20 @@ def shifted():
     )
 
 
+def dilated():
+    """TFLite gives both convolutions one bias of zeros, and adds the first one's own afterwards."""
+    return row(
+        (9, 9, 3),
+        layers.Conv2D(3, 3, dilation_rate=2, activation="relu"),
+        layers.Conv2D(3, 3, use_bias=False, activation="tanh"),
+        layers.SeparableConv2D(3, 2),
+    )
+
+
+def sloped():
+    return row((4,), layers.Dense(5), layers.PReLU(), layers.Dense(2))
+
+
 def branched():
     x = keras.Input((6, 6, 3))
     left = layers.Conv2D(4, 3, activation="relu", name="left")(x)
@@ -133,7 +147,7 @@ def filled(build, source, folder, **options):
             (each, frozen)
             for each in (cnn, separable, one_dimensional, normalised, rescaled, branched)
         ),
-        *((each, lite) for each in (cnn, separable, one_dimensional, branched)),
+        *((each, lite) for each in (cnn, separable, one_dimensional, dilated, branched)),
     ],
 )
 def test_a_keras_model_comes_back(build, export, tmp_path):
@@ -142,11 +156,16 @@ def test_a_keras_model_comes_back(build, export, tmp_path):
     np.testing.assert_array_equal(new(x), model(x))
 
 
-@pytest.mark.parametrize("build", [normalised, rescaled, shifted])
+@pytest.mark.parametrize("build", [normalised, rescaled, shifted, sloped])
 def test_what_tflite_has_fused_is_refused(build, tmp_path):
     model, x = trained(build)
     with pytest.raises(tk.MismatchError):
         filled(build, lite(model, x, tmp_path), tmp_path)
+
+
+def test_biases_of_zeros_come_back_though_tflite_drops_them(tmp_path):
+    model, x = cnn(), trained(cnn)[1]
+    np.testing.assert_array_equal(filled(cnn, lite(model, x, tmp_path), tmp_path)(x), model(x))
 
 
 def test_the_layouts_survive_a_native_copy_and_serve_a_restore(tmp_path):

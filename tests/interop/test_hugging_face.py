@@ -2,6 +2,7 @@
 
 import warnings
 
+import gguf
 import jax
 import numpy as np
 import peft
@@ -10,11 +11,11 @@ import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 import transformers as hf
-from click.testing import CliRunner
 from torch import nn
 
 import tensorkeep as tk
-from tensorkeep.tools.cli import main
+from tensorkeep.formats.native.reader import NativeReader
+from tests.tools.commands import cli
 
 SMALL = {"vocab_size": 40, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 T5 = {"vocab_size": 40, "d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 1, "num_heads": 2}
@@ -90,6 +91,31 @@ def test_a_head_that_is_no_longer_tied_survives_loading(tmp_path):
     assert torch.equal(logits(loaded(model, tmp_path / "out")), logits(model))
 
 
+GGUF_NAMES = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma"])
+def test_gguf_has_its_rotary_rows_put_back_or_is_refused(architecture, tmp_path):
+    model, writer = built("llama"), gguf.GGUFWriter(tmp_path / "m.gguf", architecture)
+    for key, weight in model.state_dict().items():
+        nn.init.normal_(weight, std=0.3)
+        if "q_proj" in key or "k_proj" in key:
+            weight = weight.reshape(2, 2, 4, 16).swapaxes(1, 2).reshape(16, 16)
+        writer.add_tensor(GGUF_NAMES.get_name(key, [".weight"]), weight.numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    built("llama", 1).save_pretrained(tmp_path / "blank")
+    options = {"like": tmp_path / "blank", "format": "huggingface"}
+    if architecture == "llama":
+        tk.convert(tmp_path / "m.gguf", tmp_path / "out", **options)
+        assert torch.equal(logits(loaded(model, tmp_path / "out")), logits(model))
+    else:
+        with pytest.raises(tk.MismatchError, match="converter may have changed"):
+            tk.convert(tmp_path / "m.gguf", tmp_path / "out", **options)
+
+
 def adapted(model, folder, **options):
     """Save an adapter with random values, and return peft's own merge of it."""
     with warnings.catch_warnings(action="ignore"):
@@ -131,8 +157,7 @@ def test_a_merge_is_pefts_own(name, options, tmp_path, small_blocks):
     (model := built(name)).save_pretrained(tmp_path / "base")
     merged = adapted(model, tmp_path / "adapter", **options)
     arguments = [tmp_path / "base", tmp_path / "out", "--merge-lora", tmp_path / "adapter"]
-    done = CliRunner().invoke(main, ["convert", *map(str, arguments), "--format", "huggingface"])
-    assert done.exit_code == 0, done.output
+    cli("convert", *arguments, "--format", "huggingface")
     assert_merged(tmp_path / "out", merged)
     torch.testing.assert_close(logits(loaded(merged, tmp_path / "out")), logits(merged))
 
@@ -187,10 +212,8 @@ def test_other_kinds_of_adapter_are_refused_by_name(config, named, tmp_path):
 def test_a_load_gives_a_frameworks_arrays_in_the_memory_that_was_read(tmp_path, monkeypatch):
     model = nn.Sequential(nn.Linear(1024, 1024), nn.BatchNorm1d(4)).bfloat16()
     tk.save(tmp_path / "run", {"model": model, "rng": np.random.default_rng(0), "name": "a"})
-    read, real = {}, tk.formats.Reader.load
-    monkeypatch.setattr(
-        tk.formats.Reader, "load", lambda *args: dict(read.update(real(*args)) or read)
-    )
+    read, real = {}, NativeReader.load
+    monkeypatch.setattr(NativeReader, "load", lambda *args: dict(read.update(real(*args)) or read))
     tree = tk.load(tmp_path / "run", framework="torch")
     assert tree["model"]["0.weight"].data_ptr() == read["model/0.weight"].ctypes.data
     assert tree["rng"].random() == np.random.default_rng(0).random()

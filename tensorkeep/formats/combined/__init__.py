@@ -13,7 +13,7 @@ from tensorkeep.formats.singlefile.sources import PinnedFile, first_zip_member
 __all__: list[str] = []
 
 #: The formats whose own file is a zip.
-_ZIPPED = ("npz", "keras-zip", "torch", "torchscript")
+_ZIPPED = ("npz", "keras-zip", "torch", "torchscript", "torch-dcp")
 _LIKELY = re.compile(r"\.(index|npy|pkl|msgpack|onnx|tflite|gguf|pb|distcp)\Z|tensorkeep\.json\Z")
 
 

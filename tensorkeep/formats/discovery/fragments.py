@@ -12,7 +12,7 @@ from tensorkeep.formats.singlefile import shards
 from tensorkeep.formats.singlefile.seal import SealedReader
 
 #: These formats gather their own parts.
-_ALWAYS_WHOLE = ("native", "tf-v1", "orbax", "saved-model", "torch-dcp")
+ALWAYS_WHOLE = ("native", "tf-v1", "orbax", "saved-model", "torch-dcp", "gguf")
 #: Numbers that can only be a rank's, as DeepSpeed, Megatron, Llama's releases and verl write them.
 _LATER_RANK = re.compile(
     r"(?<![a-z])(?:[mptde]p_rank_|consolidated\.)0*[1-9]|world_size_0*(?!1_)[1-9]\d*_rank_"
@@ -39,7 +39,7 @@ def is_shard_name(storage: Storage, path: str) -> bool:
 def notices(storage: Storage, reader: Reader) -> list[str]:
     """Return a notice if what was opened on its own is a piece of something larger."""
     path = reader.path
-    if path.endswith(shards.INDEX_ENDINGS) or reader.format in _ALWAYS_WHOLE:
+    if path.endswith(shards.INDEX_ENDINGS) or reader.format in ALWAYS_WHOLE:
         return []
     shard = reader.seal.shard if isinstance(reader, SealedReader) else None
     with suppress(CheckpointError):  # A folder need not be listable.

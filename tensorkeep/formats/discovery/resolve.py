@@ -329,5 +329,5 @@ def _is_last_resort(storage: Storage, path: str) -> bool:
 def _is_shard(storage: Storage, path: str) -> bool:
     with suppress(ValueError):
         found = formats_at(storage, path) if fragments.is_shard_name(storage, path) else []
-        return any(each.format.name != "tf-v1" for each in found)
+        return any(each.format.name not in fragments.ALWAYS_WHOLE for each in found)
     return False

@@ -17,6 +17,7 @@ __all__: list[str] = []
 
 class _GGUF(FileFormat):
     name = "gguf"
+    is_last_resort = True
 
     def recognises(self, storage: Storage, path: str, head: bytes) -> bool:
         # The version, in either byte order, tells it from a text that begins with the word.

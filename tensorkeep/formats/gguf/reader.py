@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import gguf
@@ -14,6 +16,7 @@ from tensorkeep.formats.gguf.splits import SPLIT_KEYS, read_parts
 from tensorkeep.formats.reader import Reader, damage, unread_bytes
 from tensorkeep.formats.singlefile.sources import PinnedFile, parsing
 from tensorkeep.formats.singlefile.spans import Span, SpanReader
+from tensorkeep.origin import ROTARY_PAIRS
 from tensorkeep.quantization import GGML, Quantization
 from tensorkeep.tensors import TensorInfo, shared_info
 from tensorkeep.text import quoted
@@ -26,6 +29,12 @@ _PLAIN = {
 #: In a big-endian file the numbers inside blocks, and BF16 values, may be in either order: gguf's
 #: writer leaves them as they are, and its script that converts a file swaps them.
 _BIG_ENDIAN = "ggml-big-endian:"
+#: The architectures whose numbers llama.cpp's converter leaves as they are. For others it reorders
+#: rows, adds 1 to norms, or takes exponentials.
+_COPIED = re.compile(
+    r"qwen|qwen[23](vl|moe)?|phi[23]|starcoder2?|mpt|stablelm|command-r|cohere2|olmo2|olmoe|exaone4?"
+    r"|t5|t5encoder|gpt2|bert"
+)
 
 
 def open_file(file: PinnedFile) -> Reader:
@@ -43,12 +52,22 @@ def open_file(file: PinnedFile) -> Reader:
             spans[key] = Span(part.file, offset, big_endian=part.big_endian and not quantization)
         notices += _check_layout(part, tensors)
     pairs = [[k, _skeleton(v)] for k, v in parts[0].pairs.items() if k not in SPLIT_KEYS]
+    altered = dict(_altered(parts[0].pairs.get("general.architecture"), tensors))
     # Converters keep the order of their source's files, or sort by name: neither is the model's.
-    origin = Origin(format="gguf", framework="torch", quantized=quantized)
+    origin = Origin(format="gguf", framework="torch", quantized=quantized, altered=altered)
     index = Index(tensors, (), {"dict": pairs} if pairs else None, origin)
     reader = SpanReader("gguf", parts[0].file.path, index, spans)
     reader.flat, reader.checksummed, reader.notices = True, False, notices
     return reader
+
+
+def _altered(architecture: object, keys: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Give the tensors that llama.cpp's converter has changed, or may have."""
+    for key in () if _COPIED.fullmatch(str(architecture)) else keys:
+        if architecture == "llama":
+            yield from [(key, ROTARY_PAIRS)] * bool(re.match(r"blk\.\d+\.attn_[qk]\.", key))
+        elif key.startswith(("blk.", "output_norm.")):
+            yield key, f"llama.cpp's converter may have changed it, for {architecture!r:.40}"
 
 
 def _skeleton(value: Any) -> tree.Skeleton:

@@ -18,6 +18,7 @@ _NODE_START = {1: rb"[\w.][!-~]*", 2: rb"[A-Z_][\w>.-]*"}
 
 class _GraphDef(FileFormat):
     name = "tf-graphdef"
+    is_last_resort = True
 
     def recognises(self, storage: Storage, path: str, head: bytes) -> bool:
         with suppress(ValueError):

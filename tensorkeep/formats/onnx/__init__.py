@@ -23,6 +23,7 @@ _GRAPH_STARTS = b"\x0a\x12\x2a\x52\x5a"
 
 class _Onnx(FileFormat):
     name = "onnx"
+    is_last_resort = True
 
     def recognises(self, storage: Storage, path: str, head: bytes) -> bool:
         versioned = False

@@ -11,7 +11,7 @@ from tensorkeep.errors import LaterReleaseError, UnsupportedFormatError
 from tensorkeep.formats import diagnosis
 from tensorkeep.formats.reader import damage
 from tensorkeep.formats.singlefile.nested import Window
-from tensorkeep.formats.singlefile.shards import _leads_outside
+from tensorkeep.formats.singlefile.shards import leads_outside
 from tensorkeep.formats.singlefile.sources import ByteSource, PinnedFile
 from tensorkeep.formats.wire.constants import GraphConstant
 from tensorkeep.formats.wire.encodings import NARROW_BITS, Unpacked, Varints, joined
@@ -142,7 +142,7 @@ class ModelFiles:
     def _data_file(self, name: str, key: str) -> PinnedFile:
         if name not in self._data:
             storage, model = self._file.storage, self._file.path
-            if _leads_outside(name, model):
+            if leads_outside(name, model):
                 raise UnsupportedFormatError(
                     f"the values of {key!r} are in {name!r}, which is outside its folder and was "
                     "not read. Put the data beside the model, and name it so in it."

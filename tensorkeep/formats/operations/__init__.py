@@ -2,7 +2,7 @@
 
 An export renames the weights and lays them out for its own kernels, so only the operation that
 takes a constant shows its layer, its role and its axes. A constant that is used in any other way
-gets no `Use`, and the mapper knows it by its key and shape alone.
+gets no `Use`, and counts as altered unless its name shows that it is a variable's own value.
 """
 
 from __future__ import annotations
@@ -25,12 +25,16 @@ def graph_origin(
     operations: Sequence[Operation],
     tensors: Mapping[str, TensorInfo],
     quantized: Mapping[str, Quantization],
+    zeros: Sequence[str] = (),
 ) -> Origin:
-    """Describe the constants of a graph whose `operations` are in any order."""
+    """Describe the constants of a graph whose `operations` are in any order.
+
+    `zeros` are the biases that an exporter has given to layers that had none, or only zeros.
+    """
     floats = {
         k: x.shape for k, x in tensors.items() if dtypes.is_floating(x.dtype) or k in quantized
     }
-    graph = Dataflow.of(operations, floats)
+    graph = Dataflow.of(operations, floats, set(zeros))
     layers = find_layers(graph)
     channels_first = flow.flattens_channels_first(graph, layers)
     names, positions = naming.names(layers), flow.positions(graph, layers)
@@ -45,10 +49,19 @@ def graph_origin(
             axes=layer.axes if role in ("kernel", "table") else (),
             channels_first=channels_first,
             channels=channels.get(layer, 0),
+            has_no_bias=layer.has_no_bias,
             is_first=flow.is_first(graph, layer),
         )
         for number, layer in enumerate(layers)
         for role, key in layer.tensors.items()
     }
-    altered = dict(naming.fused(layers))
-    return Origin(format=format, order=tuple(uses), quantized=quantized, uses=uses, altered=altered)
+    others = (key for key, shape in floats.items() if shape and key not in uses)
+    altered = dict([*naming.fused(layers), *naming.computed(others, operations)])
+    return Origin(
+        format=format,
+        order=tuple(uses),
+        transient=tuple(zeros),
+        quantized=quantized,
+        uses=uses,
+        altered=altered,
+    )

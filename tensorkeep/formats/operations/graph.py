@@ -5,7 +5,7 @@ from __future__ import annotations
 import graphlib
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +13,7 @@ from tensorkeep.regions import Shape
 
 #: These pass a constant on with its weights in their order. TensorFlow runs a 1-D convolution as a
 #: 2-D one, after ExpandDims.
-_SAME = re.compile(r"(?i)identity|readvariableop|cast|dequantize(linear)?|stopgradient|expanddims")
+_SAME = re.compile(r"(?i)identity|readvariableop|cast|dequantize(linear)?|densify|expanddims")
 _RESHAPES = re.compile(r"(?i)reshape|expand_dims|(un)?squeeze")
 
 
@@ -34,12 +34,8 @@ class Operation:
     def permutation(self) -> Shape | None:
         """The order of axes, if this is a transpose that states one."""
         order = self.attributes.get("perm") if self.kind.lower() == "transpose" else None
-        is_valid = isinstance(order, Sequence) and all(type(axis) is int for axis in order)
-        return (
-            tuple(order or ())
-            if is_valid and {*range(len(order or ()))} == {*(order or ())}
-            else None
-        )
+        axes = tuple(order) if isinstance(order, Sequence) else ()
+        return tuple(map(int, axes)) if axes and {*axes} == {*range(len(axes))} else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,9 +55,13 @@ class Dataflow:
     constants: Mapping[str, Constant]
     makers: Mapping[str, Operation]
     readers: Mapping[str, Sequence[Operation]]
+    #: The keys of the biases that are all zeros.
+    zeros: Container[str]
 
     @staticmethod
-    def of(operations: Sequence[Operation], floats: Mapping[str, Shape]) -> Dataflow:
+    def of(
+        operations: Sequence[Operation], floats: Mapping[str, Shape], zeros: Container[str]
+    ) -> Dataflow:
         constants = {k: Constant(k, shape, (*range(len(shape)),)) for k, shape in floats.items()}
         kept, readers = [], defaultdict(list)
         for operation in _in_order([each for each in operations if each.outputs]):
@@ -72,7 +72,9 @@ class Dataflow:
             kept.append(operation)
             for value in dict.fromkeys(operation.inputs):
                 readers[value].append(operation)
-        return Dataflow(kept, constants, {x: each for each in kept for x in each.outputs}, readers)
+        return Dataflow(
+            kept, constants, {x: each for each in kept for x in each.outputs}, readers, zeros
+        )
 
     def after(self, operation: Operation) -> Sequence[Operation]:
         """Return the operations that take its output for more than its shape."""

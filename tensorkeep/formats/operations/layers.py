@@ -52,6 +52,8 @@ class GraphLayer:
     #: The order of the stored kernel's axes that gives Keras's layout, and the shape in that.
     axes: Shape = ()
     shape: Shape = ()
+    #: Whether it is certain that nothing but zeros is added to its kernel's product.
+    has_no_bias: bool = False
 
 
 def find_layers(graph: Dataflow) -> list[GraphLayer]:
@@ -74,7 +76,8 @@ def find_layers(graph: Dataflow) -> list[GraphLayer]:
             }
             taken.update(keys.values())
             shape = tuple(main.shape[axis] for axis in axes) or main.shape
-            layers += [GraphLayer(kind, operation, keys, axes, shape)] if keys else []
+            is_bare = "bias" not in found and _add_after(graph, operation) is None
+            layers += [GraphLayer(kind, operation, keys, axes, shape, is_bare)] if keys else []
     return layers
 
 
@@ -98,17 +101,22 @@ def _declared(graph: Dataflow, operation: Operation) -> tuple[str, Roles, Shape]
     if not main or rank < 2 or (rank > 2) != ("conv" in kind) or is_scaled or settings.get("axis"):
         return kind, {}, ()
     letters = "ba" if any(map(settings.get, _TURNED)) else layout.replace("..", "." * (rank - 2))
-    if role == "kernel" and not roles.get("bias"):
-        roles["bias"] = _bias_after(graph, operation)
+    if (bias := roles.get("bias")) and bias.key in graph.zeros:
+        roles["bias"] = None
+    elif given.get("bias") and not bias:  # It is computed, or no vector.
+        return kind, {}, ()
+    if role == "kernel" and not roles.get("bias") and (add := _add_after(graph, operation)):
+        roles["bias"] = _vector(graph, add.inputs)
     return kind, roles, tuple(main.axes[at] for at in sorted(range(rank), key=letters.__getitem__))
 
 
-def _bias_after(graph: Dataflow, operation: Operation) -> Constant | None:
+def _add_after(graph: Dataflow, operation: Operation) -> Operation | None:
+    """Return the operation that adds a constant to this one's result, if there is one."""
     for _ in range(4):
         if len(following := graph.after(operation)) != 1:
             break
         if (operation := following[0]).kind in _ADDS:
-            return _vector(graph, operation.inputs)
+            return operation if any(map(graph.constants.get, operation.inputs)) else None
         if not _BEFORE_BIAS.fullmatch(operation.kind):
             break
     return None

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
+from tensorkeep.formats.operations.graph import Operation
 from tensorkeep.formats.operations.layers import GraphLayer
 
 #: The end of a constant's key or an operation's name, after its layer's scope.
 _TENSOR = re.compile(r"(.+?)[/.](weights?|(depthwise_)?kernel|gamma|embeddings)(/read|:0)?")
 _OPERATION = re.compile(
     r"/?(.+?)/(Tensordot/|batchnorm/|conv1d/)?(Conv|Conv[23]D|ConvTranspose|conv\dd_transpose|"
-    r"convolution|depthwise|MatMul|Gemm|Gather(V2)?|Rsqrt|FusedBatchNorm(V3)?|\w+Normalization)"
-    r"(/ReadVariableOp(/resource)?)?"
+    r"convolution|depthwise|MatMul|Gemm|Gather(V2)?|Rsqrt|FusedBatchNorm(V3)?|BiasAdd|"
+    r"\w+Normalization)(/ReadVariableOp(/resource)?)?(:0|\d)?"
 )
+#: A variable's own name, as TensorFlow 2 freezes it and as torch exports it.
+_VARIABLE = re.compile(r".*/ReadVariableOp(_\d+)?(/resource|:0)|\w+(\.\w+)+|[a-z_]+")
 _COUNT = re.compile(r"_\d+(?=/|\Z)")
 #: TFLite's converter folds these into a kernel, and lists them in the name of the result.
 _FOLDED = re.compile(r"(?i)/(mul|truediv|realdiv|multiply|sub|FusedBatchNormV3)(_\d+)?\Z")
@@ -49,3 +52,10 @@ def fused(layers: Sequence[GraphLayer]) -> Iterator[tuple[str, str]]:
             yield from (
                 (key, f"the export has fused {part!r} into it") for key in layer.tensors.values()
             )
+
+
+def computed(keys: Iterable[str], operations: Sequence[Operation]) -> Iterator[tuple[str, str]]:
+    """Give those of `keys` that may be the result of folding, such as a PReLU's negated slopes."""
+    read = {each.name for each in operations}  # TensorFlow 1 reads a variable by such a node.
+    for key in (k for k in keys if not _VARIABLE.fullmatch(k) and f"{k}/read" not in read):
+        yield key, "the export may have computed it from the weights, and its use is not known"

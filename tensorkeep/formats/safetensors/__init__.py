@@ -24,7 +24,7 @@ class _Safetensors(FileFormat):
 
     def recognises(self, storage: Storage, path: str, head: bytes) -> bool:
         # By the header's first entry, so that a file with a false length is still known.
-        return bool(re.match(rb'(?s).{5}\0{3}\s*\{|.{8}\{"[^"]*": ?\{ ?"', head))
+        return bool(re.match(rb'(?s)(?!GGUF).{5}\0{3}\s*\{|.{8}\{"[^"]*": ?\{ ?"', head))
 
     def locate(self, storage: Storage, path: str) -> list[str]:
         if storage.kind(path) is None:

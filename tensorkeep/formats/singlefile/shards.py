@@ -59,7 +59,7 @@ def read_index(storage: Storage, path: str) -> ShardIndex:
         files_of = {k: v if isinstance(v, list) else [v] for k, v in document["weight_map"].items()}
         names = {name for found in files_of.values() for name in found}
         # Only the text is judged: a Hugging Face cache is all symbolic links to another folder.
-        outside = [name for name in names if _leads_outside(name, path)]
+        outside = [name for name in names if leads_outside(name, path)]
         save = (document.get("metadata") or {}).get(SAVE_ID)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         problem = f"this index of shards is cut short or malformed ({error!r:.100})"
@@ -81,7 +81,7 @@ def count_in_name(path: str) -> int:
     return int(counts[-1]) if counts else 0
 
 
-def _leads_outside(name: str, index: str) -> bool:
+def leads_outside(name: str, index: str) -> bool:
     # A shard that is named after its index may have whatever characters the index's name has.
     stem = os.path.basename(index).removesuffix(INDEX_SUFFIX).removesuffix(".safetensors")
     if name.startswith(f"{stem}-"):

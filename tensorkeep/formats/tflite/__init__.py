@@ -15,6 +15,7 @@ __all__: list[str] = []
 
 class _TFLite(FileFormat):
     name = "tflite"
+    is_last_resort = True
 
     def recognises(self, storage: Storage, path: str, head: bytes) -> bool:
         return head[4:8] == b"TFL3"

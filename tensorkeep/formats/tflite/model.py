@@ -54,6 +54,8 @@ class TFLiteModel:
     constants: dict[str, TFLiteConstant] = field(default_factory=dict)
     quantized: dict[str, Quantization] = field(default_factory=dict)
     operations: list[Operation] = field(default_factory=list)
+    #: The biases that are all zeros. The converter gives one to each convolution that has none.
+    zeros: list[str] = field(default_factory=list)
     #: The names of what cannot be read, under a phrase that says what it is.
     passed_over: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
 
@@ -83,6 +85,12 @@ def read_model(file: PinnedFile) -> TFLiteModel:
             model.operations.append(operation)
             if operation.name in floats:
                 _mark_signed_weights(model, operation)
+    given = {x for op in model.operations if "CONV" in op.kind for x in op.inputs[2:]}
+    given |= {x for op in model.operations if given & {*op.outputs} for x in op.inputs[:1]}
+    for key, each in model.constants.items():
+        is_vector = key in given and len(each.info.shape) == 1 and each.buffer.size <= 1 << 18
+        if is_vector and not any(pages.read(each.buffer.start, each.buffer.size)):
+            model.zeros.append(key)
     return model
 
 

@@ -60,7 +60,7 @@ class _TFLiteReader(SpanReader):
     def __init__(self, path: str, model: TFLiteModel) -> None:
         tensors = {key: constant.info for key, constant in model.constants.items()}
         spans = {k: s for k, each in model.constants.items() if (s := _span(path, k, each))}
-        origin = graph_origin("tflite", model.operations, tensors, model.quantized)
+        origin = graph_origin("tflite", model.operations, tensors, model.quantized, model.zeros)
         super().__init__("tflite", path, Index(tensors, origin=origin), spans)
         self._encoded = {key: each for key, each in model.constants.items() if key not in spans}
         self.notices = [

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 
-from tensorkeep.graph_mapping.inference import layers
+from tensorkeep.graph_mapping.inference import heads, layers
 from tensorkeep.graph_mapping.inference.answers import Answer, Doubt
 from tensorkeep.graph_mapping.inference.evidence import Evidence
 from tensorkeep.graph_mapping.table import Item, Recipe
@@ -23,7 +23,7 @@ def altered(
         why = f"the export may have fused the template's {kind!r} layer into it"
         changed |= {key: why for key, use in source.uses.items() if use.is_first}
     for item, answer in found.items() if changed or template.altered else ():
-        if isinstance(answer, Recipe) and answer.items:
+        if isinstance(answer, Recipe) and answer.items and heads.REASON not in answer.reason:
             ours = {changed.get(layers.first_key(each)) for each in answer.items}
             for why in sorted(filter(None, ours ^ {template.altered.get(item.key)}))[:1]:
                 yield item, Doubt(why, (answer,), topic=why)

@@ -24,6 +24,7 @@ from tensorkeep.graph_mapping.inference.units import Unit
 from tensorkeep.graph_mapping.rules import head_rows
 from tensorkeep.graph_mapping.table import Getter, Item, Recipe
 from tensorkeep.graph_mapping.values import Value
+from tensorkeep.origin import ROTARY_PAIRS
 
 REASON = "heads from"
 _ROTATED = ("query", "key", "query norm", "key norm")
@@ -57,7 +58,7 @@ def rearranged(
     evidence: Sequence[Evidence],
 ) -> Iterator[tuple[Item, Answer]]:
     """Give new answers for the tensors that come from, or go to, a layout that depends on heads."""
-    every = (*_rotary(sides), *_fused(sides, evidence))
+    every = (*_rotary(sides, evidence), *_fused(sides, evidence))
     layouts = grouped((item, layout) for item, layout in every if not layers.is_rearranged(item))
     if not layouts:
         return
@@ -112,9 +113,14 @@ def _widths(units: Sequence[Unit]) -> dict[int, tuple[int, ...]]:
     return {inputs: (each["query"], each["key"]) for inputs, each in found.items() if len(each) > 1}
 
 
-def _rotary(sides: Sequence[Sequence[Unit]]) -> Iterator[tuple[Item, _HeadLayout]]:
+def _rotary(
+    sides: Sequence[Sequence[Unit]], evidence: Sequence[Evidence]
+) -> Iterator[tuple[Item, _HeadLayout]]:
     """Give the tensors of the side that rotates neighbouring rows, if only one side does."""
-    has_pairs = [_any_key_matches(units, customs.ROTARY_PAIRS) for units in sides]
+    has_pairs = [
+        _any_key_matches(units, customs.ROTARY_PAIRS) or ROTARY_PAIRS in each.altered.values()
+        for units, each in zip(sides, evidence, strict=True)
+    ]
     if has_pairs[0] == has_pairs[1]:
         return
     units, others = sides[:: 1 if has_pairs[0] else -1]

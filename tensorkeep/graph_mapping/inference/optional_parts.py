@@ -64,6 +64,9 @@ class OptionalParts:
         recipe = Recipe(
             (), why, lambda get: values.full(info, 0 if get.of_slots else _IDENTITY[name])
         )
+        if name == "bias" and source.layer.use:
+            is_zero = source.layer.use.has_no_bias and not self._spare[shape]
+            return recipe if is_zero else Doubt(why, (recipe, KEPT))
         if name == "bias":
             is_usual = target.purpose == "key" or self._is_before_norm(source)
         else:

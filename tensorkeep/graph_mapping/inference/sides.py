@@ -81,6 +81,7 @@ class Side:
     def _added(self, items: Sequence[Item]) -> list[layers.Layer]:
         """Sort items that are new to this side, and return the layers that they make."""
         self._optional.update(filter(is_optional, items))
+        self._optional.update(i for i in items if i.is_transient and self.evidence.uses)
         self._weights.update(filter(self._is_weight, items))
         return self._described(items)
 

@@ -16,8 +16,6 @@ from tests.formats.gguf.building import blocks, write
 from tests.support import assert_same, case, random_tensor
 
 TENSORS = {f"w{n}": random_tensor("float32", (3, 8), n) for n in range(5)}
-#: The name of a split model's first part is also that of one shard of other formats.
-split_name = pytest.mark.filterwarnings("ignore:.*only one shard of several")
 
 
 class TestGGUF(ForeignReader):
@@ -78,7 +76,6 @@ def test_version_2_a_scalar_an_empty_tensor_and_no_final_padding(path):
     assert_same(tk.load(path), {"empty": np.zeros((2, 0), "f4"), "one": np.array(7, "i1")})
 
 
-@split_name
 def test_any_part_opens_the_whole_model(parts):
     assert len(parts) == 3
     for each in parts:
@@ -87,7 +84,6 @@ def test_any_part_opens_the_whole_model(parts):
         assert tk.open(each).metadata == {"general.architecture": "test"}
 
 
-@split_name
 def test_parts_are_found_at_a_url(parts):
     files = fsspec.filesystem("memory")
     files.pipe({f"/gguf/{part.name}": part.read_bytes() for part in parts})
@@ -117,7 +113,6 @@ def test_parts_of_two_models_are_refused(parts, tmp_path, names):
         tk.open(parts[0])
 
 
-@split_name
 def test_a_whole_model_may_have_the_name_of_a_part(tmp_path):
     write(tmp_path / "m-00001-of-00002.gguf", {"other": TENSORS["w0"]})
     merged = [("split.count", 0, GGUFValueType.UINT16)]
