@@ -15,22 +15,20 @@ from typing import Any
 
 import numpy as np
 
-from tensorkeep import dtypes, regions
+from tensorkeep import regions
 from tensorkeep.dtypes import Array
-from tensorkeep.errors import InvalidArgumentError, UnsupportedFormatError
 from tensorkeep.executor import Task
 from tensorkeep.formats import Index, Origin, Storage
-from tensorkeep.formats.limits import MAX_TENSORS, check_limit
+from tensorkeep.formats.flax.reader import flatten_packed
 from tensorkeep.formats.orbax import locate, structure
 from tensorkeep.formats.orbax.arrays import AbsentChunkLimit, OrbaxArray, ZarrMetadata, new_context
 from tensorkeep.formats.orbax.stores import FileStore, OcdbtStore
 from tensorkeep.formats.orbax.structure import KeyPath, StoredLeaf
-from tensorkeep.formats.reader import Reader, ReadItem, damage, filling, scatter, stream_parts
+from tensorkeep.formats.reader import Reader, ReadItem, damage, filling, stream_parts
 from tensorkeep.formats.singlefile.sources import PinnedFile, blaming, parsing
+from tensorkeep.formats.singlefile.spans import Span, SpanReader
 from tensorkeep.regions import Region
-from tensorkeep.tensors import TensorInfo
-from tensorkeep.text import quoted
-from tensorkeep.tree import flatten, flatten_values
+from tensorkeep.tree import flatten_values
 
 _STRINGS_FILE = "_strings.json"
 
@@ -45,22 +43,8 @@ def open_folder(format: str, storage: Storage, path: str) -> Reader:
     """Read the tree in the folder `path`, with its numbers, its text and its arrays' metadata."""
     file, fields, tree = _read_tree(storage, path)
     loader = _LeafLoader(storage, path, file, fields)
-    tree = loader.load(tree, ())
-    try:
-        skeleton, leaves = flatten(tree, where=path)
-    except InvalidArgumentError as error:
-        raise UnsupportedFormatError(
-            f"{quoted(error.keys)} cannot be given a key or a type of its own. Restore it with "
-            "Orbax, and save it again with other names or types."
-        ).at(path, error.keys) from error
-    check_limit(path, "tensors", len(leaves), MAX_TENSORS)
-    inline = {key: array for key, array in leaves.items() if key not in loader.arrays}
-    tensors = {
-        key: TensorInfo(str(dtypes.dtype_name(array.dtype)), array.shape)
-        if key in inline
-        else loader.arrays[key].info
-        for key, array in leaves.items()
-    }
+    skeleton, keys, inline = flatten_packed(path, loader.load(tree, ()))
+    tensors = {key: (inline.get(key) or loader.arrays[key]).info for key in keys}
     custom = fields.get("custom_metadata")
     custom = custom or locate.step_metadata(storage, path).get("custom_metadata")
     metadata = None
@@ -68,7 +52,8 @@ def open_folder(format: str, storage: Storage, path: str) -> Reader:
         custom = custom if isinstance(custom, dict) else {"custom_metadata": custom}
         metadata = flatten_values(custom, where=f"{path}: its custom_metadata")
     index = Index(tensors, (skeleton,), metadata, Origin(format=format, framework="jax"))
-    reader = _OrbaxReader(format, path, index, file, loader.arrays, inline)
+    spans = {key: array.span for key, array in inline.items()}
+    reader = _OrbaxReader(format, path, index, file, loader.arrays, spans)
     if step := locate.uncommitted_step(storage, path):
         reader.notices = [
             f"{step!r}: Orbax never committed this step, so it may be incomplete. Wait for the "
@@ -85,8 +70,7 @@ def _read_tree(storage: Storage, folder: str) -> tuple[PinnedFile, dict[str, Any
         if not locate.has_aggregate(storage, folder):
             return None, None
         file = PinnedFile.open(storage, os.path.join(folder, locate.AGGREGATE_FILE))
-        with _parsing(file.path):
-            return file, structure.from_aggregate(file.read(0, file.size), file.path)
+        return file, structure.from_aggregate(file)
 
     path = os.path.join(folder, locate.METADATA_FILE)
     if locate.has_file(storage, folder, locate.METADATA_FILE):
@@ -161,7 +145,9 @@ class _LeafLoader:
         return node
 
 
-class _OrbaxReader(Reader):
+class _OrbaxReader(SpanReader):
+    """Reads zarr arrays, and as spans the arrays that the msgpack file holds itself."""
+
     checksummed = False
 
     def __init__(
@@ -171,13 +157,11 @@ class _OrbaxReader(Reader):
         index: Index,
         tree_file: PinnedFile,
         arrays: Mapping[str, OrbaxArray],
-        inline: Mapping[str, Array],
+        spans: Mapping[str, Span],
     ) -> None:
-        super().__init__(format, path, index)
+        super().__init__(format, path, index, spans)
         self._tree_file = tree_file
         self._arrays = arrays
-        #: The arrays that the msgpack file holds itself.
-        self._inline = inline
 
     def is_sequential(self, key: str) -> bool:
         return self.held_bytes(key) > 0
@@ -191,11 +175,10 @@ class _OrbaxReader(Reader):
             with blaming(key):
                 self._arrays[key].check(region)
 
-    def read_tasks(self, items: Sequence[ReadItem]) -> Iterable[Task]:
+    def other_tasks(self, items: Sequence[ReadItem]) -> Iterable[Task]:
         wanted: dict[tuple[str, Region], list[ReadItem]] = defaultdict(list)
         for item in items:
-            array = self._arrays.get(item.key)
-            for group in array.groups(item.region) if array else [item.region]:
+            for group in self._arrays[item.key].groups(item.region):
                 wanted[item.key, group].append(item)
         for (key, group), meeting in wanted.items():
             boxes = [box for item in meeting if (box := group.intersect(item.region))]
@@ -205,13 +188,10 @@ class _OrbaxReader(Reader):
             whole = sum(box.size for box in boxes) >= group.size
             for box in [group] if whole else dict.fromkeys(boxes):
                 nbytes = box.size * meeting[0].out.itemsize
-                memory = self._arrays[key].memory_bytes(box) if key in self._arrays else 0
+                memory = self._arrays[key].memory_bytes(box)
                 yield Task.of(partial(self._fill, key, box, meeting), nbytes, memory)
 
     def _fill(self, key: str, region: Region, items: Sequence[ReadItem]) -> None:
-        if key in self._inline:
-            scatter(region.view(self._inline[key]), region, items)
-            return
         with filling(region, items) as out:
             self._decode(key, region, out)
 

@@ -9,15 +9,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-import numpy as np
-
-from tensorkeep import dtypes
-from tensorkeep.dtypes import Array
 from tensorkeep.errors import UnsupportedFormatError
+from tensorkeep.formats.flax.decoder import ORBAX_PLACEHOLDERS, decode
 from tensorkeep.formats.limits import MAX_TENSORS, check_limit
+from tensorkeep.formats.singlefile.sources import ByteSource
 from tensorkeep.tree import MAX_DEPTH
 
 #: The names that lead from the root to a node.
@@ -40,8 +37,6 @@ _KINDS = {
 }
 #: Orbax lists nothing for an empty node of a class that it does not know, and restores None there.
 _MAX_GAPS = 1 << 16
-_PLACEHOLDERS = ("PLACEHOLDER://", "AGGREGATED://")
-_PIECES = "__msgpack_chunked_array__"
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,45 +120,15 @@ def _unsupported(path: str, problem: str) -> UnsupportedFormatError:
     ).at(path)
 
 
-def from_aggregate(data: bytes, path: str) -> Any:
-    """Decode the msgpack file, whose extension types are those of Flax's serialization."""
-    try:
-        import msgpack  # type: ignore[import-untyped,unused-ignore]
-    except ImportError as error:
-        raise UnsupportedFormatError(
-            "this older Orbax checkpoint needs msgpack. Run `pip install msgpack`."
-        ).at(path) from error
+def from_aggregate(file: ByteSource) -> Any:
+    """Decode the msgpack file, with a `StoredLeaf` in the place of each placeholder."""
 
-    def unpack(packed: bytes, depth: int) -> Any:
-        check_limit(path, "levels of nesting", depth, MAX_DEPTH // 4)
-        return msgpack.unpackb(packed, ext_hook=partial(extension, depth + 1), strict_map_key=False)
+    def mark_stored(node: Any, steps: KeyPath) -> Any:
+        if isinstance(node, str) and node.startswith(ORBAX_PLACEHOLDERS):
+            return StoredLeaf(".".join(steps), "array")
+        return map_children(node, steps, mark_stored)
 
-    def extension(depth: int, code: int, packed: bytes) -> Any:
-        fields = unpack(packed, depth)
-        if code in (1, 3):
-            shape, dtype, raw = fields
-            if dtype not in dtypes.ITEM_SIZES:
-                raise _unsupported(path, f"an array has the dtype {dtype!r}, which is unknown")
-            array = np.frombuffer(raw, dtypes.numpy_dtype(dtype)).reshape(shape)
-            return array if code == 1 else array[()]
-        return complex(*fields) if code == 2 else {4: tuple}[code](fields)
-
-    return _mark_stored(path, unpack(data, 0), ())
-
-
-def _mark_stored(path: str, node: Any, steps: KeyPath) -> Any:
-    """Replace the placeholders in a decoded msgpack tree by `StoredLeaf`s."""
-    check_limit(path, "levels of nesting", len(steps), MAX_DEPTH - 1)
-    if isinstance(node, str) and node.startswith(_PLACEHOLDERS):
-        return StoredLeaf(".".join(steps), "array")
-    if (isinstance(node, str) and node.startswith("//GDAPlaceholder:")) or (
-        isinstance(node, dict) and "driver" in node and "kvstore" in node
-    ):
-        where = "/".join(steps)
-        raise _unsupported(path, f"{where!r} points to an array as T5X or Flax did before Orbax")
-    if isinstance(node, dict) and _PIECES in node:
-        return _join_pieces(node)
-    return map_children(node, steps, partial(_mark_stored, path))
+    return mark_stored(decode(file), ())
 
 
 def map_children(node: Any, steps: KeyPath, change: Callable[[Any, KeyPath], Any]) -> Any:
@@ -173,10 +138,3 @@ def map_children(node: Any, steps: KeyPath, change: Callable[[Any, KeyPath], Any
     if type(node) in (list, tuple):
         return type(node)(change(child, (*steps, str(at))) for at, child in enumerate(node))
     return node
-
-
-def _join_pieces(node: Any) -> Array:
-    """Join an array that was too large for one msgpack value, and is stored in flat pieces."""
-    shape, pieces = ([node[k][str(i)] for i in range(len(node[k]))] for k in ("shape", "chunks"))
-    joined: Array = np.concatenate(pieces, casting="no").reshape(shape)
-    return joined
