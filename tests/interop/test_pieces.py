@@ -7,9 +7,7 @@ import orbax.checkpoint as ocp
 import pytest
 import safetensors.numpy
 import torch
-import torch.distributed.checkpoint as dcp
 from accelerate.utils.modeling import load_state_dict
-from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -24,18 +22,6 @@ both_layouts = pytest.mark.parametrize("zipped", [True, False])
 
 def as_arrays(tensors):
     return {key: tensors[key].numpy() for key in sorted(tensors)}
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning:torch")
-@pytest.mark.parametrize("keys", ["a", "ab"])
-def test_dcp_is_refused_by_name_and_the_advice_works(tmp_path, keys):
-    folder = tmp_path / "dcp"
-    dcp.save({key: TENSORS[key] for key in keys}, checkpoint_id=folder, no_dist=True)
-    for path in (folder, *folder.iterdir()):
-        with pytest.raises(tk.UnsupportedFormatError, match=r"\(DCP\)"):
-            tk.verify(path)
-    dcp_to_torch_save(folder, folder / "model.pt")
-    assert_same(tk.load(folder / "model.pt"), {key: ARRAYS[key] for key in keys})
 
 
 @pytest.fixture

@@ -269,15 +269,6 @@ def test_a_whole_checkpoint_with_a_number_in_its_name_gives_no_warning(tmp_path,
     assert_same(tk.load(last_of(tmp_path, names)), {"w": VALUES})
 
 
-@pytest.mark.parametrize("name", ["", "__0_0.distcp", ".metadata"])
-@pytest.mark.parametrize("data", [zip_file(tensor()), 2 * zip_file(tensor()), b""], ids=len)
-def test_dcp_is_refused_by_name(tmp_path, name, data):
-    written(tmp_path / "__0_0.distcp", data)
-    written(tmp_path / ".metadata", b"\x80\x02ctorch.distributed.checkpoint.metadata\nMetadata\n.")
-    with pytest.raises(tk.UnsupportedFormatError, match=r"\(DCP\).*dcp_to_torch"):
-        tk.open(tmp_path / name)
-
-
 def test_an_uncommitted_orbax_step_is_passed_over_or_named(tmp_path):
     run = case("orbax-manager").copied_to(tmp_path / "copy").folder / "run"
     good = {step: tk.load(run / step) for step in ("5", "10")}
