@@ -24,7 +24,7 @@ COMPOUNDS = {
 #: The first word of each group stands for the others.
 SYNONYMS = (
     "query q wq, key k wk, value v wv, output out o wo outputs, attention attn att mha sa, "
-    "embedding embeddings embed emb embedder embeds, position pos positional positions, "
+    "embedding embeddings embed emb embd embedder embeds, position pos positional positions, "
     "token tok tokens word, backward bw bwd reverse, forward fw fwd, encoder enc encoders, "
     "decoder dec decoders, projection proj, layer layers, block blocks, stage stages, "
     "conv convs convolution, input inputs, norm ln bn normalization, mlp ffn ffw ff, "

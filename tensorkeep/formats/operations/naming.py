@@ -17,7 +17,9 @@ _OPERATION = re.compile(
     r"\w+Normalization)(/ReadVariableOp(/resource)?)?(:0|\d)?"
 )
 #: A variable's own name, as TensorFlow 2 freezes it and as torch exports it.
-_VARIABLE = re.compile(r".*/ReadVariableOp(_\d+)?(/resource|:0)|\w+(\.\w+)+|[a-z_]+")
+_VARIABLE = re.compile(
+    r".*/ReadVariableOp(_\d+)?(/resource|:0)|(?!(arith|std|tfl|stablehlo)\.)\w+(\.\w+)+|[a-z_]+"
+)
 _COUNT = re.compile(r"_\d+(?=/|\Z)")
 #: TFLite's converter folds these into a kernel, and lists them in the name of the result.
 _FOLDED = re.compile(r"(?i)/(mul|truediv|realdiv|multiply|sub|FusedBatchNormV3)(_\d+)?\Z")
