@@ -34,6 +34,7 @@ class _Orbax(Format):
 
         reader = open_folder(self.name, storage, path)
         reader.index = with_notes(storage, path, reader.index)
+        reader.checksummed = locate.has_file(storage, path, files.NOTES_FILE)
         return reader
 
     def why_one_writer(self, storage: Storage) -> str | None:

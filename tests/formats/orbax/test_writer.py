@@ -128,6 +128,7 @@ def test_other_refusals_leave_nothing(tmp_path):
 
 def test_a_flipped_bit_in_the_values_is_noticed(tmp_path):
     save(tmp_path / "m", ONE)
+    assert tk.verify(tmp_path / "m").checksummed
     flip_bit(max((tmp_path / "m/d").iterdir(), key=lambda file: file.stat().st_size), 8000)
     with pytest.raises(tk.CorruptCheckpointError, match="'w'"):
         tk.load(tmp_path / "m")
