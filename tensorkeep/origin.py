@@ -8,6 +8,8 @@ from typing import Any
 
 from tensorkeep.quantization import Quantization
 
+#: In `Origin.attributes`, as in Orbax: the generator of a tensor that holds typed random keys.
+RANDOM_KEY = "random_key_impl"
 #: In `Origin.altered`, a change that the mapper can undo if it knows the size of a head.
 ROTARY_PAIRS = "its exporter has reordered the rows of each head, to rotate them in pairs"
 

@@ -113,6 +113,8 @@ class Saveable:
     #: Where it is a view, which another tensor's elements may share.
     memory: Memory | None = None
     framework: str | None = None
+    #: If it is the integers behind JAX's typed random keys, the name of their generator.
+    generator: str = ""
 
     def __post_init__(self) -> None:
         self.pieces = self.pieces or {Region.whole(self.info.shape): Piece()}

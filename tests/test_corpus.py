@@ -12,7 +12,7 @@ from tests.support import case as sample
 
 TENSORFLOW = ("tf-bundle", "saved-model")
 BUNDLES = corpus_cases("made", "public", where=lambda e: e["format"] in TENSORFLOW)
-OTHERS = corpus_cases("made", "public", where=lambda e: e["format"] not in TENSORFLOW)
+OTHERS = corpus_cases("made", "public", "more-formats", where=lambda e: e["format"] not in TENSORFLOW)
 OBJECT_BASED = corpus_cases("made", "public", where=lambda e: "names_to_keys" in e)
 
 
@@ -32,6 +32,7 @@ def test_gives_its_answers_before_and_after_conversion(case, tmp_path):
 
 
 @partly_written
+@pytest.mark.filterwarnings("ignore:.*are quantized")
 @pytest.mark.parametrize("case", OTHERS)
 def test_other_formats_give_their_answers_and_survive_conversion(case, tmp_path):
     expected = case.expected

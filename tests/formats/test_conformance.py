@@ -133,7 +133,8 @@ def test_every_format_inherits_the_suite():
 
     for file in (ROOT / "tests" / "formats").glob("*/test_*.py"):
         importlib.import_module(f"tests.formats.{file.parent.name}.{file.stem}")
-    assert set(format_names()) <= covered(ReaderConformance)
+    # A Hugging Face folder is read as the safetensors in it.
+    assert set(format_names()) - {"huggingface"} <= covered(ReaderConformance)
     # The layouts of Keras are written by the HDF5 writer, and only from a template.
     writers = {name for name in format_names() if get_format(name).writable}
     assert writers - {"keras-h5", "keras-weights-h5"} <= covered(WriterConformance)

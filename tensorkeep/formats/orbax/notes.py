@@ -19,8 +19,9 @@ from tensorkeep.formats.orbax import files, locate
 from tensorkeep.formats.orbax.structure import MALFORMED
 from tensorkeep.formats.singlefile.sources import PinnedFile, parsing
 from tensorkeep.keras_layout import texts
+from tensorkeep.origin import RANDOM_KEY
 
-_IMPL, _SHARDING = "random_key_impl", "sharding"
+_SHARDING = "sharding"
 
 
 def sharding_label(name: str) -> str:
@@ -31,14 +32,14 @@ def sharding_label(name: str) -> str:
 def random_key(index: Index, key: str) -> tuple[str, str]:
     """Return the generator and the sharding of a typed random key. Either is "" if unknown."""
     attributes = index.origin.attributes if index.tensors[key].dtype == "uint32" else {}
-    impl = "".join(texts(attributes, key, _IMPL))
+    impl = "".join(texts(attributes, key, RANDOM_KEY))
     return impl, impl and "".join(texts(attributes, key, _SHARDING))
 
 
 def array_metadata(name: str, chunk_shape: tuple[int, ...], impl: str) -> dict[str, Any]:
     """Return the entry of array_metadatas for a typed random key."""
     shapes = {"write_shape": chunk_shape, "chunk_shape": chunk_shape}
-    return {"array_metadata": {"param_name": name, **shapes, "ext_metadata": {_IMPL: impl}}}
+    return {"array_metadata": {"param_name": name, **shapes, "ext_metadata": {RANDOM_KEY: impl}}}
 
 
 def with_notes(storage: Storage, folder: str, index: Index) -> Index:
@@ -59,8 +60,8 @@ def with_notes(storage: Storage, folder: str, index: Index) -> Index:
         attributes, shardings = {}, None
         for entry in load(files.ARRAYS_FILE).get("array_metadatas", ()) if keys else ():
             name, extra = map(entry["array_metadata"].get, ("param_name", "ext_metadata"))
-            if extra and _IMPL in extra and (key := keys.get(name.replace("/", "."))):
+            if extra and RANDOM_KEY in extra and (key := keys.get(name.replace("/", "."))):
                 shardings = shardings or load(files.SHARDING_FILE)
-                found = {_IMPL: extra[_IMPL], _SHARDING: shardings.get(sharding_label(name), "")}
+                found = {RANDOM_KEY: extra[RANDOM_KEY], _SHARDING: shardings.get(sharding_label(name), "")}
                 attributes[key] = {label: ["text", [], [str(x)]] for label, x in found.items()}
     return replace(index, origin=replace(index.origin, attributes=attributes))

@@ -10,7 +10,7 @@ from contextlib import suppress
 from tensorkeep.errors import CheckpointError
 from tensorkeep.formats.storage.base import Storage
 from tensorkeep.formats.storage.local import LocalStorage
-from tensorkeep.formats.storage.staging import Stage, _abandoned
+from tensorkeep.formats.storage.staging import Stage, abandoned_stages
 
 #: The folder lies one level down, so that no format takes the stage for a checkpoint.
 _INNER = "folder"
@@ -85,7 +85,7 @@ class FolderStage(Stage):
 
     def sweep(self) -> None:
         with suppress(CheckpointError):
-            for _, stage in _abandoned(self._storage, self._path):
+            for _, stage in abandoned_stages(self._storage, self._path):
                 self._clear(stage)
 
     def close(self) -> None:

@@ -71,7 +71,7 @@ def leftovers(storage: Storage, path: str) -> list[str]:
     """Return the files that killed saves to `path` noted in their journals, if they are there."""
     directory, base = os.path.split(path)
     names = set[str]()
-    for local, folder in () if storage.remote else _abandoned(storage, path):
+    for local, folder in () if storage.remote else abandoned_stages(storage, path):
         with suppress(FileNotFoundError):
             journal = local.read(os.path.join(folder, "journal"), MAX_HEADER_BYTES)
             names.update(map(os.fsdecode, journal.split(b"\0")[:-1]))
@@ -83,7 +83,7 @@ def leftovers(storage: Storage, path: str) -> list[str]:
 
 def sweep(storage: Storage, path: str) -> None:
     """Delete the stages that killed saves to `path` left behind."""
-    for local, folder in _abandoned(storage, path):
+    for local, folder in abandoned_stages(storage, path):
         _delete(local, folder)
 
 
@@ -95,7 +95,7 @@ def delete_stages(storage: Storage, path: str) -> None:
             _delete(storage, os.path.join(directory, name))
 
 
-def _abandoned(storage: Storage, path: str) -> Iterator[tuple[Storage, str]]:
+def abandoned_stages(storage: Storage, path: str) -> Iterator[tuple[Storage, str]]:
     directory, base = os.path.split(path)
     local, parent = storage.scratch(directory)
     for name in local.names(parent or os.curdir):

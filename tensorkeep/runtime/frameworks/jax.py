@@ -60,6 +60,7 @@ def saveable_of(leaf: Any) -> Saveable | None:
         cannot_make=f"JAX would narrow {name}. Turn on jax_enable_x64",
         cannot_assign="a JAX array cannot change. Use tensorkeep.load(path, like=tree)",
         framework="jax",
+        generator=impl if isinstance(impl, str) else "",
     )
     if abstract or leaf.is_deleted():
         saveable.cannot_read = (

@@ -8,7 +8,7 @@ from typing import Any
 
 from tensorkeep.dtypes import Array
 from tensorkeep.errors import FailedPreconditionError
-from tensorkeep.origin import Origin
+from tensorkeep.origin import RANDOM_KEY, Origin
 from tensorkeep.runtime.frameworks import arrays
 from tensorkeep.runtime.frameworks.jax import JaxAdapter
 from tensorkeep.runtime.frameworks.keras import KerasAdapter
@@ -50,6 +50,11 @@ def joined_origin(
     framework = frameworks.pop() if len(frameworks) == 1 else None
     formats = {"torch"} if framework == "torch" else {each.format for each in files}
     order = [key for key, each in saveables.items() if each.framework == "torch"]
+    keys = {
+        key: {RANDOM_KEY: ["text", [], [each.generator]]}
+        for key, each in saveables.items()
+        if each.generator
+    }
     return Origin(
         format=formats.pop() if framework and len(formats) == 1 else None,
         framework=framework,
@@ -57,7 +62,7 @@ def joined_origin(
         layer_names={key: name for each in parts for key, name in each.layer_names.items()},
         ties=ties,
         config=files[0].config if len(files) == 1 else "",
-        attributes={key: found for each in parts for key, found in each.attributes.items()},
+        attributes={key: found for each in parts for key, found in each.attributes.items()} | keys,
         versions={key: number for each in parts for key, number in each.versions.items()},
         trained={key: found for each in parts for key, found in each.trained.items()},
     )
