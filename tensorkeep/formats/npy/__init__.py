@@ -1,14 +1,26 @@
-from tensorkeep.formats import Format
+"""NumPy's `.npy`: one array, which may be a pickle of objects, or several arrays in a row."""
+
+from __future__ import annotations
+
+from tensorkeep.formats import Reader, Storage
+from tensorkeep.formats.singlefile.format import FileFormat
+from tensorkeep.formats.singlefile.sources import PinnedFile
+
+__all__: list[str] = []
+
+MAGIC = b"\x93NUMPY"
 
 
-class _StubNPY(Format):
+class _Npy(FileFormat):
     name = "npy"
 
-    def locate(self, storage, path):
-        return []
+    def recognises(self, storage: Storage, path: str, head: bytes) -> bool:
+        return head.startswith(MAGIC)
 
-    def open(self, storage, path):
-        raise NotImplementedError
+    def open_file(self, file: PinnedFile) -> Reader:
+        from tensorkeep.formats.npy.reader import open_file
+
+        return open_file(file)
 
 
-NPY = _StubNPY()
+NPY = _Npy()

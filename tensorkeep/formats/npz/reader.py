@@ -6,10 +6,9 @@ directory, where zip readers do not look. The archive's comment says where.
 
 from __future__ import annotations
 
-import io
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from urllib.parse import quote
@@ -18,19 +17,18 @@ import numpy as np
 
 from tensorkeep import dtypes
 from tensorkeep.errors import CorruptCheckpointError, UnsupportedFormatError
-from tensorkeep.executor import Task
 from tensorkeep.formats import Index, Origin, limits
-from tensorkeep.formats.limits import MAX_HEADER_BYTES
-from tensorkeep.formats.pytorch.allow_list import AllowList
+from tensorkeep.formats.npy.arrays import DTYPE_ADVICE, MAX_NPY_HEADER, NpyArray, NpyReader
+from tensorkeep.formats.pickle.objects import PickleLoader
 from tensorkeep.formats.pytorch.arrays import ARRAY
-from tensorkeep.formats.pytorch.pickles import DICT, MALFORMED, Budget, InertUnpickler, Record
+from tensorkeep.formats.pytorch.pickles import DICT, MALFORMED, Budget, Record
+from tensorkeep.formats.pytorch.strings import MemorySource
 from tensorkeep.formats.pytorch.trees import TreeBuilder
-from tensorkeep.formats.reader import Reader, ReadItem, damage, scatter
+from tensorkeep.formats.reader import Reader, damage
 from tensorkeep.formats.singlefile import seal
-from tensorkeep.formats.singlefile.sources import PinnedFile, blaming, parsing
-from tensorkeep.formats.singlefile.spans import Span, SpanReader, c_strides
+from tensorkeep.formats.singlefile.sources import PinnedFile, blaming
+from tensorkeep.formats.singlefile.spans import Span
 from tensorkeep.formats.singlefile.zips import Archive, Member
-from tensorkeep.regions import Region, Shape
 from tensorkeep.skeletons import flat_dict
 from tensorkeep.tensors import TensorInfo
 from tensorkeep.text import bullets
@@ -38,8 +36,8 @@ from tensorkeep.text import bullets
 #: The seal's offset, length and checksum.
 COMMENT = b"tensorkeep %016x %016x %s"
 _PLACE = rb" ([0-9a-f]{16}) ([0-9a-f]{16}) ([0-9a-f]{8})\Z"
-#: NumPy's own limit for a header, and the bytes before one.
-_MAX_NPY_HEADER = 10_000 + 12
+#: A pickled member up to this size is held in memory, since each read would inflate it again.
+_HELD_BYTES = 8 << 20
 
 
 def member_name(key: str) -> str:
@@ -55,84 +53,11 @@ def _start_of(member: Member, file: PinnedFile, size: int) -> bytes:
     )
 
 
-@dataclass(slots=True)  # Not frozen, which would treble the cost of making one.
-class _NpyHeader:
-    """What the header of a `.npy` member says."""
-
-    member: Member
-    #: Where the values begin in the member.
-    offset: int
-    shape: Shape
-    dtype: np.dtype[Any]
-    fortran: bool
-
-    @classmethod
-    def open(cls, member: Member, file: PinnedFile) -> _NpyHeader:
-        start = _start_of(member, file, 256)
-        if start[6:7] != b"\1" or int.from_bytes(start[8:10], "little") > 246:
-            start = _start_of(member, file, _MAX_NPY_HEADER)
-        # Python 2 wrote a shape as (3L,), which NumPy would warn of.
-        start = re.sub(rb"'shape': \([\dL, ]*", lambda m: m[0].replace(b"L", b" "), start, count=1)
-        stream, npy = io.BytesIO(start), np.lib.format
-        try:
-            major, _ = npy.read_magic(stream)
-            parse = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
-            shape, fortran, dtype = parse(stream)
-            shape = TensorInfo("uint8", shape).shape
-        except Exception as error:  # NumPy lets through whatever Python's parser raises.
-            problem = f"its member {member.name!r} is no NumPy array ({error!s:.100})"
-            raise damage(member.path, problem) from error
-        if 0 in shape:  # No later read would check it.
-            member.peek(_MAX_NPY_HEADER)
-        return cls(member, stream.tell(), shape, dtype, fortran)
-
-    def check_size(self, info: TensorInfo) -> None:
-        stored = self.member.size - self.offset
-        if stored != info.size * self.dtype.itemsize or not limits.can_expand(
-            stored, 8 * info.size
-        ):
-            problem = f"{stored:,} bytes cannot be {self.dtype} of shape {self.shape}"
-            raise damage(self.member.path, problem)
-
-
-class _NpzReader(SpanReader):
-    flat = True
-
-    def __init__(
-        self, path: str, index: Index, arrays: Mapping[str, _NpyHeader], pickled: Mapping[str, Span]
-    ) -> None:
-        spans = {
-            key: Span(
-                array.member,
-                array.offset,
-                c_strides(array.shape[::-1])[::-1] if array.fortran else None,
-                big_endian=array.dtype.byteorder == ">",
-            )
-            for key, array in arrays.items()
-            if index.tensors[key].itemsize
-        }
-        super().__init__("npz", path, index, {**spans, **pickled})
-        self._arrays = arrays
-
-    def nbytes(self, key: str) -> int:
-        array = self._arrays.get(key)
-        return super().nbytes(key) if array is None else array.member.size - array.offset
-
-    def other_tasks(self, items: Sequence[ReadItem]) -> Iterable[Task]:
-        for item in items:
-            nbytes = self.nbytes(item.key)
-            yield Task.of(partial(self._fill_strings, item), nbytes, 3 * nbytes)
-
-    def _fill_strings(self, item: ReadItem) -> None:
-        array, data = self._arrays[item.key], bytearray(self.nbytes(item.key))
-        with blaming(item.key):
-            array.member.read_into(array.offset, memoryview(data))
-        with parsing(self.path, lambda e: f"some text is not Unicode ({e})", keys=[item.key]):
-            if array.dtype.kind == "U":  # NumPy trusts these to be characters.
-                data.decode("utf-32-be" if array.dtype.byteorder == ">" else "utf-32-le")
-            order: Any = "F" if array.fortran else "C"
-            values = dtypes.as_strings(np.ndarray(array.shape, array.dtype, data, order=order))
-        scatter(values, Region.whole(array.shape), [item])
+def _array_in(member: Member, file: PinnedFile) -> NpyArray:
+    array = NpyArray.parse(member, partial(_start_of, member, file), f"its member {member.name!r}")
+    if 0 in array.shape:  # No later read would check it.
+        member.peek(MAX_NPY_HEADER)
+    return array
 
 
 def open_file(file: PinnedFile) -> Reader:
@@ -149,31 +74,28 @@ def open_file(file: PinnedFile) -> Reader:
             problems[key] = "it is not an array"
             continue
         with blaming(key):
-            array = _NpyHeader.open(member, file)
+            array = _array_in(member, file)
             if array.dtype.hasobject:
-                objects[key] = array
+                objects[key] = (member, array.offset)
                 continue
             if (dtype := _dtype_name(array.dtype, saved.get(key))) is None:
                 problems[key] = f"its dtype is {array.dtype}"
                 continue
             arrays[key] = array
             tensors[key] = TensorInfo(dtype, array.shape)
-            array.check_size(tensors[key])
+            array.check_size(member.size - array.offset)
     if problems:
         lines = bullets(f"{key!r}: {problem}" for key, problem in problems.items())
-        raise UnsupportedFormatError(
-            f"these members cannot be read:{lines}Save it again with arrays of plain numbers or "
-            "text. A dtype of V2 is usually bfloat16, which NumPy does not record."
-        ).at(file.path, problems)
+        message = f"these members cannot be read:{lines}{DTYPE_ADVICE}"
+        raise UnsupportedFormatError(message).at(file.path, problems)
     # Text of no width takes no bytes, but each element is an object in memory.
     if not limits.can_expand(file.size, sum(8 * info.size for info in tensors.values())):
         raise damage(file.path, f"its {file.size:,} bytes cannot hold the arrays that it declares")
     index = Index(tensors, origin=Origin(format="npz"))
     spans, notices = dict[str, Span](), list[str]()
     if objects:
-        members = {key: (array.member, array.offset) for key, array in objects.items()}
-        index, spans, notices = with_pickled(file, index, members)
-    reader = _NpzReader(file.path, index, arrays, spans)
+        index, spans, notices = with_pickled(file, index, objects)
+    reader = NpyReader("npz", file.path, index, arrays, spans)
     reader.flat, reader.notices = not objects, [*archive.notices(seal_bytes), *notices]
     return reader if sealed is None else seal.SealedReader(reader, sealed, sealed.index)
 
@@ -209,17 +131,14 @@ def with_pickled(
     spans, notices = {}, []
     budget = Budget(file.path, file.size)
     for key, (member, offset) in members.items():
-        allowed = AllowList(budget)
         try:
-            if member.size > MAX_HEADER_BYTES - budget.pickle_bytes:
-                raise ValueError("it is too long")
             with blaming(key):
-                data = member.read()[offset:]
-            root = InertUnpickler(io.BytesIO(data), len(data), budget).load(
-                allowed.call, allowed.built
-            )
-            builder = TreeBuilder(budget, tensors)
-            skeleton, views = builder.build(Record(DICT, pairs=[(key, root)]))
+                is_held = member.size <= _HELD_BYTES
+                source = MemorySource(file.path, member.read()) if is_held else member
+                loader = PickleLoader(source, budget)
+                root = loader.load(offset)
+                builder = TreeBuilder(budget, tensors)
+                skeleton, views = builder.build(Record(DICT, pairs=[(key, root)]))
         except CorruptCheckpointError:
             raise
         except MALFORMED as error:
@@ -227,7 +146,7 @@ def with_pickled(
             items.append([key, f"<{ARRAY}, not loaded>"])
             continue
         items += skeleton["dict"]
-        notices += builder.notices(allowed.tensors)
+        notices += builder.notices(loader.tensors, loader.storages)
         for name, view in views.items():
             tensors[name], spans[name] = TensorInfo(view.dtype, view.shape), view.span()
     return replace(plain, tensors=tensors, tree=({"dict": items},)), spans, notices

@@ -23,10 +23,35 @@ _LEGACY = re.compile(
     rb"\x80.(\x95.{8})?\x8a\x0a%b|L%d" % (re.escape(_MAGIC.to_bytes(10, "little")), _MAGIC),
     re.DOTALL,
 )
-_FIRST_MEMBER = re.compile(rb"[^/]*/(data\.pkl|version|byteorder|data/\d+)")
+#: By the name of a member, the kinds of archive that torch writes. The first that fits is meant.
+_ARCHIVES = {
+    "export": r"(?m)^([^/\n]*/archive_format|serialized_exported_program\.json)$",
+    "torchscript": r"(?m)^[^/\n]*/constants\.pkl$",
+    "save": r"(?m)^[^/\n]*/data\.pkl$",
+    "early torchscript": r"(?m)\A[^/\n]*/version$(?s:.*)^[^/\n]*/model\.json$",
+}
+_FIRST_MEMBER = re.compile(rb"[^/]*/(?:data\.pkl|version|byteorder|data/\d+|(code|extra)/.*)")
 
 
-def _layout(head: bytes) -> str | None:
+def archive_kind(storage: Storage, path: str, head: bytes) -> str | None:
+    """Return which of torch's zip archives a file is, whole or damaged, as `_ARCHIVES` names it."""
+    first = first_zip_member(head) or b""
+    if first.endswith(b".npy") or not (b"/" in first or first.startswith(b"serialized_")):
+        return None
+    # torch.save begins with its pickle, uncompressed. TorchScript's classes are in __torch__.
+    if first.partition(b"/")[2] == b"data.pkl" and head[8] == 0 and b"c__torch__" not in head:
+        return "save"
+    from tensorkeep.formats.singlefile.zips import member_names
+
+    with suppress(CorruptCheckpointError, UnsupportedFormatError):
+        names = "\n".join(member_names(PinnedFile.open(storage, path)))
+        return next((kind for kind, mark in _ARCHIVES.items() if re.search(mark, names)), None)
+    found = _FIRST_MEMBER.fullmatch(first)
+    return found and ("torchscript" if found[1] else "save")
+
+
+def layout_of(head: bytes) -> str | None:
+    """Return the layout that a torch file with these first bytes would have."""
     if head.startswith(b"PK\x03\x04"):
         return "zip"
     if _LEGACY.match(head):
@@ -45,23 +70,14 @@ class TorchFormat(FileFormat):
     def recognises(self, storage: Storage, path: str, head: bytes) -> bool:
         if path.endswith(".distcp"):  # Many torch files in a row, which torch-dcp reads.
             return False
-        if (layout := _layout(head)) != "zip":
+        if (layout := layout_of(head)) != "zip":
             return layout is not None
-        first = first_zip_member(head) or b""
-        if b"/" not in first or first.endswith(b".npy"):
-            return False
-        if first.partition(b"/")[2] != b"data.pkl":  # An early writer's order, or zipped again.
-            from tensorkeep.formats.singlefile.zips import member_names
-
-            with suppress(CorruptCheckpointError, UnsupportedFormatError):
-                names = member_names(PinnedFile.open(storage, path))
-                return any(name.partition("/")[2] == "data.pkl" for name in names)
-        return _FIRST_MEMBER.fullmatch(first) is not None
+        return archive_kind(storage, path, head) == "save"
 
     def open_file(self, file: PinnedFile) -> Reader:
         from tensorkeep.formats.pytorch.reader import open_file
 
-        if (layout := _layout(file.read(0, min(file.size, HEAD_BYTES)))) is None:
+        if (layout := layout_of(file.read(0, min(file.size, HEAD_BYTES)))) is None:
             raise damage(file.path, "it does not begin as a torch file does")
         return open_file(file, layout)
 

@@ -66,7 +66,10 @@ def is_constant(name: Name) -> bool:
 def storage_dtype(kind: Any) -> str:
     """Return the dtype of a storage class such as torch.FloatStorage."""
     name = kind.text.rpartition(".")[2] if isinstance(kind, Name) else ""
-    if (dtype := _STORAGES.get(name.removesuffix("Storage"))) is None:
+    # TorchScript also names storages that have no class in Python, such as UInt16Storage.
+    element = name.removesuffix("Storage")
+    dtype = _STORAGES.get(element, element.lower())
+    if dtype not in ITEM_SIZES and dtype not in BITS:
         raise ValueError(f"{name!r} is not a known kind of storage")
     return dtype
 
@@ -233,6 +236,14 @@ class AllowList:
             case (("_codecs.encode" | "builtins.bytearray"), (str(text), "latin1" | "latin-1")):
                 self._budget.spend(len(text) // STEP_BYTES)
                 return text.encode("latin-1")
+            case "copyreg._reconstructor", (Name(kind), Name("builtins.tuple"), tuple(members)):
+                return Record(kind, members)  # As later protocols give a named tuple.
+            case "copyreg._reconstructor", (Name(kind), Name("builtins.list"), list(items)):
+                return Record(kind, items=items)
+            case "copyreg._reconstructor", (Name(kind), Name("builtins.dict"), Record(pairs=pairs)):
+                return Record(kind, pairs=pairs)
+            case "copyreg._reconstructor", (Name(kind), Name("builtins.object"), None):
+                return Record(kind)
             case (("copyreg._reconstructor" | "copyreg.__newobj__"), (Name(kind), *rest)):
                 self._budget.spend(len(rest))
                 return Record(kind, tuple(rest))

@@ -4,34 +4,21 @@ from __future__ import annotations
 
 import math
 import re
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from tensorkeep import dtypes
 from tensorkeep.formats.pytorch.pickles import NONE, STEP_BYTES, Budget, Name, Record, resolved
+from tensorkeep.formats.pytorch.strings import LongString, byte_source, read_all
 from tensorkeep.formats.pytorch.views import StorageBlock, StorageView, sizes
+from tensorkeep.formats.singlefile.nested import Window
 from tensorkeep.formats.singlefile.spans import c_strides
 
 DTYPE = "numpy.dtype"
 ARRAY = "numpy.ndarray"
-
-
-@dataclass(eq=False, slots=True)
-class _MemorySource:
-    """A `ByteSource` over bytes in memory."""
-
-    path: str
-    data: bytes
-    in_one_pass = False
-
-    @property
-    def size(self) -> int:
-        return len(self.data)
-
-    def read_into(self, offset: int, out: memoryview) -> None:
-        out[:] = memoryview(self.data)[offset : offset + len(out)]
+#: Where bfloat16 and its kind are defined. JAX had its own before there was ml_dtypes.
+_TYPE_MODULES = re.compile(r"\A(ml_dtypes|jaxlib\.xla_extension)\.")
 
 
 def element_type(dtype: Any) -> tuple[str, bool]:
@@ -40,12 +27,17 @@ def element_type(dtype: Any) -> tuple[str, bool]:
         return "", False
     code, big_endian = dtype.args[0], dtype.state[1] == ">"
     if isinstance(code, Name):
-        code = code.text.removeprefix("ml_dtypes.")
+        code = _TYPE_MODULES.sub("", code.text)
     elif type(code) is not str or not re.fullmatch(r"[a-zA-Z]\d{1,9}", code):
         code = ""
     elif re.fullmatch(r"b1|[iu][1248]|f[248]|c8|c16", code):
         code = np.dtype(code).name
     return code, big_endian
+
+
+def item_bytes(name: str) -> int:
+    """Return the size of an element of a type that `element_type` gave."""
+    return dtypes.ITEM_SIZES.get(name) or int(name[1:]) * (4 if name[0] == "U" else 1)
 
 
 def array(budget: Budget, data: Any, dtype: Any, shape: Any, axes: Any) -> Any:
@@ -61,21 +53,23 @@ def array(budget: Budget, data: Any, dtype: Any, shape: Any, axes: Any) -> Any:
     is_text = re.fullmatch(r"[SU][1-9]\d*", name) and len(shape) == 1
     if not is_text and name not in dtypes.ITEM_SIZES:
         return None
-    if type(data) is str:  # From Python 2.
-        budget.spend(len(data) // STEP_BYTES)
-        data = data.encode()
-    width = dtypes.ITEM_SIZES.get(name) or int(name[1:]) * (4 if name[0] == "U" else 1)
-    if type(data) is not bytes or len(data) != math.prod(shape) * width:
+    source, width = byte_source(budget, data), item_bytes(name)
+    if source.size != math.prod(shape) * width:
         raise ValueError(f"an array of shape {shape} has the wrong number of bytes")
     if is_text:
-        budget.spend(shape[0] + len(data) // STEP_BYTES)
+        if isinstance(data, LongString):
+            budget.count(source.size)
+        budget.spend(shape[0] + source.size // STEP_BYTES)
+        data = read_all(source, 0, source.size)
         items = [data[at : at + width] for at in range(0, len(data), width)]
         if name[0] == "S":
             return [item.rstrip(b"\0") for item in items]
         encoding = "utf-32-be" if big_endian else "utf-32-le"
         return [item.decode(encoding, "surrogatepass").rstrip("\0") for item in items]
     strides = c_strides(shape)
-    block = StorageBlock(len(data), _MemorySource(budget.path, data), big_endian=big_endian)
+    block = StorageBlock(source.size, source, big_endian=big_endian)
+    if isinstance(source, Window):  # Neighbours in one source can share a read.
+        block.source, block.start = source.source, source.start
     return StorageView(block, name, tuple(shape[a] for a in axes), tuple(strides[a] for a in axes))
 
 
@@ -117,5 +111,5 @@ def scalar(budget: Budget, dtype: Any, data: Any = b"") -> Any:
     if not isinstance(found, StorageView):
         return found[0] if found else None
     values = np.empty(1, dtypes.numpy_dtype(found.dtype))
-    found.span().source.read_into(0, dtypes.byte_view(values))
+    found.span().source.read_into(found.block.start, dtypes.byte_view(values))
     return (dtypes.swapped(values) if found.block.big_endian else values).item()

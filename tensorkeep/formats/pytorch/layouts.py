@@ -13,11 +13,10 @@ import io
 import re
 import struct
 import tarfile
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tensorkeep.errors import UnsupportedFormatError
 from tensorkeep.formats.pytorch.allow_list import AllowList, storage_dtype, tensor, whole
 from tensorkeep.formats.pytorch.pickles import Budget, InertUnpickler, is_dict
 from tensorkeep.formats.pytorch.views import StorageBlock, StorageView, itemsize, size
@@ -25,6 +24,7 @@ from tensorkeep.formats.reader import damage, unread_bytes
 from tensorkeep.formats.singlefile.sources import PinnedFile, as_file
 from tensorkeep.formats.singlefile.zips import Archive, Member
 from tensorkeep.text import quoted
+from tensorkeep.tree import Skeleton
 
 _LEGACY_VERSION = 1001
 #: The members that hold no storage: torch's own records, and what zipping on a Mac adds.
@@ -33,7 +33,7 @@ _RECORDS = re.compile(r"\A__MACOSX/|\A[^/]*/(data\.pkl|version|byteorder|\..*)\Z
 
 @dataclass(frozen=True, slots=True)
 class Contents:
-    """What a torch file holds: the unpickled `root`, and what is needed to read and check it."""
+    """What a file holds: the unpickled `root`, and what is needed to read and check it."""
 
     root: Any
     #: Every tensor that the pickle made, and every storage, so that none can go unreported.
@@ -42,6 +42,8 @@ class Contents:
     notices: Sequence[str]
     checksummed: bool = False
     members: Sequence[Member] = ()
+    framework: str | None = "torch"
+    metadata: Skeleton = None
 
 
 class _StorageResolver:
@@ -69,46 +71,62 @@ class _StorageResolver:
         raise ValueError("it refers to something that is not a storage")
 
 
+class TorchArchive:
+    """A zip archive as torch writes it. In its one folder, NAME.pkl has its storages in NAME/."""
+
+    def __init__(self, archive: Archive, budget: Budget) -> None:
+        self._archive, self._budget, self._path = archive, budget, archive.file.path
+        members = archive.members
+        pickles = [name for name in members if re.fullmatch(r"[^/]*/data\.pkl", name)]
+        if len(pickles) != 1:
+            problem = f"it has {len(pickles)} members called data.pkl rather than one"
+            raise damage(self._path, problem)
+        self.folder = pickles[0].removesuffix("data.pkl")
+        self._storages: dict[str, StorageView] = {}
+        # Told to compute no checksums, torch writes zero for them all.
+        self._checksummed = any(member.checksum for member in members.values())
+        if not self._checksummed:
+            for member in members.values():
+                member.waive_checksum()
+        record = members.get(f"{self.folder}byteorder")
+        if record is None:  # An old file has none, but damage may also have renamed it.
+            for name, member in members.items():
+                if not name.startswith(f"{self.folder}data/"):
+                    member.peek(0)
+        self._order = b"little" if record is None else record.read()
+        if self._order not in (b"little", b"big"):
+            raise damage(self._path, "its byte order is neither little nor big")
+
+    def unpickle(self, name: str, allowed: AllowList) -> Any:
+        """Return what the member NAME.pkl holds."""
+        members, storages = self._archive.members, _StorageResolver()
+        data = members[f"{self.folder}{name}.pkl"].read()
+        root = InertUnpickler(io.BytesIO(data), len(data), self._budget).load(
+            allowed.call, allowed.built, storages
+        )
+        for key, storage in storages.found.items():
+            block, source = storage.block, members.get(f"{self.folder}{name}/{key}")
+            if source is None or source.size != block.nbytes:
+                raise damage(self._path, f"its storage {key!r} is missing or of the wrong size")
+            block.source, block.big_endian = source, self._order == b"big"
+            self._storages[source.name] = storage
+        return root
+
+    def contents(self, root: Any, allowed: AllowList, known: Container[str] = ()) -> Contents:
+        """Describe the archive, with a notice of members that are neither used nor `known`."""
+        members, notices = self._archive.members, self._archive.notices()
+        others = (name for name in members if name not in self._storages and name not in known)
+        if unread := [name for name in others if not _RECORDS.search(name)]:
+            notices += [f"{self._path!r}: its pickle does not use its members {quoted(unread)}."]
+        found = list(self._storages.values())
+        return Contents(
+            root, allowed.tensors, found, notices, self._checksummed, list(members.values())
+        )
+
+
 def read_zip(file: PinnedFile, budget: Budget) -> Contents:
-    archive = Archive.open(file)
-    members = archive.members
-    pickles = [name for name in members if re.fullmatch(r"[^/]*/data\.pkl", name)]
-    if len(pickles) != 1:
-        raise damage(file.path, f"it has {len(pickles)} members called data.pkl rather than one")
-    folder = pickles[0].removesuffix("data.pkl")
-    if f"{folder}constants.pkl" in members:
-        raise UnsupportedFormatError(
-            "this is a TorchScript archive, which is a program and not a checkpoint. If you trust "
-            "it, save its weights with torch.save(torch.jit.load(path).state_dict(), new_path)."
-        ).at(file.path)
-    # Told to compute no checksums, torch writes zero for them all.
-    checksummed = any(member.checksum for member in members.values())
-    if not checksummed:
-        for member in members.values():
-            member.waive_checksum()
-    record = members.get(f"{folder}byteorder")
-    if record is None:  # An old file has none, but damage may also have renamed it.
-        for name, member in members.items():
-            if not name.startswith(f"{folder}data/"):
-                member.peek(0)
-    order = b"little" if record is None else record.read()
-    if order not in (b"little", b"big"):
-        raise damage(file.path, "its byte order is neither little nor big")
-    data, storages, allowed = members[pickles[0]].read(), _StorageResolver(), AllowList(budget)
-    root = InertUnpickler(io.BytesIO(data), len(data), budget).load(
-        allowed.call, allowed.built, storages
-    )
-    for key, storage in storages.found.items():
-        block, source = storage.block, members.get(f"{folder}data/{key}")
-        if source is None or source.size != block.nbytes:
-            raise damage(file.path, f"its storage {key!r} is missing or of the wrong size")
-        block.source, block.big_endian = source, order == b"big"
-    known = {f"{folder}data/{key}" for key in storages.found}
-    notices = archive.notices()
-    if unread := [name for name in members if name not in known and not _RECORDS.search(name)]:
-        notices += [f"{file.path!r}: its pickle does not use its members {quoted(unread)}."]
-    found = list(storages.found.values())
-    return Contents(root, allowed.tensors, found, notices, checksummed, list(members.values()))
+    archive, allowed = TorchArchive(Archive.open(file), budget), AllowList(budget)
+    return archive.contents(archive.unpickle("data", allowed), allowed)
 
 
 class _CountedStorage:

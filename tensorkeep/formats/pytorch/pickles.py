@@ -7,9 +7,10 @@ opcodes, and this module gives them their meaning.
 
 from __future__ import annotations
 
+import codecs
 import pickletools
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import IO, Any
 
@@ -31,8 +32,10 @@ MALFORMED = (ValueError, TypeError, LookupError, OverflowError, struct.error, De
 _LITERALS = {
     *("INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT"),
     *("UNICODE", "SHORT_BINUNICODE", "BINUNICODE", "BINUNICODE8"),
-    *("SHORT_BINBYTES", "BINBYTES", "BINBYTES8"),
+    *("SHORT_BINBYTES", "BINBYTES", "BINBYTES8", "BYTEARRAY8"),
+    *("STRING", "BINSTRING", "SHORT_BINSTRING"),
 }
+_OPCODES = {opcode.code.encode("latin-1"): opcode for opcode in pickletools.opcodes}
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 
 
@@ -72,6 +75,13 @@ def is_dict(node: Any) -> bool:
     return isinstance(node, Record) and node.name == DICT
 
 
+class EndOfPickleError(ValueError):
+    """The bytes ran out before the pickle's last opcode."""
+
+    def __init__(self) -> None:
+        super().__init__("it ends too early")
+
+
 class Budget:
     """Limits the work of unpickling and of building the tree, in proportion to the pickle's size.
 
@@ -93,10 +103,16 @@ class Budget:
             if self._spent > limit:
                 raise self.exceeded(f"unfolds to more than {limit:,} parts")
 
+    def count(self, size: int) -> None:
+        """Count `size` bytes that are about to be held in memory, and raise if over the limit."""
+        self.pickle_bytes += size
+        if self.pickle_bytes > limits.MAX_HEADER_BYTES:
+            raise self.exceeded(f"is longer than {limits.MAX_HEADER_BYTES:,} bytes")
+
     def exceeded(self, problem: str) -> UnsupportedFormatError:
         """Return the error for a pickle that is over one of the limits."""
         return UnsupportedFormatError(
-            f"its pickle {problem}, which is the limit. If you trust the file, load it with torch "
+            f"its pickle {problem}, which is the limit. If you trust the file, load it in Python "
             "and save a plain dict of its tensors."
         ).at(self.path)
 
@@ -115,25 +131,44 @@ class InertUnpickler:
 
     def read(self, size: int) -> bytes:
         if not 0 <= size <= self._size - self.position:
-            raise ValueError("it ends too early")
-        self._count(size)
+            raise EndOfPickleError
+        self._budget.count(size)
+        self.position += size
         return self._stream.read(size)
 
     def readline(self) -> bytes:
         line = self._stream.readline(1 << 20)
-        self._count(len(line))
+        self._budget.count(len(line))
+        self.position += len(line)
+        if self.position == self._size and not line.endswith(b"\n"):
+            raise EndOfPickleError
         return line
 
     def skip(self, size: int) -> None:
         if not 0 <= size <= self._size - self.position:
-            raise ValueError("it ends too early")
+            raise EndOfPickleError
         self.position = self._stream.seek(self.position + size)
 
-    def _count(self, size: int) -> None:
-        self.position += size
-        self._budget.pickle_bytes += size
-        if self._budget.pickle_bytes > limits.MAX_HEADER_BYTES:
-            raise self._budget.exceeded(f"is longer than {limits.MAX_HEADER_BYTES:,} bytes")
+    def _argument(self, name: str, read: Callable[[Any], Any]) -> Any:
+        """Return the argument of the opcode `name`, for which pickletools has `read`."""
+        match name:
+            case "STRING":  # pickletools takes only ASCII.
+                escaped = pickletools.read_stringnl(self, decode=False)  # type: ignore[call-overload]
+                return python_2_string(codecs.escape_decode(escaped)[0])  # type: ignore[arg-type]
+            case "BINSTRING" | "SHORT_BINSTRING":
+                return python_2_string(read(self).encode("latin-1"))
+            case "BYTEARRAY8":
+                return bytes(read(self))
+        return read(self)
+
+    def _operations(self) -> Iterator[tuple[str, Any]]:
+        """Give the name and the argument of each opcode, up to the end of one pickle."""
+        name = ""
+        while name != "STOP":
+            if (opcode := _OPCODES.get(code := self.read(1))) is None:
+                raise ValueError(f"{code!r}, at byte {self.position - 1:,}, is no opcode")
+            name = opcode.name
+            yield name, opcode.arg and self._argument(name, opcode.arg.reader)
 
     def load(
         self,
@@ -166,13 +201,12 @@ class InertUnpickler:
             name = function.text if isinstance(function, Name) else "object"
             return Record(name, (*args, *hidden, function))
 
-        operations: Any = pickletools.genops(self)  # type: ignore[arg-type]
-        for count, (opcode, argument, _) in enumerate(operations, 1):
+        for count, (name, argument) in enumerate(self._operations(), 1):
             if not count % 1024:
                 self._budget.spend(1024)
                 if len(stack) + len(marks) > _MAX_STACK:
                     raise self._budget.exceeded(f"has more than {_MAX_STACK:,} parts open at once")
-            if (name := opcode.name) in _LITERALS:
+            if name in _LITERALS:
                 stack.append(argument)
                 continue
             match name:
@@ -229,10 +263,6 @@ class InertUnpickler:
                     stack.append(called(function, tuple(args)))
                 case "EXT1" | "EXT2" | "EXT4":
                     stack.append(Name(f"extension {argument}"))
-                case "STRING" | "BINSTRING" | "SHORT_BINSTRING":
-                    stack.append(_python_2_string(argument.encode("latin-1")))
-                case "BYTEARRAY8":
-                    stack.append(bytes(argument))
                 case "POP" if marks and marks[-1] == len(stack):
                     marks.pop()
                 case "POP":
@@ -269,7 +299,7 @@ def _name(module: Any, name: Any) -> Name:
     return Name(f"{module[:200]}.{name[:200]}")
 
 
-def _python_2_string(data: bytes) -> str | bytes:
+def python_2_string(data: bytes) -> str | bytes:
     """Decode a Python 2 `str`, which held text or bytes, as UTF-8 if possible, as torch does."""
     try:
         return data.decode()

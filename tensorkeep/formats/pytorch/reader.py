@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -12,7 +12,7 @@ from tensorkeep.errors import UnsupportedFormatError
 from tensorkeep.executor import INLINE, Task
 from tensorkeep.formats import Index, Origin, Reader, ReadItem, limits
 from tensorkeep.formats.pytorch import layouts
-from tensorkeep.formats.pytorch.pickles import MALFORMED, Budget
+from tensorkeep.formats.pytorch.pickles import MALFORMED, Budget, EndOfPickleError
 from tensorkeep.formats.pytorch.trees import TreeBuilder
 from tensorkeep.formats.pytorch.views import StorageView
 from tensorkeep.formats.singlefile.sources import PinnedFile, parsing
@@ -25,38 +25,58 @@ _LAYOUTS = {"zip": layouts.read_zip, "legacy": layouts.read_legacy, "tar": layou
 
 def open_file(file: PinnedFile, layout: str) -> Reader:
     """Read the index of a torch file whose `layout` is "zip", "legacy" or "tar"."""
+    return open_pickled("torch", file, _LAYOUTS[layout])
+
+
+def open_pickled(
+    format: str,
+    file: PinnedFile,
+    read: Callable[[PinnedFile, Budget], layouts.Contents],
+    *,
+    plain_objects: bool = False,
+) -> Reader:
+    """Read the index of a file of any format whose contents `read` unpickles."""
     budget = Budget(file.path, file.size)
-    builder = TreeBuilder(budget)
+    builder = TreeBuilder(budget, plain_objects=plain_objects)
     with parsing(file.path, _describe, MALFORMED):
-        contents = _LAYOUTS[layout](file, budget)
+        contents = read(file, budget)
         skeleton, views = builder.build(contents.root)
     tensors = {key: TensorInfo(view.dtype, view.shape) for key, view in views.items()}
     _check_expansion(file, tensors)
     origin = Origin(
-        format="torch",
-        framework="torch",
+        format=format,
+        framework=contents.framework,
         order=tuple(tensors),
         ties=_ties(views),
         transient=tuple(dict.fromkeys(key for key in builder.transient if key in tensors)),
         versions=builder.versions,
     )
-    index = Index(tensors, (skeleton,), None, origin)
-    reader = _TorchReader(file.path, index, views, contents.members)
+    index = Index(tensors, (skeleton,), contents.metadata, origin)
+    reader = _TorchReader(format, file.path, index, views, contents.members)
     reader.checksummed = contents.checksummed
     reader.notices = [*contents.notices, *builder.notices(contents.tensors, contents.storages)]
     return reader
 
 
 def _describe(error: Exception) -> str:
-    detail = f"{error}" if type(error) is ValueError else f"{type(error).__name__}: {error}"
+    detail = (
+        f"{error}"
+        if type(error) in (ValueError, EndOfPickleError)
+        else f"{type(error).__name__}: {error}"
+    )
     return f"its pickle is cut short or damaged ({detail[:200]})"
 
 
 class _TorchReader(SpanReader):
     def __init__(
-        self, path: str, index: Index, views: Mapping[str, StorageView], members: Sequence[Member]
+        self,
+        format: str,
+        path: str,
+        index: Index,
+        views: Mapping[str, StorageView],
+        members: Sequence[Member],
     ) -> None:
-        super().__init__("torch", path, index, {key: view.span() for key, view in views.items()})
+        super().__init__(format, path, index, {key: view.span() for key, view in views.items()})
         self._views = views
         self._members = members
 

@@ -16,6 +16,7 @@ from tensorkeep.formats import limits
 from tensorkeep.formats.pytorch import arrays
 from tensorkeep.formats.pytorch.allow_list import META, is_constant
 from tensorkeep.formats.pytorch.pickles import STEP_BYTES, Budget, Name, Record, is_dict, resolved
+from tensorkeep.formats.pytorch.strings import LongString, loaded
 from tensorkeep.formats.pytorch.views import BITS, StorageView
 from tensorkeep.text import quoted
 from tensorkeep.tree import MAX_DEPTH, Skeleton, flatten_values
@@ -26,13 +27,21 @@ _PLAIN = (type(None), bool, int, float, complex, str, bytes)
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 _SHARDED = re.compile(r"torch\.distributed\..*\.(DTensor|ShardedTensor)\Z")
 _ARRAYS = (META, arrays.ARRAY, "numpy.ma.core._mareconstruct")
+#: Objects without tensors are unfolded only to this depth, so that none makes a file too deep.
+_PLAIN_OBJECT_DEPTH = 16
 
 
 class TreeBuilder:
-    """Builds the skeleton of one pickle, and gives each tensor a key that is not in `taken`."""
+    """Builds the skeleton of one pickle, and gives each tensor a key that is not in `taken`.
 
-    def __init__(self, budget: Budget, taken: Iterable[str] = ()) -> None:
+    With `plain_objects`, an object shows its attributes even if there is no tensor among them.
+    """
+
+    def __init__(
+        self, budget: Budget, taken: Iterable[str] = (), *, plain_objects: bool = False
+    ) -> None:
         self._budget = budget
+        self._plain_objects = plain_objects
         self._leaves: list[tuple[str, StorageView, Skeleton]] = []
         self._other_keys = set(taken)
         #: The tensors of a module that its state_dict would leave out.
@@ -97,7 +106,7 @@ class TreeBuilder:
 
         `key` is None at the root, which differs from a child whose name is empty.
         """
-        node = resolved(node)
+        node = loaded(self._budget, resolved(node))
         self._budget.spend(1 + len(key or "") // (4 * STEP_BYTES))
         if isinstance(node, StorageView):
             return self._tensor(node, key)
@@ -156,7 +165,7 @@ class TreeBuilder:
         if record.name == arrays.DTYPE and (name := arrays.element_type(record)[0]):
             return self._value(name, key)
         text = _placeholder(record.name)
-        if record in self._placed or not self._holds_tensors(record):
+        if record in self._placed or not (self._is_shown(record) or self._holds_tensors(record)):
             if record.name in _ARRAYS:
                 self._left_out.append(key or "")
             return self._value(text, key)
@@ -164,6 +173,13 @@ class TreeBuilder:
         if _SHARDED.match(record.name):
             self._local_shards.append(key or "")
         return self._mapping([("__class__", text), *self._attributes(record)], [], key)
+
+    def _is_shown(self, record: Record) -> bool:
+        """Tell whether `plain_objects` covers a record: an instance, and not a function's call."""
+        if not self._plain_objects or len(self._ancestors) > _PLAIN_OBJECT_DEPTH:
+            return False
+        is_class = record.name.rpartition(".")[2].lstrip("_")[:1].isupper()
+        return is_dict(record.state) or (is_class and bool(record.args or record.state))
 
     def _note_versions(self, state_dict: Record, key: str | None) -> None:
         for name, modules in self._state_pairs(state_dict.state):
@@ -205,6 +221,7 @@ class TreeBuilder:
 
     def _label(self, name: Any, position: int) -> str | int:
         """Return a dict key as text or an integer, the only kinds that a skeleton has."""
+        name = loaded(self._budget, name)
         if type(name) is str or (type(name) is int and abs(name) < 2**64):
             return name
         members = name if type(name) is tuple else (name,)
@@ -301,7 +318,7 @@ class TreeBuilder:
         pending = [start]
         while pending:
             node = resolved(pending.pop())
-            if isinstance(node, _PLAIN) or type(node) is Name:
+            if isinstance(node, _PLAIN) or type(node) in (Name, LongString):
                 continue
             if id(node) in seen or id(node) in searched or skip(node):
                 continue
