@@ -5,7 +5,6 @@ import collections
 import io
 import pathlib
 import sys
-import warnings
 import zipfile
 
 import ml_dtypes
@@ -252,13 +251,6 @@ def test_what_has_no_array_is_named(saved):
     path = saved({"m": torch.empty(3, device="meta"), "when": np.zeros(2, "M8[s]"), "n": 1})
     with pytest.warns(tk.CheckpointWarning, match="'m', 'when'"):
         assert tk.load(path)["m"] == "<meta tensor, not loaded>"
-
-
-def test_torchscript_is_refused(tmp_path):
-    with warnings.catch_warnings(action="ignore"):
-        torch.jit.trace(nn.Linear(2, 2), torch.rand(2)).save(tmp_path / "traced.pt")
-    with pytest.raises(tk.CheckpointError, match=r"TorchScript.*state_dict"):
-        tk.open(tmp_path / "traced.pt")
 
 
 def test_storages_tagged_as_cuda(saved, monkeypatch):

@@ -165,7 +165,11 @@ class TreeBuilder:
         if record.name == arrays.DTYPE and (name := arrays.element_type(record)[0]):
             return self._value(name, key)
         text = _placeholder(record.name)
-        if record in self._placed or not (self._is_shown(record) or self._holds_tensors(record)):
+        if self._is_shown(record):  # Like a tuple, a named one appears wherever it is used.
+            is_unfolded = record.state is None or record not in self._placed
+        else:
+            is_unfolded = record not in self._placed and self._holds_tensors(record)
+        if not is_unfolded:
             if record.name in _ARRAYS:
                 self._left_out.append(key or "")
             return self._value(text, key)
