@@ -26,11 +26,14 @@ pytestmark = [
 
 
 class Block(nn.Module):
+    maybe: torch.Tensor | None
+
     def __init__(self):
         super().__init__()
         self.linear = nn.Linear(2, 2, bias=False)
         self.register_buffer("count", torch.arange(2).to(torch.uint16))
         self.register_buffer("unsaved", torch.rand(2), persistent=False)
+        self.register_buffer("maybe", torch.rand(2))
         self.scale = nn.Parameter(torch.rand(2, 2).T)
         self.table = torch.rand(2)
         self.tables = {"a": [torch.rand(2)]}
@@ -111,7 +114,7 @@ def test_torchscript_gives_its_state_dict(tmp_path, way):
 
 def test_other_tensors_are_transient(tmp_path):
     torch.jit.script(block := Block()).save(path := tmp_path / "model.pt")
-    assert origin_of(path).transient == ("table", "tables/a/0")
+    assert origin_of(path).transient == ("maybe", "table", "tables/a/0")
     assert_same(tk.load(path)["tables"], {"a": [block.tables["a"][0].numpy()]})
     torch.jit.freeze(torch.jit.script(block.eval())).save(path)
     constants = torch.jit.load(path).code_with_constants[1].const_mapping

@@ -1,7 +1,8 @@
 """Read what torch.save writes, without torch and without running anything in the file.
 
 `layouts` finds the pickle and the storages, `pickles` turns the pickle into inert records,
-`allow_list` picks out the tensors and plain values, and `trees` gives them their keys.
+`allow_list` picks out the tensors and plain values, and `trees` gives them their keys. The other
+formats that hold pickles are built on the same modules.
 """
 
 from __future__ import annotations

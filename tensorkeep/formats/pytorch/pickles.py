@@ -153,8 +153,8 @@ class InertUnpickler:
         """Return the argument of the opcode `name`, for which pickletools has `read`."""
         match name:
             case "STRING":  # pickletools takes only ASCII.
-                escaped = pickletools.read_stringnl(self, decode=False)  # type: ignore[call-overload]
-                return python_2_string(codecs.escape_decode(escaped)[0])  # type: ignore[arg-type]
+                escaped = pickletools.read_stringnl(self, decode=False)  # type: ignore[arg-type]
+                return python_2_string(codecs.escape_decode(escaped)[0])
             case "BINSTRING" | "SHORT_BINSTRING":
                 return python_2_string(read(self).encode("latin-1"))
             case "BYTEARRAY8":

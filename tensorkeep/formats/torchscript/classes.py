@@ -48,7 +48,10 @@ def _module_class(block: str) -> ModuleClass:
 
     setstate = block.find("\n  def __setstate__(")
     slots = _slots(_SETSTATE.match(block, setstate + 1)) if setstate >= 0 else None
-    return ModuleClass(listed("parameters"), listed("buffers"), setstate >= 0, slots)
+    # A state_dict leaves out an optional buffer, even if it has a value.
+    optional = set(re.findall(r"(?m)^  (\w+) : Optional\[", block))
+    buffers = tuple(name for name in listed("buffers") if name not in optional)
+    return ModuleClass(listed("parameters"), buffers, setstate >= 0, slots)
 
 
 def _slots(method: re.Match[str] | None) -> dict[str, int] | None:
