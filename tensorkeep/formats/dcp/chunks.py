@@ -50,7 +50,7 @@ class ChunkCache:
             reader = held.reader = held.reader or self.open(key, tensor, chunk)
         inside = Region(tuple(map(operator.sub, part.start, chunk.start)), part.shape)
         with blaming_instead(key):
-            reader.read(*reader.tensors, inside, out)
+            reader.read(next(iter(reader.tensors)), inside, out)
 
     def open(self, key: str, tensor: DcpTensor, chunk: DcpChunk) -> Reader:
         """Open a chunk, and check that it is the one tensor that the metadata describes."""

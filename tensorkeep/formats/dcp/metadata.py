@@ -134,7 +134,9 @@ class _MetadataParser:
     def parse(self, fields: Mapping[str, Any]) -> DcpMetadata:
         described = _by_name(fields["state_dict_metadata"])
         limits.check_limit(self._path, "tensors and values", len(described), limits.MAX_TENSORS)
-        planned = _by_name(fields["planner_data"]) if is_dict(fields.get("planner_data")) else {}
+        planned = _by_name(fields["planner_data"]) if is_dict(fields["planner_data"]) else {}
+        if described.keys() - planned.keys() and (others := planned.keys() - described.keys()):
+            raise ValueError(f"it has a path for {min(others)!r}, and none for a value")
         paths = {name: self._steps(planned.get(name, (name,))) for name in described}
         keys = {name: key_of(path) for name, path in paths.items()}
         places: dict[tuple[str, Shape | None], StoredItem] = {}
@@ -192,8 +194,8 @@ class _MetadataParser:
                     "say where the tensors lie. Save it with the default format."
                 ).at(self._path)
             if item.length < nbytes:
-                problem = f"{item.length:,} bytes cannot hold a {dtype} chunk of shape {shape}"
-                raise damage(self._path, problem, [key])
+                why = f"{item.length:,} bytes cannot hold a {dtype} chunk of shape {shape}"
+                raise damage(self._path, why, [key])
             chunks.append(DcpChunk(start, shape, item))
         if problem := _tiling_problem(info.shape, chunks):
             raise damage(self._path, problem, [key])

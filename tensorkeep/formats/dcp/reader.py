@@ -164,7 +164,7 @@ class _DcpReader(Reader):
             self._bounds[key] = starts, starts + [chunk.shape for chunk in chunks]
         starts, stops = self._bounds[key]
         meets = ((starts < region.stop) & (stops > region.start)).all(axis=1)
-        return [chunks[at] for at in np.flatnonzero(meets)]
+        return [chunks[at] for at in np.flatnonzero(meets).tolist()]
 
     def is_sequential(self, key: str) -> bool:
         """Tell whether large chunks are out of C order, so that each slab would pass over one."""

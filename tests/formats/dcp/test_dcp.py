@@ -183,6 +183,15 @@ def test_a_name_without_a_path_is_a_key(tmp_path):
     assert_same(tk.load(built(tmp_path, path=None)), {"w": np.tile(CHUNK, (2, 2))})
 
 
+def test_a_path_whose_name_is_damaged_is_an_error(tmp_path):
+    file = built(tmp_path) / ".metadata"
+    file.write_bytes(
+        file.read_bytes().replace(dumped({"w": ("w",)}), dumped({"v": ("model", "w")}))
+    )
+    with pytest.raises(tk.CorruptCheckpointError, match="path for 'v'"):
+        tk.open(tmp_path)
+
+
 def test_a_gap_in_a_list_is_none_unless_it_is_vast(tmp_path):
     assert tk.load(built(tmp_path, path=("w", 1)))["w"][0] is None
     with pytest.raises(tk.CorruptCheckpointError, match="impossible index"):
@@ -220,8 +229,8 @@ def test_a_folder_of_steps_is_verified_step_by_step(folder, tmp_path):
     run = tmp_path / "run"
     for step in ("step-1", "step-2"):
         shutil.copytree(folder, run / step)
-    listed = cli("verify", run).output
+    listed = cli("verify", "--all", run).output
     assert listed.count("step-") == 2
     assert "distcp" not in listed
     (run / "step-2/.metadata").unlink()
-    assert "has not finished" in " ".join(cli("verify", run, status=1).output.split())
+    assert "has not finished" in " ".join(cli("verify", "--all", run, status=1).output.split())
