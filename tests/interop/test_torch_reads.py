@@ -139,7 +139,7 @@ def test_lightning_takes_its_checkpoint_back(tmp_path):
     weights, original = fit(tmp_path, 1)
     tk.convert(original, tmp_path / "native")
     copy = converted(tmp_path / "native", "copy.ckpt")
-    assert_equal(fit(tmp_path, 3, copy)[0], fit(tmp_path, 3, original)[0])
+    assert_equal(fit(tmp_path / "a", 3, copy)[0], fit(tmp_path / "b", 3, original)[0])
     for path in (copy, converted(original, "small.ckpt", tk.StripOptimizer())):
         model = Lit.load_from_checkpoint(path)
         assert dict(model.hparams) == {"rate": 0.01, "sizes": (4, 4)}
@@ -147,4 +147,4 @@ def test_lightning_takes_its_checkpoint_back(tmp_path):
     half = converted(original, "half.ckpt", tk.Cast("bfloat16"))
     weight = Lit.load_from_checkpoint(half).net[0].weight.detach()
     assert_equal(weight, weights["net.0.weight"].bfloat16().float())
-    fit(tmp_path, 2, half)
+    fit(tmp_path / "c", 2, half)
