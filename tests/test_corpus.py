@@ -12,7 +12,9 @@ from tests.support import case as sample
 
 TENSORFLOW = ("tf-bundle", "saved-model")
 BUNDLES = corpus_cases("made", "public", where=lambda e: e["format"] in TENSORFLOW)
-OTHERS = corpus_cases("made", "public", "more-formats", where=lambda e: e["format"] not in TENSORFLOW)
+OTHERS = corpus_cases(
+    "made", "public", "more-formats", where=lambda e: e["format"] not in TENSORFLOW
+)
 OBJECT_BASED = corpus_cases("made", "public", where=lambda e: "names_to_keys" in e)
 
 

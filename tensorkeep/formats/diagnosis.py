@@ -35,9 +35,14 @@ _STAND_INS = (
 )
 _UNPACK = "Unpack it, and pass what is inside."
 _OTHER_KINDS = (
-    (rb"\x1f\x8b|BZh\d|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!", "a compressed file", _UNPACK),
+    (
+        rb"\x1f\x8b|BZh\d|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!|\x04\x22M\x18|\]\0\0|ZF0x",
+        "a compressed file",
+        _UNPACK,
+    ),
     (rb"PK\x03\x04", "a zip archive of other files", _UNPACK),
     (rb".{257}ustar", "a tar archive", _UNPACK),
+    (rb"\x80[\x02-\x05]", "a damaged Python pickle, by the look of it", _AGAIN),
     (rb"node \{\s+name:", "a TensorFlow graph as text", "Save the frozen graph in binary."),
 )
 #: What browsers and file managers add to a name.

@@ -84,7 +84,9 @@ class RemoteReaders(_FewBlocks, conformance.ReaderConformance):
             sample.expected["open"] = "native"
         return _Mirrored(sample, mirror)
 
-    @pytest.fixture(params=[name for name in format_names() if name not in (*_CHECKED, "huggingface")])
+    @pytest.fixture(
+        params=[name for name in format_names() if name not in (*_CHECKED, "huggingface")]
+    )
     def sample(self, request, tmp_path, mirror, small_blocks):
         return self.make_sample(request.param, tmp_path, mirror)
 

@@ -84,6 +84,7 @@ def test_an_nnx_model_gives_the_same_outputs(tmp_path):
     tk.save(tmp_path / "m", state, format="orbax")
     restored = restore(tmp_path / "m", nnx_state(1)[1])
     assert_equal(restored, state)
+    assert [x.dtype for x in jax.tree.leaves(restored)] == [x.dtype for x in jax.tree.leaves(state)]
     assert_equal(*(nnx.merge(graph, each)(jnp.ones((2, 3))) for each in (restored, state)))
 
 

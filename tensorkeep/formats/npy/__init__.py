@@ -13,6 +13,7 @@ MAGIC = b"\x93NUMPY"
 
 class _Npy(FileFormat):
     name = "npy"
+    is_last_resort = True
 
     def recognises(self, storage: Storage, path: str, head: bytes) -> bool:
         return head.startswith(MAGIC)

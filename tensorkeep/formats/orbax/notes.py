@@ -62,6 +62,9 @@ def with_notes(storage: Storage, folder: str, index: Index) -> Index:
             name, extra = map(entry["array_metadata"].get, ("param_name", "ext_metadata"))
             if extra and RANDOM_KEY in extra and (key := keys.get(name.replace("/", "."))):
                 shardings = shardings or load(files.SHARDING_FILE)
-                found = {RANDOM_KEY: extra[RANDOM_KEY], _SHARDING: shardings.get(sharding_label(name), "")}
+                found = {
+                    RANDOM_KEY: extra[RANDOM_KEY],
+                    _SHARDING: shardings.get(sharding_label(name), ""),
+                }
                 attributes[key] = {label: ["text", [], [str(x)]] for label, x in found.items()}
     return replace(index, origin=replace(index.origin, attributes=attributes))

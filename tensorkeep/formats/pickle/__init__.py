@@ -51,6 +51,7 @@ def begins_pickle(head: bytes) -> bool:
 
 class _Pickle(FileFormat):
     name = "pickle"
+    is_last_resort = True
 
     def recognises(self, storage: Storage, path: str, head: bytes) -> bool:
         if DEFLATED.match(head):

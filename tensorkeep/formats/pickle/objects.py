@@ -51,7 +51,11 @@ class PickleLoader(AllowList):
 
     def contents(self, root: Any, notices: list[str]) -> layouts.Contents:
         framework = "jax" if self._has_jax else "torch" if self.storages else None
-        return layouts.Contents(root, self.tensors, self.storages, notices, framework=framework)
+        # JAX sorts a dict's keys, and Python 2 kept them in no order.
+        is_ordered = not (self._has_jax or self._stream.is_python_2)
+        return layouts.Contents(
+            root, self.tensors, self.storages, notices, framework=framework, is_ordered=is_ordered
+        )
 
     def _load(self, built: Callable[[Record], None]) -> Any:
         return self._stream.load(self.call, built, self._refuse_persistent)

@@ -31,6 +31,7 @@ class FileUnpickler(InertUnpickler):
     def __init__(self, source: ByteSource, budget: Budget) -> None:
         super().__init__(as_file(source), source.size, budget)
         self._source = source
+        self.is_python_2 = False
 
     def take(self, size: int) -> LongString:
         """Pass over the next `size` bytes, and return them as a long string."""
@@ -38,6 +39,7 @@ class FileUnpickler(InertUnpickler):
         return LongString(Window(self._source, self.position - size, size), "bytes")
 
     def _argument(self, name: str, read: Callable[[Any], Any]) -> Any:
+        self.is_python_2 |= name.endswith("STRING")
         if name in _COUNTED:
             width, kind = _COUNTED[name]
             size = int.from_bytes(self._peek(self._stream.read(width)), "little")

@@ -44,6 +44,8 @@ class Contents:
     members: Sequence[Member] = ()
     framework: str | None = "torch"
     metadata: Skeleton = None
+    #: Whether its tensors may be in the order of the model's layers.
+    is_ordered: bool = True
 
 
 class _StorageResolver:

@@ -46,7 +46,7 @@ def open_pickled(
     origin = Origin(
         format=format,
         framework=contents.framework,
-        order=tuple(tensors),
+        order=tuple(tensors) if contents.is_ordered else (),
         ties=_ties(views),
         transient=tuple(dict.fromkeys(key for key in builder.transient if key in tensors)),
         versions=builder.versions,

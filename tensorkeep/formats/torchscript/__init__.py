@@ -27,6 +27,7 @@ def _kind(storage: Storage, path: str, head: bytes) -> str | None:
 
 class _TorchScript(FileFormat):
     name = "torchscript"
+    is_last_resort = True
 
     def recognises(self, storage: Storage, path: str, head: bytes) -> bool:
         return _kind(storage, path, head) in ("torchscript", *_REFUSED)

@@ -117,6 +117,11 @@ def average(
         newest = readers[-1] if last else _newest(readers)
         averaged = _averaged_keys(newest)
         _check_alike(readers, newest)
+        for reader in (each for each in readers if each.index.origin.quantized):
+            raise InvalidArgumentError(
+                f"{quoted(keys := reader.index.origin.quantized)} are quantized. Nothing was "
+                "written. Dequantize them first, with `tensorkeep convert --dtype float32`."
+            ).at(reader.path, keys)
         # A weight of 0 leaves a checkpoint out, even where 0 times its infinity would be NaN.
         counting = [reader for reader, factor in zip(readers, factors, strict=True) if factor]
         mean = _Mean([factor for factor in factors if factor])
