@@ -26,6 +26,7 @@ _METADATA_START = re.compile(rb"(?s)\x80.{1,16}torch\.distributed\.(_shard\.)?ch
 
 class _Dcp(Format):
     name = "torch-dcp"
+    is_last_resort = True
 
     def locate(self, storage: Storage, path: str) -> list[str]:
         folder, name = os.path.split(path)

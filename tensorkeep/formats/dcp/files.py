@@ -13,7 +13,7 @@ from tensorkeep.formats.dcp.metadata import StoredItem
 from tensorkeep.formats.pytorch import TORCH
 from tensorkeep.formats.reader import damage, unread_bytes
 from tensorkeep.formats.singlefile.nested import Window, as_pinned
-from tensorkeep.formats.singlefile.shards import leads_outside as leads_outside
+from tensorkeep.formats.singlefile.shards import leads_outside
 from tensorkeep.formats.singlefile.sources import ByteSource, PinnedFile
 
 #: An item of up to this size is fetched whole, and of any other this much from either end.

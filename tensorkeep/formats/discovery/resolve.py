@@ -124,6 +124,8 @@ def find(storage: Storage, path: str) -> Location:
             found += _by_state_file(storage, file, found)
         if ledger.is_run(storage, path):
             found.append(ledger.newest(storage, path))
+        if all(each.format.is_last_resort for each in found) and _model_files(storage, path):
+            found = []
         if not found and (files := candidates(storage, path)):
             together = storage.join(path, "*")
             return find(storage, _only(path, files, f", or {together!r} for all of them as one"))
@@ -280,10 +282,8 @@ def _nothing_at(storage: Storage, path: str) -> CheckpointError:
 def candidates(storage: Storage, directory: str) -> list[str]:
     """Return the paths that `directory` could mean. A damaged one counts, lest another be taken."""
     names = [name for name in storage.names(directory) if not name.startswith(".")]
-    if any(name in names for name in _CONFIG_FILES):
-        for model in _MODEL_FILES:
-            if found := [name for name in (model, model + ".index.json") if name in names]:
-                return [os.path.join(directory, name) for name in found]
+    if found := _model_files(storage, directory):
+        return found
     found = checkpoints_among(storage, directory, names)
     if len(found) > 1:
         found = [path for path in found if not _is_last_resort(storage, path)] or found
@@ -291,6 +291,16 @@ def candidates(storage: Storage, directory: str) -> list[str]:
     if not has_index and (lone := [path for path in found if _is_shard(storage, path)]):
         raise damage(lone[0], "this is one shard of several, and their JSON index is missing")
     return found
+
+
+def _model_files(storage: Storage, directory: str) -> list[str]:
+    """Return the weights that Hugging Face would load, if this is a model's folder."""
+    names = storage.names(directory)
+    if any(name in names for name in _CONFIG_FILES):
+        for model in _MODEL_FILES:
+            if found := [name for name in (model, model + ".index.json") if name in names]:
+                return [os.path.join(directory, name) for name in found]
+    return []
 
 
 def checkpoints_among(storage: Storage, directory: str, names: Iterable[str]) -> list[str]:

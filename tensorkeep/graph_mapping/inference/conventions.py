@@ -244,7 +244,9 @@ class Conventions:
         queries = [math.prod(output) // max(whole.inputs, 1)] if output else [whole.inputs]
         traits = whole.traits & {"unoriented"}
         traits |= {"interleaved"} if f"{kernel.key}_bias" in self._keys else set()
-        found = fusions.side_by_side(layer, names, kernel, bias, whole.channels_first, queries)
+        found = fusions.side_by_side(
+            layer, names, kernel, bias, bool(whole.channels_first), queries
+        )
         for reading in found:
             yield [replace(unit, traits=unit.traits | traits) for unit in reading]
 

@@ -91,7 +91,7 @@ class Side:
     def _described(self, items: Sequence[Item]) -> list[layers.Layer]:
         weights = list(filter(self._weights.__contains__, items))
         for item in weights:
-            item.stored = item.value and weights_info(item.value)
+            item.stored = weights_info(item.value) if item.value else None
         return layers.layers_of(weights, self.table, self.evidence)
 
     def is_weight(self, item: Item) -> bool:

@@ -89,7 +89,7 @@ def merge(table: Table, adapter: LoraAdapter) -> None:
 def _tied(table: Table) -> dict[Item, list[Item]]:
     """Return for each item the others that are the same variable."""
     by_key = {x.key: i for i in table.items if i.value for x in values.stored_in(i.value)[:1]}
-    found = defaultdict(list)
+    found: dict[Item, list[Item]] = defaultdict(list)
     for tie in table.ties:
         items = [by_key[key] for key in tie if key in by_key]
         found.update((item, [other for other in items if other is not item]) for item in items)
@@ -210,7 +210,7 @@ def _setting(config: Mapping[str, Any], name: str, patterns: str, layer: str) ->
     try:
         listed = (config.get(patterns) or {}).items()
         found = (value for key, value in listed if re.match(rf"(.*\.)?({key})$", layer))
-        number = next(found, config.get(name))
+        number: Any = next(found, config.get(name))
     except (re.error, AttributeError) as error:
         raise ValueError(f"its {patterns} is malformed ({error})") from error
     if type(number) not in (int, float) or not math.isfinite(number):
@@ -265,7 +265,7 @@ def _added(
     dtype = base.info.dtype
     if dtype not in ("bfloat16", "float16", "float32", "float64"):
         raise ValueError(f"it is {dtype}, and so quantized. Merge into weights that are not")
-    wide = np.float64 if dtype == "float64" else np.float32
+    wide: Any = np.float64 if dtype == "float64" else np.float32
 
     def make(region: Region, weights: Array, *arrays: Array) -> Array:
         change = delta(region, *(each.astype(wide) for each in arrays))
