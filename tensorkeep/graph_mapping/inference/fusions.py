@@ -86,7 +86,7 @@ def unnamed_parts(whole: Unit, count: int) -> list[Unit]:
     if kernel is None or len(shape_of(kernel)) != 2:
         return []
     names = ("first", "second", "third")[:count]
-    parts = next(side_by_side(whole.layer, names, kernel, bias, whole.channels_first), [])
+    parts = next(side_by_side(whole.layer, names, kernel, bias, bool(whole.channels_first)), [])
     for unit in parts:
         unit.purpose, unit.traits = "", unit.traits | (whole.traits & {"unoriented"})
     return parts

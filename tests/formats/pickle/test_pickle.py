@@ -195,7 +195,7 @@ def test_data_outside_the_file_is_refused(written):
         b"\x80\x02" + bytes(6) + b'{"w": {}}',
         b"\x80\x02ctorch.distributed.checkpoint.metadata\nMetadata\n)\x81.",
         b"\x80\x04\x95" + bytes(8) + b"\x8c\x25torch.distributed.checkpoint.metadata",
-        gzip.compress(b"some text"),
+        gzip.compress(b"some text", mtime=0),
     ],
 )
 def test_other_files_are_not_claimed(written, data):
