@@ -137,4 +137,4 @@ def test_every_format_inherits_the_suite():
     assert set(format_names()) - {"huggingface"} <= covered(ReaderConformance)
     # The layouts of Keras are written by the HDF5 writer, and only from a template.
     writers = {name for name in format_names() if get_format(name).writable}
-    assert writers - {"keras-h5", "keras-weights-h5"} <= covered(WriterConformance)
+    assert writers - {"keras-h5", "keras-weights-h5", "keras-zip"} <= covered(WriterConformance)

@@ -144,6 +144,10 @@ def test_lightning_takes_its_checkpoint_back(tmp_path):
         model = Lit.load_from_checkpoint(path)
         assert dict(model.hparams) == {"rate": 0.01, "sizes": (4, 4)}
         assert_equal(model.state_dict(), weights)
+    moved = converted(original, "moved.ckpt", tk.Rename("state_dict/net.*", "state_dict/old.*"))
+    back = converted(moved, "back.ckpt", tk.Rename("state_dict/old.*", "state_dict/net.*"))
+    assert_equal(Lit.load_from_checkpoint(back).state_dict(), weights)
+    assert_equal(fit(tmp_path / "d", 3, back)[0], fit(tmp_path / "e", 3, original)[0])
     half = converted(original, "half.ckpt", tk.Cast("bfloat16"))
     weight = Lit.load_from_checkpoint(half).net[0].weight.detach()
     assert_equal(weight, weights["net.0.weight"].bfloat16().float())

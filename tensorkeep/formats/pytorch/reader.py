@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -51,11 +52,22 @@ def open_pickled(
         transient=tuple(dict.fromkeys(key for key in builder.transient if key in tensors)),
         versions=builder.versions,
     )
-    index = Index(tensors, (skeleton,), contents.metadata, origin)
+    index = _with_notes(Index(tensors, (skeleton,), contents.metadata, origin), contents.members)
     reader = _TorchReader(format, file.path, index, views, contents.members)
     reader.checksummed = contents.checksummed
     reader.notices = [*contents.notices, *builder.notices(contents.tensors, contents.storages)]
     return reader
+
+
+def _with_notes(index: Index, members: Sequence[Member]) -> Index:
+    """Add the metadata and the origin of a file that we wrote, whose layouts may not be torch's."""
+    for member in (each for each in members if each.name.endswith("/.tensorkeep")):
+        with parsing(member.path, lambda error: f"its notes are malformed ({error})", MALFORMED):
+            saved = index.with_notes(json.loads(member.read()))
+        is_known = saved.origin.format or saved.origin.framework
+        origin = replace(saved.origin, ties=index.origin.ties) if is_known else index.origin
+        return replace(saved, origin=origin)
+    return index
 
 
 def _describe(error: Exception) -> str:

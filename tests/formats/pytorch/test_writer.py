@@ -133,3 +133,10 @@ def test_a_tie_whose_values_differ_is_not_committed(tmp_path):
 def test_a_url_takes_it():
     tk.save("memory://torch-writer/a.pt", {"w": W, "step": 3}, overwrite=True)
     assert_same(tk.load("memory://torch-writer/a.pt"), {"w": W, "step": 3})
+
+
+def test_metadata_and_the_origin_come_back(tmp_path):
+    tk.save(tmp_path / "a.pt", {"w": W}, metadata={"note": 1})
+    assert tk.open(tmp_path / "a.pt").metadata == {"note": 1}
+    tk.convert(case("keras3-zip").path, tmp_path / "b.pt")
+    assert TORCH.open(Storage(), str(tmp_path / "b.pt")).index.origin.framework == "keras"
