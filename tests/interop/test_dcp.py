@@ -96,3 +96,14 @@ def test_the_safetensors_serialization_is_refused_by_name(tmp_path):
     dcp.save({"w": torch.ones(3), "step": 1}, storage_writer=writer, no_dist=True)
     with pytest.raises(tk.UnsupportedFormatError, match="SAFETENSORS"):
         tk.open(tmp_path)
+
+
+def test_integer_keys_that_dcp_made_text_are_restored_as_integers(tmp_path):
+    saved, state = ranks.training_state(1), ranks.training_state(2)
+    for at, each in enumerate((saved, state)):
+        each["schedule"] = torch.optim.lr_scheduler.MultiStepLR(each["optimizer"], [3 + at])
+    ranks.train(saved)
+    dcp.save(saved, checkpoint_id=tmp_path, no_dist=True)
+    tk.restore(tmp_path, state)
+    assert_same(ranks.gathered(state), ranks.gathered(saved))
+    assert state["schedule"].milestones == {3: 1}

@@ -35,6 +35,7 @@ from tensorkeep.text import bullets, natural_order
 _MODEL_FILES = (
     *("model.safetensors", "diffusion_pytorch_model.safetensors", "adapter_model.safetensors"),
     *("pytorch_model.bin", "diffusion_pytorch_model.bin", "adapter_model.bin", "tf_model.h5"),
+    "flax_model.msgpack",
 )
 _CONFIG_FILES = ("config.json", "adapter_config.json")
 #: Beyond this many files, only those with a checkpoint's ending are looked into.

@@ -31,6 +31,7 @@ _LANDMARKS = (
     *("tensorkeep.json", "checkpoint", "saved_model.pb", "variables/variables.index"),
     *("model.safetensors", "model.safetensors.index.json"),
     *("pytorch_model.bin", "pytorch_model.bin.index.json", "_METADATA", "default/_METADATA"),
+    *(".metadata", "flax_model.msgpack", "flax_model.msgpack.index.json"),
 )
 _KINDS: dict[str, type[ObjectStore]] = {
     **dict.fromkeys(["s3", "s3a"], S3Store),

@@ -116,6 +116,10 @@ def _optimizer_state(
     groups = [{**group, "params": []} for group in own["param_groups"]]
     blank = [{n: torch_optimizers.without_tensors(x) for n, x in g.items()} for g in groups]
     state = restoring.shaped({"state": {}, "param_groups": blank}, stored, path)
+    if (found := torch_optimizers.groups_of(state)) and isinstance(state.get("state"), dict):
+        # DCP turns the keys of "state" into text, and torch would then pair none with a parameter.
+        numbers = {str(number): number for group in found for number in group.get("params", ())}
+        state["state"] = {numbers.get(name, name): x for name, x in state["state"].items()}
     paired = torch_optimizers.reordered(state, restoring.attempt.orders.get(path))
     problems = list(torch_optimizers.problems(optimizer, paired))
     for problem in problems:

@@ -169,9 +169,13 @@ def shaped(
         kind = type(stored) if type(stored) in (Counter, OrderedDict) else dict
         ours = own if isinstance(own, dict) else kind()
         names = {str(name): name for name in ours}
+        # DCP turns integer keys into text, such as the milestones of a scheduler.
+        is_numbered = set(map(type, ours)) == {int}
         items = {}
         for step, child in stored.items():
             name: Any = names.get(str(step), step) if type(stored) is _Unknown else step
+            if is_numbered and type(name) is str and _step(name) not in stored:
+                name = _step(name)
             items[name] = shaped(ours.get(name, ABSENT), child, (*path, name), tensor, shrink)
         items |= {
             name: x
