@@ -38,8 +38,8 @@ def _copied(name, folder):
     return sample.path
 
 
-def _saved(name, folder, **options):
-    tk.save(folder / name, _TREE, **options)
+def _saved(name, folder, without=None, **options):
+    tk.save(folder / name, {key: x for key, x in _TREE.items() if key != without}, **options)
     return folder / name
 
 
@@ -74,6 +74,7 @@ CHECKSUMMED = {
     "own-safetensors": partial(_saved, "m.safetensors"),
     "own-shards": partial(_saved, "m.safetensors", max_shard_size=100),
     "own-npz": partial(_saved, "m.npz"),
+    "own-torch": partial(_saved, "m.pt", without="words"),
     "own-hdf5": partial(_saved, "m.h5"),
     "own-keras2": partial(_converted, "keras2-full-model"),
     "own-keras3": partial(_converted, "keras3-bfloat16"),
@@ -84,6 +85,7 @@ CHECKSUMMED = {
     for name in (
         *("keras3-zip", "npz-compressed", "torch-training-checkpoint"),
         *("tf-strings", "tf2-max-shard-size", "v1-single-file", "orbax-ocdbt-zarr3"),
+        *("torchscript-scripted", "zip-stable-baselines"),
     )
 }
 SAMPLES = (
@@ -94,6 +96,9 @@ SAMPLES = (
         for name in (
             *("hdf5-gzip-big-endian", "keras2-full-model", "keras3-bfloat16", "keras3-sharded"),
             *("safetensors-dtypes", "torch-legacy", "orbax-no-ocdbt"),
+            *("dcp-mesh", "flax-train-state", "gguf-quantized", "graphdef-frozen", "npy-fortran"),
+            *("npy-python2-dict", "onnx-external-data", "onnx-typed-fields", "pickle-flax"),
+            *("pickle-joblib", "tflite-int8", "tflite-sparse"),
         )
     }
 )

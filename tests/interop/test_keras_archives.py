@@ -93,6 +93,9 @@ def test_a_vocabulary_is_carried_along(tmp_path, library):
     source = saved(old := model(), tmp_path / "old.keras")
     for like in (None, saved(model(), tmp_path / "t.keras")):
         np.testing.assert_array_equal(converted(library, source, like=like)(text), old(text))
+    text = tf.constant([["e f g"], ["h e"]])
+    with pytest.warns(tk.CheckpointWarning, match=r"vocabulary\.txt' from the template"):
+        converted(library, source, like=saved(model(), tmp_path / "other.keras"))
     tk.convert(source, tmp_path / "native")
     with pytest.raises(tk.InvalidArgumentError, match=r"TextVectorization may need.*--like"):
         converted(library, tmp_path / "native")

@@ -9,7 +9,7 @@ import re
 
 from tensorkeep.errors import UnsupportedFormatError
 from tensorkeep.formats import Reader, Storage
-from tensorkeep.formats.singlefile.format import FileFormat
+from tensorkeep.formats.singlefile.format import FileFormat, require_extra
 from tensorkeep.formats.singlefile.sources import PinnedFile
 
 __all__: list[str] = []
@@ -31,13 +31,7 @@ class _GGUF(FileFormat):
         return [first_part(storage, path)]
 
     def open_file(self, file: PinnedFile) -> Reader:
-        try:
-            import gguf  # noqa: F401
-        except ImportError as error:
-            raise UnsupportedFormatError(
-                f"a GGUF model needs a package that is not installed ({error}). "
-                "Run: pip install 'tensorkeep[gguf]'"
-            ).at(file.path) from error
+        require_extra(self.name, file.path)
         from tensorkeep.formats.gguf.reader import open_file
 
         return open_file(file)

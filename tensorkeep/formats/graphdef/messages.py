@@ -9,10 +9,10 @@ from tensorkeep import protos
 from tensorkeep.formats.bundle import entries
 from tensorkeep.formats.bundle.table import read_varint
 from tensorkeep.formats.packing import LENGTH_BYTES
-from tensorkeep.formats.singlefile.sources import ByteSource, PinnedFile
+from tensorkeep.formats.singlefile.sources import ByteSource, PinnedFile, read_all
 from tensorkeep.formats.v1.reader import FIELDS, FIXED
 from tensorkeep.formats.wire.constants import GraphConstant
-from tensorkeep.formats.wire.encodings import Repeated, Varints, joined, read_bytes
+from tensorkeep.formats.wire.encodings import Repeated, Varints, joined
 from tensorkeep.formats.wire.outline import ARRAY, Routes, runs
 from tensorkeep.tensors import TensorInfo
 
@@ -94,7 +94,7 @@ def _strings(info: TensorInfo, strings: list[bytes]) -> GraphConstant:
 
 def _split(content: ByteSource, count: int) -> list[bytes]:
     """Decode strings as TensorFlow's C++ packs them: a varint length for each, then their bytes."""
-    data, lengths, position = bytes(read_bytes(content, 0, content.size)), [], 0
+    data, lengths, position = read_all(content, 0, content.size), [], 0
     for _ in range(count):
         length, position = read_varint(data, position)
         lengths.append(length)

@@ -82,10 +82,17 @@ class _KerasZip(FileFormat):
 
         return open_archive(file)
 
-    def check(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> None:
-        from tensorkeep.formats.hdf5.keras_archive import plan
+    def plan(self, reader: Reader, path: str, options: WriteOptions) -> WriteOptions:
+        from tensorkeep.formats.hdf5.keras_archive import warn_of_assets
 
-        plan(storage, path, index, options)
+        if options.model is not None:
+            warn_of_assets(options.model, reader.location)
+        return options
+
+    def check(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> None:
+        from tensorkeep.formats.hdf5.keras_archive import model_for
+
+        model_for(storage, path, index, options)
 
     def create(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> Writer:
         from tensorkeep.formats.hdf5.keras_archive import KerasZipWriter

@@ -7,15 +7,17 @@ from __future__ import annotations
 
 import json
 import re
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from tensorkeep import dtypes, regions
-from tensorkeep.errors import InvalidArgumentError
+from tensorkeep.errors import CheckpointWarning, InvalidArgumentError
 from tensorkeep.formats import Index, Storage, WriteOptions
 from tensorkeep.formats.hdf5 import writer
 from tensorkeep.formats.hdf5.reader import CONFIG, WEIGHTS, weights_index
+from tensorkeep.formats.registry import Location
 from tensorkeep.formats.singlefile.sources import PinnedFile, parsing
 from tensorkeep.formats.singlefile.zip_writer import ZipBuilder
 from tensorkeep.formats.singlefile.zips import Archive, Member
@@ -40,7 +42,7 @@ class KerasModel:
     is_keras_2: bool
 
 
-def plan(storage: Storage, path: str, index: Index, options: WriteOptions) -> KerasModel:
+def model_for(storage: Storage, path: str, index: Index, options: WriteOptions) -> KerasModel:
     """Return the model that `index` has the weights of. Raise if Keras would not load them."""
     if options.model is not None and options.model.format.name == KERAS_ZIP:
         model = _stored_model(PinnedFile.open(options.model.storage, options.model.path), index)
@@ -56,6 +58,24 @@ def plan(storage: Storage, path: str, index: Index, options: WriteOptions) -> Ke
     refuse_contents(path, KERAS_ZIP, problems)
     writer.check(storage, path, KERAS_ZIP, index, options)
     return model
+
+
+def warn_of_assets(template: Location, source: Location | None) -> None:
+    """Warn if the template brings vocabularies that the source does not show to be its own."""
+
+    def assets(at: Location | None) -> set[tuple[str, int]]:
+        if at is None or at.format.name != KERAS_ZIP:
+            return set()
+        members = Archive.open(PinnedFile.open(at.storage, at.path)).members
+        return {(name, x.checksum) for name, x in members.items() if name.startswith("assets/")}
+
+    if own := sorted(name for name, _ in assets(template) - assets(source)):
+        warnings.warn(
+            f"The result takes {quoted(own)} from the template {template.path!r}. A vocabulary "
+            "must be the one with which the weights were trained, or the outputs will be wrong.",
+            CheckpointWarning,
+            stacklevel=2,
+        )
 
 
 def _stored_model(file: PinnedFile, index: Index) -> KerasModel:
@@ -130,7 +150,7 @@ class KerasZipWriter(writer.Hdf5Writer):
     """Copies the model's other members, and writes the HDF5 file in place as the last."""
 
     def __init__(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> None:
-        self._model = model = plan(storage, path, index, options)
+        self._model = model = model_for(storage, path, index, options)
         # Keras 2 needs the groups of layers without weights too.
         attributes = index.origin.attributes or model.index.origin.attributes
         origin = replace(index.origin, attributes=attributes)

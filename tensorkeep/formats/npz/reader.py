@@ -22,11 +22,10 @@ from tensorkeep.formats.npy.arrays import DTYPE_ADVICE, MAX_NPY_HEADER, NpyArray
 from tensorkeep.formats.pickle.objects import PickleLoader
 from tensorkeep.formats.pytorch.arrays import ARRAY
 from tensorkeep.formats.pytorch.pickles import DICT, MALFORMED, Budget, Record
-from tensorkeep.formats.pytorch.strings import MemorySource
 from tensorkeep.formats.pytorch.trees import TreeBuilder
 from tensorkeep.formats.reader import Reader, damage
 from tensorkeep.formats.singlefile import seal
-from tensorkeep.formats.singlefile.sources import PinnedFile, blaming
+from tensorkeep.formats.singlefile.sources import MemorySource, PinnedFile, blaming
 from tensorkeep.formats.singlefile.spans import Span
 from tensorkeep.formats.singlefile.zips import Archive, Member
 from tensorkeep.skeletons import flat_dict

@@ -12,10 +12,10 @@ from tensorkeep.formats.pickle.stream import FileUnpickler
 from tensorkeep.formats.pytorch import arrays, layout_of, layouts
 from tensorkeep.formats.pytorch.allow_list import AllowList
 from tensorkeep.formats.pytorch.pickles import Budget, Name, Record, is_dict, resolved
-from tensorkeep.formats.pytorch.strings import LongString, byte_source, read_all
+from tensorkeep.formats.pytorch.strings import LongString, byte_source
 from tensorkeep.formats.pytorch.views import StorageView, sizes
 from tensorkeep.formats.singlefile.nested import as_pinned
-from tensorkeep.formats.singlefile.sources import ByteSource
+from tensorkeep.formats.singlefile.sources import ByteSource, read_all
 
 _JAX = re.compile(r"(jax|jaxlib|flax|haiku|optax)\.")
 _JAX_ARRAY = re.compile(r"jax\..*\.(_reconstruct_array|reconstruct_device_array)")

@@ -6,15 +6,14 @@ from dataclasses import replace
 
 from tensorkeep.errors import CheckpointError
 from tensorkeep.formats.pickle import DEFLATED, begins_pickle
-from tensorkeep.formats.pickle.inflating import InflatedFile
+from tensorkeep.formats.pickle.inflating import inflated
 from tensorkeep.formats.pickle.objects import PickleLoader
 from tensorkeep.formats.pytorch.layouts import Contents
 from tensorkeep.formats.pytorch.pickles import MALFORMED, Budget
 from tensorkeep.formats.pytorch.reader import open_pickled
-from tensorkeep.formats.pytorch.strings import read_all
 from tensorkeep.formats.reader import Reader, unread_bytes
 from tensorkeep.formats.singlefile.format import HEAD_BYTES
-from tensorkeep.formats.singlefile.sources import PinnedFile
+from tensorkeep.formats.singlefile.sources import PinnedFile, read_all
 
 
 def open_file(file: PinnedFile) -> Reader:
@@ -23,7 +22,7 @@ def open_file(file: PinnedFile) -> Reader:
 
 def _read(file: PinnedFile, budget: Budget) -> Contents:
     is_deflated = bool(DEFLATED.match(file.read(0, min(file.size, 3))))
-    source = InflatedFile(file) if is_deflated else file
+    source = inflated(file) if is_deflated else file
     loader = PickleLoader(source, budget)
     roots = [loader.load(0)]
     while (end := loader.position) < source.size:

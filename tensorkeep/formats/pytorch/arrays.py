@@ -10,9 +10,10 @@ import numpy as np
 
 from tensorkeep import dtypes
 from tensorkeep.formats.pytorch.pickles import NONE, STEP_BYTES, Budget, Name, Record, resolved
-from tensorkeep.formats.pytorch.strings import LongString, byte_source, read_all
+from tensorkeep.formats.pytorch.strings import LongString, byte_source
 from tensorkeep.formats.pytorch.views import StorageBlock, StorageView, sizes
 from tensorkeep.formats.singlefile.nested import Window
+from tensorkeep.formats.singlefile.sources import read_all
 from tensorkeep.formats.singlefile.spans import c_strides
 
 DTYPE = "numpy.dtype"

@@ -14,28 +14,12 @@ from typing import Any, Literal
 
 from tensorkeep.formats.pytorch.pickles import STEP_BYTES, Budget, python_2_string
 from tensorkeep.formats.singlefile.nested import Window
-from tensorkeep.formats.singlefile.sources import ByteSource, parsing
+from tensorkeep.formats.singlefile.sources import ByteSource, MemorySource, parsing, read_all
 
 #: Given bytes, a policy for errors and whether they are the last, gives text and the bytes used.
 Decoder = Callable[[bytes, str, bool], tuple[str, int]]
 
 _CHUNKS_A_READ = 32
-
-
-@dataclass(eq=False, slots=True)
-class MemorySource:
-    """A `ByteSource` over bytes in memory."""
-
-    path: str
-    data: bytes
-    in_one_pass = False
-
-    @property
-    def size(self) -> int:
-        return len(self.data)
-
-    def read_into(self, offset: int, out: memoryview) -> None:
-        out[:] = memoryview(self.data)[offset : offset + len(out)]
 
 
 class EncodedText:
@@ -112,8 +96,3 @@ def byte_source(budget: Budget, node: Any) -> ByteSource:
     if type(node) is not bytes:
         raise ValueError("an array's data is not bytes")
     return MemorySource(budget.path, node)
-
-
-def read_all(source: ByteSource, start: int, stop: int) -> bytes:
-    source.read_into(start, memoryview(data := bytearray(stop - start)))
-    return bytes(data)

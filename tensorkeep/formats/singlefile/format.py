@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import importlib
 from abc import abstractmethod
 
+from tensorkeep.errors import UnsupportedFormatError
 from tensorkeep.formats import Format, Reader, Storage, diagnosis
 from tensorkeep.formats.singlefile import shards
 from tensorkeep.formats.singlefile.sources import PinnedFile
@@ -57,6 +59,17 @@ class FileFormat(Format):
     def discard(self, storage: Storage, path: str) -> None:
         storage.remove(path)
         super().discard(storage, path)
+
+
+def require_extra(name: str, path: str) -> None:
+    """Raise unless the package that reads the format `name` is installed. Its extra is so named."""
+    try:
+        importlib.import_module(name)
+    except ImportError as error:
+        raise UnsupportedFormatError(
+            f"reading {name} needs a package that is not installed ({error}). "
+            f"Run: pip install 'tensorkeep[{name}]'"
+        ).at(path) from error
 
 
 def files_of(storage: Storage, path: str) -> list[str]:

@@ -3,11 +3,20 @@
 from __future__ import annotations
 
 import io
+import tempfile
+import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, Protocol
 
-from tensorkeep.errors import CheckpointError, CorruptCheckpointError, InvalidArgumentError
+from tensorkeep.errors import (
+    CheckpointError,
+    CorruptCheckpointError,
+    InvalidArgumentError,
+    StorageError,
+)
 from tensorkeep.formats import Storage, limits
 from tensorkeep.formats.reader import damage
 from tensorkeep.formats.storage.local_files import InputFile
@@ -30,6 +39,64 @@ class ByteSource(Protocol):
         """Whether one large read is much cheaper than several smaller ones."""
 
     def read_into(self, offset: int, out: memoryview) -> None: ...
+
+
+def read_all(source: ByteSource, start: int, stop: int) -> bytes:
+    """Return the bytes of `source` from `start` up to `stop`."""
+    source.read_into(start, memoryview(data := bytearray(stop - start)))
+    return bytes(data)
+
+
+@dataclass(eq=False, slots=True)
+class MemorySource:
+    """A `ByteSource` over bytes in memory."""
+
+    path: str
+    data: bytes
+    in_one_pass = False
+
+    @property
+    def size(self) -> int:
+        return len(self.data)
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        out[:] = memoryview(self.data)[offset : offset + len(out)]
+
+
+class TemporaryCopy:
+    """A `ByteSource` over what was unpacked from the file at `path` into a temporary one."""
+
+    in_one_pass = False
+
+    def __init__(self, path: str) -> None:
+        self.path, self.size = path, 0
+        self._lock = threading.Lock()
+        with self._writing():
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    def append(self, data: bytes) -> None:
+        with self._writing():
+            self.size += self._file.write(data)
+            self._file.flush()
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        with self._lock:
+            self._file.seek(offset)
+            if self._file.readinto(out) < len(out):
+                raise damage(self.path, "its data ends too early")
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise StorageError(
+                f"{self.path}: could not unpack it to a temporary file: {error}. Set TMPDIR to a "
+                "folder with room for it.",
+                path=self.path,
+                errno=error.errno,
+            ) from error
 
 
 class PinnedFile:

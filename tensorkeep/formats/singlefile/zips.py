@@ -8,9 +8,7 @@ from __future__ import annotations
 
 import struct
 import sys
-import tempfile
 import threading
-import weakref
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -19,10 +17,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import IO
 
-from tensorkeep.errors import CheckpointError, StorageError, UnsupportedFormatError
+from tensorkeep.errors import CheckpointError, UnsupportedFormatError
 from tensorkeep.formats import limits
 from tensorkeep.formats.reader import damage, unread_bytes
-from tensorkeep.formats.singlefile.sources import PinnedFile, as_file
+from tensorkeep.formats.singlefile.sources import PinnedFile, TemporaryCopy, as_file
 
 _MEMBER_MAGIC, _END_MAGIC = b"PK\x03\x04", b"PK\x05\x06"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
@@ -115,7 +113,7 @@ class Member:
         self._entry = entry
         self._lock = threading.Lock()
         self._checked = False
-        self._copy: IO[bytes] | None = None
+        self._copy: TemporaryCopy | None = None
         if entry.flag_bits & 1 or not (self.is_stored or entry.compress_type == zlib.DEFLATED):
             raise UnsupportedFormatError(
                 f"its member {self.name!r} is encrypted, or compressed with something other than "
@@ -169,11 +167,10 @@ class Member:
             if not self._checked:
                 (self._read_stored if self.is_stored else self._inflate)(offset, out)
                 return
-            if self._copy is not None:
-                self._copy.seek(offset)
-                self._copy.readinto(out)  # type: ignore[attr-defined]
-                return
-        self._file.read_into(self.start + offset, out)
+        if self._copy is not None:
+            self._copy.read_into(offset, out)
+        else:
+            self._file.read_into(self.start + offset, out)
 
     def _read_stored(self, offset: int, out: memoryview) -> None:
         """Read straight into `out`, and the rest of the member only for the checksum."""
@@ -193,7 +190,7 @@ class Member:
     def _inflate(self, offset: int, out: memoryview) -> None:
         """Decompress the whole member, and put the part at `offset` into `out`."""
         # A copy is worth its disk space only if more reads are to be expected.
-        copy = None if self.size - len(out) <= _STEP_BYTES else self._new_copy()
+        copy = None if self.size - len(out) <= _STEP_BYTES else TemporaryCopy(self.path)
         position = 0
         with self._reading() as stream:
             while data := stream.read(_STEP_BYTES):
@@ -203,30 +200,10 @@ class Member:
                     out[low - offset : high - offset] = wanted
                 position += len(data)
                 if copy is not None:
-                    with self._copying():
-                        copy.write(data)
-                        copy.flush()
+                    copy.append(data)
         if position != self.size:
             raise damage(self.path, f"its member {self.name!r} is too short")
         self._copy, self._checked = copy, copy is not None
-
-    def _new_copy(self) -> IO[bytes]:
-        with self._copying():
-            copy = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, copy.close)
-        return copy
-
-    @contextmanager
-    def _copying(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise StorageError(
-                f"{self.path}: could not unpack {self.name!r} to a temporary file: {error}. "
-                "Set TMPDIR to a folder with room for it.",
-                path=self.path,
-                errno=error.errno,
-            ) from error
 
     @contextmanager
     def _reading(self) -> Iterator[IO[bytes]]:

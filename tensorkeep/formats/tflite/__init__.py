@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from tensorkeep.errors import UnsupportedFormatError
 from tensorkeep.formats import Reader, Storage
-from tensorkeep.formats.singlefile.format import FileFormat
+from tensorkeep.formats.singlefile.format import FileFormat, require_extra
 from tensorkeep.formats.singlefile.sources import PinnedFile
 
 __all__: list[str] = []
@@ -21,13 +21,7 @@ class _TFLite(FileFormat):
         return head[4:8] == b"TFL3"
 
     def open_file(self, file: PinnedFile) -> Reader:
-        try:
-            import tflite  # noqa: F401
-        except ImportError as error:
-            raise UnsupportedFormatError(
-                f"a TensorFlow Lite model needs a package that is not installed ({error}). "
-                "Run: pip install 'tensorkeep[tflite]'"
-            ).at(file.path) from error
+        require_extra(self.name, file.path)
         from tensorkeep.formats.tflite.reader import open_file
 
         return open_file(file)

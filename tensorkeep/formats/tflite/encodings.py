@@ -1,4 +1,4 @@
-"""Decode the tensors that do not lie plain in their buffers: packed, string and sparse ones.
+"""Decode the tensors that do not lie plain in their buffers: strings and sparse ones.
 
 Each raises ValueError if it is malformed.
 """
@@ -11,48 +11,18 @@ from dataclasses import dataclass
 
 from tensorkeep.dtypes import Array
 from tensorkeep.formats.singlefile.nested import Window
-from tensorkeep.formats.singlefile.sources import ByteSource
+from tensorkeep.formats.singlefile.sources import ByteSource, read_all
 from tensorkeep.lazy import np
 from tensorkeep.tensors import TensorInfo
 
-PACKED_BITS = {"int2": 2, "int4": 4, "uint4": 4}
-
-
-@dataclass(frozen=True, eq=False, slots=True)
-class UnpackedSource:
-    """A `ByteSource` with a byte for each of `size` elements that are packed low bits first."""
-
-    packed: ByteSource
-    bits: int
-    size: int
-    in_one_pass = False
-
-    @property
-    def path(self) -> str:
-        return self.packed.path
-
-    def read_into(self, offset: int, out: memoryview) -> None:
-        each = 8 // self.bits
-        first, skipped = divmod(offset, each)
-        data = np.empty(-(-(skipped + len(out)) // each), np.uint8)
-        self.packed.read_into(first, data.data)
-        elements = np.frombuffer(out, np.uint8)
-        for lane in range(each):
-            byte, place = divmod(skipped + lane, each)
-            share = elements[lane::each]
-            np.right_shift(data[byte : byte + len(share)], place * self.bits, out=share)
-        elements &= (1 << self.bits) - 1
-
 
 def read_vector(source: ByteSource, dtype: np.dtype[np.generic] | str) -> Array:
-    data = np.empty(source.size, np.uint8)
-    source.read_into(0, data.data)
-    return data.view(dtype)
+    return np.frombuffer(read_all(source, 0, source.size), dtype)
 
 
 def decode_strings(source: ByteSource, info: TensorInfo) -> Array:
     """Decode: i32 count | i32 offset of each string, and of the end | the strings."""
-    data = read_vector(source, "u1").tobytes()
+    data = read_all(source, 0, source.size)
     count, *bounds = np.frombuffer(data, "<i4", info.size + 2).tolist()
     limits = [4 * (count + 2), *bounds, len(data)]
     if count != info.size or limits != sorted(limits):

@@ -12,8 +12,9 @@ from tensorkeep.formats.operations import graph_origin
 from tensorkeep.formats.reader import Reader, ReadItem, damage, scatter
 from tensorkeep.formats.singlefile.sources import PinnedFile, blaming, parsing
 from tensorkeep.formats.singlefile.spans import Span, SpanReader
-from tensorkeep.formats.tflite.encodings import PACKED_BITS, UnpackedSource, decode_strings
+from tensorkeep.formats.tflite.encodings import decode_strings
 from tensorkeep.formats.tflite.model import TFLiteConstant, TFLiteModel, read_model
+from tensorkeep.formats.wire.encodings import NARROW_BITS, Unpacked
 from tensorkeep.regions import Region
 from tensorkeep.text import quoted
 
@@ -37,14 +38,14 @@ def _problem(error: Exception) -> str:
 def _span(path: str, key: str, constant: TFLiteConstant) -> Span | None:
     """Check the size of a tensor's buffer. Return its span, unless it must be decoded whole."""
     info, buffer = constant.info, constant.buffer
-    span, bits = None, PACKED_BITS.get(info.dtype)
+    span, bits = None, NARROW_BITS.get(info.dtype)
     if info.nbytes is None:
         fits = 4 * (info.size + 2) <= buffer.size and not constant.sparsity
     elif constant.sparsity:
         fits = limits.can_expand(buffer.size, info.nbytes) and not bits
     elif bits:
         fits = buffer.size == -(-info.size * bits // 8)
-        span = Span(UnpackedSource(buffer, bits, info.size), 0)
+        span = Span(Unpacked(buffer, bits), 0)
     else:
         fits, span = buffer.size == info.nbytes, Span(buffer.source, buffer.start)
     if not fits:

@@ -13,7 +13,7 @@ from functools import cached_property
 from tensorkeep import dtypes
 from tensorkeep.formats import limits
 from tensorkeep.formats.reader import damage
-from tensorkeep.formats.singlefile.sources import ByteSource, parsing
+from tensorkeep.formats.singlefile.sources import ByteSource, MemorySource, parsing, read_all
 from tensorkeep.formats.wire import fields
 from tensorkeep.formats.wire.outline import Run
 from tensorkeep.lazy import np
@@ -26,31 +26,14 @@ NARROW_BITS = {
 }
 
 
-def read_bytes(source: ByteSource, start: int, size: int) -> bytearray:
-    data = bytearray(size)
-    source.read_into(start, memoryview(data))
-    return data
-
-
 def joined(path: str, runs: Sequence[Run]) -> ByteSource:
     """Return the occurrences of a repeated field as one. Writers put a large array in a single."""
     if len(runs) == 1 and not isinstance(runs[0], bytes):
         return runs[0]
     size = sum(len(run) if isinstance(run, bytes) else run.size for run in runs)
     limits.check_limit(path, "bytes of an array in several parts", size, limits.MAX_HEADER_BYTES)
-    parts = (run if isinstance(run, bytes) else read_bytes(run, 0, run.size) for run in runs)
-    return _HeldBytes(path, size, b"".join(parts))
-
-
-@dataclass(frozen=True, eq=False)
-class _HeldBytes:
-    path: str
-    size: int
-    data: bytes
-    in_one_pass = False
-
-    def read_into(self, offset: int, out: memoryview) -> None:
-        out[:] = self.data[offset : offset + len(out)]
+    parts = (run if isinstance(run, bytes) else read_all(run, 0, run.size) for run in runs)
+    return MemorySource(path, b"".join(parts))
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +57,7 @@ class Varints(_Decoded):
         """Return offsets at which a varint begins, in the stored bytes and in the decoded."""
         stored, decoded = [0], [0]
         while left := self.source.size - stored[-1]:
-            data = read_bytes(self.source, stored[-1], min(left, fields.RUN_BYTES))
+            data = read_all(self.source, stored[-1], stored[-1] + min(left, fields.RUN_BYTES))
             ends = np.flatnonzero(np.frombuffer(data, np.uint8) < 0x80)
             if not len(ends):
                 raise damage(self.path, "a number is cut short or too long")
@@ -90,7 +73,7 @@ class Varints(_Decoded):
         stored, decoded = self._marks
         while len(out):
             at = bisect.bisect_right(decoded, offset) - 1
-            data = read_bytes(self.source, stored[at], stored[at + 1] - stored[at])
+            data = read_all(self.source, stored[at], stored[at + 1])
             with parsing(self.path, str):
                 values = fields.varints(np.frombuffer(data, np.uint8), self.dtype).view(np.uint8)
             part = values[offset - decoded[at] :][: len(out)]
@@ -137,6 +120,6 @@ class Repeated(_Decoded):
         if count := max(min(stored - offset, len(out)), 0):
             self.source.read_into(offset, out[:count])
         if count < len(out):
-            last = read_bytes(self.source, stored - self.itemsize, self.itemsize) if stored else b""
+            last = read_all(self.source, stored - self.itemsize, stored) if stored else b""
             rest = np.frombuffer(out[count:], np.uint8).reshape(-1, self.itemsize)
             rest[...] = np.frombuffer(last or b"\0", np.uint8)
