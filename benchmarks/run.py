@@ -194,6 +194,37 @@ tk.save(sys.argv[1], weights)
     yield "converting 5 GB, peak MB", max(peaks), 400
 
 
+def targets(folder: Path, options: argparse.Namespace) -> Results:
+    """Convert a Keras model of 5 GB, with a kernel of 2 GB, to each other library's format."""
+    script = """
+import sys, keras
+sides = [50_000, 4_000, 40_000, 4_000, 57_500]
+model = keras.Sequential([keras.Input((10_000,)), *map(keras.layers.Dense, sides)])
+model.save(sys.argv[1])
+"""
+    child(script, model := folder / "model.keras")
+    (folder / "config.json").write_text("{}")
+    with tk.open(model) as opened:
+        key, size = "layers/dense/vars/0", sum(map(opened.nbytes, opened.tensors))
+        expected = opened.read(key, np.s_[-9:])
+    command("convert", model, source := folder / "native", "--rename", "re:/=.")
+    ways = {
+        "torch": [source],
+        "huggingface": [source],
+        "orbax": [source],
+        "keras-zip": [model, "--like", model],
+    }
+    print(f"\nConverting {size / 1e9:.1f} GB")
+    for format, (given, *more) in ways.items():
+        peak = command("convert", given, target := folder / "out" / "a", "--format", format, *more)[
+            1
+        ]
+        written = tk.open(target).read(key if given == model else key.replace("/", "."), np.s_[-9:])
+        assert np.array_equal(written, expected)
+        shutil.rmtree(target.parent)
+        yield f"converting to {format}, peak MB", peak, 400
+
+
 def scaling(folder: Path, options: argparse.Namespace) -> Results:
     base = peers.gpt2_weights()
     tenfold = {f"{n}.{key}": value.copy() for n in range(10) for key, value in base.items()}
@@ -212,7 +243,10 @@ def scaling(folder: Path, options: argparse.Namespace) -> Results:
             yield f"ten times the {what}, {title}", more / fewer, 12
 
 
-PARTS = {f.__name__: f for f in (large, small, foreign, regions, inspect, minio, memory, scaling)}
+PARTS = {
+    f.__name__: f
+    for f in (large, small, foreign, regions, inspect, minio, memory, targets, scaling)
+}
 
 
 def main() -> int:

@@ -158,7 +158,9 @@ def regrown(skeleton: Skeleton, leaves: Mapping[str, Skeleton]) -> Skeleton:
                     raise IndexError
                 return leaf
             groups.setdefault(path[0], []).append((path[1:], leaf))
-        empty = {name: child for name, child in (before or {}).items() if parts(child) == {}}
+        # Empty containers stay with their neighbours, and do not join a subtree that has moved up.
+        stayed = before if before and groups.keys() & before else {}
+        empty = {name: child for name, child in stayed.items() if parts(child) == {}}
         after = empty | {name: grow((before or {}).get(name), x) for name, x in groups.items()}
         if before is not None and after.keys() == before.keys():
             return with_parts(node, {name: after[name] for name in before})

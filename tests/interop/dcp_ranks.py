@@ -59,6 +59,16 @@ def restores(folder, rank, size):
     assert_as_saved(state | {"step": found["step"]}, folder)
 
 
+def saves_a_language_model(folder, rank, size):
+    from torch.distributed.fsdp import fully_shard
+    from transformers import GPT2LMHeadModel
+
+    model = GPT2LMHeadModel.from_pretrained(folder / "trained")
+    fully_shard(model, mesh=join_torch(folder, rank, size)[2])
+    state = {"model": model, "optimizer": torch.optim.AdamW(model.parameters()), "step": 5}
+    dcp.save(as_dcp_takes_it(state), checkpoint_id=folder / "step-5")
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]](Path(sys.argv[2]), *map(int, sys.argv[3:]))
     os._exit(0)  # As in ranks.py.

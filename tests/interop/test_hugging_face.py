@@ -15,6 +15,8 @@ from torch import nn
 
 import tensorkeep as tk
 from tensorkeep.formats.native.reader import NativeReader
+from tests.interop.test_dcp import run_job
+from tests.support import run_python
 from tests.tools.commands import cli
 
 SMALL = {"vocab_size": 40, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -79,6 +81,33 @@ def test_a_template_gives_its_keys_and_files_and_takes_the_dtype(tmp_path):
     assert new.dtype == torch.bfloat16
     assert torch.equal(logits(new), logits(model.bfloat16()))
     assert hf.AutoTokenizer.from_pretrained(tmp_path / "out")("word").input_ids == [1, 3, 2]
+
+
+def test_two_ranks_of_dcp_become_a_bfloat16_folder_without_torch(tmp_path):
+    (model := built("gpt2")).save_pretrained(tmp_path / "trained")
+    built("gpt2", 1).save_pretrained(tmp_path / "blank")
+    run_job("saves_a_language_model", tmp_path, 2)
+    model.config.save_pretrained(tmp_path)
+    expected = logits(model.bfloat16())
+    no_torch = "import sys; sys.modules['torch'] = None; import tensorkeep.tools.cli as c; c.main()"
+    command = [
+        "-c",
+        no_torch,
+        "convert",
+        "step-5",
+        "--format",
+        "huggingface",
+        "--dtype",
+        "bfloat16",
+    ]
+    for target, *options in (
+        ("a", "--like", "blank"),
+        ("b", "--include", "model/*", "--rename", "model/*=*"),
+    ):
+        done = run_python(*command, target, *options, cwd=tmp_path)
+        assert (done.returncode, done.stderr) == (0, "")
+        assert keys_in(tmp_path / target) == keys_in(tmp_path / "trained")
+        assert torch.equal(logits(loaded(model, tmp_path / target)), expected)
 
 
 def test_a_head_that_is_no_longer_tied_survives_loading(tmp_path):

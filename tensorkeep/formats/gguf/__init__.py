@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import re
 
-from tensorkeep.errors import UnsupportedFormatError
 from tensorkeep.formats import Reader, Storage
 from tensorkeep.formats.singlefile.format import FileFormat, require_extra
 from tensorkeep.formats.singlefile.sources import PinnedFile

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import bisect
+import functools
 import math
+import operator
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,6 +17,8 @@ _FIRST, _LAST, _MOVED = "first", "last", "moved"
 #: A dense layer's output, and that output once it has been made a map with its channels first.
 _FLAT, _TURNED = "flat", "turned"
 _MAX_STEPS = 32
+#: A graph of more layers than this is not ordered, since that takes a bit for each in every value.
+_MAX_ORDERED = 20_000
 _NO_ARITHMETIC = re.compile(r"(?i)placeholder|identity|cast|flatten|reshape|transpose|pad|.*_?dims")
 #: Operations after which a map has the channels that it had, though it may be flat.
 _KEEPS_CHANNELS = re.compile(
@@ -28,24 +33,25 @@ def positions(graph: Dataflow, layers: Sequence[GraphLayer]) -> list[int]:
     An exporter lists branches in an order of its own, which says nothing about the model's.
     """
     numbers = {layer.operation: number for number, layer in enumerate(layers)}
-    found = list(range(len(layers)))
+    if len(layers) > _MAX_ORDERED:
+        return [0] * len(layers)
     before: dict[str, int] = {}  # For each value, a bit for each layer that reaches it.
     alike: dict[object, int] = defaultdict(int)
+    #: For each form, the first layer of each run of layers that share a position.
+    starts: dict[object, list[int]] = defaultdict(list)
     for operation in graph.operations:
-        bits = 0
-        for value in operation.inputs:
-            bits |= before.get(value, 0)
+        bits = functools.reduce(operator.or_, [before.get(x, 0) for x in operation.inputs] or [0])
         if (number := numbers.get(operation)) is not None:
             form = layers[number].kind, layers[number].shape
-            if beside := alike[form] & ~bits:
-                first = (beside & -beside).bit_length() - 1
-                for other in (n for n in range(first, number) if alike[form] >> n & 1):
-                    found[other] = found[first]
-                found[number] = found[first]
+            beside = alike[form] & ~bits
+            starts[form].append(number)
+            while beside and starts[form][-1] >= (beside & -beside).bit_length():
+                starts[form].pop()
             alike[form] |= 1 << number
             bits |= 1 << number
         before.update(dict.fromkeys(operation.outputs, bits))
-    return found
+    runs = (starts[layer.kind, layer.shape] for layer in layers)
+    return [each[bisect.bisect(each, number) - 1] for number, each in enumerate(runs)]
 
 
 def flattens_channels_first(graph: Dataflow, layers: Sequence[GraphLayer]) -> bool | None:

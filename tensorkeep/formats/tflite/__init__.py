@@ -5,7 +5,6 @@ u32 offset of the model | "TFL3" | the flatbuffer | buffers, if over 2 GB | perh
 
 from __future__ import annotations
 
-from tensorkeep.errors import UnsupportedFormatError
 from tensorkeep.formats import Reader, Storage
 from tensorkeep.formats.singlefile.format import FileFormat, require_extra
 from tensorkeep.formats.singlefile.sources import PinnedFile

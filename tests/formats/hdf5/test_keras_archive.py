@@ -27,6 +27,7 @@ def template(tmp_path, small_blocks):
     return path
 
 
+@pytest.mark.filterwarnings("ignore:.*from the template")
 def test_a_template_gives_everything_but_the_values(tmp_path, template):
     new = {key: np.asarray(values + 1) for key, values in tk.load(template).items()}
     tk.save(tmp_path / "new", new)

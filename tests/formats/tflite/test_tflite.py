@@ -1,6 +1,7 @@
 import sys
 import zipfile
 from contextlib import closing
+from dataclasses import astuple
 
 import fsspec
 import numpy as np
@@ -9,7 +10,6 @@ import tflite
 
 import tensorkeep as tk
 from tensorkeep.formats.discovery.resolve import open_reader
-from tensorkeep.formats.operations import Operation
 from tensorkeep.formats.singlefile.sources import PinnedFile
 from tensorkeep.formats.storage import Storage
 from tensorkeep.formats.tflite.model import read_model
@@ -122,11 +122,12 @@ def test_operations(write):
         operator(3, [], []),
     ]
     path = write(tensors, [ints(0, -1, 1)], operators, codes)
-    assert read_model(PinnedFile.open(Storage(), str(path))).operations == [
-        Operation("TRANSPOSE", "y", ("x", "perm"), ("y",), {"perm": (0, 2, 1)}),
-        Operation("BATCH_MATMUL", "y#0.3", ("x", "y"), ("y#0.3",), {"adj_x": False, "adj_y": True}),
-        Operation("GELU", "x", ("y#0.3", ""), ("x",)),
-        Operation("BUILTIN_9999", "", (), ()),
+    found = read_model(PinnedFile.open(Storage(), str(path))).operations
+    assert list(map(astuple, found)) == [
+        ("TRANSPOSE", "y", ("x", "perm"), ("y",), {"perm": (0, 2, 1)}),
+        ("BATCH_MATMUL", "y#0.3", ("x", "y"), ("y#0.3",), {"adj_x": False, "adj_y": True}),
+        ("GELU", "x", ("y#0.3", ""), ("x",), {}),
+        ("BUILTIN_9999", "", (), (), {}),
     ]
 
 
