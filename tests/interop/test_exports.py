@@ -4,10 +4,12 @@ import warnings
 
 import keras
 import numpy as np
+import onnx
 import pytest
 import tensorflow as tf
 import torch
 from keras import layers
+from onnx.reference import ReferenceEvaluator
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 from torch import nn
 
@@ -186,6 +188,28 @@ def test_quantized_weights_need_a_cast(tmp_path):
     new = filled(build, source, tmp_path, rules=tk.Cast("float32"))
     for ours, theirs in zip(new.get_weights(), model.get_weights(), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=abs(theirs).max() / 250)
+
+
+@pytest.mark.parametrize(
+    ("scales", "options"),
+    [((), {}), ((7,), {"axis": 0}), ((30,), {"axis": -1}), ((7, 4), {"axis": 1, "block_size": 8})],
+)
+def test_a_cast_dequantizes_as_onnx_does(scales, options, tmp_path, small_blocks):
+    random = np.random.default_rng(0)
+    given = {
+        "w": random.integers(0, 256, (7, 30), "uint8"),
+        "scale": np.asarray(random.random(scales), "float32"),
+        "zero": np.asarray(random.integers(0, 256, scales), "uint8"),
+    }
+    node = onnx.helper.make_node("DequantizeLinear", list(given), ["y"], **options)
+    tensors = [onnx.numpy_helper.from_array(value, key) for key, value in given.items()]
+    output = onnx.helper.make_empty_tensor_value_info("y")
+    model = onnx.helper.make_model(onnx.helper.make_graph([node], "g", [], [output], tensors))
+    onnx.save(model, tmp_path / "m.onnx")
+    tk.convert(tmp_path / "m.onnx", tmp_path / "copy", rules=tk.Rename("*", "x/*"))
+    tk.convert(tmp_path / "copy", tmp_path / "out", rules=tk.Cast("float32"))
+    (expected,) = ReferenceEvaluator(model).run(None, {})
+    np.testing.assert_array_equal(tk.load(tmp_path / "out")["x/w"], expected)
 
 
 class ChannelsLast(nn.Flatten):

@@ -16,7 +16,7 @@ from tests import servers
 from tests.formats.remotely import RemoteCheckedReaders, RemoteReaders, RemoteWriters, mirroring
 from tests.formats.stores import StoreConformance, every_commit, files_under
 from tests.servers import KEY, REGION, SECRET, s3_options
-from tests.support import assert_same, random_tensor, run_python
+from tests.support import assert_same, assert_tensors, case, random_tensor, run_python
 
 ARRAYS = {"b": np.arange(3), "w": random_tensor("float32", (300, 500))}
 #: Three chunks, and more than one part of an upload.
@@ -263,3 +263,13 @@ os.wait()
 """
     result = run_python("-c", script)
     assert result.stdout == "131072.0\n", result.stderr
+
+
+@pytest.mark.parametrize("format", ["torch", "orbax", "huggingface", "keras-zip"])
+@pytest.mark.filterwarnings("ignore:.*there is no config.json", "ignore:.*its keys begin with")
+def test_other_libraries_formats_are_written_to_a_bucket(root, format):
+    source, target = case("keras3-zip"), f"{root}/model"
+    tk.convert(source.path, target, format=format)
+    assert_tensors(target, source.expected["tensors"])
+    with pytest.raises(tk.CheckpointExistsError):
+        tk.convert(source.path, target, format=format)

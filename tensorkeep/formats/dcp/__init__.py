@@ -63,6 +63,9 @@ class _Dcp(Format):
         is_there = _METADATA in names and storage.kind(file) == "file"
         return is_there and bool(_METADATA_START.match(storage.read(file, 64)))
 
+    def unchecked(self, storage: Storage, path: str, *, is_inside: bool) -> list[str]:
+        return ["DCP's .metadata has no checksum, so damage to a key could go unnoticed."]
+
     def commit_file(self, path: str) -> str:
         return os.path.join(path, _METADATA)
 
