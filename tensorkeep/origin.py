@@ -34,8 +34,8 @@ class Use:
     channels: int = 0
     #: Whether the graph adds no bias, or only zeros, to the kernel's product.
     has_no_bias: bool = False
-    #: Whether it takes the graph's input with no arithmetic between.
-    is_first: bool = False
+    #: Whether the name of the layer's main tensor shows that the exporter has left it as it was.
+    is_variable: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -56,7 +56,7 @@ class Origin:
     attributes: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
     #: The tensors that are no part of the model's state: those of a whole pickled module that its
-    #: state_dict would leave out, and the biases of zeros that an export has added.
+    #: state_dict would leave out, and the scales and the biases of zeros that an export has added.
     transient: tuple[str, ...] = ()
     #: By key prefix, the version of each torch model, and of those of its layers that are not at 1.
     versions: Mapping[str, int] = field(default_factory=dict)

@@ -79,8 +79,8 @@ class Format(ABC):
     has_shards = False
     #: Whether its readers need a tree's containers, which then stay even if rules change the keys.
     needs_tree = False
-    #: Whether it says which dtype its weights have, so that a cast need not fit a template's.
-    records_dtype = False
+    #: Whether it is a Hugging Face model, which records its dtype and stores tied weights once.
+    is_model_folder = False
     #: Whether such files often lie beside a checkpoint, so that a folder means one only if it has
     #: no other.
     is_last_resort = False

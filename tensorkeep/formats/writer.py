@@ -16,6 +16,7 @@ from tensorkeep.regions import Region, covers, find_overlap
 from tensorkeep.text import bullets, quoted
 
 if TYPE_CHECKING:
+    from tensorkeep.formats.reader import Reader
     from tensorkeep.formats.registry import Location
 
 
@@ -34,6 +35,9 @@ class WriteOptions:
     omitted: frozenset[str] = frozenset()
     #: The template or else the source, for a format that takes the rest of a model from it.
     model: Location | None = None
+    #: An adapter that was merged, and the source's weights for which the template has no key.
+    adapter: Location | None = None
+    left_out: Reader | None = None
 
     def shard_of(self, key: str, piece: Region) -> int:
         return self.shards.get((key, piece), 0)

@@ -12,13 +12,13 @@ from typing import Literal
 from tensorkeep import validate
 from tensorkeep.errors import CheckpointWarning, InvalidArgumentError, RuleError
 from tensorkeep.executor import Executor, Progress
-from tensorkeep.formats import Format, Reader
+from tensorkeep.formats import Format, Index, Reader
 from tensorkeep.formats.discovery.resolve import open_reader
 from tensorkeep.formats.reader import damage
-from tensorkeep.formats.registry import default_format
+from tensorkeep.formats.registry import Location, default_format
 from tensorkeep.formats.storage import PathLike, StorageOptions
 from tensorkeep.graph_mapping.rules import rekeying
-from tensorkeep.graph_mapping.rules.operations import Cast, Rule, apply_rules
+from tensorkeep.graph_mapping.rules.operations import Rule, apply_rules
 from tensorkeep.graph_mapping.table import Table
 from tensorkeep.graph_mapping.values import Stored, Value, stored_in
 from tensorkeep.saver.analysis.verify import damaged_keys
@@ -26,7 +26,8 @@ from tensorkeep.saver.engine.computed import ComputedReader, read_graph, reader_
 from tensorkeep.saver.engine.strategy import Strategy
 from tensorkeep.saver.engine.write import ONE_WRITER, Target, write
 from tensorkeep.saver.load_rules import Rules, rules_of
-from tensorkeep.saver.mapping import MapReport, plan_mapping, without_collections
+from tensorkeep.saver.mapping import Mapped, MapReport, plan_mapping, without_collections
+from tensorkeep.saver.model_folder import plan_model_folder
 from tensorkeep.tensors import GRAPH_KEY, TensorInfo
 from tensorkeep.text import quoted
 
@@ -108,8 +109,6 @@ def convert(
                 if path is not None
             ]
             opened = inputs[0]
-            options = replace(destination.options, model=inputs[-1].location)
-            destination = replace(destination, options=options)
             lost = {key: error.problem for error in opened.lost_shards for key in error.keys}
             skipped = damaged_keys(opened, Executor(progress=progress)) if skip_damaged else {}
             derive = functools.partial(
@@ -122,7 +121,8 @@ def convert(
                 save_counter,
                 partial,
             )
-            reader, (whole, mapping) = derive(*inputs)
+            reader, (whole, mapped) = derive(*inputs)
+        mapping = mapped.report if mapped else None
         if mapping is not None and mapping.open and not mapping.matches.keys() & reader.tensors:
             message = (
                 f"No tensor of the template {mapping.template!r} has a source in {opened.path!r}, "
@@ -135,7 +135,15 @@ def convert(
 
             _require_default_format(destination)
             group = WorkerGroup(scheduler, inputs, derive)
-        destination = destination.planned(reader)
+        options = replace(
+            destination.options, model=inputs[-1].location, adapter=_adapter_of(reader)
+        )
+        if mapped is not None:
+            spare = Index({key: value.info for key, value in mapped.left_out.items()})
+            options = replace(
+                options, left_out=ComputedReader(spare, mapped.left_out, {"source": whole})
+            )
+        destination = replace(destination, options=options).planned(reader)
         if dry_run:
             destination.check(reader.index)
         else:
@@ -154,17 +162,14 @@ def _derived(
     partial: bool,
     opened: Reader,
     template: Reader | None = None,
-) -> tuple[Reader, tuple[Reader, MapReport | None]]:
+) -> tuple[Reader, tuple[Reader, Mapped | None]]:
     """Return a reader of the result, with that of the source's whole tensors and any mapping."""
     whole = _without(opened, skipped) if skipped else opened
     if template is not None:
-        casts = [rule for rule in rules if isinstance(rule, Cast) and rule.match is None]
-        if casts and format.records_dtype:
-            apply_rules(table := table_of(template), casts, template.path)
-            template = reader_of(table, {"source": template})
-        mapped = plan_mapping(whole, template, rules=rules)
+        plan = plan_model_folder if format.is_model_folder else plan_mapping
+        mapped = plan(whole, template, rules=rules)
         mapped.refuse(partial=partial)
-        return mapped.reader, (whole, mapped.report)
+        return mapped.reader, (whole, mapped)
     if not (rules or keys or save_counter):
         return whole, (whole, None)
     table = table_of(whole)
@@ -178,6 +183,12 @@ def _derived(
     if save_counter:
         rekeying.add_save_counter(table, opened.path)
     return reader_of(table, {"source": whole}, keep_tree=format.needs_tree), (whole, None)
+
+
+def _adapter_of(result: Reader) -> Location | None:
+    """Return where an adapter that was merged into the result lies."""
+    values = result.values.values() if isinstance(result, ComputedReader) else ()
+    return next((x.reader.location for each in values for x in stored_in(each) if x.reader), None)
 
 
 def _require_default_format(target: Target) -> None:

@@ -6,9 +6,9 @@ import gc
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import product
 from typing import TYPE_CHECKING, Any
@@ -26,7 +26,7 @@ from tensorkeep.graph_mapping.rules.rule_file import fill_rule
 from tensorkeep.graph_mapping.table import Table
 from tensorkeep.graph_mapping.template.outcome import Outcome
 from tensorkeep.graph_mapping.template.questions import Question
-from tensorkeep.graph_mapping.values import stored_in
+from tensorkeep.graph_mapping.values import Value, stored_in
 from tensorkeep.keras_layout import TRAINED, texts, trained
 from tensorkeep.saver.engine.computed import ComputedReader, reader_of, table_of
 from tensorkeep.saver.load_rules import rules_of
@@ -132,6 +132,8 @@ class Mapped:
     reader: ComputedReader
     report: MapReport
     mismatches: Mapping[str, Mismatch]
+    #: The source's weights that nothing was made of, as the rules left them.
+    left_out: Mapping[str, Value] = field(default_factory=dict)
 
     def refuse(self, *, partial: bool) -> None:
         """Raise for the open keys or, with `partial`, for those whose source does not fit."""
@@ -241,11 +243,12 @@ def plan_mapping(
     rules: Rules | None = None,
     infer: bool = True,
     taken: Set[str] = frozenset(),
+    prepare: Callable[[Table], None] = lambda table: None,
 ) -> Mapped:
     """Work out how a source fills a template, by rules, equal keys and inference.
 
     Without `infer`, inference only doubts equal keys and offers candidates. `taken` has the keys,
-    after the rules, that the caller carries over by other means.
+    after the rules, that the caller carries over by other means. `prepare` edits the source last.
     """
     # A restore by equal keys does without the mapper, and need not load it.
     from tensorkeep.graph_mapping.template.fill import fill_template
@@ -253,9 +256,13 @@ def plan_mapping(
     ours, theirs = side_of(source, reads=infer), side_of(template, reads=infer)
     stored = {item: item.key for item in ours.table.items if item.value is None}
     apply_rules(ours.table, rules_of(rules), source.path)
+    prepare(ours.table)
     leaves = {item.key: stored[item] for item in ours.table.items if item in stored}
     outcome = fill_template(ours, theirs, infer=infer, where=source.path, taken=taken)
-    return mapped_of(source, template, theirs.table, outcome, leaves)
+    used = {key for keys, _, _ in outcome.matches.values() for key in keys}
+    spare = (i for i in ours.table.items if i.key not in used and ours.is_weight(i))
+    mapped = mapped_of(source, template, theirs.table, outcome, leaves)
+    return replace(mapped, left_out={item.key: item.value for item in spare if item.value})
 
 
 def mapped_of(

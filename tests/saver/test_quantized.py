@@ -51,3 +51,12 @@ def test_stored_numbers_are_never_passed_off_as_weights(tmp_path):
         tk.average([source, source], tmp_path / "out")
     tk.restore(source, state, rules=tk.Cast("float32"))
     assert_same(state["w"], expected)
+
+
+def test_a_diff_compares_stored_numbers_only_under_the_same_scheme(tmp_path):
+    source, _ = written(tmp_path)
+    assert tk.diff(source, source).equal
+    tk.save(tmp_path / "bytes", {"w": tk.open(source).read("w")})
+    report = tk.diff(source, tmp_path / "bytes")
+    assert not report.equal
+    assert "quantized" in report.undecided["w"]

@@ -47,8 +47,11 @@ _SLICEABLE = {
 
 def check(storage: Storage, prefix: str, index: Index, options: WriteOptions) -> None:
     """Refuse what a bundle cannot hold, and a target that may not be replaced."""
+    advice = "Make it a NumPy array, or exclude it."
+    if index.origin.format == "torch":
+        advice = "Exclude it, or for Lightning's kind of .ckpt give --format torch."
     problems = {
-        key: "it is not a tensor. Make it a NumPy array, or exclude it."
+        key: f"it is not a tensor. {advice}"
         for skeleton in index.tree
         for key in other_leaves(skeleton)
     }

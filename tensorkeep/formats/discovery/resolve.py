@@ -125,8 +125,8 @@ def find(storage: Storage, path: str) -> Location:
             found += _by_state_file(storage, file, found)
         if ledger.is_run(storage, path):
             found.append(ledger.newest(storage, path))
-        if all(each.format.is_last_resort for each in found) and _model_files(storage, path):
-            found = []
+        if not all(each.format.is_last_resort for each in found) or _model_files(storage, path):
+            found = [each for each in found if not each.format.is_last_resort]
         if not found and (files := candidates(storage, path)):
             together = storage.join(path, "*")
             return find(storage, _only(path, files, f", or {together!r} for all of them as one"))
@@ -286,8 +286,9 @@ def candidates(storage: Storage, directory: str) -> list[str]:
     if found := _model_files(storage, directory):
         return found
     found = checkpoints_among(storage, directory, names)
-    if len(found) > 1:
-        found = [path for path in found if not _is_last_resort(storage, path)] or found
+    usual = [path for path in found if not _is_last_resort(storage, path)]
+    if usual or (found and _has_inner_checkpoint(storage, directory, names)):
+        found = usual
     has_index = any(path.endswith(shards.INDEX_ENDINGS) for path in found)
     if not has_index and (lone := [path for path in found if _is_shard(storage, path)]):
         raise damage(lone[0], "this is one shard of several, and their JSON index is missing")
@@ -328,6 +329,16 @@ def _meanings(storage: Storage, path: str) -> list[str]:
         return [each.path for each in formats_at(storage, path)]
     except ValueError:  # Part of a checkpoint. Opening it will say what is wrong.
         return [path]
+
+
+def _has_inner_checkpoint(storage: Storage, directory: str, names: list[str]) -> bool:
+    for child in (os.path.join(directory, name) for name in names[-_MAX_PROBES:]):
+        with suppress(CheckpointError):
+            if storage.kind(child) == "directory" and (
+                formats_at(storage, child) or _model_files(storage, child)
+            ):
+                return True
+    return False
 
 
 def _is_last_resort(storage: Storage, path: str) -> bool:

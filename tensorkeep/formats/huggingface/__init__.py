@@ -5,9 +5,6 @@ Such a folder is read as the safetensors that it holds, so this format finds not
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import replace
-
 from tensorkeep.formats import Format, Index, Reader, Storage, WriteOptions, Writer
 from tensorkeep.formats.safetensors import SAFETENSORS
 
@@ -19,7 +16,7 @@ class _HuggingFace(Format):
     writable = True
     compressions = ()
     has_shards = True
-    records_dtype = True
+    is_model_folder = True
 
     def locate(self, storage: Storage, path: str) -> list[str]:
         return []
@@ -28,11 +25,9 @@ class _HuggingFace(Format):
         return SAFETENSORS.open(storage, path)
 
     def plan(self, reader: Reader, path: str, options: WriteOptions) -> WriteOptions:
-        from tensorkeep.formats.huggingface import contents, side_files
+        from tensorkeep.formats.huggingface.contents import plan
 
-        files: Mapping[str, bytes] = side_files.collect(options.model, reader.location)
-        omitted, files = contents.fit(reader, path, files)
-        return replace(options, side_files=files, omitted=omitted)
+        return plan(reader, path, options)
 
     def check(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> None:
         from tensorkeep.formats.huggingface.writer import check

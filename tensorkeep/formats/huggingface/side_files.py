@@ -6,9 +6,10 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from tensorkeep.formats import Storage
 from tensorkeep.formats.reader import damage
 from tensorkeep.formats.registry import Location
 from tensorkeep.formats.singlefile.sources import PinnedFile
@@ -31,37 +32,40 @@ _OTHERS = re.compile(
     r".*(vocab|token|merges|chat_template|processor_config|normalizer).*\.(json|txt|jinja)"
     r"|(.*piece|spm|tokenizer).*\.model(\.v\d+)?|.*\.(spm|tiktoken|codes)|tekken\.json"
 )
-_DTYPE_ENTRIES = ("dtype", "torch_dtype")
+DTYPE_ENTRIES = ("dtype", "torch_dtype")
 _FLOATS = ("bfloat16", "float16", "float32", "float64")
 
 
-def collect(*models: Location | None) -> dict[str, bytes]:
-    """Return the configuration and the tokenizer of the first of `models` that has any, by name."""
-    for at in filter(None, models):
-        storage = at.storage
-        inside = [at.path] * (storage.kind(at.path) == "directory")
-        for folder in (*inside, os.path.dirname(at.path.rstrip("/"))):
-            paths = {name: storage.join(folder, name) for name in (CONFIG, ADAPTER_CONFIG)}
-            if not any(storage.kind(path) == "file" for path in paths.values()):
-                continue
-            listed = storage.names(folder or os.curdir)
+def is_side_file(name: str) -> bool:
+    return name in _USUAL or bool(_OTHERS.fullmatch(name))
 
-            def read(names: list[str], folder: str = folder, at: Location = at) -> dict[str, bytes]:
-                found = ((name, at.storage.join(folder, name)) for name in names)
-                return {
-                    name: PinnedFile.open(at.storage, path).read_small("settings")
-                    for name, path in found
-                    if at.storage.kind(path) == "file"
-                }
 
-            files = read([*_USUAL, *filter(_OTHERS.fullmatch, listed)])
+def is_tokenizer_file(name: str) -> bool:
+    return is_side_file(name) and not re.search(r"(\A|adapter_|generation_|processor_)config", name)
+
+
+def collect(at: Location | None) -> dict[str, bytes]:
+    """Return the configuration and the tokenizer in or beside a checkpoint, by name."""
+    if at is None:
+        return {}
+    inside = [at.path] * (at.storage.kind(at.path) == "directory")
+    for folder in (*inside, os.path.dirname(at.path.rstrip("/"))):
+        if _read(at.storage, folder, (CONFIG, ADAPTER_CONFIG)):
+            listed = at.storage.names(folder or os.curdir)
+            files = _read(at.storage, folder, {*_USUAL, *filter(is_side_file, listed)})
             if CONFIG in files:
                 files.pop(ADAPTER_CONFIG, None)
-                parse(files[CONFIG], paths[CONFIG])
+                parse(files[CONFIG], at.storage.join(folder, CONFIG))
             if any(b'"auto_map"' in files.get(n, b"") for n in (CONFIG, "tokenizer_config.json")):
-                files |= read([name for name in listed if name.endswith(".py")])  # Its own classes.
+                files |= _read(at.storage, folder, (x for x in listed if x.endswith(".py")))
             return files
     return {}
+
+
+def _read(storage: Storage, folder: str, names: Iterable[str]) -> dict[str, bytes]:
+    paths = {name: storage.join(folder, name) for name in sorted(names)}
+    found = (name for name, path in paths.items() if storage.kind(path) == "file")
+    return {name: PinnedFile.open(storage, paths[name]).read_small("settings") for name in found}
 
 
 def parse(data: bytes, path: str = CONFIG) -> dict[str, Any]:
@@ -89,7 +93,7 @@ def with_true_dtype(config: dict[str, Any], tensors: Mapping[str, TensorInfo]) -
     def corrected(entries: dict[str, Any], depth: int) -> dict[str, Any]:
         found = dict(entries)
         for name, value in entries.items():
-            if name in _DTYPE_ENTRIES and value in _FLOATS and not (depth and value in sizes):
+            if name in DTYPE_ENTRIES and value in _FLOATS and not (depth and value in sizes):
                 found[name] = max(sizes, key=sizes.__getitem__, default=value)
             elif isinstance(value, dict) and depth < 4 and name != "quantization_config":
                 found[name] = corrected(value, depth + 1)

@@ -11,7 +11,11 @@ from dataclasses import replace
 
 from tensorkeep.errors import CheckpointError, CheckpointExistsError
 from tensorkeep.formats import Index, Storage, WriteOptions
-from tensorkeep.formats.huggingface.side_files import weights_name
+from tensorkeep.formats.huggingface.side_files import (
+    ADAPTER_CONFIG,
+    is_tokenizer_file,
+    weights_name,
+)
 from tensorkeep.formats.safetensors import writer as safetensors
 from tensorkeep.text import quoted
 
@@ -33,6 +37,16 @@ def check(storage: Storage, path: str, index: Index, options: WriteOptions) -> N
             "this is a file, and huggingface is a folder. Nothing was changed. Choose another path."
         ).at(path)
     safetensors.check(storage, storage.join(path, weights_name(options.side_files)), index, options)
+    files = options.side_files
+    has_tokenizer = any(map(is_tokenizer_file, files))
+    strays = (name for name in storage.names(path) if name not in files)
+    if stale := [
+        x for x in strays if x == ADAPTER_CONFIG or (has_tokenizer and is_tokenizer_file(x))
+    ]:
+        raise CheckpointExistsError(
+            f"the folder has {quoted(stale)} of another model, which from_pretrained would use "
+            "with this one. Nothing was changed. Remove that, or choose another path."
+        ).at(path)
     if not options.overwrite and (others := _differing(storage, path, options)):
         raise CheckpointExistsError(
             f"the folder has another {quoted(others)}. Nothing was changed. Choose another path, "

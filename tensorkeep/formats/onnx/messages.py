@@ -37,6 +37,7 @@ protos.declare(
         "OnnxNode": [
             *("1 repeated bytes inputs", "2 repeated bytes outputs", "3 bytes name", "4 bytes op"),
             *("5 repeated OnnxAttribute attributes", "7 bytes domain"),
+            "9 repeated OnnxPair metadata",
         ],
         "OnnxAttribute": [
             *("1 bytes name", "2 float f", "3 int64 i", "4 bytes s", "5 OnnxTensor t"),

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 import math
+import re
 import struct
-from collections import ChainMap, deque
+from collections import ChainMap, Counter, deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,6 +25,7 @@ from tensorkeep.text import quoted
 
 #: By AttributeProto.AttributeType, the field that holds a setting.
 _SETTINGS = {1: "f", 2: "i", 3: "s", 6: "floats", 7: "ints", 8: "strings"}
+_SCOPES = b"pkg.torch.onnx.name_scopes"
 
 
 def open_file(format: str, file: PinnedFile) -> Reader:
@@ -42,7 +44,7 @@ def open_file(format: str, file: PinnedFile) -> Reader:
     tensors = {key: each.info for key, each in constants.items()}
     pairs = {to_text(each.key): to_text(each.value) for each in model.metadata}
     metadata = tree.flatten_values(pairs, where="this metadata") if pairs else None
-    origin = graph_origin(format, graph.operations, tensors, quantized)
+    origin = graph_origin(format, graph.operations, tensors, quantized, graph.shared_zeros(kept))
     reader = GraphReader(format, file, Index(tensors, (), metadata, origin), constants)
     reader.notices = list(graph.notices(kept))
     return reader
@@ -67,6 +69,15 @@ class _FlatGraph:
         self._waiting += ((f, ChainMap(), f"{to_text(f.name)}/") for f in model.functions)
         while self._waiting:
             self._add(*self._waiting.popleft())
+
+    def shared_zeros(self, keys: set[str]) -> list[str]:
+        """Return the vectors of zeros that serve several nodes: torch stores equal ones once."""
+        counts = Counter(name for each in self.operations for name in each.inputs)
+        shared = (
+            (key, each) for key, each in self.constants.items() if key in keys and counts[key] > 1
+        )
+        small = ((k, x) for k, x in shared if len(x.info.shape) == 1 and x.info.size <= 1 << 16)
+        return [k for k, x in small if dtypes.is_floating(x.info.dtype) and not x.values().any()]
 
     def notices(self, keys: set[str]) -> Iterator[str]:
         if renamed := [key for key in self._renamed if key in keys]:
@@ -131,6 +142,11 @@ class _FlatGraph:
             attributes.setdefault("perm", tuple(reversed(range(rank))))
         if node.domain not in (b"", b"ai.onnx"):
             self.custom.add(kind)
+            attributes["domain"] = to_text(node.domain)
+        for each in (pair for pair in node.metadata if pair.key == _SCOPES):
+            # The modules from the outside in, and then the operation: ['', 'mlp.up', 'linear'].
+            if len(scopes := re.findall(r"'([^']*)'", to_text(each.value))) > 2:
+                name = f"/{scopes[-2]}/{kind}"
         if kind != "Constant":
             self.operations.append(Operation(kind, name, inputs, outputs, attributes))
 

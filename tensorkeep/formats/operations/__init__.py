@@ -19,6 +19,8 @@ from tensorkeep.tensors import TensorInfo
 
 __all__ = ["Operation", "graph_origin"]
 
+_UNKNOWN = "the export may have computed it from the weights, and its use is not known"
+
 
 def graph_origin(
     format: str,
@@ -39,6 +41,7 @@ def graph_origin(
     channels_first = flow.flattens_channels_first(graph, layers)
     names, positions = naming.names(layers), flow.positions(graph, layers)
     channels = flow.map_channels(graph, layers)
+    variables = naming.variables(floats, operations)
     uses = {
         key: Use(
             layer=number,
@@ -50,17 +53,18 @@ def graph_origin(
             channels_first=channels_first,
             channels=channels.get(layer, 0),
             has_no_bias=layer.has_no_bias,
-            is_first=flow.is_first(graph, layer),
+            is_variable=next(iter(layer.tensors.values())) in variables,
         )
         for number, layer in enumerate(layers)
         for role, key in layer.tensors.items()
     }
-    others = (key for key, shape in floats.items() if shape and key not in uses)
-    altered = dict([*naming.fused(layers), *naming.computed(others, operations)])
+    unknown = (k for k, shape in floats.items() if shape and k not in uses and k not in variables)
+    altered = dict.fromkeys(unknown, _UNKNOWN) | dict(naming.fused(layers))
+    extras = [*zeros, *(key for each in quantized.values() for key in each.keys)]
     return Origin(
         format=format,
         order=tuple(uses),
-        transient=tuple(zeros),
+        transient=tuple(key for key in dict.fromkeys(extras) if key not in uses),
         quantized=quantized,
         uses=uses,
         altered=altered,

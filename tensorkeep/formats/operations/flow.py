@@ -14,12 +14,13 @@ from tensorkeep.formats.operations.graph import Dataflow, Operation
 from tensorkeep.formats.operations.layers import GraphLayer
 
 _FIRST, _LAST, _MOVED = "first", "last", "moved"
+#: The graph's input, once it has been transposed.
+_INPUT = "input"
 #: A dense layer's output, and that output once it has been made a map with its channels first.
 _FLAT, _TURNED = "flat", "turned"
 _MAX_STEPS = 32
 #: A graph of more layers than this is not ordered, since that takes a bit for each in every value.
 _MAX_ORDERED = 20_000
-_NO_ARITHMETIC = re.compile(r"(?i)placeholder|identity|cast|flatten|reshape|transpose|pad|.*_?dims")
 #: Operations after which a map has the channels that it had, though it may be flat.
 _KEEPS_CHANNELS = re.compile(
     r"(?i)(max|average|avg)_?pool.*|.*(relu6?|elu|swish)|sigmoid|logistic|tanh|clip|(bias)?add(v2)?"
@@ -62,28 +63,31 @@ def flattens_channels_first(graph: Dataflow, layers: Sequence[GraphLayer]) -> bo
     """
     kinds = {layer.operation: layer.kind for layer in layers}
     places: dict[str, str] = {}
-    meeting, own = set[str](), set[str]()
+    meeting, own, is_turned = set[str](), set[str](), False
     for operation in (each for each in graph.operations if each.kind.lower() != "shape"):
         place = next(filter(None, map(places.get, operation.inputs)), "")
         if "conv" in kinds.get(operation, ""):
             meeting |= {_FLAT: {_place_in(operation)}, _TURNED: {_LAST}}.get(place, set())
+            is_turned |= place in (_INPUT, _TURNED) or _place_in(operation) == _LAST
             own.add(place := _place_in(operation))
         elif kinds.get(operation) == "dense":
-            meeting |= {place} - {"", _FLAT, _TURNED}
+            meeting |= {place} - {"", _INPUT, _FLAT, _TURNED}
             place = _FLAT
-        elif operation.kind.lower() == "transpose" and place:
+        elif operation.kind.lower() == "transpose":
             place = _transposed(place, operation.permutation or ())
         places.update(dict.fromkeys(operation.outputs, place))
     found = meeting or own
+    if is_turned and _FIRST in found:  # A model with its channels last has moved them itself.
+        return None
     return {_FIRST: True, _LAST: False}.get(found.pop()) if len(found) == 1 else None
 
 
-def _before(graph: Dataflow, layer: GraphLayer, passes: re.Pattern[str]) -> Operation | None:
-    """Return the nearest operation before a layer that `passes` does not match, if there is one."""
+def _before(graph: Dataflow, layer: GraphLayer) -> Operation | None:
+    """Return the nearest operation before a layer that may change the channels."""
     found: Operation | None = layer.operation
     for _ in range(_MAX_STEPS):
         found = found and graph.makers.get("".join(found.inputs[:1]))
-        if found is None or not passes.fullmatch(found.kind):
+        if found is None or not _KEEPS_CHANNELS.fullmatch(found.kind):
             break
     return found
 
@@ -96,11 +100,7 @@ def map_channels(graph: Dataflow, layers: Sequence[GraphLayer]) -> dict[GraphLay
         if layer.kind in ("conv", "depthwise_conv")
     }
     dense = (layer for layer in layers if layer.kind == "dense")
-    return {layer: widths.get(_before(graph, layer, _KEEPS_CHANNELS), 0) for layer in dense}
-
-
-def is_first(graph: Dataflow, layer: GraphLayer) -> bool:
-    return _before(graph, layer, _NO_ARITHMETIC) is None
+    return {layer: widths.get(_before(graph, layer), 0) for layer in dense}
 
 
 def _place_in(convolution: Operation) -> str:
@@ -111,6 +111,8 @@ def _place_in(convolution: Operation) -> str:
 
 def _transposed(place: str, order: Sequence[int]) -> str:
     rank = len(order)
+    if place in ("", _INPUT):
+        return _INPUT
     if rank > 2 and place == _FIRST and list(order) == [0, *range(2, rank), 1]:
         return _LAST
     if rank > 2 and list(order) == [0, rank - 1, *range(1, rank - 1)]:

@@ -23,6 +23,8 @@ _LAYERS: dict[str, tuple[str, tuple[str, ...], str]] = {
     "ConvTranspose": ("conv_transpose", ("", "kernel", "bias"), "ba.."),
     "Conv2DBackpropInput": ("conv_transpose", ("", "kernel"), "..ab"),
     "TRANSPOSE_CONV": ("conv_transpose", ("", "kernel", "", "bias"), "a..b"),
+    "ConvInteger": ("conv", ("", "kernel"), "ba.."),
+    "MatMulInteger": ("dense", ("", "kernel"), "..ab"),
     "Gemm": ("dense", ("", "kernel", "bias"), "..ab"),
     "MatMul": ("dense", ("", "kernel"), "..ab"),
     "BatchMatMulV2": ("dense", ("", "kernel"), "..ab"),
@@ -38,7 +40,7 @@ _LAYERS: dict[str, tuple[str, tuple[str, ...], str]] = {
 _TURNED = ("transB", "transpose_b", "adj_y")
 _ADDS = ("Add", "AddV2", "BiasAdd", "ADD")
 _MULTIPLIES = ("Mul", "MUL")
-_BEFORE_BIAS = re.compile(r"(?i)identity|reshape|squeeze|transpose|batch_?to_?space_?nd")
+_BEFORE_BIAS = re.compile(r"(?i)identity|cast|reshape|squeeze|transpose|batch_?to_?space_?nd")
 
 Roles = Mapping[str, Constant | None]
 
@@ -60,14 +62,21 @@ def find_layers(graph: Dataflow) -> list[GraphLayer]:
     """Return the layers in the order of execution. A constant belongs to the first that uses it."""
     layers, taken = [], set[str]()
     for operation in graph.operations:
+        if (
+            "domain" in operation.attributes
+        ):  # A vendor's may have a usual name, and another layout.
+            continue
         if operation.kind in _LAYERS:
             kind, roles, axes = _declared(graph, operation)
-        elif operation.kind.lower() == "rsqrt":
+        elif operation.kind.lower() in ("rsqrt", "reciprocal"):
             roles, axes = dict(_spelled_norm(graph, operation)), ()
             kind = "batch_norm" if "mean" in roles else "layer_norm"
         else:
             continue
         found = {role: each for role, each in roles.items() if each}
+        is_bare = "bias" not in found and _add_after(graph, operation) is None
+        if "bias" in found and found["bias"].key in graph.zeros:
+            is_bare = bool(found.pop("bias"))
         main = next(iter(found.values()), None)
         if main and main.key not in taken:
             keys = {role: each.key for role, each in found.items()}
@@ -76,7 +85,6 @@ def find_layers(graph: Dataflow) -> list[GraphLayer]:
             }
             taken.update(keys.values())
             shape = tuple(main.shape[axis] for axis in axes) or main.shape
-            is_bare = "bias" not in found and _add_after(graph, operation) is None
             layers += [GraphLayer(kind, operation, keys, axes, shape, is_bare)] if keys else []
     return layers
 
@@ -101,23 +109,27 @@ def _declared(graph: Dataflow, operation: Operation) -> tuple[str, Roles, Shape]
     if not main or rank < 2 or (rank > 2) != ("conv" in kind) or is_scaled or settings.get("axis"):
         return kind, {}, ()
     letters = "ba" if any(map(settings.get, _TURNED)) else layout.replace("..", "." * (rank - 2))
-    if (bias := roles.get("bias")) and bias.key in graph.zeros:
-        roles["bias"] = None
-    elif given.get("bias") and not bias:  # It is computed, or no vector.
+    if given.get("bias") and not roles["bias"]:  # It is computed, or no vector.
         return kind, {}, ()
-    if role == "kernel" and not roles.get("bias") and (add := _add_after(graph, operation)):
-        roles["bias"] = _vector(graph, add.inputs)
+    if role == "kernel" and _is_absent(graph, roles.get("bias")):
+        add = _add_after(graph, operation)
+        roles["bias"] = _vector(graph, add.inputs if add else ())
     return kind, roles, tuple(main.axes[at] for at in sorted(range(rank), key=letters.__getitem__))
+
+
+def _is_absent(graph: Dataflow, bias: Constant | None) -> bool:
+    return bias is None or bias.key in graph.zeros
 
 
 def _add_after(graph: Dataflow, operation: Operation) -> Operation | None:
     """Return the operation that adds a constant to this one's result, if there is one."""
-    for _ in range(4):
+    scales = _MULTIPLIES if operation.kind.endswith("Integer") else ()
+    for _ in range(8):
         if len(following := graph.after(operation)) != 1:
             break
         if (operation := following[0]).kind in _ADDS:
             return operation if any(map(graph.constants.get, operation.inputs)) else None
-        if not _BEFORE_BIAS.fullmatch(operation.kind):
+        if operation.kind not in scales and not _BEFORE_BIAS.fullmatch(operation.kind):
             break
     return None
 

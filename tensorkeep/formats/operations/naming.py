@@ -10,19 +10,24 @@ from tensorkeep.formats.operations.graph import Operation
 from tensorkeep.formats.operations.layers import GraphLayer
 
 #: The end of a constant's key or an operation's name, after its layer's scope.
-_TENSOR = re.compile(r"(.+?)[/.](weights?|(depthwise_)?kernel|gamma|embeddings)(/read|:0)?")
+_TENSOR = re.compile(
+    r"(.+?)[/.](weights?|(depthwise_)?kernel|gamma|embeddings)(/read|:0|_quantized)?"
+)
 _OPERATION = re.compile(
     r"/?(.+?)/(Tensordot/|batchnorm/|conv1d/)?(Conv|Conv[23]D|ConvTranspose|conv\dd_transpose|"
     r"convolution|depthwise|MatMul|Gemm|Gather(V2)?|Rsqrt|FusedBatchNorm(V3)?|BiasAdd|"
-    r"\w+Normalization)(/ReadVariableOp(/resource)?)?(:0|\d)?"
+    r"MatMul_Gemm__\d+|MatMul_quant|Cast|\w+Normalization)(/ReadVariableOp(/resource)?)?(:0|\d)?"
 )
 #: A variable's own name, as TensorFlow 2 freezes it and as torch exports it.
 _VARIABLE = re.compile(
-    r".*/ReadVariableOp(_\d+)?(/resource|:0)|(?!(arith|std|tfl|stablehlo)\.)\w+(\.\w+)+|[a-z_]+"
+    r".*/ReadVariableOp(_\d+)?(/resource|:0)|(?!(arith|std|tfl|stablehlo)\.)\w+(\.\w+)+"
+    r"|[a-z_]*(embed|token|table|weight|bias)[a-z_]*"
 )
 _COUNT = re.compile(r"_\d+(?=/|\Z)")
 #: TFLite's converter folds these into a kernel, and lists them in the name of the result.
 _FOLDED = re.compile(r"(?i)/(mul|truediv|realdiv|multiply|sub|FusedBatchNormV3)(_\d+)?\Z")
+#: What onnxruntime and torch's two exporters call a weight that they have computed.
+_COMPUTED = re.compile(r"\w+Fusion_.*|onnx::(Gemm|Conv\w*)_\d+|(mul|div|add|sub)(_\d+)?")
 
 
 def names(layers: Sequence[GraphLayer]) -> list[str]:
@@ -48,16 +53,21 @@ def _scope(layer: GraphLayer) -> str:
 
 def fused(layers: Sequence[GraphLayer]) -> Iterator[tuple[str, str]]:
     """Give the tensors into which the exporter has folded another operation."""
-    for layer in (each for each in layers if "kernel" in each.tensors):
-        parts = f"{layer.operation.name};{layer.tensors['kernel']}".split(";")
-        for part in list(filter(_FOLDED.search, parts))[:1]:
-            yield from (
-                (key, f"the export has fused {part!r} into it") for key in layer.tensors.values()
-            )
+    for layer in layers:
+        keys, kernel = layer.tensors.values(), layer.tensors.get("kernel")
+        parts = f"{layer.operation.name};{kernel}".split(";") if kernel else []
+        if part := next(filter(_FOLDED.search, parts), None):
+            yield from ((key, f"the export has fused {part!r} into it") for key in keys)
+        elif any(map(_COMPUTED.fullmatch, keys)):
+            yield from ((key, "the export has fused a norm or a scale into it") for key in keys)
 
 
-def computed(keys: Iterable[str], operations: Sequence[Operation]) -> Iterator[tuple[str, str]]:
-    """Give those of `keys` that may be the result of folding, such as a PReLU's negated slopes."""
+def variables(keys: Iterable[str], operations: Sequence[Operation]) -> set[str]:
+    """Return the keys whose names show that they hold a variable's own value.
+
+    Any other may be the result of folding, as a PReLU's negated slopes are.
+    """
     read = {each.name for each in operations}  # TensorFlow 1 reads a variable by such a node.
-    for key in (k for k in keys if not _VARIABLE.fullmatch(k) and f"{k}/read" not in read):
-        yield key, "the export may have computed it from the weights, and its use is not known"
+    foreign = {x for each in operations if "domain" in each.attributes for x in each.inputs}
+    named = (key for key in keys if _VARIABLE.fullmatch(key) or f"{key}/read" in read)
+    return {key for key in named if key not in foreign and not _COMPUTED.fullmatch(key)}

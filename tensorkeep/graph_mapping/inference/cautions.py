@@ -55,6 +55,11 @@ def of_pairs(pairs: Sequence[Group], source: Evidence, template: Evidence) -> It
                 f"The files of settings name different models, {min(ours)} and {min(theirs)}. No "
                 "tensor shows whether they rotate, fuse and scale alike, so compare their outputs."
             )
+    if any(use.axes and not use.is_variable for use in source.uses.values()):
+        yield (
+            "An exporter folds a constant factor or shift into the layer beside it. If the model's "
+            "own code has one, such as x / 255, compare the outputs."
+        )
     kinds = {pair.targets[0].kind for pair in pairs}
     traits = {trait for pair in pairs for trait in pair.sources[0].traits ^ pair.targets[0].traits}
     spellings = [{pair.units[side].layer.spelling for pair in pairs} for side in (0, 1)]
@@ -67,7 +72,8 @@ def of_pairs(pairs: Sequence[Group], source: Evidence, template: Evidence) -> It
         return
     if "norm" in kinds and foreign:
         yield "Make each norm's epsilon equal: the default is 1e-3 in Keras, and 1e-5 in torch."
-    if "conv" in kinds and crossing:
+    convs = (pair for pair in pairs if pair.targets[0].kind == "conv")
+    if any(len({unit.channels_first for unit in pair.units}) > 1 for pair in convs):
         yield (
             "Make padding and strides equal: with a stride, TensorFlow's 'same' pads unevenly, "
             "and torch's padding does not."

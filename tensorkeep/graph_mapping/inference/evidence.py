@@ -15,6 +15,8 @@ from tensorkeep.origin import Use
 
 KERAS_3_KEY = re.compile(r"(?:(.*)/)?vars/([0-9]{1,9})", re.DOTALL)
 
+_ARITHMETIC = ("add", "subtract", "multiply", "divide", "true_divide")
+
 
 @dataclass(frozen=True)
 class Evidence:
@@ -86,5 +88,13 @@ def _layers(node: Any) -> Iterator[tuple[str, str]]:
     config = node["config"]
     for layer in config if isinstance(config, list) else config.get("layers", ()):
         kind = re.sub(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])", "_", layer["class_name"])
+        if kind.lower() in _ARITHMETIC and _takes_a_number(layer):
+            kind = f"scalar_{kind}"
         yield str(layer["config"].get("name") or layer["name"]), kind.lower()
         yield from _layers(layer)
+
+
+def _takes_a_number(operation: Any) -> bool:
+    """Tell whether one of Keras 3's operations is given a constant, and not only activations."""
+    nodes = (each for each in operation.get("inbound_nodes", ()) if isinstance(each, dict))
+    return any("__keras_tensor__" not in str(x) for each in nodes for x in each.get("args", ()))

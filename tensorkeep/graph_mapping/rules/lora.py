@@ -13,10 +13,10 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tensorkeep import dtypes
 from tensorkeep.dtypes import Array
 from tensorkeep.errors import CheckpointWarning
 from tensorkeep.graph_mapping import values
+from tensorkeep.graph_mapping.rules.lora_base import BaseModel
 from tensorkeep.graph_mapping.table import Item, Table
 from tensorkeep.graph_mapping.values import Value
 from tensorkeep.lazy import np
@@ -35,7 +35,6 @@ _UNDERSTOOD = frozenset(
 #: The initialisations that leave the base model's weights as they were.
 _PLAIN_STARTS = (None, True, False, "gaussian", "eva", "orthogonal")
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_[AB]|[AB]\.weight|B\.bias)")
-_WEIGHTS = ("weight", "in_proj_weight")
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,39 +60,29 @@ def merge(table: Table, adapter: LoraAdapter) -> None:
             saved[name] = value
     if not layers:
         raise ValueError("the adapter has no lora_A and lora_B tensors")
-    prefix, base = _base_by_name(table, layers, saved)
+    base = BaseModel.find(table, layers, saved)
     for name, value in saved.items():
-        _replace(table, base, prefix, name, value, adapter.config.get("modules_to_save") or ())
-    shown, tied = dict(_orientations(base, layers)), _tied(table)
+        base.replace(name, value, adapter.config)
+    shown = dict(_orientations(base.items, layers))
     for layer, factors in layers.items():
-        item = _weight_of(base, layer)
-        assert item is not None
+        item, bias = base.weight_of(layer), base.items.get(f"{layer}.bias")
+        tie = base.ties.get(item, [item])
+        if adapter.config.get("ensure_weight_tying") and len(tie) > 1:
+            raise ValueError(
+                f"the adapter ties its own factors at {layer!r} (ensure_weight_tying). Merge it "
+                "with peft's merge_and_unload"
+            )
         try:
-            _merge_layer(item, base.get(f"{layer}.bias"), layer, factors, adapter.config, shown)
+            base.assign(item, _merged(item, bias, layer, factors, adapter.config, shown))
         except ValueError as error:
             raise ValueError(f"the adapter does not fit {item.key!r}: {error}") from error
-        for other in tied[item]:
-            other.value = item.value
-        is_alone = (
-            sum(map(item.has_shape_of, base.values())) == 1 if "embedding_A" in factors else 0
-        )
-        if tied[item] or is_alone:
+        if len(tie) > 1 or base.hides_head(f"{layer}.weight", adapter.config):
             warnings.warn(
                 f"The adapter changes {item.key!r}. What the model ties to that changes too, as "
-                "in peft's merge, so the outputs may differ from those of the unmerged model.",
+                "in peft's merge, so the outputs differ from those of the unmerged model.",
                 CheckpointWarning,
                 stacklevel=2,
             )
-
-
-def _tied(table: Table) -> dict[Item, list[Item]]:
-    """Return for each item the others that are the same variable."""
-    by_key = {x.key: i for i in table.items if i.value for x in values.stored_in(i.value)[:1]}
-    found: dict[Item, list[Item]] = defaultdict(list)
-    for tie in table.ties:
-        items = [by_key[key] for key in tie if key in by_key]
-        found.update((item, [other for other in items if other is not item]) for item in items)
-    return found
 
 
 def _check_kind(config: Mapping[str, Any]) -> None:
@@ -108,70 +97,6 @@ def _check_kind(config: Mapping[str, Any]) -> None:
             f"it merges only plain LoRA and rsLoRA, and this adapter has {quoted(unknown, 8, str)}"
             ". Merge it with peft's merge_and_unload"
         )
-
-
-def _weight_of(base: Mapping[str, Item], layer: str) -> Item | None:
-    return next(filter(None, (base.get(f"{layer}.{name}") for name in _WEIGHTS)), None)
-
-
-def _base_by_name(
-    table: Table, layers: Iterable[str], saved: Iterable[str]
-) -> tuple[str, dict[str, Item]]:
-    """Return the prefix that only the base's keys have, and its tensors by the adapter's names.
-
-    A base may lie inside a training checkpoint, or lack the first part of the names, as a model
-    without its head does. Such a base takes that part if the adapter brings a head.
-    """
-    items = {item.key: item for item in table.items if item.value is not None}
-    longest = max(layers, key=len)
-    first, _, rest = longest.partition(".")
-    ways = [
-        (key.removesuffix(ending), lacking)
-        for tail, lacking in ((longest, ""), (rest, f"{first}."))
-        for ending in (f"{tail}.{name}" for name in _WEIGHTS)
-        for key in items
-        if key == ending or key.endswith((f".{ending}", f"/{ending}"))
-    ]
-    named = {
-        (extra, lacking): {
-            lacking + k.removeprefix(extra): x for k, x in items.items() if k.startswith(extra)
-        }
-        for extra, lacking in ways[:64]
-        if not (lacking and extra.endswith("."))
-    }
-    missing = {way: [x for x in layers if not _weight_of(named[way], x)] for way in named}
-    fitting = [way for way in named if not missing[way]]
-    if not fitting:
-        absent = min(missing.values(), key=len, default=list(layers))
-        raise ValueError(
-            f"the source has no weights for the adapter's layers {quoted(absent)}. It may be of "
-            "another model, or have a head that is tied and not stored"
-        )
-    fitting = [w for w in fitting if w == ("", "")] or [w for w in fitting if not w[1]] or fitting
-    if len(fitting) > 1:
-        raise ValueError(
-            f"the adapter fits the models under {quoted(extra for extra, _ in fitting)}. Keep "
-            "only one of them first"
-        )
-    (extra, lacking), base = fitting[0], named[fitting[0]]
-    if any(not name.startswith(lacking) for name in saved):
-        for name, item in base.items():
-            item.key = extra + name
-    return extra, base
-
-
-def _replace(
-    table: Table, base: dict[str, Item], prefix: str, name: str, value: Value, whole: Iterable[str]
-) -> None:
-    """Put a tensor that the adapter saved whole in the place of the base's."""
-    if (item := base.get(name)) is None:
-        if not any(f"{module}." in name for module in whole):
-            raise ValueError(f"the adapter's tensor {name!r} has no place in the source")
-        table.items.append(item := base.setdefault(name, Item(prefix + name, value)))
-    assert item.value is not None
-    dtype = item.value.info.dtype
-    is_float = dtypes.is_floating(dtype) and dtypes.is_floating(value.info.dtype)
-    item.value = values.cast(value, dtype, repr(name)) if is_float else value
 
 
 def _orientations(
@@ -218,14 +143,15 @@ def _setting(config: Mapping[str, Any], name: str, patterns: str, layer: str) ->
     return float(number)
 
 
-def _merge_layer(
+def _merged(
     weight: Item,
     bias: Item | None,
     layer: str,
     factors: Mapping[str, Value],
     config: Mapping[str, Any],
     shown: Mapping[str, bool],
-) -> None:
+) -> Value:
+    """Return the layer's new weight, and add the adapter's bias to the layer's."""
     assert weight.value is not None
     is_table = "embedding_A" in factors
     names = ("embedding_A", "embedding_B") if is_table else ("A.weight", "B.weight")
@@ -251,11 +177,11 @@ def _merge_layer(
         within = Region((region.start[0], *[0] * (len(shape) - 1)), (len(rows), *shape[1:]))
         return region.view(rows.reshape(within.shape), within)
 
-    weight.value = _added(weight.value, (up, down), product, scaling)
     if extra := factors.get("B.bias"):
         if not (bias and bias.value) or bias.value.info.shape != extra.info.shape:
             raise ValueError("it has a bias, and the layer has none to add it to")
         bias.value = _added(bias.value, (extra,), Region.view, scaling)
+    return _added(weight.value, (up, down), product, scaling)
 
 
 def _added(

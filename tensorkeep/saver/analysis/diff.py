@@ -129,6 +129,14 @@ def diff(
             for key, pair in found.pairs.items()
             if selection.takes(new.entries[key], *(old.entries[each] for each in pair.sources))
         }
+        # Stored numbers can be compared only if the same scales apply to both.
+        unlike = {
+            key: "it is quantized differently, or on one side only. Convert with --dtype float32"
+            for key, pair in pairs.items()
+            if pair.reader.index.origin.quantized.get(pair.key)
+            != second.index.origin.quantized.get(key)
+        }
+        pairs = {key: pair for key, pair in pairs.items() if key not in unlike}
         infos = {key: (pair.info, second.tensors[key]) for key, pair in pairs.items()}
         comparable = [key for key in pairs if _comparable(*infos[key])]
         changed = _changes(found, second, comparable, rtol, atol, Executor(progress=progress))
@@ -142,7 +150,8 @@ def diff(
         reshaped=reshaped,
         changed=changed,
         unchanged=tuple(key for key in comparable if key not in changed and key not in reshaped),
-        undecided={k: why for k, why in found.undecided.items() if selection.takes(new.entries[k])},
+        undecided={k: why for k, why in found.undecided.items() if selection.takes(new.entries[k])}
+        | unlike,
         values={key: both for key, both in values.items() if selection.takes(_leaf(key))},
         matched={key: pair.sources for key, pair in pairs.items() if pair.sources != (key,)},
         ignored=found.ignored,

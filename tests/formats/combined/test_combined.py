@@ -78,3 +78,11 @@ def test_exports_and_pickles_beside_a_checkpoint_do_not_change_what_a_folder_mea
         tk.open(tmp_path)
     tk.save(tmp_path / "model.npz", {"w": np.ones(2)})
     assert tk.open(tmp_path).path == str(tmp_path / "model.npz")
+
+
+def test_a_stray_pickle_does_not_stand_for_a_folder_of_checkpoints(tmp_path):
+    (tmp_path / "scaler.pkl").write_bytes(pickle.dumps({"mean": np.ones(2)}))
+    assert tk.open(tmp_path).format == "pickle"
+    tk.save(tmp_path / "best", {"w": np.ones(2)})
+    with pytest.raises(tk.CheckpointNotFoundError, match="best"):
+        tk.open(tmp_path)
