@@ -155,6 +155,9 @@ def _notes(report: InspectReport, screen: Screen) -> Iterator[str]:
         pairs = [f"{key:.60}={value!r:.60}" for key, value in as_json(values).items()]
         if pairs:
             yield from screen.wrapped(f"{title}: {quoted(pairs, _MOST_NOTES, str)}")
+    schemes = report.metadata.get("quantization")
+    if keys := [key for key in report.tensors if isinstance(schemes, dict) and key in schemes]:
+        yield from screen.wrapped(f"Quantized, and shown as stored: {quoted(keys, _MOST_NOTES)}")
     if tied := [each for each in report.tensors.values() if each.tied_to and each.role != "tied"]:
         for tensor in tied[:_MOST_NOTES]:
             yield from screen.wrapped(f"Tied: {' = '.join([tensor.path, *tensor.tied_to])}")

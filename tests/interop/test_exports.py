@@ -104,6 +104,11 @@ def sloped():
     return row((4,), layers.Dense(5), layers.PReLU(), layers.Dense(2))
 
 
+def raised():
+    x = keras.Input((4,))
+    return keras.Model(x, layers.Dense(2)(x) + 1.0)
+
+
 def branched():
     x = keras.Input((6, 6, 3))
     left = layers.Conv2D(4, 3, activation="relu", name="left")(x)
@@ -158,7 +163,7 @@ def test_a_keras_model_comes_back(build, export, tmp_path):
     np.testing.assert_array_equal(new(x), model(x))
 
 
-@pytest.mark.parametrize("build", [normalised, rescaled, shifted, sloped])
+@pytest.mark.parametrize("build", [normalised, rescaled, shifted, sloped, raised])
 def test_what_tflite_has_fused_is_refused(build, tmp_path):
     model, x = trained(build)
     with pytest.raises(tk.MismatchError):
@@ -258,3 +263,38 @@ def test_onnx_fills_torch_unless_a_norm_was_fused(dynamo, tmp_path):
     source = onnx_of(torch_cnn(norm=nn.BatchNorm2d), torch.randn(1, 3, 10, 8), tmp_path, dynamo)
     with pytest.raises(tk.MismatchError):
         tk.restore(source, torch_cnn(norm=nn.BatchNorm2d), infer=True)
+
+
+class Reversed(nn.Module):
+    """Its layers run in another order than they were made in."""
+
+    def __init__(self, bias):
+        super().__init__()
+        self.late, self.early = (nn.Linear(6, 6, bias=bias) for _ in range(2))
+        for layer in self.children() if bias else ():
+            nn.init.zeros_(layer.bias)
+
+    def forward(self, x):
+        return self.late(self.early(x).tanh())
+
+
+@pytest.mark.parametrize("dynamo", [False, True])
+@pytest.mark.parametrize("bias", [False, True])
+def test_onnx_names_layers_whose_weights_have_lost_or_merged_their_keys(bias, dynamo, tmp_path):
+    model, x = Reversed(bias).eval(), torch.randn(1, 2, 6)
+    tk.restore(onnx_of(model, x, tmp_path, dynamo), new := Reversed(bias), infer=True)
+    assert torch.equal(new(x), model(x))
+
+
+def test_a_vendors_convolution_is_not_taken_for_the_standard_one(tmp_path):
+    source = onnx_of(nn.Conv2d(3, 4, 3), torch.randn(1, 3, 5, 5), tmp_path, dynamo=False)
+    graph = onnx.load(source)
+    graph.graph.node[0].domain = "com.microsoft.nchwc"
+    onnx.save(graph, source)
+    with pytest.raises(tk.MismatchError, match="may have computed"):
+        tk.convert(source, tmp_path / "out", like=saved(nn.Conv2d(3, 4, 3), tmp_path))
+
+
+def saved(model, folder):
+    torch.save(nn.Sequential(model).state_dict(), folder / "blank.pt")
+    return folder / "blank.pt"

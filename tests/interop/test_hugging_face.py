@@ -24,6 +24,7 @@ T5 = {"vocab_size": 40, "d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 1, "
 MODELS = {
     "gpt2": lambda: hf.GPT2LMHeadModel(hf.GPT2Config(**SMALL)),
     "llama": lambda: hf.LlamaForCausalLM(hf.LlamaConfig(intermediate_size=24, **SMALL)),
+    "distilbert": lambda: hf.DistilBertForMaskedLM(hf.DistilBertConfig(hidden_dim=24, **SMALL)),
     "bert": lambda: hf.BertForMaskedLM(hf.BertConfig(intermediate_size=24, **SMALL)),
     "t5": lambda: hf.T5ForConditionalGeneration(hf.T5Config(**T5)),
 }
@@ -69,9 +70,10 @@ def test_ties_are_stored_as_transformers_stores_them(name, source, tmp_path):
     assert torch.equal(logits(loaded(model, tmp_path / "ours")), logits(model))
 
 
-def test_a_template_gives_its_keys_and_files_and_takes_the_dtype(tmp_path):
-    model = built("gpt2")
-    built("gpt2", 1).save_pretrained(tmp_path / "blank")
+@pytest.mark.parametrize("name", MODELS)
+def test_a_template_gives_its_keys_and_files_and_takes_the_dtype(name, tmp_path):
+    model = built(name)
+    built(name, 1).save_pretrained(tmp_path / "blank")
     (tmp_path / "vocab.txt").write_text("[UNK]\n[CLS]\n[SEP]\nword\n")
     hf.BertTokenizerFast(tmp_path / "vocab.txt").save_pretrained(tmp_path / "blank")
     tk.save(tmp_path / "run", {"model": model, "step": 3})
@@ -118,6 +120,9 @@ def test_a_head_that_is_no_longer_tied_survives_loading(tmp_path):
     with pytest.warns(tk.CheckpointWarning, match="tie_word_embeddings was set to false"):
         tk.convert(tmp_path, tmp_path / "out", format="huggingface")
     assert torch.equal(logits(loaded(model, tmp_path / "out")), logits(model))
+    built("gpt2", 1).save_pretrained(tmp_path / "tied")
+    with pytest.raises(tk.InvalidArgumentError, match=r"the template ties 'lm_head\.weight'"):
+        tk.convert(tmp_path, tmp_path / "lost", format="huggingface", like=tmp_path / "tied")
 
 
 GGUF_NAMES = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2)
@@ -168,7 +173,7 @@ PATTERNS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:The adapter changes")
+@pytest.mark.filterwarnings("ignore:The adapter changes", "ignore:.*was set to false")
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -178,6 +183,10 @@ PATTERNS = {
         ("llama", {"modules_to_save": ["lm_head", "embed_tokens"]}),
         ("gpt2", {"target_modules": ["c_attn", "c_proj"], "bias": "all"}),
         ("gpt2", {"target_modules": r".*attn\.c_proj|.*wte", "lora_dropout": 0.1}),
+        ("gpt2", {"modules_to_save": ["wte"]}),
+        ("gpt2", {"modules_to_save": ["lm_head"]}),
+        ("gpt2", {"target_modules": ["c_attn", "lm_head"]}),
+        ("bert", {"bias": "all"}),
         ("bert", {"target_modules": ["query", "dense"], "lora_bias": True}),
         ("t5", {"target_modules": ["q", "o", "wi"], "init_lora_weights": "gaussian"}),
     ],
@@ -209,6 +218,19 @@ def test_a_base_without_its_head_takes_the_adapters(tmp_path):
     merged = adapted(model, tmp_path / "adapter", task_type="SEQ_CLS")
     rule = tk.MergeLora(tmp_path / "adapter")
     tk.convert(tmp_path / "base", tmp_path / "out", rules=rule, format="huggingface")
+    torch.testing.assert_close(logits(loaded(merged, tmp_path / "out")), logits(merged))
+
+
+def test_an_adapter_brings_its_tokenizer_and_its_larger_vocabulary(tmp_path):
+    (model := built("gpt2")).save_pretrained(tmp_path / "base")
+    (tmp_path / "base" / "tokenizer.json").write_text("old")
+    model = type(model).from_pretrained(tmp_path / "base")
+    model.resize_token_embeddings(43, mean_resizing=False)
+    merged = adapted(model, tmp_path / "adapter")
+    (tmp_path / "adapter" / "tokenizer_config.json").write_text("{}")
+    rule = tk.MergeLora(tmp_path / "adapter")
+    tk.convert(tmp_path / "base", tmp_path / "out", rules=rule, format="huggingface")
+    assert [file.name for file in (tmp_path / "out").glob("tok*")] == ["tokenizer_config.json"]
     torch.testing.assert_close(logits(loaded(merged, tmp_path / "out")), logits(merged))
 
 

@@ -27,7 +27,10 @@ _COUNT = re.compile(r"_\d+(?=/|\Z)")
 #: TFLite's converter folds these into a kernel, and lists them in the name of the result.
 _FOLDED = re.compile(r"(?i)/(mul|truediv|realdiv|multiply|sub|FusedBatchNormV3)(_\d+)?\Z")
 #: What onnxruntime and torch's two exporters call a weight that they have computed.
-_COMPUTED = re.compile(r"\w+Fusion_.*|onnx::(Gemm|Conv\w*)_\d+|(mul|div|add|sub)(_\d+)?")
+_COMPUTED = re.compile(r"\w+Fusion_.*|onnx::(Gemm|\w+Normalization)_\d+|(mul|div|add|sub)(_\d+)?")
+#: A kernel of this name may only have been transposed, but such a bias comes from a batch norm.
+_FUSED_BIAS = re.compile(r"onnx::Conv\w*_\d+")
+_ADDED = re.compile(r"(?i)(.*)/add(v2)?(_\d+)?")
 
 
 def names(layers: Sequence[GraphLayer]) -> list[str]:
@@ -55,10 +58,14 @@ def fused(layers: Sequence[GraphLayer]) -> Iterator[tuple[str, str]]:
     """Give the tensors into which the exporter has folded another operation."""
     for layer in layers:
         keys, kernel = layer.tensors.values(), layer.tensors.get("kernel")
+        bias = layer.tensors.get("bias", "")
         parts = f"{layer.operation.name};{kernel}".split(";") if kernel else []
-        if part := next(filter(_FOLDED.search, parts), None):
+        own = {match[1] for match in map(_OPERATION.fullmatch, [*parts, *bias.split(";")]) if match}
+        added = filter(None, map(_ADDED.fullmatch, bias.split(";") if own else ()))
+        found = [*filter(_FOLDED.search, parts), *(x[0] for x in added if x[1] not in own)]
+        if part := next(iter(found), None):
             yield from ((key, f"the export has fused {part!r} into it") for key in keys)
-        elif any(map(_COMPUTED.fullmatch, keys)):
+        elif any(map(_COMPUTED.fullmatch, keys)) or _FUSED_BIAS.fullmatch(bias):
             yield from ((key, "the export has fused a norm or a scale into it") for key in keys)
 
 

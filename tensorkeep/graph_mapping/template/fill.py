@@ -42,7 +42,11 @@ class _Mapper:
         self._doubts: dict[Item, Doubt] = {}
         self._warnings: list[str] = []
         self._labels = template.table.labels()
-        self._equals = Equals.between(source.table, template.table)
+        named = source.table
+        if source.evidence.uses and not template.evidence.uses:
+            # An export's shared zeros have the key of only one of the layers that they serve.
+            named = replace(named, items=[item for item in named.items if not item.is_transient])
+        self._equals = Equals.between(named, template.table)
         self._equal = {item: self._equals.of(item) for item in template.table.items}
         self._ruled: set[Item] = set()
         self._weights = weights.Weights({})

@@ -62,6 +62,14 @@ def test_another_models_files_need_overwrite(source, tmp_path):
     assert (tmp_path / "out" / "tokenizer.json").read_text() == "tokenizer.json"
 
 
+@pytest.mark.parametrize("name", ["adapter_config.json", "chat_template.jinja"])
+def test_a_file_that_would_override_the_new_model_is_refused(name, source, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / name).write_text("{}")
+    with pytest.raises(tk.CheckpointExistsError, match=name):
+        tk.convert(source, tmp_path / "out", format="huggingface", overwrite=True)
+
+
 def test_a_failed_commit_leaves_no_file(source, tmp_path, monkeypatch):
     def full(*arguments, **options):
         raise OSError(28, "No space left")
