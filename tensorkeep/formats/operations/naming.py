@@ -16,7 +16,8 @@ _TENSOR = re.compile(
 _OPERATION = re.compile(
     r"/?(.+?)/(Tensordot/|batchnorm/|conv1d/)?(Conv|Conv[23]D|ConvTranspose|conv\dd_transpose|"
     r"convolution|depthwise|MatMul|Gemm|Gather(V2)?|Rsqrt|FusedBatchNorm(V3)?|BiasAdd|"
-    r"MatMul_Gemm__\d+|MatMul_quant|Cast|\w+Normalization)(/ReadVariableOp(/resource)?)?(:0|\d)?"
+    r"MatMul_Gemm__\d+|MatMul_quant|MatMul/MatMulAddFusion/?|Cast|\w+Normalization)"
+    r"(/ReadVariableOp(/resource)?)?(:0|\d)?"
 )
 #: A variable's own name, as TensorFlow 2 freezes it and as torch exports it.
 _VARIABLE = re.compile(
