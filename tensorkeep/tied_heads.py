@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 TABLE = re.compile(
     r"(.*\.)?(shared|embed_tokens|wte|word_embeddings?|embed_in|tok_embeddings)\.weight"
+    r"|backbone\.embeddings\.weight"
 )
 HEAD = re.compile(
     r"(.*\.)?(lm_head(\.decoder)?|predictions\.decoder|generator_lm_head|vocab_projector|lm_loss"

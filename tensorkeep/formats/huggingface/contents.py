@@ -35,7 +35,7 @@ def plan(reader: Reader, path: str, options: WriteOptions) -> WriteOptions:
         config |= _resized(config, reader.tensors)
     if ADAPTER_CONFIG not in files:
         notes += filter(None, [prefixes.warning_for(list(reader.tensors), config)])
-        pairs = dict(_tied_on_loading(reader.tensors, reader.tensors, config))
+        pairs = dict(_twins(reader.tensors, reader.tensors)) if _ties(config) else {}
         omitted = [key for key, kept in pairs.items() if _are_equal(reader, key, reader, kept)]
         if untied := [key for key in pairs if key not in omitted and CONFIG in files]:
             note, omitted = f"{quoted(untied)} is not the same as {pairs[untied[0]]!r}", []
@@ -89,13 +89,15 @@ def _resized(config: Mapping[str, Any], tensors: Mapping[str, TensorInfo]) -> di
     return found
 
 
-def _tied_on_loading(
-    keys: Mapping[str, TensorInfo], stored: Mapping[str, TensorInfo], config: Mapping[str, Any]
-) -> Iterator[tuple[str, str]]:
-    """Give each of `keys` that transformers would fill from one of `stored`, with that one."""
+def _ties(config: Mapping[str, Any]) -> bool:
     scopes = [config, *(config.get(name) for name in ("text_config", "decoder"))]
-    if any(isinstance(each, dict) and each.get(_TIED) is False for each in scopes):
-        return
+    return not any(isinstance(each, dict) and each.get(_TIED) is False for each in scopes)
+
+
+def _twins(
+    keys: Mapping[str, TensorInfo], stored: Mapping[str, TensorInfo]
+) -> Iterator[tuple[str, str]]:
+    """Give each of `keys` that transformers may tie to one of `stored`, with that one."""
     tables = list(filter(tied_heads.TABLE.fullmatch, stored))
     for key, info in keys.items():
         other = tied_heads.table_for(key, tables) or tied_heads.bias_twin(key)
@@ -105,9 +107,10 @@ def _tied_on_loading(
 
 def _lost(left_out: Reader, result: Reader, config: Mapping[str, Any], path: str) -> list[str]:
     """Return the weights that the template drops. Raise for a head that its tie would replace."""
-    pairs = dict(_tied_on_loading(left_out.tensors, result.tensors, config))
+    pairs = dict(_twins(left_out.tensors, result.tensors))
     heads = [key for key, kept in pairs.items() if not _are_equal(left_out, key, result, kept)]
-    if heads and re.search("LM|Generation|PreTraining", str(config.get("architectures"))):
+    has_head = re.search("LM|Generation|PreTraining", str(config.get("architectures")))
+    if heads and has_head and _ties(config):
         raise InvalidArgumentError(
             f"the template ties {quoted(heads)} to {pairs[heads[0]]!r}, and the source's differ. "
             "Nothing was written. Give a template that is not tied, or convert without --like."

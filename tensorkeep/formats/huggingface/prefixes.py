@@ -19,7 +19,7 @@ _START = re.compile(
     r"|encoder\.layer\."
 )
 #: The scopes that do hold a whole model, as a part of another.
-_PARTS = re.compile(r"encoder|decoder|\w+_(model|tower)")
+_PARTS = re.compile(r"(\w+_)?(encoder|decoder)|\w+_(model|tower)")
 
 
 def warning_for(keys: Sequence[str], config: Mapping[str, Any]) -> str | None:
