@@ -15,7 +15,7 @@ from tensorkeep.executor import Executor, Progress
 from tensorkeep.formats import Format, Index, Reader
 from tensorkeep.formats.discovery.resolve import open_reader
 from tensorkeep.formats.reader import damage
-from tensorkeep.formats.registry import Location, default_format
+from tensorkeep.formats.registry import default_format
 from tensorkeep.formats.storage import PathLike, StorageOptions
 from tensorkeep.graph_mapping.rules import rekeying
 from tensorkeep.graph_mapping.rules.operations import Rule, apply_rules
@@ -135,15 +135,8 @@ def convert(
 
             _require_default_format(destination)
             group = WorkerGroup(scheduler, inputs, derive)
-        options = replace(
-            destination.options, model=inputs[-1].location, adapter=_adapter_of(reader)
-        )
-        if mapped is not None:
-            spare = Index({key: value.info for key, value in mapped.left_out.items()})
-            options = replace(
-                options, left_out=ComputedReader(spare, mapped.left_out, {"source": whole})
-            )
-        destination = replace(destination, options=options).planned(reader)
+        if destination.format is not default_format():  # Workers must be able to pickle that.
+            destination = _with_model(destination, inputs[-1], whole, reader, mapped)
         if dry_run:
             destination.check(reader.index)
         else:
@@ -185,10 +178,21 @@ def _derived(
     return reader_of(table, {"source": whole}, keep_tree=format.needs_tree), (whole, None)
 
 
-def _adapter_of(result: Reader) -> Location | None:
-    """Return where an adapter that was merged into the result lies."""
+def _with_model(
+    target: Target, model: Reader, source: Reader, result: Reader, mapped: Mapped | None
+) -> Target:
+    """Plan the target, telling its format where the model's other files are, and what was lost."""
     values = result.values.values() if isinstance(result, ComputedReader) else ()
-    return next((x.reader.location for each in values for x in stored_in(each) if x.reader), None)
+    adapters = (x.reader.location for each in values for x in stored_in(each) if x.reader)
+    spare = mapped.left_out if mapped else {}
+    index = Index({key: value.info for key, value in spare.items()})
+    options = replace(
+        target.options,
+        model=model.location,
+        adapter=next(adapters, None),
+        left_out=ComputedReader(index, spare, {"source": source}),
+    )
+    return replace(target, options=options).planned(result)
 
 
 def _require_default_format(target: Target) -> None:

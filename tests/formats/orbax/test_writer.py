@@ -4,6 +4,7 @@ import json
 import os
 import pathlib
 import stat
+import threading
 import uuid
 
 import numpy as np
@@ -12,6 +13,7 @@ import pytest
 import tensorkeep as tk
 from tensorkeep.formats import Storage, WriteOptions
 from tensorkeep.formats.native.arrays import zarr_dtype
+from tensorkeep.formats.orbax.stores import NewDatabase
 from tensorkeep.formats.registry import get_format
 from tensorkeep.formats.storage import storage_for
 from tensorkeep.formats.storage.remote import RemoteStorage
@@ -46,6 +48,17 @@ def url():
 class TestOrbaxWriter(WriterConformance):
     format = "orbax"
     dtypes = DTYPES
+
+    @pytest.fixture(autouse=True)
+    def one_commit_at_a_time(self, monkeypatch):
+        """tensorstore joins commits that overlap, and a test that counts steps needs them fixed."""
+        lock, put = threading.Lock(), NewDatabase.put
+
+        def alone(*arguments):
+            with lock:
+                put(*arguments)
+
+        monkeypatch.setattr(NewDatabase, "put", alone)
 
     def assert_holds(self, path, arrays):
         """`tk.load` would give the keys nested at their slashes."""
