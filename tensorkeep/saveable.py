@@ -59,8 +59,9 @@ class Piece:
         assign: Callable[[Array], object] | None = None,
         *,
         copies: bool = False,
+        wait: Callable[[], None] | None = None,
     ) -> None:
-        self._read, self._assign, self.copies = read, assign, copies
+        self._read, self._assign, self.copies, self._wait = read, assign, copies, wait
 
     @staticmethod
     def of(values: Array) -> Piece:
@@ -85,8 +86,14 @@ class Piece:
         """Return the memory that assigning `values` would add. None is a value not yet read."""
         return []
 
+    def wait(self) -> None:
+        """Finish the work that this thread has queued on its device, which others cannot see."""
+        if self._wait:
+            self._wait()
+
     def lend(self) -> Piece:
-        """Return a piece for one save to read. Unless that takes a copy, it is read now."""
+        """Return a piece for one save to read on any thread. Unless that copies, it is read now."""
+        self.wait()
         return self if self.copies else Piece.of(self.read())
 
 
@@ -130,6 +137,13 @@ class Saveable:
 
     def lend(self) -> Saveable:
         return replace(self, pieces={at: piece.lend() for at, piece in self.pieces.items()})
+
+
+def wait_for(saveables: Iterable[Saveable]) -> None:
+    """Finish the work that this thread has queued on their devices."""
+    for each in saveables:
+        for piece in each.pieces.values():
+            piece.wait()
 
 
 def limits_of(saveables: Iterable[Saveable]) -> Limits | None:

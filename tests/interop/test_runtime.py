@@ -6,12 +6,10 @@ import tracemalloc
 import numpy as np
 import pytest
 import tensorflow as tf
-import torch
 from google.protobuf import json_format, text_format
 
 import tensorkeep as tk
 from tensorkeep.runtime.config import config_proto
-from tensorkeep.runtime.devices import backends
 from tensorkeep.runtime.devices.spec import DeviceSpec
 from tests.runtime.config.test_config import FULL
 from tests.runtime.test_placement import asks
@@ -145,16 +143,6 @@ def test_the_host_holds_a_bounded_part_of_a_large_tensor(tmp_path, monkeypatch):
         tracemalloc.stop()
     assert peak < value.nbytes / 4
     assert_same(w.numpy(), value)
-
-
-def test_the_copy_through_the_buffer_is_exact():
-    """The path to a GPU, with ordinary memory standing in for the pinned and the device's."""
-    backend = type(backends.backend_named("torch"))(torch)
-    backend._pinned = torch.empty(256, dtype=torch.uint8)
-    for source in (torch.tensor(3), torch.rand(4, 5).bfloat16(), torch.zeros(0, 2)):
-        target = torch.zeros_like(source)
-        backend._copy(source, target, pinned=True)
-        assert torch.equal(source, target)
 
 
 def test_variables_land_on_jaxs_several_devices(tmp_path):

@@ -12,7 +12,6 @@ import importlib
 import importlib.util
 import os
 import sys
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from functools import cache, cached_property
@@ -20,11 +19,11 @@ from typing import Any
 
 import numpy as np
 
-from tensorkeep import dtypes, regions, validate
+from tensorkeep import dtypes, validate
 from tensorkeep.dtypes import Array
 from tensorkeep.errors import FailedPreconditionError, InvalidArgumentError
 from tensorkeep.regions import Region
-from tensorkeep.runtime.frameworks import arrays
+from tensorkeep.runtime.frameworks import arrays, cuda
 
 Blocks = Iterable[tuple[Region, Array]]
 
@@ -67,6 +66,9 @@ class Backend(ABC):
     @abstractmethod
     def fill(self, held: Any, blocks: Blocks, unit: Any) -> Any:
         """Return a backend array to replace `held`, with the values of `blocks` in C order."""
+
+    def wait(self, held: Any) -> None:
+        """Finish the work that this thread has queued on the device of `held`."""
 
     def lend(self, held: Any) -> Any:
         """Return the array for `Variable.value`, without copying it."""
@@ -111,16 +113,15 @@ class _Torch(_Framework):
     name = "torch"
     _convert = staticmethod(arrays.to_torch)
     in_place = True
-    _pinned_lock = threading.Lock()
 
     def cpus(self, count: int) -> list[Any]:
         return [self._module.device("cpu")] * count
 
     def gpus(self) -> list[tuple[Any, int]]:
-        cuda = self._module.cuda
+        module = self._module.cuda
         return [
-            (self._module.device("cuda", n), cuda.get_device_properties(n).total_memory)
-            for n in range(cuda.device_count() if cuda.is_available() else 0)
+            (self._module.device("cuda", n), module.get_device_properties(n).total_memory)
+            for n in range(module.device_count() if module.is_available() else 0)
         ]
 
     def prepare(self, unit: Any, *, growth: bool, reserve_bytes: int, unified: bool) -> None:
@@ -144,26 +145,13 @@ class _Torch(_Framework):
         array = arrays.from_torch(held)
         return array.copy() if held.device.type == "cpu" else array
 
-    @cached_property
-    def _pinned(self) -> Any:
-        with self._module.inference_mode(False):
-            return self._module.empty(regions.BLOCK_BYTES, dtype=self._module.uint8).pin_memory()
-
     def fill(self, held: Any, blocks: Blocks, unit: Any) -> Any:
         for region, values in blocks:
-            for slab in region.slabs(values.itemsize):
-                source = arrays.to_torch(slab.view(values, region))
-                target = slab.view(held.detach())
-                self._copy(source, target, pinned=unit.type != "cpu")
+            cuda.copy(region.view(held.detach()), arrays.to_torch(values))
         return held
 
-    def _copy(self, source: Any, target: Any, *, pinned: bool) -> None:
-        if not pinned:
-            target.copy_(source)
-            return
-        with self._pinned_lock:  # The copy blocks, so the buffer is free again when it returns.
-            buffer = self._pinned[: source.nbytes].view(source.dtype).view(source.shape)
-            target.copy_(buffer.copy_(source))
+    def wait(self, held: Any) -> None:
+        cuda.wait(held)
 
 
 class _Jax(_Framework):

@@ -66,8 +66,12 @@ class Buffer(Piece):
         self._before_read()
         return self.backend.lend(self._held)
 
+    def wait(self) -> None:
+        self.backend.wait(self._held)
+
     def lend(self) -> Piece:
         self._before_read()
+        self.wait()
         if self.handle:
             return self
         piece = Piece(partial(self.backend.get, self._held), copies=self.copies)

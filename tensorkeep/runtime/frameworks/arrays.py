@@ -12,6 +12,7 @@ import numpy as np
 
 from tensorkeep import dtypes
 from tensorkeep.dtypes import Array
+from tensorkeep.runtime.frameworks import cuda
 from tensorkeep.tensors import TensorInfo
 
 #: The types that torch and NumPy cannot hand to each other, and so exchange as integers.
@@ -39,6 +40,9 @@ def torch_info(tensor: Any) -> TensorInfo:
     name = str(tensor.dtype).removeprefix("torch.")
     if is_instance(tensor, "torch.distributed.tensor", "DTensor"):
         raise ValueError(SEVERAL_PROCESSES)
+    if is_instance(tensor, "torch.distributed._tensor", "DTensor"):
+        # Its placements do not say in which order two mesh axes have cut one axis.
+        raise ValueError("it is a DTensor of torch 2.4. Upgrade to torch 2.5, or gather it first")
     if is_instance(tensor, "torch.distributed._shard.sharded_tensor", "ShardedTensor"):
         raise ValueError(
             "it is a ShardedTensor. Give FSDP a device mesh, so that it makes DTensors"
@@ -57,7 +61,8 @@ def from_torch(tensor: Any) -> Array:
     info = torch_info(tensor)
     if tensor.is_meta:
         raise ValueError("it is on the meta device, and has no values. Give it a real device")
-    host = tensor.detach().cpu().resolve_conj().resolve_neg()
+    host = tensor.detach()
+    host = (host if host.is_cpu else cuda.moved(host, "cpu")).resolve_conj().resolve_neg()
     if info.dtype in _AS_BITS:
         host = host.view(getattr(sys.modules["torch"], _AS_BITS[info.dtype]))
     array: Array = host.numpy().view(info.numpy_dtype)
@@ -74,7 +79,7 @@ def to_torch(array: Array, device: Any = None) -> Any:
     if min(array.strides, default=0) < 0:  # A flipped axis of length 1 still counts as contiguous.
         array = array.copy()
     tensor = torch.from_numpy(array.view(_AS_BITS.get(name, name))).view(getattr(torch, name))
-    return tensor if device is None else tensor.to(device)
+    return tensor if device is None else cuda.moved(tensor, device)
 
 
 def from_jax(array: Any) -> Array:

@@ -58,7 +58,7 @@ def _region(tensor: Any, place: Any, shape: tuple[int, ...]) -> Region:
                 step = -(-len(held) // mesh.size(number))
                 held = held[place[number] * step : (place[number] + 1) * step]
         else:
-            held = _held(tensor, axis, cuts)
+            held = _held(tensor, place, axis, cuts)
         start.append(min(held.start, length))
         sides.append(len(held))
     if tuple(sides) != shape:
@@ -69,15 +69,18 @@ def _region(tensor: Any, place: Any, shape: tuple[int, ...]) -> Region:
     return Region(tuple(start), shape)
 
 
-def _held(tensor: Any, axis: int, cuts: dict[int, Any]) -> range:
+def _held(tensor: Any, place: Any, axis: int, cuts: dict[int, Any]) -> range:
     """Return the indices of an axis that this process holds, by letting torch shard them."""
-    torch, module = sys.modules["torch"], sys.modules["torch.distributed.tensor"]
-    mesh = tensor.device_mesh
     shape = [side if each == axis else 1 for each, side in enumerate(tensor.shape)]
-    placements = [cuts.get(number, module.Replicate()) for number in range(mesh.ndim)]
-    every = torch.arange(shape[axis]).reshape(shape)
-    cut = module.distribute_tensor(every, mesh, placements, src_data_rank=None)
-    indices = cut.to_local().flatten().tolist()
+    cut = sys.modules["torch"].arange(shape[axis], device="cpu").reshape(shape)
+    # `distribute_tensor` would use the mesh's device and, in torch 2.6 and before, communicate.
+    for number, each in cuts.items():
+        try:
+            parts, _ = each._split_tensor(cut, tensor.device_mesh.size(number), with_padding=False)
+        except AssertionError as error:
+            raise ValueError("this torch cannot tell its uneven shards. Upgrade torch") from error
+        cut = parts[place[number]]
+    indices = cut.flatten().tolist()
     held = range(indices[0], indices[-1] + 1) if indices else range(0)
     if indices != list(held):
         raise ValueError("its shard here is not one block. Redistribute it with Shard first")
@@ -85,8 +88,11 @@ def _held(tensor: Any, axis: int, cuts: dict[int, Any]) -> range:
 
 
 def around(shard: Any, like: Any) -> Any:
-    """Return a DTensor that is laid out as `like`, and has `shard` in this process."""
+    """Return a DTensor that is laid out as `like`, and has `shard`, wherever that lies."""
+    kind, mesh = sys.modules["torch.distributed.tensor"].DTensor, like.device_mesh
     stride = sys.modules["torch"].empty(like.shape, device="meta").stride()
-    return sys.modules["torch.distributed.tensor"].DTensor.from_local(
-        shard, like.device_mesh, like.placements, run_check=False, shape=like.shape, stride=stride
+    # `from_local` moves any shard but a meta one to the mesh's device, even if it is offloaded.
+    described = kind.from_local(
+        shard.to("meta"), mesh, like.placements, run_check=False, shape=like.shape, stride=stride
     )
+    return kind(shard, described._spec, requires_grad=False)

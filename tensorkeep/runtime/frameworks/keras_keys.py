@@ -9,13 +9,14 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tensorkeep import dtypes
 from tensorkeep.dtypes import Array
-from tensorkeep.runtime.frameworks import arrays, jax, tensorflow
+from tensorkeep.runtime.frameworks import arrays, cuda, jax, tensorflow
 from tensorkeep.saveable import Piece, Saveable
 from tensorkeep.tensors import TensorInfo
 from tensorkeep.text import natural_order
@@ -56,13 +57,16 @@ def is_version_2(node: object) -> bool:
 def saveable_of(variable: Any) -> Saveable | None:
     if not arrays.is_instance(variable, "keras", "Variable"):
         return None
-    jax.saveable_of(variable.value)  # This refuses an array that several processes hold.
+    jax.saveable_of(value := variable.value)  # This refuses an array that several processes hold.
+    on_cuda = arrays.is_torch(value) and value.is_cuda
     info = TensorInfo(variable.dtype, tuple(map(int, variable.shape)))
 
     def read() -> Array:
-        return np.asarray(variable.numpy(), info.numpy_dtype)
+        values = arrays.from_torch(variable.value) if on_cuda else variable.numpy()
+        return np.asarray(values, info.numpy_dtype)
 
-    piece = Piece(read, variable.assign, copies=bool(info.itemsize))
+    wait = partial(cuda.wait, value) if on_cuda else None
+    piece = Piece(read, variable.assign, copies=bool(info.itemsize), wait=wait)
     return Saveable.whole(info, piece, identity=id(variable), framework="keras")
 
 

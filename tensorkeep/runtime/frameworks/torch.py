@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tensorkeep.dtypes import Array
-from tensorkeep.runtime.frameworks import arrays, dtensor
+from tensorkeep.runtime.frameworks import arrays, cuda, dtensor
 from tensorkeep.saveable import Memory, Piece, Saveable
 from tensorkeep.tensors import TensorInfo
 
@@ -35,21 +35,19 @@ def _plain(tensor: Any) -> Saveable:
     info, memory = arrays.torch_info(tensor), _memory(tensor)
     read, on_host = partial(arrays.from_torch, tensor), tensor.device.type == "cpu"
     cannot_read = cannot_assign = ""
-    is_subclass = (
-        type(tensor).__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__
-    )
     if tensor.is_meta:
         cannot_read = "it is on the meta device, and has no values. Call to_empty(device=...)"
         cannot_assign = cannot_read
-    elif is_subclass or (info.size and not memory and on_host):
+    elif cuda.is_subclass(tensor) or (info.size and not memory and on_host):
         zeros = np.zeros(info.shape, info.numpy_dtype)
         cannot_read = _failure(tensor, read)
         cannot_assign = _failure(tensor, lambda: _store(tensor.detach().clone(), zeros))
     elif any(n > 1 and not step for n, step in zip(info.shape, tensor.stride(), strict=True)):
         cannot_assign = "it is expanded, so its elements share memory. Give a contiguous copy"
+    wait = None if on_host else partial(cuda.wait, tensor)
     return Saveable.whole(
         info,
-        Piece(read, partial(_store, tensor), copies=not on_host),
+        Piece(read, partial(_store, tensor), copies=not on_host, wait=wait),
         make=partial(_like, tensor),
         cannot_read=cannot_read,
         cannot_assign=cannot_assign,
@@ -64,7 +62,8 @@ def _sharded(tensor: Any) -> Saveable:
     own = _plain(local)
 
     def make(values: Array) -> Any:
-        shard = arrays.to_torch(values, None if local.is_meta else local.device)
+        device = tensor.device_mesh.device_type if local.is_meta else local.device
+        shard = arrays.to_torch(values, device)
         return _as_trainable(tensor, dtensor.around(shard, tensor))
 
     own.info = TensorInfo(own.info.dtype, tuple(tensor.shape))
@@ -116,7 +115,7 @@ def _store(tensor: Any, values: Array) -> None:
 def overwrite(tensor: Any, values: Any) -> None:
     torch = sys.modules["torch"]
     with torch.inference_mode() if tensor.is_inference() else torch.no_grad():
-        tensor.copy_(values)
+        cuda.copy(tensor, values)
 
 
 def _like(tensor: Any, values: Array) -> Any:

@@ -17,7 +17,7 @@ import numpy as np
 
 from tensorkeep import dtypes
 from tensorkeep.origin import Origin
-from tensorkeep.runtime.frameworks import arrays, dtensor, torch, torch_keys
+from tensorkeep.runtime.frameworks import arrays, cuda, dtensor, torch, torch_keys
 from tensorkeep.runtime.frameworks.adapter import Branch
 from tensorkeep.runtime.frameworks.restoring import Matching, Restoring
 from tensorkeep.runtime.frameworks.stored import ABSENT
@@ -277,6 +277,6 @@ def _mark(tensor: Any) -> bool:
 def _copy(value: Any, to_host: bool) -> Any:
     if not arrays.is_torch(value):
         return copy.deepcopy(value)
-    if to_host and not dtensor.is_dtensor(value):
-        return value.detach().to("cpu", copy=True)
+    if to_host and not value.is_cpu and not dtensor.is_dtensor(value):
+        return cuda.moved(value.detach(), "cpu")
     return value.detach().clone()

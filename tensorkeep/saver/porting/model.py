@@ -21,6 +21,7 @@ from tensorkeep.formats.memory import MemoryReader
 from tensorkeep.runtime.frameworks.registry import ADAPTERS
 from tensorkeep.runtime.tracing.runner import Runner, Scope, TensorLibrary
 from tensorkeep.runtime.tracing.tape import Recorder, Tape
+from tensorkeep.saveable import wait_for
 from tensorkeep.saver.porting.example import Example, array_of, tensors_in
 from tensorkeep.saver.porting.outputs import Tolerance, compare_outputs
 from tensorkeep.saver.state.tree_view import TreeView
@@ -92,6 +93,7 @@ class Model:
         """Return its present weights, under the keys that `save` would write."""
         view = self._view
         tensors = {key: each.info for key, each in view.saveables.items()}
+        wait_for(view.saveables.values())
         reader = MemoryReader(Index(tensors, origin=view.origin()), view.saveables)
         reader.path = self.name
         return reader

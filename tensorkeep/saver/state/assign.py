@@ -23,7 +23,7 @@ from tensorkeep.formats import Reader
 from tensorkeep.graph_mapping.values import Stored
 from tensorkeep.records import record_of
 from tensorkeep.regions import Region
-from tensorkeep.saveable import Piece, Saveable
+from tensorkeep.saveable import Piece, Saveable, wait_for
 from tensorkeep.saver.engine.read import ReadGroup, UndoLog, assign_all, assignments_of
 from tensorkeep.saver.state import aliases
 from tensorkeep.saver.state.plan import Fit
@@ -34,7 +34,10 @@ from tensorkeep.tree import Path, key_of
 
 def assign_tree(found: Fit, group: ReadGroup) -> list[str]:
     """Restore a tree that fits, and return the keys that were set. Every process calls this."""
-    return _Assigner(found, group, aliases.groups_of(found.view, found.reader)).run()
+    try:
+        return _Assigner(found, group, aliases.groups_of(found.view, found.reader)).run()
+    finally:  # An object's load code, or an undo, may have only queued its copies within a device.
+        wait_for(found.view.saveables.values())
 
 
 class _Assigner:

@@ -18,7 +18,7 @@ from tensorkeep.graph_mapping.builder import edge_paths
 from tensorkeep.runtime.frameworks.adapter import Branch
 from tensorkeep.runtime.frameworks.restoring import Attempt, Restoring
 from tensorkeep.runtime.frameworks.stored import ABSENT, has_only_values, is_placeholder
-from tensorkeep.saveable import Piece, Saveable
+from tensorkeep.saveable import Piece, Saveable, wait_for
 from tensorkeep.saver.state.source import Source
 from tensorkeep.saver.state.tree_view import TreeView
 from tensorkeep.tensors import GRAPH_KEY
@@ -246,6 +246,7 @@ class RestoreView(TreeView):
         for key, each in own.items():
             if each.cannot_read or each.is_placeholder or each.is_sharded or each.in_tasks:
                 own[key] = Saveable.whole(each.info, Piece(partial(refuse, key)))
+        wait_for(own.values())
         return MemoryReader(
             Index({k: each.info for k, each in own.items()}, origin=self.origin()), own
         )
