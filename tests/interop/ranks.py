@@ -1,6 +1,7 @@
 """One process of a job: `python -m tests.interop.ranks SCENARIO FOLDER RANK SIZE [PORT]`."""
 
 import datetime
+import itertools
 import json
 import os
 import sys
@@ -184,6 +185,40 @@ def torch_restores(folder, rank, size):
     dist.destroy_process_group()
 
 
+def memory_kinds():
+    """Return a CPU device's kinds of memory. "pinned_host" is among them, except in early JAX."""
+    import jax
+
+    kinds = [each.kind for each in jax.local_devices()[0].addressable_memories()]
+    assert "pinned_host" in kinds or jax.__version_info__ < (0, 7)
+    return kinds
+
+
+def check_memory_kinds(folder, shardings):
+    import jax
+
+    bits = random_tensor("uint32", (4, 2))
+    for kind, plain in itertools.product(memory_kinds(), shardings):
+        sharding = plain.with_memory_kind(kind)
+        tree = {
+            name: jax.make_array_from_callback(whole.shape, sharding, whole.__getitem__)
+            for name, whole in (("w", TABLE), ("keys", bits))
+        }
+        tree["keys"] = jax.random.wrap_key_data(tree["keys"])
+        tk.save(folder / "kinds", tree, overwrite=True)
+        assert_same(tk.open(folder / "kinds").read("keys"), bits)
+        described = {
+            name: jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=sharding)
+            for name, each in tree.items()
+        }
+        for like in (tree, described):
+            loaded = tk.load(folder / "kinds", like=like)
+            assert [each.sharding.memory_kind for each in loaded.values()] == [kind] * 2
+            for shard in loaded["w"].addressable_shards:
+                assert shard.data.sharding.memory_kind == kind
+                assert_same(np.asarray(shard.data), TABLE[shard.index])
+
+
 def jax_saves_and_loads(folder, rank, size, port):
     import jax
     from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -235,6 +270,7 @@ def jax_saves_and_loads(folder, rank, size, port):
             for shard in loaded[key].addressable_shards:
                 assert_same(np.asarray(shard.data), whole[shard.index])
         assert int(loaded["step"]) == 7
+    check_memory_kinds(folder, [NamedSharding(square, PartitionSpec("x"))])
     with pytest.raises(tk.InvalidTypeError, match="cannot be stored"):
         tk.save(folder / "jax", tree | {"leaf": object() if rank else 1}, overwrite=True)
     if rank == 0:
@@ -255,6 +291,15 @@ def jax_in_one_process(folder, rank, size):
     loaded = tk.load(folder / "jax", like=like)["w"]
     assert loaded.sharding == sharding
     assert_same(np.asarray(loaded), TABLE)
+
+    specs = PartitionSpec("x"), PartitionSpec()
+    alone = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    check_memory_kinds(folder, [alone, *(NamedSharding(square, each) for each in specs)])
+    for kind in memory_kinds():
+        abstract = NamedSharding(square.abstract_mesh, PartitionSpec("x"), memory_kind=kind)
+        like = {"w": jax.ShapeDtypeStruct(TABLE.shape, TABLE.dtype, sharding=abstract)}
+        with (getattr(jax, "set_mesh", None) or jax.sharding.use_mesh)(square):
+            assert tk.load(folder / "jax", like=like)["w"].sharding.memory_kind == kind
 
     # Threads that list one array's shards at once can leave JAX with each of them twice.
     sys.setswitchinterval(1e-6)

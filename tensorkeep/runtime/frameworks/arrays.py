@@ -90,17 +90,20 @@ def from_jax(array: Any) -> Array:
         raise ValueError(SEVERAL_PROCESSES)
     if all(device.platform == "cpu" for device in array.devices()) and array.is_fully_replicated:
         return np.asarray(array)
-    # JAX would keep a gathered copy for as long as the array lives, so short-lived twins are read.
-    jax = sys.modules["jax"]
     values = np.empty(array.shape, array.dtype)
     seen = set()
     for shard in array.addressable_shards:
         if (where := str(shard.index)) not in seen:
             seen.add(where)
-            alone = jax.sharding.SingleDeviceSharding(shard.device)
-            twin = jax.make_array_from_single_device_arrays(shard.data.shape, alone, [shard.data])
-            values[shard.index] = np.asarray(twin)
+            values[shard.index] = from_jax_shard(shard.data)
     return values
+
+
+def from_jax_shard(data: Any) -> Array:
+    """Return the values of an array on one device, in whichever of its memories."""
+    # JAX keeps a copy on the host for as long as the array that was read lives, so a twin is read.
+    make = sys.modules["jax"].make_array_from_single_device_arrays
+    return np.asarray(make(data.shape, data.sharding, [data]))
 
 
 def to_jax(array: Array, placement: Any = None) -> Any:

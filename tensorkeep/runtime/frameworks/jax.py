@@ -33,8 +33,9 @@ def saveable_of(leaf: Any) -> Saveable | None:
     jax = sys.modules["jax"]
     if isinstance(leaf, jax.core.Tracer):
         raise ValueError("it is being traced. Save and load outside jit")
-    placement = leaf.sharding
+    placement, kind = leaf.sharding, None
     if isinstance(getattr(placement, "mesh", None), jax.sharding.AbstractMesh):
+        kind = placement.memory_kind  # A spec is laid on the current mesh, and names no memory.
         placement = placement.spec if placement.mesh.axis_names else None
     if not abstract and not leaf.committed and placement.device_set == {jax.local_devices()[0]}:
         placement = None  # Once committed, it could no longer follow the other inputs of a jit.
@@ -49,9 +50,8 @@ def saveable_of(leaf: Any) -> Saveable | None:
         return arrays.from_jax(leaf if impl is None else jax.random.key_data(leaf))
 
     def make(values: Array) -> Any:
-        if impl is None:
-            return arrays.to_jax(values, placement)
-        return jax.device_put(jax.random.wrap_key_data(values, impl=impl), placement)
+        made = _put(values, placement, impl)
+        return jax.device_put(made, made.sharding.with_memory_kind(kind)) if kind else made
 
     saveable = Saveable.whole(
         TensorInfo(name, tuple(map(int, data.shape))),
@@ -70,6 +70,14 @@ def saveable_of(leaf: Any) -> Saveable | None:
         # JAX lists them at first use and keeps the list. Threads that race to it make duplicates.
         _ = leaf.addressable_shards
     return _sharded(saveable, leaf, impl) if is_spread(leaf) else saveable
+
+
+def _put(values: Array, placement: Any, impl: Any) -> Any:
+    """Return an array on a sharding or, with their generator `impl`, typed random keys."""
+    if impl is None:
+        return arrays.to_jax(values, placement)
+    jax = sys.modules["jax"]
+    return jax.device_put(jax.random.wrap_key_data(values, impl=impl), placement)
 
 
 def is_spread(leaf: Any) -> bool:
@@ -97,18 +105,14 @@ def _sharded(whole: Saveable, leaf: Any, impl: Any) -> Saveable:
 
     def fetch(device: Any) -> Array:
         (data,) = (each.data for each in leaf.addressable_shards if each.device == device)
-        data = data if impl is None else jax.random.key_data(data)
-        # JAX would keep a GPU's values on the host for as long as the array that was read lives.
-        twin = jax.make_array_from_single_device_arrays(data.shape, data.sharding, [data])
-        return np.asarray(twin)
+        return arrays.from_jax_shard(data if impl is None else jax.random.key_data(data))
 
     pieces = {region: Piece(partial(fetch, d), copies=True) for d, region in regions.items()}
 
     def make(*shards: Array) -> Any:
         values = dict(zip(pieces, shards, strict=True))
-        parts = [arrays.to_jax(values[region], device) for device, region in regions.items()]
-        if impl is not None:
-            parts = [jax.random.wrap_key_data(each, impl=impl) for each in parts]
+        alone = partial(jax.sharding.SingleDeviceSharding, memory_kind=sharding.memory_kind)
+        parts = [_put(values[region], alone(device), impl) for device, region in regions.items()]
         return jax.make_array_from_single_device_arrays(leaf.shape, sharding, parts)
 
     owner = frozenset(device.process_index for device in sharding.device_set)
