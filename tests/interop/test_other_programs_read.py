@@ -16,6 +16,18 @@ from tests.support import assert_same, random_tensor
 X = np.random.default_rng(0).normal(size=(4, 5, 3)).astype("float32")
 
 
+def test_4_bit_floats_of_safetensors_have_torchs_values(tmp_path, small_blocks):
+    from torch.onnx._internal.exporter._type_casting import unpack_float4x2_as_uint8
+
+    packed = torch.from_numpy(random_tensor("uint8", (33, 17))).view(torch.float4_e2m1fn_x2)
+    safetensors.torch.save_file({"w": packed, "b": torch.ones(2)}, path := tmp_path / "m")
+    found = tk.load(path)
+    assert (found["w"].dtype.name, found["b"].tolist()) == ("float4_e2m1fn", [1, 1])
+    assert_same(found["w"].view(np.uint8), unpack_float4x2_as_uint8(packed))
+    with tk.open(path) as opened:
+        assert_same(opened.read("w", tk.Region((3, 5), (20, 7))), found["w"][3:23, 5:12])
+
+
 def model_of(library, dtype=None):
     library.backend.clear_session()
     layers = library.layers

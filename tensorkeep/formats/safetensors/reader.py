@@ -32,6 +32,12 @@ DTYPES = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
+#: The types that are read and never written, with the bits of an element.
+_NARROW = {
+    "F4": ("float4_e2m1fn", 4),
+    "F6_E2M3": ("float6_e2m3fn", 6),
+    "F6_E3M2": ("float6_e3m2fn", 6),
+}
 #: By the metadata entry "format".
 _FRAMEWORKS = {"pt": "torch", "tf": "tensorflow", "flax": "jax", "mlx": "mlx"}
 
@@ -112,15 +118,22 @@ def _tensors(
     file: PinnedFile, header: dict[str, Any], start: int
 ) -> tuple[dict[str, TensorInfo], dict[str, Span]]:
     """Return each tensor and where it lies, checking that they fill the file exactly."""
-    tensors, bounds, unknown = {}, [], {}
+    tensors, bounds, unknown, narrow = {}, [], {}, {}
     for key, entry in header.items():
         try:
             code, shape, (low, high) = entry["dtype"], entry["shape"], entry["data_offsets"]
-            if code not in DTYPES:
+            if code in DTYPES:
+                info = shared_info(DTYPES[code], tuple(shape))
+                bits = 8 * (info.nbytes or 0)
+            elif code in _NARROW:
+                name, narrow[key] = _NARROW[code]
+                info = shared_info(name, tuple(shape))
+                bits = info.size * narrow[key]
+            else:
                 unknown[key] = code
                 continue
-            tensors[key] = info = shared_info(DTYPES[code], tuple(shape))
-            if {type(low), type(high), type(shape)} != {int, list} or high - low != info.nbytes:
+            tensors[key] = info
+            if {type(low), type(high), type(shape)} != {int, list} or 8 * (high - low) != bits:
                 raise ValueError(f"the bytes {low}:{high} cannot be {code} of shape {shape}")
         except (ValueError, LookupError, TypeError) as error:
             raise damage(file.path, f"its header is damaged ({error!s:.200})", [key]) from error
@@ -128,7 +141,7 @@ def _tensors(
     if unknown:
         raise UnsupportedFormatError(
             f"{quoted(unknown)} have dtypes that this release does not read "
-            f"({quoted(dict.fromkeys(unknown.values()))}). Save them in a type of 8 bits or more."
+            f"({quoted(dict.fromkeys(unknown.values()))}). Upgrade tensorkeep, or cast them."
         ).at(file.path, unknown)
     position = 0
     for low, high, key in sorted(bounds):
@@ -140,4 +153,9 @@ def _tensors(
         cause = "cut short, as by a download that did not finish" if lost else "damaged"
         problem = f"it has {file.size:,} bytes and should have {start + position:,}"
         raise damage(file.path, f"{problem}, so it is {cause}", lost)
-    return tensors, {key: Span(file, start + low) for low, _, key in bounds}
+    spans = {key: Span(file, start + low) for low, _, key in bounds}
+    for low, high, key in (each for each in bounds if each[2] in narrow):
+        from tensorkeep.formats.safetensors.narrow import unpacked
+
+        spans[key] = Span(unpacked(file, start + low, start + high, narrow[key], key), 0)
+    return tensors, spans

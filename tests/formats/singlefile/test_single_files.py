@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import tensorkeep as tk
+from tensorkeep import dtypes
 from tests.formats.conformance import tensors_at
 from tests.support import (
     DATA,
@@ -186,7 +187,14 @@ class TestSafetensors:
             ({"a": entry([1], 0, 1), "b": entry([1], 0, 1)}, b"x", "overlap"),
             ({"a": entry([1], 1, 2)}, b"xy", "gap"),
             ({"a": entry([1], 0, 1)}, b"xy", "should have"),
-            ({"a": entry([2], 0, 1, "F4")}, b"x", "'a' have dtypes"),
+            ({"a": entry([8], 0, 1, "F1")}, b"x", "'a' have dtypes"),
+            ({"a": entry([2], 0, 2, "F4")}, b"xy", "cannot be F4"),
+            ({"a": entry([3], 0, 1, "F4")}, b"x", "cannot be F4"),
+            ({"a": entry([3], 0, 2, "F4")}, b"xy", "cannot be F4"),
+            ({"a": entry([4], 0, 4, "F6_E2M3")}, b"wxyz", "cannot be F6_E2M3"),
+            ({"a": entry([4], 0, 3, "F6_E3M2")}, b"xy", "cut short"),
+            ({"a": entry([2], 0, 1, "F4"), "b": entry([1], 0, 1)}, b"x", "overlap"),
+            ({"a": entry([2], 1, 2, "F4")}, b"xy", "gap"),
             ({"__metadata__": {"a": 1}}, b"", "not all text"),
             (b'{"a":{},"a":{}}', b"", "'a' twice"),
             (b'{"a":' + b"[" * 100_000, b"", "header is damaged"),
@@ -195,6 +203,29 @@ class TestSafetensors:
     def test_a_header_that_cannot_be_true_is_refused(self, tmp_path, header, data, match):
         with pytest.raises(tk.CheckpointError, match=match):
             tk.open(safetensors_file(tmp_path / "m", header, data))
+
+    def test_4_bit_floats_are_unpacked_and_never_dropped(self, tmp_path):
+        header = {"b": entry([1], 0, 1), "a": entry([2, 3], 1, 4, "F4")}
+        path = safetensors_file(tmp_path / "m", header, b"\x07\x21\x43\xf7")
+        expected = np.array([[0.5, 1, 1.5], [2, 6, -6]], dtypes.numpy_dtype("float4_e2m1fn"))
+        tk.convert(path, tmp_path / "native")
+        for each in (path, tmp_path / "native"):
+            assert_same(tk.load(each)["a"], expected)
+        with pytest.raises(tk.CheckpointError, match=r"'a'.*float4_e2m1fn"):
+            tk.convert(path, tmp_path / "out.safetensors")
+
+    @pytest.mark.parametrize("code", ["F6_E2M3", "F6_E3M2"])
+    def test_6_bit_floats_are_listed_and_refused_by_name(self, tmp_path, code):
+        header = {"a": entry([4], 0, 3, code), "b": entry([1], 3, 4)}
+        path = safetensors_file(tmp_path / "m", header, b"xyz\x07")
+        with tk.open(path) as opened:
+            assert opened.read("b").tolist() == [7]
+        for action in (tk.load, lambda path: tk.convert(path, tmp_path / "out")):
+            with pytest.raises(tk.UnsupportedFormatError, match="'a' has 6-bit floats"):
+                action(path)
+        assert not (tmp_path / "out").exists()
+        tk.convert(path, tmp_path / "out", rules=[tk.Drop("a")])
+        assert list(tk.load(tmp_path / "out")) == ["b"]
 
     def test_a_file_of_another_program_is_not_claimed_to_be_checked(self):
         assert not tk.verify(case("safetensors-dtypes").path).checksummed
