@@ -61,15 +61,46 @@ def test_we_read_tensorflows_settings_and_keep_the_rest(tmp_path):
         assert text_format.Parse(found.to_text(), v1.ConfigProto()) == config
 
 
-def test_every_declared_field_is_tensorflows():
-    pairs, seen = [(config_proto.new("ConfigProto").DESCRIPTOR, v1.ConfigProto.DESCRIPTOR)], 0
+def test_the_declared_fields_and_enums_are_tensorflows():
+    def facts(field):
+        members = field.enum_type and {each.name: each.number for each in field.enum_type.values}
+        return field.number, field.type, field.is_repeated, field.is_packed, members
+
+    pairs = [(config_proto.new("ConfigProto").DESCRIPTOR, v1.ConfigProto.DESCRIPTOR)]
     for ours, real in pairs:
-        for field in ours.fields:
-            if other := real.fields_by_name.get(field.name):  # An older release has fewer.
-                seen += 1
-                assert (field.number, field.type) == (other.number, other.type), field.name
-                pairs += [(field.message_type, other.message_type)] * bool(field.message_type)
-    assert seen > 200
+        for other in real.fields:  # An older release has fewer.
+            field = ours.fields_by_name[other.name]
+            assert facts(field) == facts(other), other.full_name
+            if field.message_type and (field.message_type, other.message_type) not in pairs:
+                pairs.append((field.message_type, other.message_type))
+    assert len(pairs) > 25
+
+
+def test_a_custom_optimizers_parameters_are_kept(tmp_path):
+    config = v1.ConfigProto()
+    rewrites = config.graph_options.rewrite_options
+    rewrites.post_optimization_verifier_config.structure_verifier = 2
+    found = rewrites.custom_optimizers.add(name="mine").parameter_map
+    found["list"].list.type.extend([1, 133])
+    found["type"].type = tf.bfloat16.as_datatype_enum
+    found["shape"].shape.CopyFrom(tf.TensorShape([2, None]).as_proto())
+    found["tensor"].tensor.CopyFrom(tf.make_tensor_proto([b"a", b"\xff"]))
+    found["placeholder"].placeholder = "T"
+    found["func"].func.attr["inner"].i = 0
+    for data in (config.SerializeToString(), str(config), json_format.MessageToJson(config)):
+        (tmp_path / "file").write_bytes(data if isinstance(data, bytes) else data.encode())
+        ours = tk.SessionConfig.from_file(tmp_path / "file")
+        assert v1.ConfigProto.FromString(ours.to_bytes()) == config
+        assert text_format.Parse(ours.to_text(), v1.ConfigProto()) == config
+
+
+def test_a_later_field_inside_a_parameter_survives_text():
+    config = v1.ConfigProto()
+    found = config.graph_options.rewrite_options.custom_optimizers.add().parameter_map
+    found["a"].i = 1
+    found["b"].MergeFromString(b"\xf8\x01\x07")  # Field 31.
+    text = tk.SessionConfig.from_bytes(config.SerializeToString()).to_text()
+    assert v1.ConfigProto.FromString(tk.SessionConfig.from_text(text).to_bytes()) == config
 
 
 def test_clusters_agree():

@@ -1,7 +1,8 @@
 """Declare TensorFlow's ConfigProto message, and read and write it as bytes and text.
 
 Fields that mean nothing here are declared too, since text can be read only by name. Those that
-TensorFlow adds later are kept by number.
+TensorFlow adds later are kept by number. Messages are found by name among all that tensorkeep
+declares, so a few have other names here: ParameterValue is TensorFlow's AttrValue.
 """
 
 from __future__ import annotations
@@ -88,13 +89,38 @@ ScopedAllocatorOptions:
 CpuLayout:
   NO_CONVERSION_ON_CPU=0; NCHW_TO_NHWC=1; NHWC_TO_NCHW=2;
 CustomGraphOptimizer:
-  1 string name; 2 repeated ParameterMapEntry parameter_map;
-ParameterMapEntry:
-  1 string key; 2 AttrValue value;
-AttrValue:
-  2 bytes s; 3 int64 i; 4 float f; 5 bool b;
+  1 string name; 2 map<string,ParameterValue> parameter_map;
+ParameterValue:
+  1 ListValue list; 2 bytes s; 3 int64 i; 4 float f; 5 bool b; 6 DataType type;
+  7 TensorShapeProto shape; 8 TensorProto tensor; 9 string placeholder; 10 NameAttrList func;
+ListValue:
+  2 repeated bytes s; 3 packed int64 i; 4 packed float f; 5 packed bool b; 6 packed DataType type;
+  7 repeated TensorShapeProto shape; 8 repeated TensorProto tensor; 9 repeated NameAttrList func;
+NameAttrList:
+  1 string name; 2 map<string,ParameterValue> attr;
+TensorShapeProto:
+  2 repeated NamedDim dim; 3 bool unknown_rank;
+NamedDim:
+  1 int64 size; 2 string name;
+TensorProto:
+  1 DataType dtype; 2 TensorShapeProto tensor_shape; 3 int32 version_number; 4 bytes tensor_content;
+  5 packed float float_val; 6 packed double double_val; 7 packed int32 int_val;
+  8 repeated bytes string_val; 9 packed float scomplex_val; 10 packed int64 int64_val;
+  11 packed bool bool_val; 12 packed double dcomplex_val; 13 packed int32 half_val;
+  14 repeated ResourceHandleProto resource_handle_val;
+  15 repeated VariantTensorDataProto variant_val; 16 packed uint32 uint32_val;
+  17 packed uint64 uint64_val; 18 bytes float8_val;
+ResourceHandleProto:
+  1 string device; 2 string container; 3 string name; 4 uint64 hash_code; 5 string maybe_type_name;
+  6 repeated DtypeAndShape dtypes_and_shapes;
+DtypeAndShape:
+  1 DataType dtype; 2 TensorShapeProto shape;
+VariantTensorDataProto:
+  1 string type_name; 2 bytes metadata; 3 repeated TensorProto tensors;
 VerifierConfig:
-  1 int64 verification_timeout_in_ms; 2 Toggle structure_verifier;
+  1 int64 verification_timeout_in_ms; 2 VerifierToggle structure_verifier;
+VerifierToggle:
+  DEFAULT=0; ON=1; OFF=2;
 ThreadPoolOptionProto:
   1 int32 num_threads; 2 string global_name;
 RPCOptions:
@@ -135,6 +161,16 @@ CoordinationServiceConfig:
 CoordinatedJob:
   1 string name; 2 int32 num_tasks;
 """
+#: DataType's members from 1 up. Each has a twin for references, 100 higher.
+_DATA_TYPES = """
+  FLOAT DOUBLE INT32 UINT8 INT16 INT8 STRING COMPLEX64 INT64 BOOL QINT8 QUINT8 QINT32 BFLOAT16
+  QINT16 QUINT16 UINT16 COMPLEX128 HALF RESOURCE VARIANT UINT32 UINT64 FLOAT8_E5M2 FLOAT8_E4M3FN
+  FLOAT8_E4M3FNUZ FLOAT8_E4M3B11FNUZ FLOAT8_E5M2FNUZ INT4 UINT4 INT2 UINT2 FLOAT4_E2M1FN
+"""
+_DECLARATIONS += "DataType:\n  DT_INVALID=0;\n" + "".join(
+    f"  DT_{name}={number}; DT_{name}_REF={number + 100};\n"
+    for number, name in enumerate(_DATA_TYPES.split(), 1)
+)
 protos.declare(
     {
         name: [each.strip() for each in fields.split(";")[:-1]]
@@ -203,8 +239,11 @@ def parse_text(text: str) -> Any:
 def _children(message: Any) -> Iterator[tuple[str, list[Any] | None]]:
     """Yield the name of each field that is set, with its messages if it holds any."""
     for field, value in message.ListFields():
-        if field.message_type is None or field.message_type.GetOptions().map_entry:
+        if (kind := field.message_type) is None:
             yield field.name, None
+        elif kind.GetOptions().map_entry:
+            has_messages = kind.fields_by_name["value"].message_type is not None
+            yield field.name, [value[key] for key in sorted(value)] if has_messages else None
         else:
             yield field.name, [value] if hasattr(value, "ListFields") else list(value)
 
