@@ -1,6 +1,8 @@
 """Where torch's and JAX's tensors lie, and when they are copied. CUDA is only pretended."""
 
+import sys
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -214,3 +216,20 @@ def test_a_shard_that_is_only_described_is_made_on_its_meshs_device(tmp_path, me
     tk.save(tmp_path, {"w": ONES})
     like = DTensor.from_local(torch.empty(ONES.shape, device="meta"), mesh, [Shard(0)])
     assert_same(tk.load(tmp_path, like={"w": like})["w"].to_local().numpy(), ONES)
+
+
+def test_a_strided_shard_is_found_without_torchs_means_of_communication(
+    tmp_path, mesh, monkeypatch
+):
+    monkeypatch.delattr("torch.distributed.tensor.distribute_tensor")
+    cuts = [torch.distributed.tensor.placement_types._StridedShard(0, split_factor=3)]
+    tk.save(tmp_path, {"w": DTensor.from_local(torch.ones(ONES.shape), mesh, cuts)})
+    assert_same(tk.load(tmp_path)["w"], ONES)
+
+
+def test_a_dtensor_of_torch_2_4_is_refused(tmp_path, mesh, monkeypatch):
+    sharded = DTensor.from_local(torch.ones(2), mesh, [Shard(0)])
+    monkeypatch.setitem(sys.modules, "torch.distributed._tensor", SimpleNamespace(DTensor=DTensor))
+    monkeypatch.delattr("torch.distributed.tensor.DTensor")
+    with pytest.raises(tk.InvalidTypeError, match=r"'w': it is a DTensor of torch 2\.4\. Upgrade"):
+        tk.save(tmp_path, {"w": sharded})

@@ -28,3 +28,35 @@ class TestOnAGpu:
             assert tk.Variable(np.zeros(2 << 20, np.uint8), device="/gpu").device.endswith("GPU:1")
             with pytest.raises(tk.ResourceExhaustedError):
                 tk.Variable(np.zeros(2 << 20, np.uint8), device="/gpu:0")
+
+
+@pytest.mark.gpu("torch")
+class TestOnAStreamOfTheCallers:
+    @pytest.fixture
+    def tree(self):
+        """Give tensors whose ones are queued behind a long kernel, on a stream that is current."""
+        import torch
+
+        tree = {str(n): torch.zeros(3000, 3000, device="cuda").T for n in range(8)}
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(2_000_000_000)
+            for each in tree.values():
+                each.fill_(1)
+            yield tree
+
+    @pytest.mark.parametrize("save", [tk.save, lambda *given: tk.save_async(*given).result()])
+    def test_a_save_has_what_was_queued(self, tmp_path, tree, save):
+        save(tmp_path / "a", tree)
+        assert [each.all() for each in tk.load(tmp_path / "a").values()] == [True] * 8
+
+    def test_a_restore_comes_after_it_and_is_complete(self, tmp_path, tree):
+        import torch
+
+        values = random_tensor("float32", (3000, 3000))
+        tk.save(tmp_path, dict.fromkeys(tree, values))
+        tk.restore(tmp_path, tree)
+        assert torch.cuda.current_stream().query()
+        for each in (*tree.values(), *tk.load(tmp_path, like=tree).values()):
+            assert each.is_cuda
+            assert_same(each.cpu().numpy(), values)

@@ -28,7 +28,7 @@ def test_they_are_collected_and_reported_without_importing_a_framework():
     """
     result = run_python("-c", textwrap.dedent(script), cwd=ROOT, env=NO_GPU)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "8 GPU tests were not run: no GPU\n" in result.stdout
+    assert "11 GPU tests were not run: no GPU\n" in result.stdout
 
 
 @pytest.mark.parametrize(
