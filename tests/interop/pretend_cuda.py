@@ -49,6 +49,9 @@ class OnDevice(torch.Tensor):
     def cpu(self):
         return _copy(torch.empty(self.shape, dtype=self.dtype), self)
 
+    def __deepcopy__(self, memo):
+        return on_device(torch.empty(self.shape, dtype=self.dtype)).copy_(self)
+
     def numpy(self):
         raise TypeError("can't convert cuda:0 device type tensor to numpy")
 

@@ -76,18 +76,16 @@ def save_by_manager(path, tree):
         manager.save(1, tree)
 
 
-class Loader(nn.Module):
-    """Its own load code ends with a copy within the device."""
+class Refuser(nn.Module):
+    """Its own load code queues a copy within the device, and then raises."""
 
-    def __init__(self, refuses=False):
+    def __init__(self):
         super().__init__()
         self.register_buffer("w", zeros())
-        self.refuses = refuses
 
     def _load_from_state_dict(self, state, prefix, *_):
         self.w.copy_(on_device(state[f"{prefix}w"].clone()))
-        if self.refuses:
-            raise ValueError("no")
+        raise ValueError("no")
 
 
 @pytest.mark.usefixtures("gpu")
@@ -137,14 +135,25 @@ class TestStreams:
         assert_same([memory_of(each).numpy() for each in (tree["w"], made)], [ONES * 2] * 2)
         assert directions() == {"in"}
 
-    def test_a_restore_waits_for_the_copies_of_a_modules_own_code(self, tmp_path):
+    def test_a_rule_that_reads_the_live_tensor_has_that_work_too(self, tmp_path):
+        tk.save(tmp_path, {"w": ONES * 0})
+        rule = tk.Fill("w", "add('w', template('w'))")
+        tk.restore(tmp_path, tree := {"w": soon_ones(zeros())}, rules=[rule])
+        assert_same(memory_of(tree["w"]).numpy(), ONES)
+
+    def test_a_restore_waits_for_the_copies_of_an_objects_own_code(self, tmp_path):
+        w = zeros()
+        holder = SimpleNamespace(
+            state_dict=lambda: {"w": w},
+            load_state_dict=lambda state: w.copy_(on_device(state["w"])),
+        )
         tk.save(tmp_path, {"w": ONES})
-        tk.restore(tmp_path, model := Loader())
-        assert_same(memory_of(model.w).numpy(), ONES)
+        tk.restore(tmp_path, holder)
+        assert_same(memory_of(w).numpy(), ONES)
 
     def test_an_undo_puts_back_what_the_queued_work_made(self, tmp_path):
         tk.save(tmp_path, {"first": ONES * 2, "model": {"w": ONES * 2}})
-        tree = {"first": soon_ones(zeros()), "model": Loader(refuses=True)}
+        tree = {"first": soon_ones(zeros()), "model": Refuser()}
         soon_ones(tree["model"].w)
         with pytest.raises(tk.InvalidArgumentError, match="did not accept"):
             tk.restore(tmp_path, tree)
