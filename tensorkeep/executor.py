@@ -10,11 +10,13 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TypeVar
 
 from tensorkeep.errors import DeadlineExceededError, InvalidTypeError
 
 _T = TypeVar("_T")
+_R = TypeVar("_R")
 
 #: Called with the bytes done and the bytes in all, from any thread but one call at a time.
 Progress = Callable[[int, int], None]
@@ -48,6 +50,15 @@ class Limits:
 
 _process_limits = Limits()
 _LIMITS: ContextVar[Limits | None] = ContextVar("limits", default=None)
+_RUN: ContextVar[_Run | None] = ContextVar("run", default=None)
+
+
+def pause(seconds: float) -> bool:
+    """Wait, and return True. In a task, return False as soon as its work has been given up."""
+    if (run := _RUN.get()) is None:
+        time.sleep(seconds)
+        return True
+    return run.pause(seconds)
 
 
 def process_limits() -> Limits:
@@ -231,6 +242,17 @@ class Executor:
             raise run.failure
 
 
+def side_by_side(action: Callable[[_T], _R], items: Iterable[_T], threads: int) -> list[_R]:
+    """Map `action` over `items` on `threads` threads, for work that mostly waits."""
+    results: dict[int, _R] = {}
+
+    def work(number: int, item: _T) -> None:
+        results[number] = action(item)
+
+    Executor(threads=threads).run(Task.of(partial(work, *pair)) for pair in enumerate(items))
+    return [results[number] for number in range(len(results))]
+
+
 #: For work that is already inside a task.
 INLINE = Executor(threads=1)
 
@@ -251,6 +273,7 @@ class _Run:
         self._changed = threading.Condition()
 
     def work(self) -> None:
+        token = _RUN.set(self)
         try:
             with limited(self._limits):
                 while (task := self._take()) is not None:
@@ -267,6 +290,18 @@ class _Run:
                         self._changed.notify_all()
         except BaseException as error:
             self.fail(error)
+        finally:
+            _RUN.reset(token)
+
+    def pause(self, seconds: float) -> bool:
+        left = self._limits.seconds_left() if self._executor.timed else None
+        with self._changed:
+            self._changed.wait_for(
+                lambda: self.failure, seconds if left is None else min(seconds, left)
+            )
+        if self._executor.timed:
+            self._limits.check_deadline()
+        return self.failure is None
 
     def fail(self, error: BaseException) -> None:
         with self._changed:

@@ -17,6 +17,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# A server that a test has stopped would be asked again for a minute.
+os.environ["TENSORKEEP_RETRY_SECONDS"] = "2"
+
 
 @pytest.fixture
 def small_blocks(monkeypatch):

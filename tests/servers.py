@@ -1,17 +1,21 @@
-"""Servers on loopback for the tests of remote storage: HTTP, MinIO, and a proxy to cut."""
+"""Servers on loopback for the tests of remote storage: HTTP, MinIO, and a gateway with hooks."""
 
+import http.client
 import http.server
+import itertools
 import os
+import random
 import re
 import shutil
 import socket
-import socketserver
 import subprocess
 import threading
 import time
 import urllib.request
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 KEY, SECRET, REGION = "testkey", "testsecret123", "us-east-1"
 
@@ -115,15 +119,26 @@ def minio(folder):
     }
     command = [program, "server", "--quiet", "--address", f"127.0.0.1:{port}"]
     command += ["--certs-dir", folder / "certs", folder / "data"]
-    with subprocess.Popen(command, env=environment) as process:
+    with program_at(f"http://127.0.0.1:{port}/minio/health/cluster", command, environment):
+        yield port
+
+
+@contextmanager
+def program_at(url, command, environment):
+    """Run a server program, from when it answers at `url` until the block ends."""
+    with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as process:
         try:
-            for _ in range(600):
-                assert process.poll() is None, "MinIO did not start"
-                with suppress(OSError):
-                    urllib.request.urlopen(f"http://127.0.0.1:{port}/minio/health/cluster").close()
+            for _ in range(1200):
+                assert process.poll() is None, f"{command[0]} did not start"
+                try:
+                    urllib.request.urlopen(url).close()
                     break
+                except OSError as error:
+                    if getattr(error, "code", 500) < 500:
+                        error.close()
+                        break
                 time.sleep(0.1)
-            yield port
+            yield
         finally:
             process.kill()
 
@@ -134,53 +149,137 @@ def s3_options(port):
     return {"key": KEY, "secret": SECRET, "endpoint_url": endpoint, "client_kwargs": client}
 
 
-class _Relay(socketserver.BaseRequestHandler):
-    def handle(self):
-        with suppress(OSError), socket.create_connection(("127.0.0.1", self.server.target)) as far:
-            for end in (far, self.request):
-                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            back = threading.Thread(target=self.pump, args=(far, self.request, False), daemon=True)
-            back.start()
-            self.pump(self.request, far, True)
-            back.join()
-
-    def pump(self, source, target, outward):
-        with suppress(OSError):
-            while (data := source.recv(1 << 16)) and self.server.passes(data, outward):
-                target.sendall(data)
-        for end in (source, target):
-            with suppress(OSError):
-                end.shutdown(socket.SHUT_RDWR)
+@dataclass
+class Answer:
+    status: int
+    body: bytes = b""
+    headers: dict = field(default_factory=dict)
+    #: Whether the connection breaks in the middle of the body.
+    is_cut: bool = False
 
 
-class _Proxy(socketserver.ThreadingTCPServer):
-    request_queue_size = 64
-
-    def reset(self, *, cut_when=None, lose_answer=False):
-        """Mend the line. It is cut for good before, or with `lose_answer` after, the first bytes
-        sent for which `cut_when(bytes, count sent so far)` is true."""
-        self.cut_when, self.lose_answer, self.is_cut = cut_when, lose_answer, False
-        self.requests, self.uploaded, self.downloaded = [], 0, 0
-
-    def passes(self, data, outward):
-        if self.is_cut:
-            return outward and self.lose_answer and not re.match(rb"[A-Z]+ /", data)
-        if not outward:
-            self.downloaded += len(data)
-            return True
-        self.uploaded += len(data)
-        if request := re.match(rb"([A-Z]+) (/\S*) HTTP", data):
-            client = "s3fs" if b"botocore" in data[:2000] else "tensorstore"
-            self.requests.append((client, request[1].decode(), request[2].decode()))
-        if self.cut_when and self.cut_when(data, self.uploaded):
-            self.is_cut = True
-            return self.lose_answer
-        return True
+#: As a hook's result: close the connection without an answer.
+CUT = object()
 
 
-def proxy(port):
-    """Pass connections on to `port`, noting the requests and the bytes."""
-    server = _Proxy(("127.0.0.1", 0), _Relay)
-    server.target = port
-    server.reset()
+@dataclass
+class Request:
+    method: str
+    target: str
+    headers: http.client.HTTPMessage
+    body: bytes
+    port: int | None
+
+    @property
+    def path(self):
+        return unquote(urlsplit(self.target).path)
+
+    @property
+    def query(self):
+        return dict(parse_qsl(urlsplit(self.target).query, keep_blank_values=True))
+
+    def forward(self):
+        """Send it to the server behind, and return that one's answer."""
+        headers = {name: x for name, x in self.headers.items() if name.lower() != "expect"}
+        with closing(http.client.HTTPConnection("127.0.0.1", self.port)) as far:
+            far.request(self.method, self.target, self.body or None, headers)
+            answer = far.getresponse()
+            return Answer(answer.status, answer.read(), dict(answer.headers))
+
+
+class _Hooked(http.server.BaseHTTPRequestHandler):
+    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+
+    def log_message(self, *_):
+        pass
+
+    def do_GET(self):
+        server, size = self.server, int(self.headers.get("Content-Length") or 0)
+        request = Request(self.command, self.path, self.headers, self.rfile.read(size), server.port)
+        server.requests.append(replace(request, body=b""))
+        answer = CUT if len(request.body) < size else server.hook(request) or request.forward()
+        self.close_connection |= answer is CUT or answer.is_cut
+        if answer is CUT:
+            return
+        headers = {name.title(): x for name, x in answer.headers.items()}
+        if self.command != "HEAD" or "Content-Length" not in headers:
+            headers["Content-Length"] = len(answer.body)
+        self.send_response_only(answer.status)
+        for name in headers.keys() - {"Connection", "Transfer-Encoding"}:
+            self.send_header(name.lower(), headers[name])
+        self.end_headers()
+        if self.command != "HEAD":
+            server.downloaded += len(answer.body)
+            self.wfile.write(answer.body[: len(answer.body) // 2 if answer.is_cut else None])
+
+    do_HEAD = do_PUT = do_POST = do_DELETE = do_GET
+
+
+class _Gateway(_WebServer):
+    def reset(self, hook=None):
+        """Forget the requests so far. From now on `hook(request)` may answer first."""
+        self.hook, self.requests, self.downloaded = hook or (lambda request: None), [], 0
+
+
+def gateway(port=None, hook=None):
+    """Serve by `hook`, and pass on to `port` the requests for which that returns None."""
+    server = _Gateway(("127.0.0.1", 0), _Hooked)
+    server.port = port
+    server.reset(hook)
     return _running(server)
+
+
+def ranged(request, data, headers=()):
+    """Answer a request for `data`, or for a range of it."""
+    if not (wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", request.headers.get("Range", ""))):
+        return Answer(200, data, dict(headers))
+    part = data[int(wanted[1]) : int(wanted[2]) + 1]
+    where = f"{wanted[1]}-{int(wanted[1]) + len(part) - 1}" if part else "*"
+    return Answer(
+        206 if part else 416, part, {**dict(headers), "Content-Range": f"bytes {where}/{len(data)}"}
+    )
+
+
+def first(count, is_struck, strike):
+    """Return a hook that has `strike` answer the first `count` requests that `is_struck`."""
+    numbers = itertools.count()
+    return lambda request: strike(request) if is_struck(request) and next(numbers) < count else None
+
+
+def lose_answer(request):
+    request.forward()
+    return CUT
+
+
+def s3_error(status, code, **headers):
+    text = f"<Error><Code>{code}</Code><Message>{code}</Message></Error>"
+    return Answer(status, text.encode(), {name.replace("_", "-"): x for name, x in headers.items()})
+
+
+def unreliable(seed, share=0.1):
+    """Return a hook that fails, delays or cuts a share of the requests, before or after they act."""
+    chance = random.Random(seed)
+
+    def late(request):
+        time.sleep(chance.uniform(0.02, 0.2))
+
+    def held_up(request):  # The client is cut off, and the request arrives all the same.
+        threading.Timer(chance.uniform(0.05, 1), _forward_quietly, [request]).start()
+        return CUT
+
+    def failed_after(request):
+        request.forward()
+        return s3_error(500, "InternalError")
+
+    faults = [
+        *(late, held_up, failed_after, lose_answer),
+        lambda request: CUT,
+        lambda request: s3_error(503, "SlowDown"),
+        lambda request: replace(request.forward(), is_cut=True),
+    ]
+    return lambda request: chance.choice(faults)(request) if chance.random() < share else None
+
+
+def _forward_quietly(request):
+    with suppress(OSError):
+        request.forward()

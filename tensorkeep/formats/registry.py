@@ -17,7 +17,7 @@ from tensorkeep.errors import (
 )
 from tensorkeep.formats.index import Index
 from tensorkeep.formats.reader import Reader
-from tensorkeep.formats.storage import Storage, staging
+from tensorkeep.formats.storage import Storage, paths, staging
 from tensorkeep.formats.writer import WriteOptions, Writer
 from tensorkeep.text import quoted
 
@@ -176,6 +176,10 @@ class Format(ABC):
             self.delete(storage, path)
         staging.delete_stages(storage, path)
 
+    def sweep(self, storage: Storage, path: str) -> None:
+        """Delete what killed saves have left beside the checkpoint at `path`."""
+        staging.sweep(storage, path)
+
     def clear_unfinished(self, storage: Storage, path: str) -> None:
         """Delete what is at `path` if it is only what killed first saves left there."""
 
@@ -242,7 +246,7 @@ def formats_at(storage: Storage, path: str) -> list[Location]:
 
 def format_of_ending(path: str) -> Format | None:
     """Return the format with the longest ending that `path` has. A built-in one comes first."""
-    name = os.path.basename(path.rstrip(os.sep)).lower()
+    name = os.path.basename(paths.trimmed(path)).lower()
 
     def ask(names: Iterable[str]) -> Format | None:
         claims = {found: each for each in map(get_format, names) if (found := each.ending_of(name))}
@@ -266,5 +270,5 @@ def format_for_target(path: str, name: str | None = None) -> Format:
 
 def foreign_ending(path: str) -> str | None:
     """Return the ending of `path`, if other programs would take it for a format of theirs."""
-    found = _FOREIGN_ENDING.search(path.rstrip(os.sep))
+    found = _FOREIGN_ENDING.search(paths.trimmed(path))
     return found[0] if found else None

@@ -159,7 +159,7 @@ class RemoteWriters(_FewBlocks, conformance.WriterConformance):
 
             return call
 
-        for name in ("replace_file", "_put_whole", "remove"):
+        for name in ("_put", "_commit", "remove"):
             monkeypatch.setattr(RemoteStorage, name, faulty(getattr(RemoteStorage, name)))
         outcomes = set()
         for step in itertools.count():

@@ -12,6 +12,7 @@ from tensorkeep.formats.storage import storage_for
 from tests.support import assert_same, random_tensor
 
 every_commit = pytest.mark.parametrize("name", ["native", "m.ckpt", "m.safetensors"])
+unguaranteed = pytest.mark.filterwarnings("ignore:.*not known to have all that a commit needs")
 
 
 def begin(url, value, *, overwrite):

@@ -8,7 +8,7 @@ import pytest
 import tensorkeep as tk
 from tensorkeep import executor
 from tensorkeep.formats.native.chunks import Chunks
-from tensorkeep.formats.storage.tensorstore import tensorstore_for
+from tensorkeep.formats.orbax.tensorstore import tensorstore_for
 from tests.support import assert_same, snapshot
 
 THREADING = tk.config.threading

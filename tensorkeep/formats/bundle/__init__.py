@@ -57,9 +57,17 @@ class _Bundle(_SavedModel):
         return "a bundle at a URL is made on one machine" if storage.remote else None
 
     def discard(self, storage: Storage, path: str) -> None:
-        for file in (locate.index_path(path), *locate.data_files(storage, path)):
+        from tensorkeep.formats.bundle.writer import data_files
+
+        for file in (locate.index_path(path), *data_files(storage, path)):
             storage.remove(file)
         super().discard(storage, path)
+
+    def sweep(self, storage: Storage, path: str) -> None:
+        from tensorkeep.formats.bundle.writer import delete_stale
+
+        delete_stale(storage, path)
+        super().sweep(storage, path)
 
     def check(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> None:
         from tensorkeep.formats.bundle.writer import check
@@ -80,7 +88,7 @@ class _Bundle(_SavedModel):
     def announce(self, storage: Storage, path: str) -> None:
         """Write a state file, unless that would change what a training run resumes from."""
         directory, name = os.path.split(path)
-        file = os.path.join(directory, state_file.STATE_FILE)
+        file = storage.join(directory, state_file.STATE_FILE)
         if storage.kind(file) == "file":
             ours = storage.read(file, 1 << 16).endswith(_FOLLOWING.encode())
         else:

@@ -10,6 +10,7 @@ from tensorkeep.errors import CheckpointNotFoundError
 from tensorkeep.formats import Storage
 from tensorkeep.formats.diagnosis import missing
 from tensorkeep.formats.discovery.state_file import STATE_FILE
+from tensorkeep.formats.storage import paths
 from tensorkeep.text import natural_order
 
 _DATA = r"\.data-[\d?]{5,}-of-[\d?]{5,}"
@@ -49,7 +50,7 @@ def format_name(storage: Storage, prefix: str) -> str:
 
     Only the path decides, because saved_model.pb is often not copied with the variables.
     """
-    parts = os.path.normpath(storage.absolute(prefix)).split(os.sep)
+    parts = paths.parts(os.path.normpath(storage.absolute(prefix)))
     return "saved-model" if parts[-2:] == ["variables", "variables"] else "tf-bundle"
 
 
@@ -79,16 +80,18 @@ def listed(storage: Storage, directory: str) -> list[str]:
 
 def _in_directory(storage: Storage, directory: str) -> list[str]:
     found = _of_saved_model(storage, directory)
-    if storage.kind(os.path.join(directory, STATE_FILE)) == "file":
+    if storage.kind(storage.join(directory, STATE_FILE)) == "file":
         # The state file chooses among the rest.
         return found + (
-            [directory] if directory.endswith(os.sep) and exists(storage, directory) else []
+            [directory]
+            if paths.trimmed(directory) != directory and exists(storage, directory)
+            else []
         )
     found += listed(storage, directory)
     if not found:
         for name in storage.names(directory):
             if re.search(_DATA + r"\Z", name):
-                _refuse_lost_index(storage, os.path.join(directory, _SUFFIX.sub("", name)))
+                _refuse_lost_index(storage, storage.join(directory, _SUFFIX.sub("", name)))
     return found
 
 
@@ -97,7 +100,7 @@ def _of_saved_model(storage: Storage, directory: str) -> list[str]:
     if exists(storage, prefix):
         return [prefix]
     _refuse_lost_index(storage, prefix)
-    if any(storage.kind(os.path.join(directory, name)) for name in _MODEL_FILES):
+    if any(storage.kind(storage.join(directory, name)) for name in _MODEL_FILES):
         raise CheckpointNotFoundError(
             f"{index_path(prefix)} does not exist, so this SavedModel has no variables to read. "
             "Either its weights are frozen into the graph, or the variables folder was not copied.",

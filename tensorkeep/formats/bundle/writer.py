@@ -7,7 +7,7 @@ When the count is the same, the save goes by way of one more, empty, shard and t
 Several processes can share a save to a disk, each filling one of the staged data files.
 
 Remote storage has no locks, so there a save claims a count that is free, by creating its first
-data file exclusively, and afterwards deletes only the files of the index that it replaced.
+data file exclusively. It then deletes the files of the index that it replaced, and stale ones.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from __future__ import annotations
 import itertools
 import os
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
@@ -30,7 +31,7 @@ from tensorkeep.formats.bundle.reader import open_bundle
 from tensorkeep.formats.bundle.table import build_table, read_table
 from tensorkeep.formats.checksums import masked
 from tensorkeep.formats.multiwriter import CoordinatorWriter, RankWriter, WritePlan, WriteResult
-from tensorkeep.formats.storage import Storage, staging
+from tensorkeep.formats.storage import Storage, paths, staging
 from tensorkeep.formats.storage.local_files import OutputFile
 from tensorkeep.formats.storage.staging import Stage
 from tensorkeep.formats.writer import Block, WriteOptions, Writer, already_exists, refuse_contents
@@ -70,7 +71,9 @@ def _check_target(storage: Storage, prefix: str, *, overwrite: bool) -> None:
     has_index = locate.exists(storage, prefix)
     if has_index or (data := locate.data_files(storage, prefix)):
         # Data with no index is kept for its owner, unless it is that of a killed first save.
-        if not overwrite and (has_index or set(data) - set(staging.leftovers(storage, prefix))):
+        if not overwrite and (
+            has_index or _names(data) - _names(staging.leftovers(storage, prefix))
+        ):
             raise already_exists(prefix)
         return
     for path in (prefix, locate.index_path(prefix)):
@@ -145,7 +148,7 @@ class _BundleRankWriter(RankWriter, _BundleDataWriter):
     def __init__(
         self, shard: int, staged: str, storage: Storage, prefix: str, plan: WritePlan
     ) -> None:
-        file = os.path.join(os.path.dirname(prefix), staged)
+        file = storage.join(os.path.dirname(prefix), staged)
         super().__init__(storage, prefix, plan, file)
         self._shard = shard
         self._begin(storage, [file])
@@ -168,7 +171,6 @@ class BundleWriter(CoordinatorWriter, _BundleDataWriter):
         #: The data files that were last put in place, and the shard count in their names.
         self._placed: list[str] = []
         self._placed_count = 0
-        self._index_sent = False
         self._stage = stage = Stage(storage, prefix)
         count = max(options.shards.values(), default=0) + 1
         self._begin(stage.local, [stage.file(shard) for shard in range(count)])
@@ -192,7 +194,7 @@ class BundleWriter(CoordinatorWriter, _BundleDataWriter):
 
     def _opener(self, number: int) -> Callable[[Storage, str, WritePlan], RankWriter]:
         folder, name = os.path.split(self._files[number])
-        return partial(_BundleRankWriter, number, os.path.join(os.path.basename(folder), name))
+        return partial(_BundleRankWriter, number, paths.join(os.path.basename(folder), name))
 
     def _take(self, results: Sequence[WriteResult]) -> None:
         for key in self.index.tensors:
@@ -248,42 +250,46 @@ class BundleWriter(CoordinatorWriter, _BundleDataWriter):
     def _publish_index(self, described: Entries, *, replace: bool) -> None:
         with self._stage.local.create(self._stage.file("index")) as file:
             file.write(build_table(entries.records(described)))
-        self._index_sent = True
-        self._stage.publish("index", locate.index_path(self.path), replace=replace)
+        self._stage.publish("index", locate.index_path(self.path), replace=replace, commits=True)
 
     def _commit_unlocked(self, described: Entries) -> None:
         storage, overwrite = self._storage, self.options.overwrite
         _check_target(storage, self.path, overwrite=overwrite)
-        count = self._claim_count(described.shards)
+        count = self._placed_count = self._claim_count(described.shards)
         for shard in range(described.shards, count):
             self._stage.local.create(self._stage.file(shard)).close()
         self._placed = [locate.data_path(self.path, shard, count) for shard in range(count)]
         for shard in range(1, count):
             self._stage.publish(shard, self._placed[shard], replace=True)
         old_count, old_files = _committed_files(storage, self.path)
+        staging.require_kept(storage, self._placed[0], self.path)
         try:
             self._publish_index(replace(described, shards=count), replace=overwrite)
         except FileExistsError:
-            # A request that was sent twice is refused because of its own first copy.
+            # A gateway, too, may send a request twice.
             if _shard_count(storage, self.path) != count:
-                self._index_sent = False
                 raise already_exists(self.path) from None
         with self._tidying():
             if old_count not in (count, _shard_count(storage, self.path)):
                 for path, version in reversed(old_files.items()):  # The claim goes last.
                     if storage.version(path) == version:
                         storage.remove(path)
+            self._stage.settle()
+            delete_stale(storage, self.path, count)
 
     def _claim_count(self, count: int) -> int:
         """Upload the first data file under the lowest count, from `count` on, that is free."""
+        storage, prefix = self._storage, self.path
         while True:
+            files = [locate.data_path(prefix, shard, count) for shard in range(count)]
             # An index that has lost its data must not come to name ours.
-            if count != _shard_count(self._storage, self.path):
+            if count != _shard_count(storage, prefix):
+                self._stage.journal(files)
                 with suppress(FileExistsError):
-                    self._stage.publish(0, locate.data_path(self.path, 0, count), replace=False)
+                    self._stage.publish(0, files[0], replace=False)
                     return count
-                if not self.options.overwrite:
-                    raise already_exists(self.path)
+                if not self.options.overwrite and not storage.is_stale(files[0]):
+                    raise already_exists(prefix)
             count += 1
 
     @contextmanager
@@ -298,12 +304,13 @@ class BundleWriter(CoordinatorWriter, _BundleDataWriter):
     def _abort(self) -> None:
         storage = self._storage
         with closing(self._stage), suppress(CheckpointError):
-            if storage.remote and self._index_sent:
-                return  # An index that was not acknowledged may still arrive.
+            if self._stage.is_sent:
+                return
             with storage.lock(self._directory, wait=True):
                 if self._placed and _shard_count(storage, self.path) != self._placed_count:
                     for path in reversed(self._placed):  # No index names them.
                         storage.remove(path)
+            self._stage.settle()
 
 
 class _WriteCursor:
@@ -323,7 +330,7 @@ def _outdated_graph(storage: Storage, prefix: str, index: Index) -> str | None:
     """Return a warning if a graph file beside the bundle names tensors that `index` changes."""
     graph = prefix + ".meta"
     if locate.format_name(storage, prefix) == "saved-model":
-        graph = os.path.join(os.path.dirname(os.path.dirname(prefix)), "saved_model.pb")
+        graph = storage.join(os.path.dirname(os.path.dirname(prefix)), "saved_model.pb")
     if storage.kind(graph) != "file":
         return None
     try:
@@ -352,15 +359,42 @@ def _committed_files(storage: Storage, prefix: str) -> tuple[int | None, dict[st
     """Return the present index's count, and the version of each data file that it names."""
     count = _shard_count(storage, prefix)
     ending = f"-of-{count or 0:05d}"
-    paths = [path for path in locate.data_files(storage, prefix) if path.endswith(ending)]
-    versions = {path: storage.version(path) for path in paths}
+    files = (path for path in data_files(storage, prefix) if path.endswith(ending))
+    versions = {path: storage.version(path) for path in files}
     # Otherwise the count was given up meanwhile, and these may be the files of a save under way.
     return (count, versions) if count and _shard_count(storage, prefix) == count else (None, {})
+
+
+def data_files(storage: Storage, prefix: str) -> list[str]:
+    """Return the data files beside a prefix or, where nothing is listed, those of its index."""
+    if (found := locate.data_files(storage, prefix)) or storage.can_list(os.path.dirname(prefix)):
+        return found
+    count = _shard_count(storage, prefix) or 0
+    files = (locate.data_path(prefix, shard, count) for shard in range(count))
+    return list(itertools.takewhile(storage.kind, files))
+
+
+def delete_stale(storage: Storage, prefix: str, count: int | None = None) -> None:
+    """Delete the data files of killed saves at a URL: each count whose files are all stale."""
+    counts = defaultdict[int, list[str]](list)
+    for path in locate.data_files(storage, prefix):
+        counts[int(path.rpartition("-")[2])].append(path)
+    for other, files in counts.items():
+        if (
+            other != count
+            and all(map(storage.is_stale, files))
+            and _shard_count(storage, prefix) not in (None, other)
+        ):
+            for path in reversed(files):
+                storage.remove(path)
+
+
+def _names(files: Sequence[str]) -> set[str]:
+    return set(map(os.path.basename, files))
 
 
 def delete(storage: Storage, prefix: str) -> None:
     """Delete a bundle, index first, so that what is left never passes for a checkpoint."""
     if locate.exists(storage, prefix):
-        storage.remove(locate.index_path(prefix))
-        for path in [*locate.data_files(storage, prefix), prefix + ".meta"]:
+        for path in [locate.index_path(prefix), *data_files(storage, prefix), prefix + ".meta"]:
             storage.remove(path)

@@ -13,13 +13,14 @@ from tensorkeep.formats.singlefile import shards
 from tensorkeep.formats.singlefile.nested import NestedStorage
 from tensorkeep.formats.singlefile.sources import PinnedFile
 from tensorkeep.formats.singlefile.zips import Archive
+from tensorkeep.formats.storage import paths
 from tensorkeep.skeletons import flat_dict, rekeyed
 
 
 def open_zip(format: str, file: PinnedFile) -> Reader:
     archive = Archive.open(file)
     members = {
-        os.path.join(file.path, name.lstrip("/")): member
+        paths.join(file.path, name.lstrip("/")): member
         for name, member in archive.members.items()
         if not name.startswith("__MACOSX/")
     }

@@ -15,6 +15,7 @@ import re
 from tensorkeep.errors import StorageError, UnsupportedFormatError
 from tensorkeep.formats import Format, Reader, Storage
 from tensorkeep.formats.reader import damage
+from tensorkeep.formats.storage import paths
 
 __all__: list[str] = []
 
@@ -67,7 +68,7 @@ class _Dcp(Format):
         return ["DCP's .metadata has no checksum, so damage to a key could go unnoticed."]
 
     def commit_file(self, path: str) -> str:
-        return os.path.join(path, _METADATA)
+        return paths.join(path, _METADATA)
 
     def open(self, storage: Storage, path: str) -> Reader:
         from tensorkeep.formats.dcp.reader import open_folder

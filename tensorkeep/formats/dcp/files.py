@@ -60,7 +60,7 @@ def _pin(metadata: PinnedFile, name: str, keys: list[str]) -> PinnedFile:
             f"it names the data file {name!r:.200}, which is outside its folder and was not read. "
             "Check where the checkpoint came from."
         ).at(metadata.path)
-    storage, path = metadata.storage, os.path.join(os.path.dirname(metadata.path), name)
+    storage, path = metadata.storage, metadata.storage.join(os.path.dirname(metadata.path), name)
     if storage.kind(path) != "file":
         raise diagnosis.missing(storage, path, "this data file is missing", *dict.fromkeys(keys))
     return PinnedFile.open(storage, path)

@@ -10,6 +10,7 @@ from tensorkeep.errors import CheckpointError
 from tensorkeep.formats import Reader, Storage
 from tensorkeep.formats.singlefile import shards
 from tensorkeep.formats.singlefile.seal import SealedReader
+from tensorkeep.formats.storage import paths
 
 #: These formats gather their own parts.
 ALWAYS_WHOLE = ("native", "tf-v1", "orbax", "saved-model", "torch-dcp", "gguf")
@@ -60,7 +61,7 @@ def _index_of(storage: Storage, path: str) -> str | None:
     """Return the index beside `path` that names it among other shards."""
     folder = os.path.dirname(path)
     names = [n for n in storage.names(folder or os.curdir) if n.endswith(shards.INDEX_ENDINGS)]
-    for index in (os.path.join(folder, name) for name in names[:_MAX_INDEXES]):
+    for index in (storage.join(folder, name) for name in names[:_MAX_INDEXES]):
         with suppress(CheckpointError):
             if path in (named := shards.read_index(storage, index).paths()) and len(named) > 1:
                 return index
@@ -69,7 +70,7 @@ def _index_of(storage: Storage, path: str) -> str | None:
 
 def _is_one_rank(storage: Storage, path: str) -> bool:
     """Tell whether a file's name, or its folder's (mp_rank_00), marks it as one rank's part."""
-    own = storage.absolute(path).rstrip("/")
+    own = paths.trimmed(storage.absolute(path))
     for place in (own, os.path.dirname(own)):
         folder, name = os.path.split(place)
         if _LATER_RANK.search(name):
@@ -90,7 +91,7 @@ def _has_neighbours(storage: Storage, folder: str, match: re.Match[str], group: 
 
     def exists(number: int) -> bool:
         spellings = {str(number), str(number).zfill(len(match[group]))}
-        paths = (os.path.join(folder, before + digits + after) for digits in spellings)
+        paths = (storage.join(folder, before + digits + after) for digits in spellings)
         return any(storage.kind(path) or storage.kind(f"{path}.index") for path in paths)
 
     return exists(1) and (exists(0) or (match[0].lower().startswith("shard") and exists(2)))

@@ -105,7 +105,13 @@ def is_run(storage: Storage, directory: str) -> bool:
     return storage.kind(storage.join(directory, LEDGER)) == "file"
 
 
-def write(storage: Storage, directory: str, ledger: Ledger) -> None:
+def version(storage: Storage, directory: str) -> object:
+    """Return a value that changes with the ledger. Take it before reading that."""
+    return storage.version(storage.join(directory, LEDGER))
+
+
+def write(storage: Storage, directory: str, ledger: Ledger, replaced: object) -> None:
+    """Replace the ledger whose `version` is `replaced`, or raise FileExistsError."""
     document = {
         "version": VERSION,
         "entries": list(map(_entry_json, ledger.entries)),
@@ -115,7 +121,7 @@ def write(storage: Storage, directory: str, ledger: Ledger) -> None:
         "writer": ledger.writer,
     }
     body = json.dumps(document, separators=(",", ":"), allow_nan=False).encode() + b"}\n"
-    storage.replace_file(storage.join(directory, LEDGER), _envelope(body) + body)
+    storage.swap_file(storage.join(directory, LEDGER), _envelope(body) + body, replaced)
 
 
 def _entry_json(entry: Entry) -> dict[str, Any]:

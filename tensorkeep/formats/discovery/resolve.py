@@ -85,7 +85,7 @@ def _open_rest(storage: Storage, path: str, failure: CorruptCheckpointError) -> 
     opened: list[Location] = []
     files = [path, path + shards.INDEX_SUFFIX]
     if storage.kind(path) == "directory":
-        files = [os.path.join(path, name) for name in storage.names(path)]
+        files = [storage.join(path, name) for name in storage.names(path)]
     indexes = []
     for file in files:
         with suppress(CheckpointError):
@@ -121,7 +121,7 @@ def reopen(at: Location, version: object) -> Reader:
 def find(storage: Storage, path: str) -> Location:
     found = formats_at(storage, path)
     if storage.kind(path) == "directory":
-        if storage.kind(file := os.path.join(path, STATE_FILE)) == "file":
+        if storage.kind(file := storage.join(path, STATE_FILE)) == "file":
             found += _by_state_file(storage, file, found)
         if ledger.is_run(storage, path):
             found.append(ledger.newest(storage, path))
@@ -205,7 +205,7 @@ def latest(storage: Storage, file: str) -> list[Location]:
                 stacklevel=2,
             )
         return _named(storage, path)
-    beside = os.path.join(directory, state_file.path_parts(written)[-1])
+    beside = storage.join(directory, state_file.path_parts(written)[-1])
     # A format that finds part of it there explains what is missing.
     if not formats_at(storage, beside) and storage.kind(beside) == "file":
         raise _nothing_at(storage, beside)
@@ -219,7 +219,7 @@ def latest(storage: Storage, file: str) -> list[Location]:
 
 def _in_doubt(storage: Storage, directory: str, written: str, path: str) -> bool:
     """Tell whether the state file may well mean another checkpoint than its neighbour `path`."""
-    literal = os.path.join(directory, written)
+    literal = storage.join(directory, written)
     if storage.canonical(literal) == storage.canonical(path):
         return False
     indexes = [get_format("tf-bundle").commit_file(each) for each in (literal, path)]
@@ -240,7 +240,7 @@ def resolved_state(storage: Storage, file: str) -> CheckpointState:
         path = _resolve(storage, directory, written)
         if path is None and exactly_at(storage, written):
             # As written, it would lead the caller to a checkpoint of some other directory.
-            return os.path.join(directory, state_file.path_parts(written)[-1])
+            return storage.join(directory, state_file.path_parts(written)[-1])
         return written if path is None else path
 
     fields = state_file.read_state(storage, file)
@@ -254,10 +254,10 @@ def resolved_state(storage: Storage, file: str) -> CheckpointState:
 def _nearby(storage: Storage, directory: str) -> str:
     found = set[str]()
     for name in storage.names(directory)[-200:]:
-        child = os.path.join(directory, name)
+        child = storage.join(directory, name)
         with suppress(CheckpointError):
             found.update(each.path for each in formats_at(storage, child))
-            if storage.kind(os.path.join(child, STATE_FILE)) == "file":
+            if storage.kind(storage.join(child, STATE_FILE)) == "file":
                 found.add(child)
     listing = bullets(sorted(found, key=natural_order)[-20:]).rstrip()
     return f" You can pass one of these, found nearby:{listing}" if found else ""
@@ -301,13 +301,13 @@ def _model_files(storage: Storage, directory: str) -> list[str]:
     if any(name in names for name in _CONFIG_FILES):
         for model in _MODEL_FILES:
             if found := [name for name in (model, model + ".index.json") if name in names]:
-                return [os.path.join(directory, name) for name in found]
+                return [storage.join(directory, name) for name in found]
     return []
 
 
 def checkpoints_among(storage: Storage, directory: str, names: Iterable[str]) -> list[str]:
     """Return the checkpoints that these files of a directory make up, whole or damaged."""
-    paths = [os.path.join(directory, name) for name in names]
+    paths = [storage.join(directory, name) for name in names]
     indexes = [path for path in paths if path.endswith(shards.INDEX_ENDINGS)]
     folded = set(indexes)
     for index in indexes:
@@ -332,7 +332,7 @@ def _meanings(storage: Storage, path: str) -> list[str]:
 
 
 def _has_inner_checkpoint(storage: Storage, directory: str, names: list[str]) -> bool:
-    for child in (os.path.join(directory, name) for name in names[-_MAX_PROBES:]):
+    for child in (storage.join(directory, name) for name in names[-_MAX_PROBES:]):
         with suppress(CheckpointError):
             if storage.kind(child) == "directory" and (
                 formats_at(storage, child) or _model_files(storage, child)

@@ -82,13 +82,13 @@ def resolve(
     if (
         is_relative(written)
         and len(parts) > 1
-        and storage.kind(os.path.join(directory, parts[0])) == "directory"
+        and storage.kind(storage.join(directory, parts[0])) == "directory"
     ):
         tails = tails[-1:]  # It means that folder, whatever else has the same base name.
     found = [tail for tail in tails if exists(tail)]
     if len(found) < 2:
         return found[0] if found else None
-    literal = os.path.normpath(storage.absolute(os.path.join(directory, written)))
+    literal = os.path.normpath(storage.absolute(storage.join(directory, written)))
     for tail in found:
         if os.path.normpath(storage.absolute(tail)) == literal:
             return tail

@@ -40,7 +40,7 @@ del sys.path[0]
 from tensorkeep.formats.hdf5.worker import main
 main(plugins)
 """
-_ROOT = os.path.abspath(os.path.join(__file__, *[os.pardir] * 4))
+_ROOT = os.path.abspath(os.path.join(__file__, *[os.pardir] * 4))  # noqa: TID251
 #: Modules that add filters to the HDF5 library when they are imported.
 _PLUGINS = ("hdf5plugin",)
 _PIPE_BYTES = 1 << 20

@@ -13,6 +13,7 @@ from tensorkeep.formats import Storage
 from tensorkeep.formats.reader import damage
 from tensorkeep.formats.registry import Location
 from tensorkeep.formats.singlefile.sources import PinnedFile
+from tensorkeep.formats.storage import paths
 from tensorkeep.tensors import TensorInfo
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
@@ -49,7 +50,7 @@ def collect(at: Location | None) -> dict[str, bytes]:
     if at is None:
         return {}
     inside = [at.path] * (at.storage.kind(at.path) == "directory")
-    for folder in (*inside, os.path.dirname(at.path.rstrip("/"))):
+    for folder in (*inside, os.path.dirname(paths.trimmed(at.path))):
         if _read(at.storage, folder, (CONFIG, ADAPTER_CONFIG)):
             listed = at.storage.names(folder or os.curdir)
             files = _read(at.storage, folder, {*_USUAL, *filter(is_side_file, listed)})

@@ -72,7 +72,8 @@ class FolderWriter(safetensors.SafetensorsWriter):
             super()._commit()
         except BaseException:
             with suppress(CheckpointError):
-                for name in new if storage.version(self.path) == before else ():
+                is_undone = not self._stage.is_sent and storage.version(self.path) == before
+                for name in new if is_undone else ():
                     storage.remove(storage.join(folder, name))
             raise
         for name in changed:

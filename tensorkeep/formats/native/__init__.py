@@ -66,6 +66,10 @@ class _Native(Format):
     def discard(self, storage: Storage, path: str) -> None:
         folders.discard(storage, path)
 
+    def sweep(self, storage: Storage, path: str) -> None:
+        if folders.has_manifest(storage, path):
+            folders.sweep(storage, path)
+
     def clear_unfinished(self, storage: Storage, path: str) -> None:
         folders.clear_unfinished(storage, path)
 

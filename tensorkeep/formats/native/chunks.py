@@ -8,7 +8,6 @@ CRC-32C of the decoded chunk, which the caller compares with the manifest.
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from tensorkeep.formats import Storage
 from tensorkeep.formats.checksums import Bytes, crc32c
 from tensorkeep.formats.native.arrays import ZarrArray
 from tensorkeep.formats.native.codec import CODECS
+from tensorkeep.formats.storage import paths
 from tensorkeep.formats.storage.local_files import InputFile
 from tensorkeep.lazy import np
 from tensorkeep.regions import Shape
@@ -29,7 +29,7 @@ class BadChunkError(Exception):
 
 
 def chunk_path(folder: str, array: ZarrArray, cell: Shape) -> str:
-    return os.path.join(folder, array.name, array.chunk_file(cell))
+    return paths.join(folder, array.name, array.chunk_file(cell))
 
 
 def check_file_size(array: ZarrArray, size: int | None) -> None:
@@ -64,7 +64,7 @@ class Chunks:
         if self.array.compression:
             padded = b"".join(parts)  # A private copy: another thread may be changing `data`.
             checksum, parts = crc32c(padded), [CODECS[self.array.compression].encode(padded)]
-        with self.storage.create_chunk(chunk_path(self.folder, self.array, cell)) as file:
+        with self.storage.create(chunk_path(self.folder, self.array, cell)) as file:
             for part in parts:
                 trailer = file.write(part, trailer)
             file.write(trailer.to_bytes(_TRAILER_BYTES, "little"))

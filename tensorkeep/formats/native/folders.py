@@ -5,16 +5,28 @@ A folder that nobody locks and the manifest does not name can therefore never be
 
 Where there are no locks, the staged manifest stands for one. It is a folder's first file and leaves
 only once the commit is over, after which nothing can make the manifest name that folder again.
+At a URL it is also taken from a folder whose files are all stale, and no save commits without it.
 """
 
 from __future__ import annotations
 
 import os
 import re
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import product
+from typing import NamedTuple
 
-from tensorkeep.errors import CheckpointError, CheckpointExistsError, StorageError
+from tensorkeep.errors import (
+    CheckpointError,
+    CheckpointExistsError,
+    CorruptCheckpointError,
+    StorageError,
+)
 from tensorkeep.formats.native import manifest
+from tensorkeep.formats.native.arrays import METADATA_FILE
 from tensorkeep.formats.native.manifest import ARRAY_NAME, FOLDER_NAME
+from tensorkeep.formats.storage import paths
 from tensorkeep.formats.storage.base import Storage, is_staging_name
 from tensorkeep.formats.writer import already_exists
 from tensorkeep.text import quoted
@@ -28,7 +40,7 @@ failed_saves: set[str] = set()
 
 
 def manifest_path(path: str) -> str:
-    return os.path.join(path, MANIFEST)
+    return paths.join(path, MANIFEST)
 
 
 def data_folders(storage: Storage, path: str) -> list[str]:
@@ -89,52 +101,106 @@ def _is_ours(name: str) -> bool:
 
 def spread_permissions(storage: Storage, path: str, name: str) -> None:
     """Give the arrays in a new data folder its permissions, and their files the manifest's."""
-    folder = os.path.join(path, name)
+    folder = storage.join(path, name)
     for array in filter(ARRAY_NAME.fullmatch, storage.names(folder)):
-        inner = os.path.join(folder, array)
+        inner = storage.join(folder, array)
         storage.copy_permissions(folder, inner)
         for file in storage.names(inner):
-            storage.copy_permissions(manifest_path(path), os.path.join(inner, file))
+            storage.copy_permissions(manifest_path(path), storage.join(inner, file))
 
 
 def clear_unfinished(storage: Storage, path: str) -> None:
     """Delete a directory that holds nothing but what killed first saves left."""
     names = [] if storage.kind(manifest_path(path)) else data_folders(storage, path)
     if names and not any(_was_committed(storage, path, name) for name in names):
-        sweep(storage, path, None)
+        sweep(storage, path)
         storage.remove_if_empty(path)
 
 
 def _was_committed(storage: Storage, path: str, folder: str) -> bool:
     """Tell whether a data folder was committed: only that takes its staged manifest away."""
-    names = storage.names(os.path.join(path, folder))
+    names = storage.names(storage.join(path, folder))
     return any(map(ARRAY_NAME.fullmatch, names)) and MANIFEST not in names
 
 
-def sweep(storage: Storage, path: str, replaced: str | None) -> None:
+class Data(NamedTuple):
+    """The folder that a manifest names."""
+
+    name: str | None
+    #: Its files according to the manifest, where no listing could find them.
+    unlisted: Sequence[str] = ()
+
+
+def present_data(storage: Storage, path: str) -> Data:
+    name = folder_to_replace(storage, path)
+    if name and not storage.can_list(path):
+        with suppress(CorruptCheckpointError):
+            found = manifest.read(storage, manifest_path(path))
+            files = [
+                storage.join(path, found.folder, array.name, file)
+                for array in (each.array for each in found.arrays.values())
+                for file in (
+                    METADATA_FILE,
+                    *map(array.chunk_file, product(*map(range, array.grid))),
+                )
+            ]
+            return Data(found.folder, files)
+    return Data(name)
+
+
+def sweep(storage: Storage, path: str, replaced: Data | None = None) -> None:
     """Delete the data that was replaced, and what killed saves left behind."""
-    for name in data_folders(storage, path):
-        folder = os.path.join(path, name)
+    old, unlisted = replaced or Data(None)
+    if old and unlisted:
+        is_over = not storage.kind(manifest_path(storage.join(path, old)))
+        storage.each(
+            storage.remove, unlisted if is_over and old != live_folder(storage, path) else ()
+        )
+    names = storage.names(path)
+    for file in (storage.join(path, name) for name in names if is_staging_name(name, MANIFEST)):
+        if storage.is_stale(file):
+            storage.remove(file)
+    for name in filter(FOLDER_NAME.fullmatch, names):
+        folder = storage.join(path, name)
         with storage.lock(folder, wait=False) as abandoned:
             idle = (
                 abandoned
                 or name in failed_saves
                 or _was_committed(storage, path, name)
-                or (name == replaced and not storage.names(folder))
+                or (name == old and not storage.names(folder))
+                or _take_if_stale(storage, folder)
             )
             # In this order: a folder that is not yet idle may be committed at any moment.
-            if idle and name != live_folder(storage, path):
+            if is_unused := idle and name != live_folder(storage, path):
                 delete_folder(storage, folder)
+        if is_unused and abandoned:
+            storage.remove_if_empty(folder)
+
+
+def _take_if_stale(storage: Storage, folder: str) -> bool:
+    """Keep a save that seems dead from committing, by taking its staged manifest."""
+    staged = manifest_path(folder)
+    if storage.is_stale(staged) and all(storage.each(storage.is_stale, _files(storage, folder)[1])):
+        storage.remove(staged)
+        return True
+    return False
+
+
+def _files(storage: Storage, folder: str) -> tuple[list[str], list[str]]:
+    """Return the arrays in a data folder, and those of their files that have our names."""
+    children = (storage.join(folder, n) for n in storage.names(folder) if ARRAY_NAME.fullmatch(n))
+    arrays = [child for child in children if not storage.is_link(child)]
+    listed = zip(arrays, storage.each(storage.names, arrays), strict=True)
+    return arrays, [
+        storage.join(a, n) for a, names in listed for n in names if _ARRAY_FILE.fullmatch(n)
+    ]
 
 
 def delete_folder(storage: Storage, folder: str) -> None:
     """Delete the files that we write, by name. Anything else stays, and no link is followed."""
     if storage.is_link(folder):
         return
-    children = (os.path.join(folder, n) for n in storage.names(folder) if ARRAY_NAME.fullmatch(n))
-    arrays = [child for child in children if not storage.is_link(child)]
-    listed = zip(arrays, storage.each(storage.names, arrays), strict=True)
-    files = (os.path.join(a, n) for a, names in listed for n in names if _ARRAY_FILE.fullmatch(n))
+    arrays, files = _files(storage, folder)
     storage.each(storage.remove, files)
     storage.each(storage.remove_if_empty, arrays)
     storage.remove(manifest_path(folder))
@@ -152,7 +218,7 @@ def folder_to_replace(storage: Storage, path: str) -> str | None:
 
 def delete_checkpoint(storage: Storage, path: str) -> None:
     if has_manifest(storage, path):
-        replaced = folder_to_replace(storage, path)
+        replaced = present_data(storage, path)
         storage.remove(manifest_path(path))
         storage.sync([path])
         sweep(storage, path, replaced)
@@ -161,9 +227,16 @@ def delete_checkpoint(storage: Storage, path: str) -> None:
 
 def discard(storage: Storage, path: str) -> None:
     """Delete the manifest and every data folder, locked or not. The caller is the only writer."""
+    unlisted = () if storage.can_list(path) else present_data(storage, path).unlisted
     storage.remove(manifest_path(path))
-    for name in data_folders(storage, path):
-        delete_folder(storage, os.path.join(path, name))
+    storage.each(storage.remove, unlisted)
+    for name in filter(_is_ours, storage.names(path)):
+        if FOLDER_NAME.fullmatch(name):
+            if storage.remote:  # A trainer that has lost the run may be about to commit it.
+                storage.remove(manifest_path(storage.join(path, name)))
+            delete_folder(storage, storage.join(path, name))
+        else:
+            storage.remove(storage.join(path, name))
     storage.remove_if_empty(path)
     if not storage.remote and _is_hollow(storage, path):
         raise StorageError("could not delete this empty folder.").at(path)
@@ -174,6 +247,6 @@ def _is_hollow(storage: Storage, folder: str, depth: int = 2) -> bool:
     return storage.kind(folder) == "directory" and all(
         depth
         and (FOLDER_NAME if depth == 2 else ARRAY_NAME).fullmatch(name)
-        and _is_hollow(storage, os.path.join(folder, name), depth - 1)
+        and _is_hollow(storage, storage.join(folder, name), depth - 1)
         for name in storage.names(folder)
     )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -20,6 +19,7 @@ from tensorkeep.formats.native.arrays import METADATA_FILE, ZarrArray
 from tensorkeep.formats.native.chunks import BadChunkError, Chunks, check_file_size, chunk_path
 from tensorkeep.formats.native.manifest import NativePiece, Packed
 from tensorkeep.formats.reader import Reader, ReadItem, damage, describe_damage, filling, scatter
+from tensorkeep.formats.storage import paths
 from tensorkeep.lazy import np
 from tensorkeep.regions import Region, Shape, is_prefix
 
@@ -32,7 +32,7 @@ class NativeReader(Reader):
         self._manifest = stored
         super().__init__("native", path, self._manifest.index)
         self._storage = storage
-        self._folder = os.path.join(path, self._manifest.folder)
+        self._folder = storage.join(path, self._manifest.folder)
 
     @cached_property
     def _users(self) -> dict[str, list[str]]:
@@ -199,7 +199,7 @@ class NativeReader(Reader):
             yield Task.of(partial(self._check_metadata, name))
 
     def _check_metadata(self, name: str) -> None:
-        path = os.path.join(self._folder, name, METADATA_FILE)
+        path = paths.join(self._folder, name, METADATA_FILE)
         try:
             checksum = crc32c(self._storage.read(path, _MAX_METADATA_BYTES))
         except (FileNotFoundError, EOFError):

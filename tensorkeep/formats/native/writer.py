@@ -32,6 +32,8 @@ from tensorkeep.formats.native.arrays import ZarrArray
 from tensorkeep.formats.native.chunks import Chunks, chunk_path
 from tensorkeep.formats.native.manifest import Manifest, NativePiece, Packed, Place, StoredArray
 from tensorkeep.formats.reader import damage
+from tensorkeep.formats.storage import paths
+from tensorkeep.formats.storage.staging import require_kept
 from tensorkeep.formats.writer import Block, WriteOptions, Writer, already_exists
 from tensorkeep.regions import Region, Shape, slab_shape
 
@@ -49,7 +51,7 @@ class _NativeDataWriter(Writer):
         index = self.index
         self._storage = storage
         self._name = name
-        self._folder = os.path.join(self.path, name)
+        self._folder = storage.join(self.path, name)
         self._numbers = {key: number for number, key in enumerate(index.tensors, first)}
         self._locations: dict[str, Place] = {}
         self._arrays: dict[str, _GrowingArray] = {}
@@ -174,7 +176,7 @@ class _NativeDataWriter(Writer):
 
 class _NativeRankWriter(RankWriter, _NativeDataWriter):
     def __init__(self, name: str, first: int, storage: Storage, path: str, plan: WritePlan) -> None:
-        super().__init__(storage, path, plan, folders.manifest_path(os.path.join(path, name)))
+        super().__init__(storage, path, plan, folders.manifest_path(storage.join(path, name)))
         self._begin(storage, name, first)
 
     def _is_whole(self, key: str) -> bool:
@@ -204,7 +206,7 @@ class NativeWriter(CoordinatorWriter, _NativeDataWriter):
         storage.claim_directory(self._folder, self._locks)
         self._old = None if storage.remote else folders.folder_to_replace(storage, path)
         if self._old is not None:
-            storage.copy_permissions(os.path.join(path, self._old), self._folder)
+            storage.copy_permissions(storage.join(path, self._old), self._folder)
         storage.create(folders.manifest_path(self._folder)).close()
 
     def _indivisible(self, key: str) -> str | None:
@@ -230,21 +232,20 @@ class NativeWriter(CoordinatorWriter, _NativeDataWriter):
         stored, written = (self._taken, []) if self._taken else self._finish()
         data = manifest.encode(Manifest(self._name, self.index, stored, self._locations), self.path)
         staged = folders.manifest_path(self._folder)
-        with storage.edit(staged) as file:
-            file.write(data)
         # A new directory lasts only if the entry in its parent does.
         parents = map(os.path.dirname, self._made)
         storage.sync([*written, self._folder, self.path, *parents])
 
-        replaced = folders.folder_to_replace(storage, self.path)
+        replaced = folders.present_data(storage, self.path) if self.options.overwrite else None
+        require_kept(storage, staged, self.path)
         if self._old is not None:
             folders.spread_permissions(storage, self.path, self._name)
         self._publishing = True
         try:
             target = folders.manifest_path(self.path)
-            storage.publish(staged, target, replace=self.options.overwrite)
+            storage.publish(staged, target, replace=self.options.overwrite, data=data)
         except FileExistsError:
-            # A request that was sent twice is refused because of its own first copy.
+            # A gateway, too, may send a request twice.
             if folders.folder_to_replace(storage, self.path) != self._name:
                 self._refused = True
                 raise already_exists(self.path) from None
@@ -262,11 +263,16 @@ class NativeWriter(CoordinatorWriter, _NativeDataWriter):
         elif self._storage.remote and not self._refused:
             return  # A manifest that was sent and not acknowledged may still arrive.
         # If anything here fails the folder stays, for the next save to sweep.
+        storage = self._storage
         with self._locks, suppress(CheckpointError):
-            if not self._publishing or folders.live_folder(self._storage, self.path) != self._name:
-                folders.delete_folder(self._storage, self._folder)
-                for directory in self._made:
-                    self._storage.remove_if_empty(directory)
+            if not self._publishing or folders.live_folder(storage, self.path) != self._name:
+                if not storage.can_list(self._folder):
+                    storage.each(
+                        storage.remove, (p for a in self._arrays.values() for p in a.paths)
+                    )
+                folders.delete_folder(storage, self._folder)
+        for directory in (self._folder, *self._made):
+            storage.remove_if_empty(directory)
 
 
 class _GrowingArray:
@@ -284,9 +290,9 @@ class _GrowingArray:
     def write(self, cell: Shape, data: memoryview) -> None:
         with self._lock:
             if not self.paths:
-                directory = os.path.join(self._folder, self.zarr.name)
+                directory = paths.join(self._folder, self.zarr.name)
                 self._storage.make_directory(directory)
-                with self._storage.create(os.path.join(directory, arrays.METADATA_FILE)) as file:
+                with self._storage.create(paths.join(directory, arrays.METADATA_FILE)) as file:
                     file.write(self._metadata)
                 self.paths += [file.path, directory]
         checksum = Chunks(self._storage, self._folder, self.zarr).write(cell, data)

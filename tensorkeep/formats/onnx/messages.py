@@ -148,7 +148,7 @@ class ModelFiles:
                     f"the values of {key!r} are in {name!r}, which is outside its folder and was "
                     "not read. Put the data beside the model, and name it so in it."
                 ).at(model, [key])
-            path = os.path.join(os.path.dirname(model), posixpath.normpath(name))
+            path = storage.join(os.path.dirname(model), posixpath.normpath(name))
             if storage.kind(path) != "file":
                 problem = f"this file, the external data of {os.path.basename(model)}, is missing"
                 raise diagnosis.missing(storage, path, problem, key)

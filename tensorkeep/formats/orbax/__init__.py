@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-
 from tensorkeep.formats import Format, Index, Reader, Storage, WriteOptions, Writer
 from tensorkeep.formats.orbax import files, locate
 
@@ -27,7 +25,7 @@ class _Orbax(Format):
         return ["Orbax's JSON items and the step's own metadata were not checked."] * is_inside
 
     def saved_at(self, storage: Storage, path: str) -> float:
-        return max(storage.modified(os.path.join(path, name)) for name in locate.TREE_FILES)
+        return max(storage.modified(storage.join(path, name)) for name in locate.TREE_FILES)
 
     def open(self, storage: Storage, path: str) -> Reader:
         from tensorkeep.formats.orbax.notes import with_notes

@@ -23,9 +23,9 @@ from tensorkeep.dtypes import Array
 from tensorkeep.errors import CheckpointWarning, UnsupportedFormatError
 from tensorkeep.formats.limits import MAX_HEADER_BYTES, can_expand, check_limit, check_unstored
 from tensorkeep.formats.orbax.stores import FileStore
+from tensorkeep.formats.orbax.tensorstore import reason, tensorstore_for
 from tensorkeep.formats.reader import damage
 from tensorkeep.formats.singlefile.sources import parsing
-from tensorkeep.formats.storage.tensorstore import reason, tensorstore_for
 from tensorkeep.regions import Region, Shape, grid_shape, slab_shape
 from tensorkeep.tensors import TensorInfo
 

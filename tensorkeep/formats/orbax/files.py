@@ -24,7 +24,7 @@ from tensorkeep.formats.orbax.locate import (
     is_step_name,
     is_tree,
 )
-from tensorkeep.formats.storage import folders
+from tensorkeep.formats.storage import folders, paths
 from tensorkeep.formats.writer import already_exists
 from tensorkeep.text import quoted
 
@@ -56,7 +56,7 @@ def step_file(handlers: object = _HANDLER, custom_metadata: object = None) -> by
 def check_target(storage: Storage, path: str, *, overwrite: bool) -> None:
     """Refuse a target that is neither vacant nor an Orbax tree that may be replaced."""
     storage.check_writable(path)
-    if any(TEMPORARY in part for part in path.rstrip(os.sep).split(os.sep)[-2:]):
+    if any(TEMPORARY in part for part in paths.parts(path)[-2:]):
         raise InvalidArgumentError(
             f"{TEMPORARY} marks a save that has not finished, so it could not be opened again. "
             "Nothing was written. Choose another name."
@@ -77,18 +77,24 @@ def _obstacle(storage: Storage, path: str, *, overwrite: bool) -> str | None:
         return f"replacing this Orbax tree would delete other files, such as {quoted(found)}"
     if storage.remote and (COMMIT_FILE in names or NOTES_FILE not in names):
         return "an Orbax tree is there, and at a URL a folder cannot be replaced in one step"
-    if overwrite:
+    if overwrite or is_abandoned(storage, path):
         return None
     if storage.remote:
         return "an upload there is still running, or was killed: overwrite=True clears it away"
     raise already_exists(path)
 
 
+def is_abandoned(storage: Storage, path: str) -> bool:
+    """Tell whether a folder at a URL holds part of an upload that was killed long ago."""
+    notes = storage.join(path, NOTES_FILE)
+    return storage.is_stale(notes) and not has_file(storage, path, METADATA_FILE)
+
+
 def _files(storage: Storage, folder: str) -> Iterator[tuple[str, bool]]:
     """Give each file in a tree's folder, and whether it is the tree's."""
     arrays = set[str]()
     with suppress(FileNotFoundError, ValueError, LookupError, TypeError, AttributeError):
-        fields = json.loads(storage.read(os.path.join(folder, METADATA_FILE), MAX_HEADER_BYTES))
+        fields = json.loads(storage.read(storage.join(folder, METADATA_FILE), MAX_HEADER_BYTES))
         paths = (entry["key_metadata"] for entry in fields["tree_metadata"].values())
         arrays.update(".".join(step["key"] for step in path) for path in paths)
     for name in folders.walk(storage, folder):
@@ -128,7 +134,7 @@ def mark_step(storage: Storage, path: str) -> None:
 
 def _step_of(storage: Storage, path: str) -> str | None:
     """Return the manager's step whose only item is the tree at `path`, if there is one."""
-    step, item = os.path.split(storage.absolute(path).rstrip(os.sep))
+    step, item = os.path.split(paths.trimmed(storage.absolute(path)))
     if item != _DEFAULT_ITEM or not is_step_name(step):
         return None
     names = {name for name in storage.names(step) if not name.startswith(".")}

@@ -19,6 +19,7 @@ from tensorkeep.errors import CheckpointNotFoundError, StorageError
 from tensorkeep.formats import Storage
 from tensorkeep.formats.limits import MAX_HEADER_BYTES
 from tensorkeep.formats.native.folders import has_manifest
+from tensorkeep.formats.storage import paths
 
 METADATA_FILE = "_METADATA"
 MANIFEST_FILE = "manifest.ocdbt"
@@ -51,7 +52,7 @@ def trees(storage: Storage, path: str) -> list[str]:
         path = folder or os.curdir
     elif not name:
         path = folder
-    is_temporary = any(TEMPORARY in part for part in path.split(os.sep)[-2:])
+    is_temporary = any(TEMPORARY in part for part in paths.parts(path)[-2:])
     if is_temporary and storage.kind(path) and not has_manifest(storage, path):
         raise CheckpointNotFoundError(
             "this belongs to an Orbax save that has not finished. Wait for the save, or pass an "
@@ -69,7 +70,7 @@ def trees(storage: Storage, path: str) -> list[str]:
 
 def has_aggregate(storage: Storage, folder: str) -> bool:
     """Tell whether `folder` has the msgpack file in which older Orbax kept the tree."""
-    file = os.path.join(folder, AGGREGATE_FILE)
+    file = storage.join(folder, AGGREGATE_FILE)
     return storage.kind(file) == "file" and bool(_MSGPACK.match(storage.read(file, 16)))
 
 
@@ -79,7 +80,7 @@ def step_metadata(storage: Storage, folder: str) -> dict[str, Any]:
     Orbax restores without this file, so one that is absent or malformed gives no fields.
     """
     with suppress(FileNotFoundError, ValueError, RecursionError):
-        found = json.loads(storage.read(os.path.join(folder, STEP_FILE), MAX_HEADER_BYTES))
+        found = json.loads(storage.read(storage.join(folder, STEP_FILE), MAX_HEADER_BYTES))
         if isinstance(found, dict):
             return found
     return {}
@@ -87,7 +88,7 @@ def step_metadata(storage: Storage, folder: str) -> dict[str, Any]:
 
 def uncommitted_step(storage: Storage, tree: str) -> str | None:
     """Return the folder of the save that `tree` belongs to, if that was never committed."""
-    for folder in (tree, os.path.dirname(storage.absolute(tree).rstrip("/"))):
+    for folder in (tree, os.path.dirname(paths.trimmed(storage.absolute(tree)))):
         if notes := step_metadata(storage, folder):
             unfinished = "commit_timestamp_nsecs" in notes and not notes["commit_timestamp_nsecs"]
             return folder if unfinished and not has_file(storage, folder, COMMIT_FILE) else None
@@ -95,14 +96,14 @@ def uncommitted_step(storage: Storage, tree: str) -> str | None:
 
 
 def has_file(storage: Storage, folder: str, name: str) -> bool:
-    return storage.kind(os.path.join(folder, name)) == "file"
+    return storage.kind(storage.join(folder, name)) == "file"
 
 
 def is_tree(storage: Storage, folder: str) -> bool:
     """Tell whether `folder` itself holds an Orbax tree."""
     if has_file(storage, folder, METADATA_FILE):
         # Parquet has a _metadata too, which is the same name on some file systems.
-        return storage.read(os.path.join(folder, METADATA_FILE), 4) != b"PAR1"
+        return storage.read(storage.join(folder, METADATA_FILE), 4) != b"PAR1"
     return has_file(storage, folder, MANIFEST_FILE) or has_aggregate(storage, folder)
 
 
@@ -110,7 +111,7 @@ def _in_step(storage: Storage, folder: str, *, numbered: bool = False) -> list[s
     """Return the folder if it is a tree, and otherwise its items that are."""
     if is_tree(storage, folder):
         return [folder]
-    default = os.path.join(folder, "default")
+    default = storage.join(folder, "default")
     if not (
         numbered
         or _STEP.fullmatch(os.path.basename(folder))
@@ -120,7 +121,7 @@ def _in_step(storage: Storage, folder: str, *, numbered: bool = False) -> list[s
         return []
     names = storage.names(folder)
     # Some storages cannot list, and a folder of very many things is not a step.
-    items = [os.path.join(folder, name) for name in names] if 0 < len(names) <= 256 else [default]
+    items = [storage.join(folder, name) for name in names] if 0 < len(names) <= 256 else [default]
     found = [item for item in items if is_tree(storage, item)]
     # A manager whose own name is a number has steps in it, not items.
     steps = not has_file(storage, folder, STEP_FILE) and all(map(is_step_name, found))
@@ -137,7 +138,7 @@ def _in_manager(storage: Storage, folder: str) -> list[str]:
     by_prefix = defaultdict(list)
     for name in storage.names(folder):
         if match := _STEP.fullmatch(name):
-            by_prefix[match[1]].append((int(match[2]), os.path.join(folder, name)))
+            by_prefix[match[1]].append((int(match[2]), storage.join(folder, name)))
     found = []
     for numbered in by_prefix.values():
         found += _in_latest(storage, [step for _, step in sorted(numbered, reverse=True)])

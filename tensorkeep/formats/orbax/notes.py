@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import base64
 import json
-import os
 from dataclasses import replace
 from typing import Any
 
@@ -48,7 +47,7 @@ def with_notes(storage: Storage, folder: str, index: Index) -> Index:
     def load(name: str) -> Any:
         if not locate.has_file(storage, folder, name):
             return {}
-        file = PinnedFile.open(storage, os.path.join(folder, name))
+        file = PinnedFile.open(storage, storage.join(folder, name))
         with parsing(file.path, lambda error: f"it is not JSON ({error})", MALFORMED):
             return json.loads(file.read_small())
 

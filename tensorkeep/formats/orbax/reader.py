@@ -6,7 +6,6 @@ Python numbers are stored as arrays of rank 0. They belong to the tree, so openi
 from __future__ import annotations
 
 import json
-import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -27,6 +26,7 @@ from tensorkeep.formats.orbax.structure import KeyPath, StoredLeaf
 from tensorkeep.formats.reader import Reader, ReadItem, damage, filling, stream_parts
 from tensorkeep.formats.singlefile.sources import PinnedFile, blaming, parsing
 from tensorkeep.formats.singlefile.spans import Span, SpanReader
+from tensorkeep.formats.storage import paths
 from tensorkeep.regions import Region
 from tensorkeep.tree import flatten_values
 
@@ -69,10 +69,10 @@ def _read_tree(storage: Storage, folder: str) -> tuple[PinnedFile, dict[str, Any
     def aggregate() -> tuple[PinnedFile | None, Any]:
         if not locate.has_aggregate(storage, folder):
             return None, None
-        file = PinnedFile.open(storage, os.path.join(folder, locate.AGGREGATE_FILE))
+        file = PinnedFile.open(storage, storage.join(folder, locate.AGGREGATE_FILE))
         return file, structure.from_aggregate(file)
 
-    path = os.path.join(folder, locate.METADATA_FILE)
+    path = storage.join(folder, locate.METADATA_FILE)
     if locate.has_file(storage, folder, locate.METADATA_FILE):
         file = PinnedFile.open(storage, path)
         with _parsing(path):
@@ -112,7 +112,7 @@ class _LeafLoader:
 
     @cached_property
     def _strings(self) -> Any:
-        file = PinnedFile.open(self._storage, os.path.join(self._path, _STRINGS_FILE))
+        file = PinnedFile.open(self._storage, paths.join(self._path, _STRINGS_FILE))
         with _parsing(file.path):
             return json.loads(file.read_small())
 
@@ -137,7 +137,7 @@ class _LeafLoader:
 
     def _string(self, name: str) -> str:
         node = self._strings
-        with _parsing(os.path.join(self._path, _STRINGS_FILE)):
+        with _parsing(paths.join(self._path, _STRINGS_FILE)):
             for part in name.split("/"):  # The name is used as a JSON pointer.
                 node = node[part.replace("~1", "/").replace("~0", "~")]
             if not isinstance(node, str):

@@ -20,10 +20,11 @@ from tensorkeep.errors import InvalidArgumentError, UnsupportedFormatError
 from tensorkeep.formats import Storage
 from tensorkeep.formats.limits import MAX_HEADER_BYTES, MAX_TENSORS, check_limit
 from tensorkeep.formats.orbax.locate import MANIFEST_FILE
+from tensorkeep.formats.orbax.tensorstore import reason, tensorstore_for
 from tensorkeep.formats.reader import damage
 from tensorkeep.formats.singlefile.sources import PinnedFile, parsing
+from tensorkeep.formats.storage import paths
 from tensorkeep.formats.storage.local_files import failure
-from tensorkeep.formats.storage.tensorstore import reason, tensorstore_for
 
 #: Each chunk has a key.
 _MAX_KEYS = 10 * MAX_TENSORS
@@ -37,7 +38,7 @@ def _path_inside(folder: str, name: str) -> str:
             f"it refers to {name!r}, which is not inside this folder and was not read. Restore it "
             "with Orbax and save it again under plain names."
         ).at(folder)
-    return os.path.join(folder, name)
+    return paths.join(folder, name)
 
 
 class FileStore:
@@ -106,7 +107,7 @@ class OcdbtStore(FileStore):
     def open(cls, storage: Storage, folder: str) -> OcdbtStore:
         """Read the manifest and the B-tree of the database's latest version."""
         file, base = cache(partial(PinnedFile.open, storage)), storage.kvstore(folder)
-        manifest = file(os.path.join(folder, MANIFEST_FILE))
+        manifest = file(storage.join(folder, MANIFEST_FILE))
         versions = _parse(folder, manifest.path, MANIFEST_FILE, manifest.read_small()).get(
             "versions"
         )
@@ -121,9 +122,7 @@ class OcdbtStore(FileStore):
     def path(self, key: str) -> str:
         value = self._values.get(key)
         return (
-            value.path
-            if isinstance(value, _FileRange)
-            else os.path.join(self.folder, MANIFEST_FILE)
+            value.path if isinstance(value, _FileRange) else paths.join(self.folder, MANIFEST_FILE)
         )
 
     def size(self, key: str) -> int | None:

@@ -55,7 +55,8 @@ class OrbaxWriter(Writer):
             self._stage.write(name, data)
         # The target may have changed during a long save.
         files.check_target(self._storage, self.path, overwrite=self.options.overwrite)
-        if self._storage.remote and self.options.overwrite:  # Only a killed upload can be there.
+        is_free = self.options.overwrite or files.is_abandoned(self._storage, self.path)
+        if self._storage.remote and is_free:  # Only a killed upload can be there.
             files.remove_files(self._storage, self.path)
         try:
             self._stage.commit(files.NOTES_FILE, files.COMMIT_FILES, replace=self.options.overwrite)

@@ -53,6 +53,7 @@ class SafetensorsWriter(FileWriter):
 
     def __init__(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> None:
         self._single = path.removesuffix(INDEX_SUFFIX)
+        self._stem = self._single.removesuffix(".safetensors")
         wants_index = path != self._single
         limit = options.max_shard_bytes or (DEFAULT_SHARD_BYTES if wants_index else 1 << 63)
         sizes = {k: size for k, v in index.tensors.items() if (size := v.nbytes) is not None}
@@ -120,11 +121,13 @@ class SafetensorsWriter(FileWriter):
             check(storage, self.path, Index({}), self.options)
             old = self._present_files()
             self._keep_permissions(old)
-            if alone:
-                old += [path for path in self._leftovers() if path not in old]
+            if alone or storage.remote:
+                old += [path for path in self._leftovers(old) if path not in old]
                 if old or self._save:
                     new = [*self._usual_paths(), *self._usual_paths(f".{self._save}")]
                     stage.journal([*old, *(path for path in new if not storage.kind(path))])
+            # With no lock, another save may put a file of its own under one of these names.
+            versions = {path: storage.version(path) for path in old if not alone}
             if self._save is None:
                 self._publish(0, self.path)
             else:
@@ -134,9 +137,11 @@ class SafetensorsWriter(FileWriter):
             try:
                 if self._placed and self._placed != self._usual_paths():
                     old += self._take_usual_names(old)
-                for path in old:
-                    if path != self.path and path not in self._placed:
+                kept = _names([self.path, *self._placed])
+                for path in (path for path in old if os.path.basename(path) not in kept):
+                    if path not in versions or storage.version(path) == versions[path]:
                         storage.remove(path)
+                stage.settle()
             except CheckpointError as error:
                 message = f"{self.path} was saved, but some old files remain: {error}"
                 warnings.warn(message, CheckpointWarning, stacklevel=2)
@@ -151,40 +156,55 @@ class SafetensorsWriter(FileWriter):
         for number in range(len(self._groups)):
             self._storage.copy_permissions(self._like, self._stage.file(number))
 
-    def _leftovers(self) -> list[str]:
+    def _leftovers(self, old: Sequence[str]) -> list[str]:
         """Return the files that killed saves left behind.
 
         A shard with a save's id in its name can only be one of them.
         """
-        folder, stem = os.path.split(self._single.removesuffix(".safetensors"))
+        storage, (folder, stem) = self._storage, os.path.split(self._stem)
         marked = re.compile(re.escape(stem) + r"-\d{5,}-of-\d{5,}\.[0-9a-f]{16}\.safetensors")
-        names = filter(marked.fullmatch, self._storage.names(folder or os.curdir))
-        found = [os.path.join(folder, name) for name in names]
-        return list(dict.fromkeys(found + staging.leftovers(self._storage, self._single)))
+        # A bucket's folder may take long to list, so a lone file goes by the journals.
+        names = (
+            storage.names(folder or os.curdir) if old or self._save or not storage.remote else []
+        )
+        found = [storage.join(folder, name) for name in filter(marked.fullmatch, names)]
+        found = [path for path in found if not storage.remote or storage.is_stale(path)]
+        return list(dict.fromkeys(found + staging.leftovers(storage, self._single)))
 
     def _present_files(self) -> list[str]:
         """Return the index that is at the path, and those of its shards that are named after it."""
-        index, stem = self._single + INDEX_SUFFIX, self._single.removesuffix(".safetensors")
+        index, stem = self._single + INDEX_SUFFIX, os.path.basename(self._stem) + "-"
         if self._storage.kind(index) != "file":
             return []
         with suppress(ValueError):  # A damaged index is replaced like any other.
-            return [
-                f for f in files_of(self._storage, index) if f == index or f.startswith(stem + "-")
-            ]
+            named = files_of(self._storage, index)[1:]
+            beside = (f for f in named if os.path.dirname(f) == os.path.dirname(index))
+            return [index, *(f for f in beside if os.path.basename(f).startswith(stem))]
         return [index]
 
     def _usual_paths(self, mark: str = "") -> list[str]:
-        stem, count = self._single.removesuffix(".safetensors"), len(self._groups)
-        return [f"{stem}-{n + 1:05d}-of-{count:05d}{mark}.safetensors" for n in range(count)]
+        (folder, stem), count = os.path.split(self._stem), len(self._groups)
+        names = (f"{stem}-{n + 1:05d}-of-{count:05d}{mark}.safetensors" for n in range(count))
+        return [self._storage.join(folder, name) for name in names]
 
     def _publish_shards(self) -> None:
-        paths = self._usual_paths()
-        if any(map(self._storage.kind, paths)):
-            paths = self._usual_paths(f".{self._save}")
-        for number, path in enumerate(paths):
-            self._placed.append(path)
-            self._stage.publish(number, path, replace=True)
-        self._stage_index(paths)
+        storage, usual, marked = (
+            self._storage,
+            self._usual_paths(),
+            self._usual_paths(f".{self._save}"),
+        )
+        for number, path in enumerate(marked if any(map(storage.kind, usual)) else usual):
+            if storage.remote:  # It is this save's only once the service has said so.
+                try:
+                    self._stage.publish(number, path, replace=False)
+                except FileExistsError:
+                    self._stage.publish(number, path := marked[number], replace=True)
+                self._placed.append(path)
+            else:
+                self._placed.append(path)
+                self._stage.publish(number, path, replace=True)
+        staging.require_kept(storage, self._placed[0], self.path)
+        self._stage_index(self._placed)
         self._publish("index", self.path)
 
     def _take_usual_names(self, old: Sequence[str]) -> list[str]:
@@ -215,7 +235,15 @@ class SafetensorsWriter(FileWriter):
 
     def _abort(self) -> None:
         with closing(self._stage), suppress(CheckpointError):
-            named = self._present_files() if self._placed else []
+            if self._stage.is_sent:
+                return
+            named = _names(self._present_files() if self._placed else [])
             for path in self._placed:
-                if path not in named:
+                if os.path.basename(path) not in named:
                     self._storage.remove(path)
+            self._stage.settle()
+
+
+def _names(files: Sequence[str]) -> set[str]:
+    """Return the names of files in one folder, which its spelling cannot make unequal."""
+    return set(map(os.path.basename, files))

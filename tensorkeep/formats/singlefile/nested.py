@@ -76,9 +76,6 @@ class NestedStorage(Storage):
             raise FileNotFoundError(path)
         return _NestedFile(path, self._sources[path])
 
-    def kvstore(self, directory: str) -> None:
-        return None
-
     def _refuse(self, *arguments: Any, **options: Any) -> NoReturn:
         raise UnsupportedFormatError("A file inside another can only be read.")
 

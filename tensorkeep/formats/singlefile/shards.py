@@ -20,6 +20,7 @@ from tensorkeep.formats import Index, Storage
 from tensorkeep.formats.reader import Reader, ReadItem, damage
 from tensorkeep.formats.singlefile.seal import SealedReader
 from tensorkeep.formats.singlefile.sources import PinnedFile
+from tensorkeep.formats.storage.paths import join
 from tensorkeep.regions import Region
 from tensorkeep.skeletons import flat_dict, other_leaves
 from tensorkeep.text import counted, decode_edited, natural_order
@@ -43,7 +44,7 @@ class ShardIndex:
         return [self.path_of(name) for name in sorted(names, key=natural_order)]
 
     def path_of(self, name: str) -> str:
-        return os.path.join(os.path.dirname(self.path), name)
+        return join(os.path.dirname(self.path), name)
 
 
 def is_index(path: str, head: bytes) -> bool:

@@ -114,7 +114,7 @@ class FileWriter(Writer):
 
     def _publish(self, name: int | str, path: str) -> None:
         try:
-            self._stage.publish(name, path, replace=self.options.overwrite)
+            self._stage.publish(name, path, replace=self.options.overwrite, commits=True)
         except FileExistsError as error:
             raise already_exists(path) from error
 

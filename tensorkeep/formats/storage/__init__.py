@@ -13,6 +13,7 @@ from tensorkeep.errors import (
     InvalidTypeError,
     UnsupportedFormatError,
 )
+from tensorkeep.formats.storage import paths
 from tensorkeep.formats.storage.base import Storage
 from tensorkeep.formats.storage.local import LocalStorage
 
@@ -34,17 +35,19 @@ def storage_for(path: PathLike, options: StorageOptions = None) -> tuple[Storage
         raise InvalidArgumentError("A path can neither be empty nor hold a null character.")
     if local := re.match(r"(?i)(?:file|local)://(?:localhost(?=/))?(.+)", text, re.DOTALL):
         text = _of_file_url(local[1])
-    elif re.match(r"([A-Za-z][\w+.-]+::)*[A-Za-z][\w+.-]+://", text):
+    elif paths.is_url(text):
         from tensorkeep.formats.storage.remote import remote_storage
 
         storage = remote_storage(text, options)
         return storage, storage.url.path
-    elif (lost := re.match(r"(s3|gs|https?|memory):/", text)) and not os.path.isdir(lost[0]):
+    elif (lost := re.match(r"(s3|gs|az|abfss?|hf|https?|memory):/", text)) and not os.path.isdir(
+        lost[0]
+    ):
         raise InvalidArgumentError(
             f"A URL that begins {lost[0]} has lost a slash, as it does in a pathlib.Path. "
             f"Pass it as text that begins {lost[0]}/."
         )
-    return LocalStorage(), os.path.expanduser(text)
+    return LocalStorage(), paths.native(os.path.expanduser(text))
 
 
 def _of_file_url(path: str) -> str:

@@ -12,10 +12,10 @@ import pkgutil
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from typing import Any, Literal, NamedTuple, Self, TypeVar
 
-from tensorkeep.executor import Executor, Task
+from tensorkeep.executor import side_by_side
+from tensorkeep.formats.storage import paths
 from tensorkeep.formats.storage.local_files import InputFile, OutputFile
 
 _T = TypeVar("_T")
@@ -76,8 +76,11 @@ class Storage(ABC):
     def rename(self, source: str, target: str) -> None: ...
 
     @abstractmethod
-    def publish(self, staged: str, path: str, *, replace: bool) -> None:
-        """Give the file `staged` the name `path`, atomically and durably."""
+    def publish(self, staged: str, path: str, *, replace: bool, data: bytes | None = None) -> None:
+        """Give the file `staged` the name `path`, atomically and durably.
+
+        With `data`, the file is still empty, and is to hold that.
+        """
 
     @abstractmethod
     def scratch(self, directory: str) -> tuple[Storage, str]:
@@ -97,9 +100,16 @@ class Storage(ABC):
     @abstractmethod
     def remove_if_empty(self, directory: str) -> None: ...
 
-    @abstractmethod
     def kvstore(self, directory: str) -> dict[str, Any] | None:
         """Return the spec by which tensorstore reaches `directory`, or None if it cannot."""
+        return None
+
+    def swap_file(self, path: str, data: bytes, version: object) -> None:
+        """Replace a small file if it still has this `version`, or else raise FileExistsError.
+
+        Where there are locks, the caller holds one instead.
+        """
+        self.replace_file(path, data)
 
     def absolute(self, path: str) -> str:
         return path
@@ -126,21 +136,14 @@ class Storage(ABC):
 
     def join(self, directory: str, *names: str) -> str:
         """Join paths, in a form that a user may be given and may open again."""
-        return os.path.join(directory, *names)
+        return paths.join(directory, *names)
 
     def each(self, action: Callable[[_T], _R], items: Iterable[_T]) -> list[_R]:
         """Map `action` over `items`, side by side where each would wait for an answer."""
-        results: dict[int, _R] = {}
-
-        def work(number: int, item: _T) -> None:
-            results[number] = action(item)
-
-        tasks = (Task.of(partial(work, *pair)) for pair in enumerate(items))
-        Executor(threads=self.threads or 1).run(tasks)
-        return [results[number] for number in range(len(results))]
+        return side_by_side(action, items, self.threads or 1)
 
     def check_writable(self, path: str) -> None:
-        """Raise if this kind of storage can only be read."""
+        """Raise if this storage can only be read, and warn of any guarantee that it lacks."""
 
     @contextlib.contextmanager
     def remembering(self) -> Iterator[None]:
@@ -160,8 +163,22 @@ class Storage(ABC):
         """Open a file of at most `limit` bytes that will be read whole, as a chunk is."""
         return self.open(path)
 
-    def create_chunk(self, path: str) -> OutputFile:
-        return self.create(path)
+    def can_list(self, directory: str) -> bool:
+        """Tell whether `names` gives all that is in `directory`."""
+        return True
+
+    def is_stale(self, path: str) -> bool:
+        """Tell whether a file is so old that no save can still be at work on it.
+
+        Remote storage has this in the place of locks.
+        """
+        return False
+
+    def abort_uploads(self, path: str) -> None:
+        """Delete the parts that stale uploads of a file have left."""
+
+    def expect_writes(self) -> None:
+        """Note that the caller is a writer, so finding out what is there may take a write."""
 
     def is_link(self, path: str) -> bool:
         return False
@@ -187,10 +204,12 @@ class Storage(ABC):
     def sync(self, paths: Iterable[str]) -> None:
         """Make files durable, and the names in directories."""
 
-    @contextlib.contextmanager
-    def lock(self, directory: str, *, wait: bool) -> Iterator[bool]:
-        """Hold a lock that ends with the process. Gives False if it is taken or unsupported."""
-        yield False
+    def lock(self, directory: str, *, wait: bool) -> contextlib.AbstractContextManager[bool]:
+        """Hold a lock that ends with the process. Gives False if it is taken or unsupported.
+
+        The directory cannot be removed meanwhile.
+        """
+        return contextlib.nullcontext(False)
 
 
 def staging_name(name: str) -> str:

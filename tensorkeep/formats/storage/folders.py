@@ -8,9 +8,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from tensorkeep.errors import CheckpointError
+from tensorkeep.formats.storage import paths
 from tensorkeep.formats.storage.base import Storage
 from tensorkeep.formats.storage.local import LocalStorage
-from tensorkeep.formats.storage.staging import Stage, abandoned_stages
+from tensorkeep.formats.storage.staging import Stage, clear_stages
 
 #: The folder lies one level down, so that no format takes the stage for a checkpoint.
 _INNER = "folder"
@@ -24,9 +25,9 @@ class FolderStage(Stage):
 
     def __init__(self, storage: Storage, path: str, *, like: str) -> None:
         # A link is followed, and goes on leading to the checkpoint.
-        super().__init__(storage, storage.canonical(path).rstrip("/") or path)
-        self.folder = os.path.join(self._folder, _INNER)
-        self._like = os.path.join(self._path, like)
+        super().__init__(storage, paths.trimmed(storage.canonical(path)) or path)
+        self.folder = paths.join(self._folder, _INNER)
+        self._like = paths.join(self._path, like)
 
     def begin(self) -> None:
         self.sweep()
@@ -34,7 +35,7 @@ class FolderStage(Stage):
         self.local.make_directory(self.folder)
 
     def write(self, name: str, data: bytes) -> None:
-        path = os.path.join(self.folder, name)
+        path = paths.join(self.folder, name)
         self.local.make_directories(os.path.dirname(path))
         with self.local.create(path) as file:
             file.write(data)
@@ -56,10 +57,10 @@ class FolderStage(Stage):
     def _rename(self, names: Sequence[str], *, replace: bool) -> None:
         local = self.local
         assert isinstance(local, LocalStorage)
-        files = [os.path.join(self.folder, name) for name in names]
+        files = [paths.join(self.folder, name) for name in names]
         inner = {self.folder, *map(os.path.dirname, files)}
-        for like, paths in ((self._like, files), (self._path, inner)):
-            for path in paths:
+        for like, made in ((self._like, files), (self._path, inner)):
+            for path in made:
                 local.copy_permissions(like, path)
         local.sync([*files, *inner, *map(os.path.dirname, self._made)])
         local.publish_folder(self.folder, self._path, _aside(self._folder), replace=replace)
@@ -68,49 +69,47 @@ class FolderStage(Stage):
         storage = self._storage
 
         def send(name: str) -> None:
-            staged = os.path.join(self.folder, name)
+            staged = paths.join(self.folder, name)
             storage.take(staged, storage.join(self._path, name), replace=name != first)
 
         send(first)
         try:
             storage.each(send, others)
-            for name in last:
-                send(name)
         except BaseException:
             with suppress(CheckpointError):
-                remove(storage, self._path, reversed(last), in_order=True)
                 remove(storage, self._path, others)
                 remove(storage, self._path, [first])
             raise
+        for name in last:  # One that fails may still arrive, and it names the others.
+            send(name)
 
     def sweep(self) -> None:
         with suppress(CheckpointError):
-            for _, stage in abandoned_stages(self._storage, self._path):
-                self._clear(stage)
+            clear_stages(self._storage, self._path, self._clear)
 
     def close(self) -> None:
         with suppress(CheckpointError):
-            self._clear(self._folder)
+            self._clear(self.local, self._folder)
         super().close()
 
-    def _clear(self, stage: str) -> None:
-        """Delete a stage. What it set aside stays for as long as nothing has taken its place."""
-        local, inner, aside = self.local, os.path.join(stage, _INNER), _aside(stage)
+    def _clear(self, local: Storage, stage: str) -> bool:
+        """Empty a stage. What it set aside stays for as long as nothing has taken its place."""
+        inner, aside = paths.join(stage, _INNER), _aside(stage)
         if local.is_link(stage) or local.is_link(inner):
-            return
+            return False
         remove(local, inner, list(walk(local, inner)))
         if local.kind(aside) and not self._storage.remote:
             if not local.names(self._path):
-                return
+                return False
             local.rename(aside, inner)  # Half deleted, it must not pass for a checkpoint.
             remove(local, inner, list(walk(local, inner)))
-        local.remove_if_empty(stage)
+        return True
 
 
 def _aside(stage: str) -> str:
     """Return where the old folder waits, in plain sight, on a system that cannot swap two."""
     directory, name = os.path.split(stage)
-    return os.path.join(directory, "replaced-".join(name[1:].rsplit("staging-", 1)))
+    return paths.join(directory, "replaced-".join(name[1:].rsplit("staging-", 1)))
 
 
 def obstacle(storage: Storage, path: str) -> str | None:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import asyncio
 import html
-import inspect
 import re
 import tempfile
 import threading
@@ -21,11 +20,12 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from tensorkeep.formats.storage.base import Stat
 from tensorkeep.formats.storage.object_store import (
-    CONTACT_SECONDS,
     DIRECTORY,
+    Guarantees,
     HiddenError,
     ObjectStore,
 )
+from tensorkeep.formats.storage.retries import Setback, setback_of
 from tensorkeep.formats.storage.url import Url
 
 _T = TypeVar("_T")
@@ -34,39 +34,55 @@ _T = TypeVar("_T")
 _SKIP_BYTES = 256 << 10
 _KEPT_COPIES = 32
 _MAX_LISTING_BYTES = 16 << 20
-_PAUSES_SECONDS = (0.2, 1.0, None)
-_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
+#: How often to ask for the version that was opened, since mirrors may take turns to answer.
+_MIRROR_TRIES = 32
+#: The same options may be meant for the other end of a conversion too, so no others are passed on.
+_REQUEST_OPTIONS = (
+    *("headers", "auth", "cookies", "params", "timeout", "allow_redirects", "max_redirects"),
+    *("proxy", "proxy_auth", "proxy_headers", "ssl", "ssl_context", "verify_ssl", "fingerprint"),
+    *("server_hostname", "skip_auto_headers", "read_bufsize", "trace_request_ctx", "middlewares"),
+    *("max_line_size", "max_field_size"),
+)
+#: Use http_proxy and its kin, and leave alone the signed URL that a redirect gives.
+_SESSION_OPTIONS = {"trust_env": True, "requote_redirect_url": False}
+
+
+class _BusyError(OSError):
+    def __init__(self, problem: str, setback: Setback) -> None:
+        super().__init__(problem)
+        self.setback = setback
 
 
 class HttpStore(ObjectStore):
-    rooted = True
-    lists_all = False  # Any page can stand where a listing would.
+    declared = Guarantees(listing=False)  # Any page can stand where a listing would.
     requirement = "aiohttp"
+    read_only = "HTTP can only be read"
 
     def __init__(self, url: Url, options: dict[str, Any]) -> None:
         super().__init__(url, options)
         self._copies: dict[str, _Download] = {}
         self._copying = threading.Lock()
         self._ranges = True
-        self._answered = False
-
-    @property
-    def read_only(self) -> str:
-        return "HTTP can only be read"
 
     def connect(self) -> Any:
         import aiohttp
         import fsspec
 
-        fs = fsspec.filesystem("http", **self.options)
-        self._session = self.run(fs.set_session())
-        # The same options may be meant for the other end of a conversion too.
-        known = inspect.signature(aiohttp.ClientSession._request).parameters
-        self._arguments = {name: value for name, value in fs.kwargs.items() if name in known}
-        if "timeout" not in fs.client_kwargs:
+        session = _SESSION_OPTIONS | (self.options.get("client_kwargs") or {})
+        fs = fsspec.filesystem("http", **self.options | {"client_kwargs": session})
+        self._arguments = {k: v for k, v in self.options.items() if k in _REQUEST_OPTIONS}
+        if "timeout" not in session:
             timeout = aiohttp.ClientTimeout(total=None, sock_connect=5, sock_read=30)
             self._arguments.setdefault("timeout", timeout)
-        return fs
+        self._fs = fs  # It closes the session when it is dropped.
+        return self.run(fs.set_session())
+
+    def setback(self, error: Exception) -> Setback | None:
+        import aiohttp
+
+        if isinstance(error, aiohttp.ClientConnectionError | aiohttp.ClientPayloadError):
+            return Setback(answered=False)
+        return error.setback if isinstance(error, _BusyError) else super().setback(error)
 
     def advice(self, error: Exception) -> str:
         if isinstance(error, PermissionError):
@@ -80,12 +96,9 @@ class HttpStore(ObjectStore):
         path = quote(path, "/%:@!$&'()*+,;=", errors="surrogateescape")
         return f"{self.url.scheme}://{self.url.userinfo}{host}{slash}{path}"
 
-    def _request(
-        self, method: str, key: str, take: Callable[[Any], Awaitable[_T]], **headers: str
-    ) -> _T:
-        """Send a request, retrying transient failures, and return `take(response)`."""
-        self.fs  # noqa: B018 (connects)
-        import aiohttp
+    def _request(self, key: str, take: Callable[[Any], Awaitable[_T]], **headers: str) -> _T:
+        """Send a GET, retrying failures that may pass, and return `take(response)`."""
+        session = self.client
         import yarl
 
         query = quote(self.url.tail.partition("#")[0], "?/%:@!$&'()*+,;=[]")
@@ -94,27 +107,16 @@ class HttpStore(ObjectStore):
         headers["Accept-Encoding"] = "identity"  # Offsets count the bytes of the file itself.
         arguments = {"allow_redirects": True, **self._arguments, "headers": headers}
 
-        async def attempts() -> _T:
-            for pause in _PAUSES_SECONDS:
-                try:
-                    async with self._session.request(method, address, **arguments) as answer:
-                        self._answered = True
-                        if pause is None or answer.status not in _TRANSIENT_STATUSES:
-                            return await take(answer)
-                except (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError) as error:
-                    if pause is None or isinstance(error, TimeoutError):
-                        raise
-                await asyncio.sleep(pause)
-            raise AssertionError("the last attempt returns or raises")
+        async def attempt() -> _T:
+            async with await asyncio.wait_for(
+                session.get(address, **arguments), self.retries.timeout()
+            ) as answer:
+                return await take(answer)
 
-        first = method == "HEAD" and not self._answered
-        return self.run(attempts(), CONTACT_SECONDS if first else None)
+        return self.ask(lambda: self.run(attempt()))
 
     def stat(self, key: str) -> Stat | None:
-        async def head(answer: Any) -> Stat | None:
-            if answer.status in (400, 401, 403, 405, 501):  # A signed URL is good for GET alone.
-                return None
-            return await first_byte(answer)
+        """Ask for the first byte. HEAD may be refused, or be told of another version than GET."""
 
         async def first_byte(answer: Any) -> Stat | None:
             if answer.status != 416:
@@ -122,19 +124,18 @@ class HttpStore(ObjectStore):
             # A server sends the client on from a directory's name to the name with a slash.
             if answer.url.path.endswith("/") and answer.content_type == "text/html":
                 return DIRECTORY
+            await _read(answer, 1)  # With the body read, the connection can serve again.
             return _stat(answer)
 
         try:
-            return (
-                self._request("HEAD", key, head)
-                or self._request("GET", key, first_byte, Range="bytes=0-0")
-                or self._copy(key).stat
-            )
+            return self._request(key, first_byte, Range="bytes=0-0") or self._copy(key).stat
         except FileNotFoundError:
             return None
 
     def names(self, key: str) -> list[str] | None:
         async def links(answer: Any) -> list[str] | None:
+            if answer.status != 500 and setback_of(answer.status):  # A listing may be a fault.
+                _check(answer)
             if answer.status != 200 or answer.content_type != "text/html":
                 return None
             page = (await _read(answer, _MAX_LISTING_BYTES)).decode(errors="replace")
@@ -148,26 +149,28 @@ class HttpStore(ObjectStore):
                         names.append(name)
             return names
 
-        return self._request("GET", key + "/", links)
+        return self._request(key + "/", links)
 
-    def get(self, key: str, start: int, stop: int) -> tuple[bytes, Stat]:
-        more, stat = self._get_some(key, start, stop)
+    def get(self, key: str, start: int, stop: int, seen: Stat | None = None) -> tuple[bytes, Stat]:
+        more, stat = self._get_some(key, start, stop, seen)
         parts = [more]
         while more and (start := start + len(more)) < min(stop, stat.size):
-            more, now = self._get_some(key, start, stop)  # Some servers cap a range.
+            more, now = self._get_some(key, start, stop, stat)  # Some servers cap a range.
             if now != stat:
                 raise OSError("the file changed while it was being read")
             parts.append(more)
         return b"".join(parts), stat
 
-    def _get_some(self, key: str, start: int, stop: int) -> tuple[bytes, Stat]:
+    def _get_some(self, key: str, start: int, stop: int, seen: Stat | None) -> tuple[bytes, Stat]:
         async def part(answer: Any) -> tuple[bytes, Stat] | None:
-            stat = _stat(answer)
+            stat = _stat(answer, seen)
             if answer.status == 416:
                 return b"", stat or Stat("file")
             _check(answer)
             if stat is None:
                 return None
+            if seen and stat != seen:
+                return b"", stat
             if answer.status == 206:
                 if not answer.headers["Content-Range"].startswith(f"bytes {start}-"):
                     raise OSError("the server sent another part of the file than was asked for")
@@ -175,11 +178,21 @@ class HttpStore(ObjectStore):
             self._ranges = False
             return None if start > _SKIP_BYTES else ((await _read(answer, stop))[start:], stat)
 
-        if key not in self._copies and (self._ranges or start <= _SKIP_BYTES):
-            found = self._request("GET", key, part, Range=f"bytes={start}-{stop - 1}")
-            if found is not None:
+        tries = 0
+        while True:
+            found, tries = None, tries + 1
+            if key not in self._copies and (self._ranges or start <= _SKIP_BYTES):
+                found = self._request(key, part, Range=f"bytes={start}-{stop - 1}")
+            if found is None:
+                data, stat = self._copy(key).get(start, stop)
+                return data, seen if seen and _is_same(stat, seen) else stat
+            if (
+                seen is None
+                or found[1] == seen
+                or found[1].size != seen.size
+                or tries == _MIRROR_TRIES
+            ):
                 return found
-        return self._copy(key).get(start, stop)
 
     def _copy(self, key: str) -> _Download:
         """Return the whole file, downloading it unless it is among the last few used."""
@@ -193,7 +206,7 @@ class HttpStore(ObjectStore):
             return copy
 
         with self._copying:
-            copy = self._copies.pop(key, None) or self._request("GET", key, download)
+            copy = self._copies.pop(key, None) or self._request(key, download)
             self._copies[key] = copy
             for old in list(self._copies)[:-_KEPT_COPIES]:
                 del self._copies[old]
@@ -221,12 +234,26 @@ def _check(answer: Any) -> None:
         raise FileNotFoundError(problem)
     if answer.status in (401, 403):
         raise HiddenError(problem)
+    if setback := setback_of(answer.status, answer.headers):
+        raise _BusyError(problem, setback)
     if answer.status not in (200, 206):
         raise OSError(problem)
 
 
-def _stat(answer: Any) -> Stat | None:
-    """Return what the headers say of the whole file, unless they leave its size unknown."""
+def _is_same(one: Stat, other: Stat) -> bool:
+    """Compare two versions by their ETags if both have one, since mirrors differ in time."""
+    if one.tag and other.tag:
+        return (one.size, one.tag) == (other.size, other.tag)
+    return one.size == other.size and (
+        one.modified == other.modified or not one.modified * other.modified
+    )
+
+
+def _stat(answer: Any, seen: Stat | None = None) -> Stat | None:
+    """Return what the headers say of the whole file, unless they leave its size unknown.
+
+    If that is the version `seen`, return `seen` itself.
+    """
     headers = answer.headers
     size = headers.get("Content-Length" if answer.status == 200 else "Content-Range", "")
     size = size.rpartition("/")[2]
@@ -235,7 +262,8 @@ def _stat(answer: Any) -> Stat | None:
     modified = 0.0
     with suppress(ValueError):
         modified = parsedate_to_datetime(headers.get("Last-Modified", "")).timestamp()
-    return Stat("file", int(size), modified, headers.get("ETag", "").removeprefix("W/"))
+    stat = Stat("file", int(size), modified, headers.get("ETag", "").removeprefix("W/"))
+    return seen if seen and _is_same(stat, seen) else stat
 
 
 async def _read(answer: Any, limit: int) -> bytes:

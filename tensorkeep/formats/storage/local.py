@@ -1,8 +1,4 @@
-"""Storage on the local file system, with locks, links and durable renames.
-
-A lock lasts until every copy of its descriptor is closed. A data loader that outlived a killed
-trainer would otherwise hold the trainer's locks, and one that exited could release them.
-"""
+"""Storage on the local file system, with locks, links and durable renames."""
 
 from __future__ import annotations
 
@@ -13,24 +9,24 @@ import os
 import re
 import stat
 import sys
-import threading
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from tensorkeep.errors import StorageError
 from tensorkeep.executor import Executor, Task
-from tensorkeep.formats.storage import permissions
+from tensorkeep.formats.storage import paths, permissions
 from tensorkeep.formats.storage.base import Kind, Stat, Storage, is_staging_name, staging_name
 from tensorkeep.formats.storage.local_files import InputFile, OutputFile, doing
+from tensorkeep.formats.storage.locks import LOCK_FILE, locked
+from tensorkeep.formats.storage.retries import Retries, Setback
 
+_T = TypeVar("_T")
 _KINDS: dict[int, Kind] = {stat.S_IFREG: "file", stat.S_IFDIR: "directory"}
 #: Syncs only wait, and those that wait together can share a flush of the disk.
 _SYNC_THREADS = 16
-_open: set[int] = set()
-#: Keeps a fork from falling between the opening or closing of a descriptor and the note of it.
-_changing = threading.RLock()
+_HELD_SECONDS = 10.0
 
 
 class LocalStorage(Storage):
@@ -43,13 +39,13 @@ class LocalStorage(Storage):
             self._base = ""
 
     def absolute(self, path: str) -> str:
-        return os.path.join(self._base, path)
+        return os.path.join(self._base, path)  # noqa: TID251
 
     def canonical(self, path: str) -> str:
         return os.path.realpath(self.absolute(path))
 
     def kvstore(self, directory: str) -> dict[str, Any] | None:
-        path = os.path.join(self.canonical(directory), "")
+        path = self.join(self.canonical(directory), "")
         # tensorstore takes only UTF-8, and would take a backslash for a slash.
         if re.search("[\ud800-\udfff]", path) or (os.sep != "\\" and "\\" in path):
             return None
@@ -86,7 +82,7 @@ class LocalStorage(Storage):
             return []
         with doing("list it", directory):
             try:
-                return sorted(os.listdir(self.absolute(directory)))
+                return sorted(set(os.listdir(self.absolute(directory))) - {LOCK_FILE})
             except FileNotFoundError:
                 return []
 
@@ -94,7 +90,8 @@ class LocalStorage(Storage):
         if self.kind(path) != "file":  # Opening a pipe would wait for ever.
             raise FileNotFoundError(path)
         with doing("read", path, (FileNotFoundError,)):
-            return InputFile(path, io.FileIO(self.absolute(path)))
+            opening = partial(io.FileIO, self.absolute(path))
+            return InputFile(path, _once_free(opening, may_be_held=sys.platform == "win32"))
 
     def create(self, path: str) -> OutputFile:
         with doing("create it", path):
@@ -105,8 +102,9 @@ class LocalStorage(Storage):
             return OutputFile(path, io.FileIO(self.absolute(path), "r+"))
 
     def rename(self, source: str, target: str) -> None:
+        renaming = partial(os.replace, self.absolute(source), self.absolute(target))
         with doing("create it", target):
-            os.replace(self.absolute(source), self.absolute(target))
+            _once_free(renaming, may_be_held=os.path.isfile(self.absolute(target)))
 
     def copy_permissions(self, source: str, target: str) -> None:
         if (status := self._stat(source)) is not None:
@@ -115,8 +113,11 @@ class LocalStorage(Storage):
     def link(self, source: str, target: str) -> bool:
         try:
             os.link(self.absolute(source), self.absolute(target))
-        except OSError:
-            return False
+        except OSError:  # NFS refuses a request that it sent twice because of the first copy.
+            found = self._stat(source), self._stat(target)
+            return bool(
+                found[0] and found[1] and found[0].st_ino and os.path.samestat(found[0], found[1])
+            )
         return True
 
     def claim_directory(self, path: str, locks: contextlib.ExitStack) -> None:
@@ -130,7 +131,7 @@ class LocalStorage(Storage):
 
     def make_directories(self, path: str) -> list[str]:
         missing = []
-        folder = path.rstrip(os.sep)
+        folder = paths.trimmed(path)
         while folder and self.kind(folder) is None:
             missing.append(folder)
             folder = os.path.dirname(folder)
@@ -162,7 +163,10 @@ class LocalStorage(Storage):
             finally:
                 os.close(descriptor)
 
-    def publish(self, staged: str, path: str, *, replace: bool) -> None:
+    def publish(self, staged: str, path: str, *, replace: bool, data: bytes | None = None) -> None:
+        if data is not None:
+            with self.edit(staged) as file:
+                file.write(data)
         self._sync(staged, barrier=True)
         self.copy_permissions(path, staged)
         # Unlike a rename, a link fails if another writer came first. Some file systems have none.
@@ -181,6 +185,7 @@ class LocalStorage(Storage):
         Otherwise that one goes to `aside`, where a kill between the two renames leaves it whole.
         """
         self._sync(staged, barrier=True)
+        self._clear_lock(path)
         if sys.platform == "win32":  # Elsewhere a rename replaces an empty folder.
             self.remove_if_empty(path)
         try:
@@ -201,11 +206,11 @@ class LocalStorage(Storage):
 
     def replace_file(self, path: str, data: bytes) -> None:
         directory, name = os.path.split(path)
-        staged = os.path.join(directory, staging_name(name))
+        staged = self.join(directory, staging_name(name))
         with self.lock(directory, wait=True) as alone:
             for other in self.names(directory) if alone else ():
                 if is_staging_name(other, name):  # A killed writer's.
-                    self.remove(os.path.join(directory, other))
+                    self.remove(self.join(directory, other))
             try:
                 with self.create(staged) as file:
                     file.write(data)
@@ -215,27 +220,31 @@ class LocalStorage(Storage):
 
     def remove(self, path: str) -> None:
         with doing("delete it", path), contextlib.suppress(FileNotFoundError):
-            os.unlink(self.absolute(path))
+            _once_free(partial(os.unlink, self.absolute(path)), may_be_held=sys.platform == "win32")
 
     def remove_if_empty(self, directory: str) -> None:
+        self._clear_lock(directory)
         with contextlib.suppress(OSError):
             os.rmdir(self.absolute(directory))
 
-    @contextlib.contextmanager
-    def lock(self, directory: str, *, wait: bool) -> Iterator[bool]:
-        with contextlib.ExitStack() as stack:
-            held = False
-            if sys.platform != "win32":
-                import fcntl
+    def _clear_lock(self, directory: str) -> None:
+        """Delete the lock file that a killed process left."""
+        if os.path.lexists(self.absolute(self.join(directory, LOCK_FILE))):
+            with self.lock(directory, wait=False):
+                pass
 
-                with contextlib.suppress(OSError):
-                    descriptor = stack.enter_context(unshared_directory(self.absolute(directory)))
-                    fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-                    # Closing would not release it while a child that was just forked has it too.
-                    stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
-                    # The directory may have been deleted since it was opened, and made anew.
-                    held = os.path.samestat(os.fstat(descriptor), os.stat(self.absolute(directory)))
-            yield held
+    def lock(self, directory: str, *, wait: bool) -> AbstractContextManager[bool]:
+        return locked(self.absolute(directory), wait=wait)
+
+
+def _once_free(action: Callable[[], _T], *, may_be_held: bool) -> _T:
+    """Repeat `action` while a reader has its file open, which Windows and SMB shares refuse."""
+
+    def setback(error: Exception) -> Setback | None:
+        is_held = isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EBUSY)
+        return Setback(answered=True) if is_held else None
+
+    return Retries(setback, seconds=_HELD_SECONDS).call(action) if may_be_held else action()
 
 
 def _exchange(one: str, other: str) -> bool:
@@ -249,35 +258,3 @@ def _exchange(one: str, other: str) -> bool:
     if hasattr(library, "renameat2"):
         return not library.renameat2(here, first, here, second, swap)
     return hasattr(library, "renamex_np") and not library.renamex_np(first, second, swap)
-
-
-@contextmanager
-def unshared_directory(path: str) -> Iterator[int]:
-    with _changing:
-        descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-        _open.add(descriptor)
-    try:
-        yield descriptor
-    finally:
-        with _changing:
-            _open.discard(descriptor)
-            os.close(descriptor)
-
-
-def _drop_inherited_locks() -> None:
-    """Drop a forked child's inherited locks. Their descriptors stay open, for it to close."""
-    global _changing
-    _changing = threading.RLock()
-    if _open:
-        nothing = os.open(os.devnull, os.O_RDONLY)
-        for descriptor in _open:
-            os.dup2(nothing, descriptor, inheritable=False)
-        os.close(nothing)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=lambda: _changing.acquire(),
-        after_in_parent=lambda: _changing.release(),
-        after_in_child=_drop_inherited_locks,
-    )

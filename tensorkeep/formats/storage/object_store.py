@@ -1,80 +1,187 @@
-"""The few requests that remote storage is built on, for any fsspec file system.
+"""The few requests that remote storage is built on, and what a store declares that it can do.
 
-A *key* is a path as that file system spells it. Failures leave here as the library raised them.
+A *key* is a path as the store's fsspec file system spells it. Failures leave here as
+FileNotFoundError, FileExistsError or PermissionError where they mean that, and otherwise as the
+library raised them.
 """
 
 from __future__ import annotations
 
 import asyncio
 import errno
-import inspect
 import os
-import posixpath
 import re
 import threading
-from collections.abc import Callable, Coroutine
-from contextlib import nullcontext, suppress
-from datetime import datetime
+import warnings
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Coroutine, Hashable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from tensorkeep.errors import (
     CheckpointError,
+    CheckpointWarning,
     InvalidArgumentError,
     StorageError,
     UnsupportedFormatError,
 )
-from tensorkeep.formats.storage.base import Stat, staging_name
+from tensorkeep.executor import side_by_side
+from tensorkeep.formats.storage import retries
+from tensorkeep.formats.storage.base import Stat
+from tensorkeep.formats.storage.retries import Retries, Setback
 from tensorkeep.formats.storage.url import Url
+from tensorkeep.text import bullets
 
 _T = TypeVar("_T")
 
-#: For the first answer of a service. Later requests use its library's timeouts.
-CONTACT_SECONDS = 10.0
-#: By default tensorstore tries 32 times, for up to 32 s each, which looks like a hang.
-DRIVER_RETRIES = {"max_retries": 2, "initial_delay": "0.1s", "max_delay": "0.5s"}
-
-_TIME_FIELDS = ("mtime", "LastModified", "last_modified", "updated", "created")
-_TAG_FIELDS = ("ETag", "etag", "generation", "md5Hash", "blob_id", "ino", "CRC", *_TIME_FIELDS)
-#: A small file that several writers keep replacing can change during one read after another.
-_READ_TRIES = 10
-
-#: By process, since a forked child may inherit a lock that is held.
-_process_locks: dict[int, threading.RLock] = {}
-
+#: What is to be stored: bytes, or a local file of any size.
+Content = bytes | Path
 
 DIRECTORY = Stat("directory")
+#: As the version that a write expects to replace: any. None is no file.
+ANY = Stat("other")
+
+PART_BYTES = 8 << 20
+_MAX_PARTS = 10_000
+_PART_THREADS = 6
+
+_LACKS = {
+    "atomic_replace": "With no atomic replace, a failed overwrite may damage the old checkpoint.",
+    "exclusive_create": "With no exclusive create, two saves to one new path may both succeed.",
+    "compare_and_swap": "With no compare-and-swap, an old trainer may drop a new one's step.",
+}
+#: By service: the guarantees that it has turned down, and what the user has been told.
+_refused: dict[Hashable, set[str]] = defaultdict(set)
+_told: dict[Hashable, set[str]] = defaultdict(set)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Guarantees:
+    """What a kind of store is known to do. Nothing is assumed of one that is not known."""
+
+    #: A reader sees the old file or the new one, whatever becomes of the write.
+    atomic_replace: bool = False
+    #: The service can refuse a write if the file exists.
+    exclusive_create: bool = False
+    #: The service can refuse a write unless the file has a given version.
+    compare_and_swap: bool = False
+    #: An empty directory may stay until it is removed.
+    directories: bool = False
+    #: `names` gives everything that is in a directory, when it gives anything.
+    listing: bool = True
+
+
+CONDITIONAL = Guarantees(atomic_replace=True, exclusive_create=True, compare_and_swap=True)
 
 
 class HiddenError(PermissionError):
     """Access was denied by a service that gives the same answer for a missing file."""
 
 
-class ObjectStore:
-    """Looks at, lists, reads, writes and deletes the objects of one fsspec file system."""
+class ResentError(FileExistsError):
+    """A write was refused after it had been sent more than once, perhaps for its own first copy."""
 
+
+class ObjectStore(ABC):
+    """Looks at, lists, reads, writes and deletes the objects behind a URL."""
+
+    declared: Guarantees
     #: Whether the first part of a path is a bucket or a server, which no path may leave.
-    rooted = False
-    #: Whether `names` gives everything that is in a directory, when it gives anything.
-    lists_all = True
+    rooted = True
     #: What to install, if the library is missing.
     requirement = ""
+    #: Whether the library sends requests again without telling.
+    resends = False
+    #: The reason why nothing can be written here, if there is one.
+    read_only: str | None = None
 
     def __init__(self, url: Url, options: dict[str, Any]) -> None:
         self.url = url
         # As in fsspec, each scheme can have options of its own.
         own = options.get(url.scheme)
-        self.options: dict[str, Any] = own if isinstance(own, dict) and not url.chained else options
+        own = own if isinstance(own, dict) and not url.chained else options
+        self.options: dict[str, Any] = {k: v for k, v in own.items() if k != retries.OPTION}
+        self.retries = Retries(self.setback, seconds=retries.seconds_in(options | own))
+        self.retries.service = url.scheme, url.host
         self._connections: dict[int, Any] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         if self.rooted and not url.host:
             raise InvalidArgumentError(f"{url.path}: this URL names no bucket or server.")
         if self.rooted and url.userinfo and not url.scheme.startswith("http"):
             raise InvalidArgumentError(f"{url.path}: give credentials as storage_options instead.")
 
+    @abstractmethod
+    def connect(self) -> Any:
+        """Return a new client. Use `client`, which keeps it."""
+
+    @abstractmethod
+    def stat(self, key: str) -> Stat | None: ...
+
+    @abstractmethod
+    def names(self, key: str) -> list[str] | None:
+        """Return what is in a directory, or None if the service will not say."""
+
+    @abstractmethod
+    def get(self, key: str, start: int, stop: int, seen: Stat | None = None) -> tuple[bytes, Stat]:
+        """Return the bytes in a range, fewer at the end of the file, and the version read.
+
+        `seen` is the version that the caller has met before.
+        """
+
+    def fetch(self, key: str, limit: int) -> bytes:
+        """Return the start of a file that never changes."""
+        return self.get(key, 0, limit)[0]
+
+    def put(self, key: str, content: Content, expected: Stat | None) -> None:
+        """Store a file whole, or raise FileExistsError if it has not the `expected` version."""
+        raise OSError(self.read_only)
+
+    def put_unlisted(self, key: str, data: bytes) -> None:
+        """Store a file that no checkpoint names yet, so that it may arrive in part."""
+        self.put(key, data, ANY)
+
+    def delete(self, key: str) -> None:
+        raise OSError(self.read_only)
+
+    def remove_directory(self, key: str) -> None:
+        """Remove an empty directory, where `directories` is declared."""
+
+    def unfinished_uploads(self, key: str) -> list[tuple[float, Callable[[], object]]]:
+        """Return the time of each upload to `key` that has left parts, and how to delete them."""
+        return []
+
+    def contains(self, inner: str) -> bool:
+        """Tell whether a path that `Url.inner` gave is within reach."""
+        return not self.rooted or inner.split("/")[0] == self.url.host
+
+    def key(self, inner: str) -> str:
+        """Return the store's own spelling of a path that `Url.inner` gave."""
+        return inner
+
+    def settled(self, options: dict[str, Any]) -> dict[str, Any]:
+        """Add to the user's options what another process needs in order to see the same files."""
+        return options
+
+    def meaning(self, error: Exception) -> Exception:
+        """Return a library's error as a built-in one, if it means that."""
+        return error
+
+    def setback(self, error: Exception) -> Setback | None:
+        """Tell whether a failure may pass."""
+        is_lost = isinstance(error, ConnectionError | TimeoutError)
+        return Setback(answered=False) if is_lost else None
+
+    def advice(self, error: Exception) -> str:
+        """Return the next step to suggest after `error`."""
+        if isinstance(error, PermissionError):
+            return "Check the credentials and what they may do there."
+        return "Check the URL, storage_options and the network."
+
     @property
-    def fs(self) -> Any:
-        """The file system, connected on first use. A forked process cannot use its parent's."""
+    def client(self) -> Any:
+        """The client, connected on first use. A forked process cannot use its parent's."""
         if os.getpid() not in self._connections:
             with self._lock:
                 if os.getpid() not in self._connections:
@@ -82,26 +189,19 @@ class ObjectStore:
         return self._connections[os.getpid()]
 
     def _load(self) -> Any:
-        from fsspec.registry import known_implementations, registry
-
-        path, scheme = self.url.path, self.url.scheme
-        if scheme not in registry and scheme not in known_implementations:
-            raise UnsupportedFormatError(
-                f"no file system is known for {scheme}://. Check its spelling, or install the "
-                "fsspec package that provides it."
-            ).at(path)
+        path = self.url.path
         try:
             return self.connect()
         except ImportError as error:
             advice = f"Run: pip install {self.requirement}" if self.requirement else error
             raise UnsupportedFormatError(
-                f"{scheme}:// needs a package that is not installed. {advice}"
+                f"{self.url.scheme}:// needs a package that is not installed. {advice}"
             ).at(path) from error
         except FileNotFoundError:  # An archive's, say. It must not pass for a missing checkpoint.
             raise StorageError(
                 "what this URL or its options lead through does not exist. Check both."
             ).at(path) from None
-        except CheckpointError:
+        except (CheckpointError, Warning):
             raise
         except Exception as error:
             raise self.failure("connect", path, error) from None
@@ -115,16 +215,41 @@ class ObjectStore:
         cause = "no answer came in time" if isinstance(error, TimeoutError) else cause
         if isinstance(error, TypeError) and (name := re.search(r"keyword argument ('\w+')", cause)):
             cause = f"this file system has no storage option {name[1]}"
-        text = self.url.redact(f"{cause.rstrip('.')}. {self.advice(error)}", self.options)
+        advice = self.advice(error)
+        if (setback := self.setback(error)) and setback.answered:
+            wait = f" in {setback.after_seconds:.0f} s" if setback.after_seconds > 0 else " later"
+            advice = f"Try again{wait}, or raise the storage option {retries.OPTION}."
+        text = self.url.redact(f"{cause.rstrip('.')}. {advice}", self.options)
         denied = isinstance(error, PermissionError)
         number = errno.EACCES if denied else getattr(error, "errno", None)
         return StorageError(f"{path}: could not {action}: {text}", path=path, errno=number)
 
-    def connect(self) -> Any:
-        """Return a new fsspec file system. Use `fs`, which keeps it."""
-        import fsspec
+    def ask(self, request: Callable[[], _T]) -> _T:
+        """Make one request, and repeat it after failures that may pass."""
 
-        return fsspec.core.url_to_fs(self.url.written, **self.options)[0]
+        def attempt() -> _T:
+            try:
+                return request()
+            except Exception as error:
+                if (meant := self.meaning(error)) is error:
+                    raise
+                raise meant from error
+
+        return self.retries.call(attempt)
+
+    def send(self, request: Callable[[], object]) -> None:
+        """Make a conditional write as `ask` does. Its refusal says whether it was sent again."""
+        copies = int(self.resends)
+
+        def attempt() -> None:
+            nonlocal copies
+            copies += 1
+            request()
+
+        try:
+            self.ask(attempt)
+        except FileExistsError as error:
+            raise ResentError(*error.args) if copies > 1 else error from None
 
     def run(self, work: Coroutine[Any, Any, _T], timeout: float | None = None) -> _T:
         """Run a coroutine on fsspec's loop. Unlike fsspec, stop it if the caller is interrupted."""
@@ -136,144 +261,56 @@ class ObjectStore:
         finally:
             future.cancel()
 
-    @property
-    def read_only(self) -> str | None:
-        """The reason why nothing can be written here, or None if it can."""
-        # A cache could hide the present manifest from a save, which would then delete its data.
-        return "a chained URL can only be read" if self.url.chained else None
-
-    def advice(self, error: Exception) -> str:
-        """Return the next step to suggest after `error`."""
-        return "Check the URL, storage_options and the network."
-
-    def key(self, inner: str) -> str:
-        """Return the file system's own spelling of a path that `Url.inner` gave."""
-        if self.rooted:
-            return inner
-        tail = "" if self.url.tail.startswith("::") else self.url.tail
-        return str(self.fs._strip_protocol(f"{self.url.scheme}://{inner}{tail}"))
-
-    def stat(self, key: str) -> Stat | None:
-        self.fs.invalidate_cache()
-        try:
-            info = self.fs.info(key)
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-        if info["type"] == "directory":
-            return DIRECTORY
-        times = (_seconds(info.get(field)) for field in _TIME_FIELDS)
-        tag = tuple(str(info.get(field)) for field in _TAG_FIELDS)
-        return Stat("file", int(info["size"]), next(filter(None, times), 0), tag)
-
-    def names(self, key: str) -> list[str] | None:
-        """Return what is in a directory, or None if the service will not say."""
-        self.fs.invalidate_cache()
-        try:
-            found = [each.rstrip("/") for each in self.fs.ls(key, detail=False)]
-        except (FileNotFoundError, NotADirectoryError):
-            return []
-        return [posixpath.basename(each) for each in found if each.strip("/") != key.strip("/")]
-
-    def get(self, key: str, start: int, stop: int) -> tuple[bytes, Stat]:
-        """Return the bytes in a range, fewer at the end of the file, and the version read."""
-        for _ in range(_READ_TRIES):
-            before = self.stat(key)
-            if before is None or before.kind != "file":
-                raise FileNotFoundError(key)
-            end = min(stop, before.size)
-            data = self.fs.cat_file(key, start=start, end=end) if start < end else b""
-            if len(data) > max(end - start, 0):
-                raise OSError("the server does not serve parts of files")
-            if self.stat(key) == before:
-                return data, before
-        raise OSError("the file keeps changing")
-
-    def put(self, key: str, data: bytes, *, replace: bool) -> None:
-        """Store a file so that it appears whole or not at all. Raises FileExistsError."""
-        self._store(key, "pipe_file", lambda at, **how: self.fs.pipe_file(at, data, **how), replace)
-
-    def upload(self, key: str, local: str, *, replace: bool) -> None:
-        """Store a local file of any size, so that it appears whole or not at all."""
-        self._store(key, "put_file", lambda at, **how: self.fs.put_file(local, at, **how), replace)
-
-    def _store(self, key: str, method: str, write: Callable[..., object], replace: bool) -> None:
-        fs = self.fs
-        if fs.async_impl:  # These are object stores, where an upload is atomic.
-            exclusive = "mode" in inspect.signature(getattr(fs, f"_{method}")).parameters
-            write(key, **({"mode": "create"} if exclusive and not replace else {}))
-            return
-        folder, name = posixpath.split(key)
-        staged = posixpath.join(folder, staging_name(name))
-        fs.makedirs(folder, exist_ok=True)
-        try:
-            write(staged)
-            with nullcontext() if replace else _process_lock():
-                if not replace and self.stat(key):
-                    raise FileExistsError(key)
-                fs.mv(staged, key)
-        except BaseException:
-            with suppress(Exception):
-                fs.rm_file(staged)
-            raise
-
-    def delete(self, key: str) -> None:
-        self.fs.rm_file(key)
-
-    def prune(self, key: str) -> None:
-        """Remove a directory if it is empty. An object store has none, and its buckets stay."""
-        if not self.fs.async_impl and self.names(key) == []:
-            self.fs.rmdir(key)
-
-    def kvstore(self, key: str) -> dict[str, Any] | None:
-        """Return a tensorstore spec for a directory, if one has the same rights and endpoint."""
-        return None
-
-
-class MemoryStore(ObjectStore):
-    """fsspec's memory:// file system, with a lock around each request.
-
-    Without it, fsspec shows a file that is still being filled, and a listing fails if a file is
-    deleted meanwhile.
-    """
-
-    def stat(self, key: str) -> Stat | None:
-        with _process_lock():
-            return super().stat(key)
-
-    def names(self, key: str) -> list[str] | None:
-        with _process_lock():
-            return super().names(key)
-
-    def get(self, key: str, start: int, stop: int) -> tuple[bytes, Stat]:
-        with _process_lock():
-            return super().get(key, start, stop)
-
-    def delete(self, key: str) -> None:
-        with _process_lock():
-            super().delete(key)
-
-    def put(self, key: str, data: bytes, *, replace: bool) -> None:
-        with _process_lock():
-            if not replace and self.stat(key):
+    def require(self, key: str, expected: Stat | None) -> None:
+        """Check a write's condition just beforehand, where the service cannot."""
+        if expected != ANY:
+            try:
+                present = self.stat(key)
+            except HiddenError:
+                present = None
+            if (None if present == DIRECTORY else present) != expected:
                 raise FileExistsError(key)
-            self.fs.pipe_file(key, data)
 
-    def upload(self, key: str, local: str, *, replace: bool) -> None:
-        self.put(key, Path(local).read_bytes(), replace=replace)
+    @property
+    def guarantees(self) -> Guarantees:
+        """What was declared, less what the service has since turned down."""
+        refused = _refused.get(self.retries.service)
+        return replace(self.declared, **dict.fromkeys(refused, False)) if refused else self.declared
 
-    def prune(self, key: str) -> None:
-        pass
+    def give_up(self, guarantee: str) -> None:
+        """Do without a guarantee that the service has turned down."""
+        _refused[self.retries.service].add(guarantee)
+        self.warn_of_lacks()
+
+    def warn_of_lacks(self) -> None:
+        """Say what a writer cannot count on here, once for each service."""
+        told, known = _told[self.retries.service], self.guarantees
+        if new := [name for name in _LACKS if not getattr(known, name) and name not in told]:
+            told.update(new)
+            warnings.warn(
+                f"{self.url.path}: this storage is not known to have all that a commit needs:"
+                f"{bullets(_LACKS[name] for name in new)}Keep to one writer for each path.",
+                CheckpointWarning,
+                stacklevel=2,
+            )
 
 
-def _process_lock() -> threading.RLock:
-    """Return the lock that makes requests atomic among threads, where a file system does not."""
-    return _process_locks.setdefault(os.getpid(), threading.RLock())
+def size_of(content: Content) -> int:
+    return len(content) if isinstance(content, bytes) else content.stat().st_size
 
 
-def _seconds(value: object) -> float:
-    with suppress(ValueError):
-        if isinstance(value, str):
-            value = datetime.fromisoformat(value)
-    if isinstance(value, datetime):
-        return value.timestamp()
-    return value if isinstance(value, int | float) else 0
+def part_of(content: Content, start: int, size: int) -> bytes:
+    if isinstance(content, bytes):
+        return content[start : start + size]
+    with content.open("rb") as file:
+        file.seek(start)
+        return file.read(size)
+
+
+def in_parts(content: Content, send: Callable[[int, bytes], _T]) -> list[_T]:
+    """Give `send` each part of a large upload with its number, from 1, and return its results."""
+    size = max(PART_BYTES, -(-size_of(content) // _MAX_PARTS))
+    starts = enumerate(range(0, size_of(content), size), 1)
+    return side_by_side(
+        lambda at: send(at[0], part_of(content, at[1], size)), starts, _PART_THREADS
+    )

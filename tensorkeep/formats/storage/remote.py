@@ -1,4 +1,4 @@
-"""Storage that is reached by a URL, through fsspec. docs/storage.md says what each kind can do."""
+"""Storage that is reached by a URL. docs/storage.md says what each kind can do."""
 
 from __future__ import annotations
 
@@ -6,90 +6,98 @@ import errno
 import posixpath
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import cached_property, partial
+from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 from tensorkeep.errors import CheckpointError, InvalidTypeError, StorageError
+from tensorkeep.formats.storage import commits
+from tensorkeep.formats.storage.azure import AzureStore
 from tensorkeep.formats.storage.base import Stat, Storage
+from tensorkeep.formats.storage.cached import CACHES, CachedStore
+from tensorkeep.formats.storage.file_systems import FileSystemStore, MemoryStore, SftpStore
 from tensorkeep.formats.storage.gcs import GcsStore
 from tensorkeep.formats.storage.http import HttpStore
+from tensorkeep.formats.storage.hub import HubStore
 from tensorkeep.formats.storage.local import LocalStorage
 from tensorkeep.formats.storage.local_files import InputFile, OutputFile
-from tensorkeep.formats.storage.object_store import DIRECTORY, HiddenError, MemoryStore, ObjectStore
+from tensorkeep.formats.storage.object_store import DIRECTORY, Content, HiddenError, ObjectStore
 from tensorkeep.formats.storage.remote_files import RemoteInput, RemoteOutput, Seen
 from tensorkeep.formats.storage.s3 import S3Store
-from tensorkeep.formats.storage.tensorstore import tensorstore_for, tensorstore_usable
+from tensorkeep.formats.storage.unlisted import Unlisted
 from tensorkeep.formats.storage.url import Url
 
 _T = TypeVar("_T")
 
-#: Where nothing can be listed, these files show that the user's URL is a directory.
-_LANDMARKS = (
-    "tensorkeep-run.json",
-    *("tensorkeep.json", "checkpoint", "saved_model.pb", "variables/variables.index"),
-    *("model.safetensors", "model.safetensors.index.json"),
-    *("pytorch_model.bin", "pytorch_model.bin.index.json", "_METADATA", "default/_METADATA"),
-    *(".metadata", "flax_model.msgpack", "flax_model.msgpack.index.json"),
-)
 _KINDS: dict[str, type[ObjectStore]] = {
     **dict.fromkeys(["s3", "s3a"], S3Store),
     **dict.fromkeys(["gs", "gcs"], GcsStore),
+    **dict.fromkeys(["az", "abfs", "abfss"], AzureStore),
     **dict.fromkeys(["http", "https"], HttpStore),
+    **dict.fromkeys(["sftp", "ssh"], SftpStore),
+    "hf": HubStore,
     "memory": MemoryStore,
 }
 _HEAD_BYTES = 4096
-#: tensorstore has no limit of its own for a connection that goes silent.
-_DRIVER_SECONDS = 120
+#: A save that has written nothing for so long is taken to be dead.
+STALE_SECONDS = 24 * 3600
 
 
 def remote_storage(text: str, options: Mapping[str, Any] | None) -> RemoteStorage:
     """Return the storage for a URL. It keeps the URL's secrets, and connects on first use."""
     if options is not None and not isinstance(options, Mapping):
         raise InvalidTypeError(f"storage_options must be a dict, not {type(options).__name__}.")
-    url = Url(text)
-    kind = ObjectStore if url.chained else _KINDS.get(url.scheme, ObjectStore)
-    return RemoteStorage(kind(url, dict(options or {})), dict(options or {}))
+    return RemoteStorage(_store(Url(text), dict(options or {})), dict(options or {}))
+
+
+def _store(url: Url, options: dict[str, Any]) -> ObjectStore:
+    if url.links and set(url.links) <= CACHES and not url.tail.startswith("::"):
+        behind = Url(url.written.split("::", len(url.links))[-1])
+        return CachedStore(url, options, _store(behind, {url.scheme: {}} | options))
+    is_other = url.chained or (url.scheme, url.host) == ("hf", "buckets")
+    return (FileSystemStore if is_other else _KINDS.get(url.scheme, FileSystemStore))(url, options)
 
 
 class RemoteStorage(Storage):
-    """The objects of one bucket or server. A path outside it counts as absent."""
+    """The objects of one bucket, repository or server. A path outside it counts as absent."""
 
     remote = True
     threads = 16
 
     def __init__(self, objects: ObjectStore, options: Mapping[str, Any] | None = None) -> None:
-        self._options = options
+        self._options = options or {}
         self._objects = objects
         self.url = objects.url
-        self._entry = self.url.inner(self.url.path)
+        self._entry = self.url.inner(self.url.path) or ""
+        self._unlisted = Unlisted(objects, self._entry, self.threads)
         self._thread = threading.local()
-        self._drivers: list[Any] = []
-        self._lock = threading.Lock()
+        #: The file that was last committed, whose time tells that of the service.
+        self._committed: str | None = None
 
     @contextmanager
     def _doing(self, action: str, path: str, *passing: type[OSError]) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # Each library has errors of its own.
-            if isinstance(error, (CheckpointError, MemoryError, *passing)):
+            if isinstance(error, (CheckpointError, MemoryError, Warning, *passing)):
                 raise
             raise self._objects.failure(action, path, error) from None
 
     def _inner(self, path: str) -> str | None:
         inner = self.url.inner(path)
-        if inner is None or (self._objects.rooted and inner.split("/")[0] != self.url.host):
-            return None
-        return inner
+        return inner if inner is not None and self._objects.contains(inner) else None
 
     def _key(self, path: str) -> str:
         if (inner := self._inner(path)) is None:
-            raise FileNotFoundError(f"it is outside {self.url.spell(self.url.host)}")
+            raise FileNotFoundError(f"it is outside the place of {self.url.path}")
         return self._objects.key(inner)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return remote_storage, (self.url.written, self._options)  # A copy connects for itself.
+        options = self._objects.settled(dict(self._options))
+        return remote_storage, (self.url.written, options)  # A copy connects for itself.
 
     def address(self, path: str) -> str:
         return path.replace("://", f"://{self.url.userinfo}", 1) + self.url.tail
@@ -139,7 +147,7 @@ class RemoteStorage(Storage):
         above = answers.get(("stat", parent))
         if above and above.size:
             return True
-        if self._objects.lists_all and {("stat", parent), ("list", parent)} & answers.keys():
+        if self._objects.declared.listing and {("stat", parent), ("list", parent)} & answers.keys():
             listed = self._list(parent)  # This answers for its other children too.
             if listed is not None:
                 return name not in listed
@@ -150,32 +158,19 @@ class RemoteStorage(Storage):
             return self._once("list", inner, lambda: self._objects.names(self._objects.key(inner)))
 
     def _ask_stat(self, inner: str) -> Stat | None:
+        is_listed = self._objects.declared.listing
         try:
             stat = self._objects.stat(self._objects.key(inner))
         except HiddenError:
-            if not self._admitted:
+            if not self._once("admitted", "", self._unlisted.is_admitted):
                 raise
-            return DIRECTORY if inner == self._entry and self._landmarks else None
-        if stat is None and inner == self._entry and not self._objects.lists_all:
-            return DIRECTORY if self._landmarks else None
+            stat, is_listed = None, False
+        if stat is None and inner == self._entry and not is_listed and self._landmarks():
+            return DIRECTORY
         return stat
 
-    def _is_readable(self, inner: str) -> bool:
-        with suppress(HiddenError):
-            stat = self._objects.stat(self._objects.key(inner))
-            return stat is not None and stat.kind == "file"
-        return False
-
-    @cached_property
     def _landmarks(self) -> list[str]:
-        there = self.each(lambda name: self._is_readable(f"{self._entry}/{name}"), _LANDMARKS)
-        return [name.split("/")[0] for name, found in zip(_LANDMARKS, there, strict=True) if found]
-
-    @cached_property
-    def _admitted(self) -> bool:
-        """Whether the user's URL can be read. If so, a refusal elsewhere means a missing file."""
-        files = (f"{self._entry}", f"{self._entry}.index")
-        return any(map(self._is_readable, files)) or bool(self._landmarks)
+        return self._once("landmarks", "", self._unlisted.landmarks)
 
     def names(self, directory: str) -> list[str]:
         if (inner := self._inner(directory)) is None or self._known_absent(inner):
@@ -185,32 +180,51 @@ class RemoteStorage(Storage):
         names = self._list(inner)
         if names is None and inner == self._entry:
             with self._doing("list it", directory):
-                names = self._landmarks
+                names = [name.split("/")[0] for name in self._landmarks()]
         return sorted(set(names or ()) - {"", ".", ".."})
 
-    def _get(self, path: str, start: int, stop: int) -> tuple[bytes, Stat]:
+    def can_list(self, directory: str) -> bool:
+        inner = self._inner(directory)
+        return self._objects.declared.listing and (inner is None or self._list(inner) is not None)
+
+    def _get(self, path: str, seen: Stat | None, start: int, stop: int) -> tuple[bytes, Stat]:
         with self._doing("read", path, FileNotFoundError):
-            return self._objects.get(self._key(path), start, stop)
+            return self._objects.get(self._key(path), start, stop, seen)
 
     def open(self, path: str) -> InputFile:
         stat = self.stat(path)
         if stat is None or stat.kind != "file":
             raise FileNotFoundError(path)
         seen = self._once("seen", self.canonical(path), lambda: Seen(stat))
-        return RemoteInput(path, seen, partial(self._get, path))
+        return RemoteInput(path, seen, partial(self._get, path, seen.stat))
 
     def reopen(self, file: InputFile) -> InputFile:
         assert isinstance(file, RemoteInput)
-        return RemoteInput(file.path, file.seen, partial(self._get, file.path))
+        return RemoteInput(file.path, file.seen, partial(self._get, file.path, file.seen.stat))
+
+    def open_chunk(self, path: str, limit: int) -> InputFile:
+        """Fetch the file in one request, so a failure of the network is never taken for damage."""
+        with self._doing("read", path, FileNotFoundError):
+            data: Any = memoryview(self._objects.fetch(self._key(path), limit))
+        stat = Stat("file", len(data))
+        return RemoteInput(path, Seen(stat), lambda start, stop: (data[start:stop], stat))
 
     def read(self, path: str, limit: int) -> bytes:
         """Return the start of a file in one request, so that the bytes are all of one version."""
-        if limit > _HEAD_BYTES:
-            return self._get(path, 0, limit)[0]
-        if self.kind(path) != "file":
-            raise FileNotFoundError(path)
-        head = self._once("head", self.canonical(path), lambda: self._get(path, 0, _HEAD_BYTES))
-        return head[0][:limit]
+        if limit <= _HEAD_BYTES:
+            if self.kind(path) != "file":
+                raise FileNotFoundError(path)
+            fetch = partial(self._get, path, None, 0, _HEAD_BYTES)
+            return self._once("head", self.canonical(path), fetch)[0][:limit]
+        try:
+            return self._get(path, None, 0, limit)[0]
+        except StorageError as error:
+            if error.errno == errno.EACCES and self.stat(path) is None:
+                raise FileNotFoundError(path) from None
+            raise
+
+    def expect_writes(self) -> None:
+        self._unlisted.may_write = not self._objects.read_only
 
     def check_writable(self, path: str) -> None:
         if reason := self._objects.read_only:
@@ -219,6 +233,8 @@ class RemoteStorage(Storage):
                 path=path,
                 errno=errno.EROFS,
             )
+        self.expect_writes()
+        self._objects.warn_of_lacks()
 
     @contextmanager
     def _changing(self, action: str, path: str, *passing: type[OSError]) -> Iterator[str]:
@@ -227,28 +243,43 @@ class RemoteStorage(Storage):
         with self._doing(action, path, *passing):
             yield self._key(path)
 
-    def replace_file(self, path: str, data: bytes) -> None:
+    def _put(self, path: str, data: bytes) -> None:
         with self._changing("write", path) as key:
-            self._objects.put(key, data, replace=True)
+            self._objects.put_unlisted(key, data)
 
     def create(self, path: str) -> OutputFile:
-        return RemoteOutput(path, b"", partial(self.replace_file, path))
+        return RemoteOutput(path, b"", partial(self._put, path))
 
     def edit(self, path: str) -> OutputFile:
         with self._doing("write", path):
-            return RemoteOutput(path, self.read(path, 1 << 40), partial(self.replace_file, path))
+            return RemoteOutput(path, self.read(path, 1 << 40), partial(self._put, path))
 
-    def _put_whole(self, path: str, send: Callable[..., None], *, replace: bool) -> None:
+    def _commit(self, path: str, content: Content, *, replace: bool) -> None:
+        if replace:
+            with self._changing("write", path) as key:
+                commits.replace(self._objects, key, content)
         # Asking first spares an upload, and not every service honours the condition.
-        if not replace and self.kind(path):
+        elif self.kind(path):
             raise FileExistsError(path)
-        with self._changing("write", path, *(() if replace else (FileExistsError,))) as key:
-            send(key, replace=replace)
+        else:
+            with self._changing("write", path, FileExistsError) as key:
+                commits.write(self._objects, key, content, None)
+        self._committed = path
 
-    def publish(self, staged: str, path: str, *, replace: bool) -> None:
-        with self._doing("read", staged):
-            data = self.read(staged, 1 << 40)
-        self._put_whole(path, partial(self._objects.put, data=data), replace=replace)
+    def replace_file(self, path: str, data: bytes) -> None:
+        self._commit(path, data, replace=True)
+
+    def swap_file(self, path: str, data: bytes, version: object) -> None:
+        assert version is None or isinstance(version, Stat)
+        with self._changing("write", path, FileExistsError) as key:
+            commits.write(self._objects, key, data, version)
+        self._committed = path
+
+    def publish(self, staged: str, path: str, *, replace: bool, data: bytes | None = None) -> None:
+        if data is None:
+            with self._doing("read", staged):
+                data = self.read(staged, 1 << 40)
+        self._commit(path, data, replace=replace)
         with suppress(StorageError):  # The commit stands.
             self.remove(staged)
 
@@ -256,60 +287,32 @@ class RemoteStorage(Storage):
         return LocalStorage(), tempfile.gettempdir()
 
     def take(self, staged: str, path: str, *, replace: bool) -> None:
-        self._put_whole(path, partial(self._objects.upload, local=staged), replace=replace)
+        self._commit(path, Path(staged), replace=replace)
 
     def rename(self, source: str, target: str) -> None:
-        with self._changing("create it", target) as key:
-            self._objects.fs.mv(self._key(source), key)
+        self.publish(source, target, replace=True)
 
     def remove(self, path: str) -> None:
         with self._changing("delete it", path) as key, suppress(FileNotFoundError):
             self._objects.delete(key)
 
     def remove_if_empty(self, directory: str) -> None:
-        with suppress(StorageError), self._changing("delete it", directory) as key:
-            self._objects.prune(key)
+        if self._objects.declared.directories:
+            with suppress(StorageError), self._changing("delete it", directory) as key:
+                self._objects.remove_directory(key)
 
-    def kvstore(self, directory: str) -> dict[str, Any] | None:
-        with self._doing("reach it", directory):
-            return self._objects.kvstore(self._key(directory))
+    def is_stale(self, path: str) -> bool:
+        return self._is_long_ago(self.modified(path))
 
-    def _drive(self, path: str, request: Callable[[Any, str], Any]) -> Any:
-        """Return the result of a request to tensorstore's driver, or None if fsspec must do it.
+    def _is_long_ago(self, then: float) -> bool:
+        """Judge a time by this machine's clock and, since that may be wrong, by the service's."""
+        if not 0 < then < time.time() - STALE_SECONDS:
+            return False
+        now = self._committed and self.modified(self._committed)
+        return not now or then < now - STALE_SECONDS
 
-        After one failure fsspec does the rest. It either succeeds, or says more clearly why not.
-        """
-        if not tensorstore_usable():
-            return None
-        future = None
-        try:
-            with self._lock:
-                if not self._drivers:
-                    spec = self.kvstore(self.url.spell(self.url.host))
-                    self._drivers.append(spec and tensorstore_for(path).KvStore.open(spec).result())
-            if (driver := self._drivers[0]) is None:
-                return None
-            future = request(driver, self._key(path).partition("/")[2])
-            return future.result(_DRIVER_SECONDS)
-        except (ValueError, TimeoutError):
-            self._drivers[:] = [None]
-            return None
-        finally:
-            if future is not None:
-                future.cancel()
-
-    def open_chunk(self, path: str, limit: int) -> InputFile:
-        """Fetch the file in one request, so a failure of the network is never taken for damage."""
-        found = self._drive(path, lambda driver, key: driver.read(key))
-        if found is not None and found.state != "value":
-            raise FileNotFoundError(path)
-        data: Any = memoryview(self._get(path, 0, limit)[0] if found is None else found.value)
-        stat = Stat("file", len(data))
-        return RemoteInput(path, Seen(stat), lambda start, stop: (data[start:stop], stat))
-
-    def create_chunk(self, path: str) -> OutputFile:
-        def put(data: bytes) -> None:
-            if self._drive(path, lambda driver, key: driver.write(key, data)) is None:
-                self.replace_file(path, data)
-
-        return RemoteOutput(path, b"", put)
+    def abort_uploads(self, path: str) -> None:
+        with suppress(StorageError), self._changing("delete it", path) as key:
+            for began, abort in self._objects.unfinished_uploads(key):
+                if self._is_long_ago(began):
+                    abort()

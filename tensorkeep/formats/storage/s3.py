@@ -1,38 +1,38 @@
-"""Reach S3 and compatible services through s3fs, and give tensorstore the same access."""
+"""Reach S3 and compatible services through s3fs."""
 
 from __future__ import annotations
 
 import os
 import re
-import threading
-import weakref
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from tensorkeep.formats.storage.base import Stat
 from tensorkeep.formats.storage.object_store import (
-    CONTACT_SECONDS,
+    ANY,
+    CONDITIONAL,
     DIRECTORY,
-    DRIVER_RETRIES,
+    PART_BYTES,
+    Content,
     HiddenError,
     ObjectStore,
+    ResentError,
+    in_parts,
+    part_of,
+    size_of,
 )
+from tensorkeep.formats.storage.retries import Setback, setback_of
+from tensorkeep.formats.storage.url import Url
 
-_PART_BYTES = 8 << 20
-_MAX_PARTS = 10_000
-_DEFAULT_CONFIG = {
-    "connect_timeout": 4,
-    "max_pool_connections": 32,
-    "retries": {"mode": "standard", "total_max_attempts": 2},
-}
-
-#: The options whose effect tensorstore can be given too. With any other, s3fs moves the data.
-_SHARED_OPTIONS = {
-    *("key", "secret", "token", "username", "password", "anon", "profile", "session"),
-    *("endpoint_url", "use_ssl", "requester_pays", "region_name"),
-    *("aws_access_key_id", "aws_secret_access_key", "aws_session_token"),
-    *("connect_timeout", "read_timeout", "retries", "max_pool_connections", "max_concurrency"),
-    *("skip_instance_cache", "use_listings_cache", "listings_expiry_time", "default_block_size"),
-}
+_DEFAULT_CONFIG = {"connect_timeout": 4, "max_pool_connections": 32}
+#: These pass, though their status does not say so. A completed upload can even fail with 200.
+_PASSING = (
+    *("ConditionalRequestConflict", "OperationAborted", "RequestTimeout", "IncompleteBody"),
+    *("BadDigest", "XAmzContentSHA256Mismatch", "SlowDown", "InternalError", "Throttling"),
+)
 _ADVICE = {
     "NoSuchBucket": "Check the bucket's name and the endpoint, or make the bucket.",
     "InvalidAccessKeyId": "Check the credentials: the service does not know this access key.",
@@ -40,55 +40,106 @@ _ADVICE = {
     "ExpiredToken": "Renew the credentials.",
     "NoCredentialsError": "Give key and secret in storage_options, or anon=True for a public one.",
 }
+_SETTINGS_FILES = {
+    "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials",
+    "AWS_CONFIG_FILE": "~/.aws/config",
+}
 
-#: A client takes a while to make. fsspec's own cache would not notice a change of environment.
+#: A client takes a while to make. fsspec's own cache would not notice new keys or settings.
 _clients: dict[str, Any] = {}
-_key_files: weakref.WeakKeyDictionary[Any, _KeyFile] = weakref.WeakKeyDictionary()
 _KEPT_CLIENTS = 8
 
 
 class S3Store(ObjectStore):
-    rooted = True
+    declared = CONDITIONAL
     requirement = "s3fs"
     _endpoint = ""
 
+    def __init__(self, url: Url, options: dict[str, Any]) -> None:
+        super().__init__(url, options)
+        self._entry = url.inner(url.path) or ""
+        if url.tail:
+            self.options["version_aware"] = True
+            self.read_only = "a version of an object can only be read"
+            self.declared = replace(CONDITIONAL, listing=False)  # It may have been deleted since.
+
     def connect(self) -> Any:
+        self._renew()
+        self._endpoint = self._fs.connect().meta.endpoint_url
+        self._bucket, prefix, _ = self._fs.split_path(self._entry)
+        self.retries.service = self._endpoint, self._bucket
+        given = (self.options.get("config_kwargs") or {}).get("retries") or {}
+        self.retries.attempts = (
+            given.get("total_max_attempts")
+            or ("max_attempts" in given and given["max_attempts"] + 1)
+            or self._fs.session.get_config_variable("max_attempts")
+        )
+        self._check_bucket(prefix)
+        return self._fs
+
+    def _renew(self) -> None:
+        """Take s3fs's client for the present keys and settings, set to try each request once."""
         import s3fs
         from fsspec.utils import tokenize
 
         environment = sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))
-        token = tokenize(os.getpid(), environment, self.options)
+        files = _settings_files()
+        token = tokenize(os.getpid(), environment, files, self.options)
         if (fs := _clients.get(token)) is None:
-            config = _DEFAULT_CONFIG | (self.options.get("config_kwargs") or {})
+            config: dict[str, Any] = _DEFAULT_CONFIG | (self.options.get("config_kwargs") or {})
+            mode = {name: x for name, x in (config.get("retries") or {}).items() if name == "mode"}
+            config = config | {"retries": mode | {"total_max_attempts": 1}}
             own = {"config_kwargs": config, "skip_instance_cache": True}
-            fs = s3fs.S3FileSystem(**self.options | own)
-            fs.retries = 2  # Each of these is several of botocore's.
-            _clients[token] = fs
+            fs = _clients[token] = s3fs.S3FileSystem(**self.options | own)
+            fs.retries = 1
             for old in list(_clients)[:-_KEPT_CLIENTS]:
                 _clients.pop(old, None)
-        self._endpoint = self.run(fs.set_session()).meta.endpoint_url
-        self._check_bucket(fs)
-        return fs
+        self._fs, self._files = fs, files
 
-    def _check_bucket(self, fs: Any) -> None:
+    def _check_bucket(self, prefix: str) -> None:
         """Raise if the endpoint, the bucket or the credentials are wrong.
 
         Only a listing tells those from a file that is not there.
         """
-        inner = self.url.inner(self.url.path) or ""
-        request = {"Bucket": self.url.host, "Prefix": inner.partition("/")[2], "MaxKeys": 1}
         try:
-            answer = self.run(fs._call_s3("list_objects_v2", **request), CONTACT_SECONDS)
-        except OSError as error:
-            if _code(error) == "AccessDenied":  # Its objects may still be readable.
-                return
-            if not isinstance(error, FileNotFoundError):
-                raise
-            if _code(error) == "NoSuchBucket":
-                raise OSError(f"there is no bucket {self.url.host!r}") from error.__cause__
+            answer = next(self._pages(_folder(prefix), MaxKeys=1))
+        except HiddenError:  # Its objects may still be readable.
+            return
+        except FileNotFoundError:
             answer = {}
         if "Name" not in answer and "KeyCount" not in answer:
             raise OSError("the endpoint does not answer as S3 does")
+
+    def contains(self, inner: str) -> bool:
+        return super().contains(inner) and self.client.split_path(inner)[0] == self._bucket
+
+    def meaning(self, error: Exception) -> Exception:
+        code, status = _code(error), _answer(error).get("HTTPStatusCode")
+        if code == "NoSuchBucket":
+            return OSError(f"there is no bucket {self._bucket!r}")
+        if code == "NotImplemented" or status == 501:
+            return NotImplementedError(str(error))
+        if status == 412:
+            return FileExistsError(str(error))
+        if code in ("AccessDenied", "403"):
+            return HiddenError(str(error))
+        # s3fs makes built-in errors of some that mean nothing of the kind.
+        is_misnamed = isinstance(error, FileNotFoundError | FileExistsError) and status != 404
+        return OSError(str(error)) if is_misnamed else error
+
+    def setback(self, error: Exception) -> Setback | None:
+        import aiohttp
+        from botocore import exceptions, parsers
+
+        answer = _answer(error)
+        status = 503 if _code(error) in _PASSING else answer.get("HTTPStatusCode")
+        if status:
+            return setback_of(status, answer.get("HTTPHeaders"))
+        lost = (
+            *(exceptions.HTTPClientError, exceptions.ConnectionError, aiohttp.ClientError),
+            *(exceptions.IncompleteReadError, parsers.ResponseParserError),
+        )
+        return Setback(answered=False) if isinstance(error, lost) else super().setback(error)
 
     def advice(self, error: Exception) -> str:
         if isinstance(error, PermissionError):
@@ -98,171 +149,160 @@ class S3Store(ObjectStore):
         where = f" The endpoint is {self._endpoint}" if self._endpoint else ""
         return _ADVICE.get(_code(error), usual) + where
 
-    def _call(self, method: str, key: str, **arguments: Any) -> Any:
-        bucket, _, name = key.partition("/")
-        return self.fs._call_s3(method, Bucket=bucket, Key=name, **arguments)
-
-    def _list(self, key: str, **arguments: Any) -> dict[str, Any]:
-        bucket, _, prefix = key.partition("/")
-        request = self.fs._call_s3("list_objects_v2", Bucket=bucket, Prefix=prefix, **arguments)
+    def _request(self, method: str, **arguments: Any) -> Any:
+        """Send a request once, and once more if it is refused and the keys have been renewed."""
+        payer = {"RequestPayer": "requester"} if self.options.get("requester_pays") else {}
+        arguments |= {"Bucket": self._bucket, **payer}
+        files = self._files
         try:
-            return dict(self.run(request))
-        except PermissionError as error:
-            if _code(error) == "AccessDenied":
-                raise HiddenError("access is denied") from None
-            raise
+            return self._fs.call_s3(method, timeout=self.retries.timeout(), **arguments)
+        except OSError as error:
+            if _answer(error).get("HTTPStatusCode") not in (400, 403) or _settings_files() == files:
+                raise
+        self._renew()
+        return self._fs.call_s3(method, **arguments)
+
+    def _call(self, method: str, **arguments: Any) -> Any:
+        return self.ask(partial(self._request, method, **arguments))
+
+    def _name(self, key: str) -> str:
+        return str(self.client.split_path(key)[1])
+
+    def _object(self, key: str) -> dict[str, str]:
+        """Return the arguments that name an object to be read. A version is the URL's own."""
+        version = self.url.tail.partition("=")[2] if key == self._entry else ""
+        return {"Key": self._name(key), **({"VersionId": version} if version else {})}
+
+    def _pages(self, prefix: str, **arguments: Any) -> Iterator[dict[str, Any]]:
+        """List a prefix. Any page may be empty, though more follow."""
+        while True:
+            yield (page := self._call("list_objects_v2", Prefix=prefix, Delimiter="/", **arguments))
+            if not page.get("IsTruncated"):
+                return
+            arguments["ContinuationToken"] = page["NextContinuationToken"]
+
+    def _listed(self, prefix: str, **arguments: Any) -> Iterator[str]:
+        for page in self._pages(prefix, **arguments):
+            yield from (each["Key"] for each in page.get("Contents", []))
+            yield from (each["Prefix"][:-1] for each in page.get("CommonPrefixes", []))
 
     def stat(self, key: str) -> Stat | None:
-        if "/" not in key:
+        if not (name := self._name(key)):
             return DIRECTORY
-        if len(os.fsencode(key.partition("/")[2])) > 1023 or re.search("[\0\ud800-\udfff]", key):
+        if len(os.fsencode(name)) > 1023 or re.search("[\0\ud800-\udfff]", name):
             return None  # Text from a checkpoint that no object could be called.
         try:
-            return _stat(self.run(self._call("head_object", key)))
+            return _stat(self._call("head_object", **self._object(key)))
         except FileNotFoundError:
-            pass
-        except PermissionError:
-            first = self._list(key, MaxKeys=1).get("Contents", [])
-            if [each["Key"] for each in first] == [key.partition("/")[2]]:
-                raise
-        try:
-            below = self._list(key + "/", Delimiter="/", MaxKeys=1)
-        except HiddenError:
+            with suppress(HiddenError):
+                return DIRECTORY if any(self._listed(name + "/", MaxKeys=1)) else None
             return None
-        return DIRECTORY if below.get("Contents") or below.get("CommonPrefixes") else None
+        except HiddenError:
+            # The right to list one prefix does not turn 403 into 404.
+            if any(self._listed(name + "/", MaxKeys=1)):
+                return DIRECTORY
+            if name in self._listed(name):
+                raise PermissionError("access is denied") from None
+            return None
 
     def names(self, key: str) -> list[str] | None:
-        names: list[str] = []
-        more: dict[str, str] = {}
-        while True:
-            try:
-                page = self._list(key + "/", Delimiter="/", **more)
-            except HiddenError:
-                return None
-            names += [each["Key"].rpartition("/")[2] for each in page.get("Contents", [])]
-            names += [each["Prefix"].split("/")[-2] for each in page.get("CommonPrefixes", [])]
-            if not page.get("IsTruncated"):
-                return names
-            more = {"ContinuationToken": page["NextContinuationToken"]}
+        with suppress(HiddenError):
+            return [each.rpartition("/")[2] for each in self._listed(_folder(self._name(key)))]
+        return None
 
-    def get(self, key: str, start: int, stop: int) -> tuple[bytes, Stat]:
-        async def fetch(request: Any) -> tuple[bytes | Exception, Stat]:
-            answer = await request
-            try:
-                return await answer["Body"].read(), _stat(answer)
-            except Exception as error:  # botocore tries again only until the body begins.
-                return error, _stat(answer)
-            finally:
-                answer["Body"].close()
+    def get(self, key: str, start: int, stop: int, seen: Stat | None = None) -> tuple[bytes, Stat]:
+        named = self._object(key)
 
-        for _ in range(3):
-            try:
-                request = self._call("get_object", key, Range=f"bytes={start}-{stop - 1}")
-                data, stat = self.run(fetch(request))
-            except OSError as error:
-                if _code(error) != "InvalidRange":
-                    raise
-                return b"", _stat(self.run(self._call("head_object", key)))
-            if isinstance(data, bytes):
-                return data, stat
-        assert isinstance(data, Exception)
-        raise data
+        async def read(body: Any) -> bytes:
+            async with body:
+                return bytes(await body.read())
 
-    def put(self, key: str, data: bytes, *, replace: bool) -> None:
-        condition = {} if replace else {"IfNoneMatch": "*"}
-        self._send(self._call("put_object", key, Body=data, **condition))
+        def fetch() -> tuple[bytes, Stat]:
+            answer = self._request("get_object", Range=f"bytes={start}-{stop - 1}", **named)
+            data = self.run(read(answer["Body"]))
+            return data if "ContentRange" in answer else data[start:stop], _stat(answer)
 
-    def upload(self, key: str, local: str, *, replace: bool) -> None:
-        part = max(_PART_BYTES, -(-os.path.getsize(local) // _MAX_PARTS))
-        mode = "overwrite" if replace else "create"
-        self._send(self.fs._put_file(local, key, chunksize=part, max_concurrency=6, mode=mode))
-
-    def _send(self, request: Any) -> None:
         try:
-            self.run(request)
+            return self.ask(fetch)
         except OSError as error:
-            if _code(error) in ("PreconditionFailed", "ConditionalRequestConflict"):
-                raise FileExistsError from None
+            if _code(error) != "InvalidRange":
+                raise
+            return b"", _stat(self._call("head_object", **named))
+
+    def put(self, key: str, content: Content, expected: Stat | None) -> None:
+        name = self._name(key)
+        if (size := size_of(content)) <= 2 * PART_BYTES:
+            self._commit(key, expected, "put_object", Key=name, Body=part_of(content, 0, size))
+            return
+        upload = {
+            "Key": name,
+            "UploadId": self._call("create_multipart_upload", Key=name)["UploadId"],
+        }
+
+        def send(number: int, data: bytes) -> dict[str, Any]:
+            answer = self._call("upload_part", PartNumber=number, Body=data, **upload)
+            return {"PartNumber": number, "ETag": answer["ETag"]}
+
+        try:
+            parts = {"Parts": in_parts(content, send)}
+            self._commit(
+                key, expected, "complete_multipart_upload", MultipartUpload=parts, **upload
+            )
+        except BaseException as error:
+            with suppress(Exception):
+                self._call("abort_multipart_upload", **upload)
+            if _code(error) == "NoSuchUpload":  # It is complete, or a conflict has ended it.
+                raise ResentError(key) from None
             raise
 
+    def _commit(self, key: str, expected: Stat | None, method: str, **arguments: Any) -> None:
+        """Send the request that makes an object, with its condition if the service takes that."""
+        guarantee = "compare_and_swap" if expected else "exclusive_create"
+        if expected != ANY and getattr(self.guarantees, guarantee):
+            condition = {"IfMatch": expected.tag} if expected else {"IfNoneMatch": "*"}
+            try:
+                self.send(partial(self._request, method, **arguments, **condition))
+                return
+            except NotImplementedError:
+                pass
+            except FileNotFoundError as error:
+                if _code(error) != "NoSuchKey":
+                    raise
+                raise FileExistsError(key) from None
+            except FileExistsError:
+                # Some services refuse every If-Match, since they compare it without its quotes.
+                if not expected or self.stat(key) != expected:
+                    raise
+            self.give_up(guarantee)
+        self.require(key, expected)
+        self._call(method, **arguments)
+
     def delete(self, key: str) -> None:
-        self.run(self._call("delete_object", key))
+        self._call("delete_object", Key=self._name(key))
 
-    def kvstore(self, key: str) -> dict[str, Any] | None:
-        options = dict(self.options)
-        for nested in ("client_kwargs", "config_kwargs"):
-            options |= options.pop(nested, None) or {}
-        if set(options) - _SHARED_OPTIONS or os.environ.get("AWS_CA_BUNDLE"):
-            return None
-        client = self.run(self.fs.set_session())
-        if (credentials := self._credentials(client)) is None:
-            return None
-        bucket, _, path = key.partition("/")
-        spec = {
-            "driver": "s3",
-            "bucket": bucket,
-            "path": path and path + "/",
-            "requester_pays": bool(options.get("requester_pays")),
-            "aws_credentials": credentials,
-            "s3_request_retries": DRIVER_RETRIES,
-        }
-        # At Amazon's own endpoint, both libraries find the bucket's region for themselves.
-        if not re.fullmatch(r"https://s3(\.[a-z0-9-]+)?\.amazonaws\.com", self._endpoint):
-            region = client.meta.region_name
-            spec["endpoint"] = self._endpoint.rstrip("/")
-            spec["aws_region"] = "us-east-1" if region in (None, "aws-global") else region
-        return spec
-
-    def _credentials(self, client: Any) -> dict[str, str] | None:
-        """Return botocore's credentials as a tensorstore spec, or None if that is impossible.
-
-        tensorstore then searches for none of its own.
-        """
-        if self.fs.anon:
-            return {"type": "anonymous"}
-        found = getattr(getattr(client, "_request_signer", None), "_credentials", None)
-        if found is None:
-            return None
-        keys = self.run(found.get_frozen_credentials())
-        values = {
-            "aws_access_key_id": keys.access_key,
-            "aws_secret_access_key": keys.secret_key,
-            "aws_session_token": keys.token or None,
-        }
-        if all(os.environ.get(name.upper()) == value for name, value in values.items()):
-            return {"type": "environment"}
-        if not hasattr(os, "memfd_create") or re.search(r"\s", "".join(map(str, values.values()))):
-            return None
-        with self._lock:
-            file = _key_files.get(self.fs) or _key_files.setdefault(self.fs, _KeyFile())
-        return file.holding(values)
+    def unfinished_uploads(self, key: str) -> list[tuple[float, Callable[[], object]]]:
+        name = self._name(key)
+        abort = partial(self._call, "abort_multipart_upload", Key=name)
+        return [
+            (each["Initiated"].timestamp(), partial(abort, UploadId=each["UploadId"]))
+            for each in self._call("list_multipart_uploads", Prefix=name).get("Uploads", [])
+            if each["Key"] == name
+        ]
 
 
-class _KeyFile:
-    """An AWS credentials file that exists only in memory.
+def _folder(name: str) -> str:
+    """Return the prefix of what lies in a directory. A directory bucket lists no other kind."""
+    return name and name + "/"
 
-    tensorstore takes keys only from the environment or a file, and these must not reach a disk.
-    """
 
-    def __init__(self) -> None:
-        self._descriptor = os.memfd_create("tensorkeep")
-        # Should a spec outlive this file, whatever gets its number next has no such profile.
-        self._profile = f"tensorkeep{os.urandom(8).hex()}"
-        self._text = ""
-        self._lock = threading.Lock()
-        weakref.finalize(self, os.close, self._descriptor)
-
-    def holding(self, values: dict[str, str | None]) -> dict[str, str]:
-        """Write `values` to the file, and return the tensorstore spec that points to it."""
-        lines = [f"{name} = {value}\n" for name, value in values.items() if value]
-        text = f"[{self._profile}]\n{''.join(lines)}"
-        with self._lock:
-            if text != self._text:  # Temporary keys are renewed.
-                os.ftruncate(self._descriptor, os.pwrite(self._descriptor, text.encode(), 0))
-                self._text = text
-        path = f"/proc/self/fd/{self._descriptor}"
-        files = {"credentials_file": path, "config_file": path}
-        return {"type": "profile", "profile": self._profile, **files}
+def _settings_files() -> list[object]:
+    """Return a value that changes when a file with AWS keys or settings is rewritten."""
+    found: list[object] = []
+    for variable, default in _SETTINGS_FILES.items():
+        with suppress(OSError):
+            status = os.stat(os.path.expanduser(os.environ.get(variable, default)))
+            found.append((status.st_ino, status.st_size, status.st_mtime_ns))
+    return found
 
 
 def _stat(answer: dict[str, Any]) -> Stat:
@@ -271,10 +311,17 @@ def _stat(answer: dict[str, Any]) -> Stat:
     return Stat("file", int(size), modified, answer.get("ETag"))
 
 
+def _response(error: BaseException | None) -> dict[str, Any]:
+    """Return botocore's account of a failure, which s3fs wraps in an OSError."""
+    while error is not None and not isinstance(getattr(error, "response", None), dict):
+        error = error.__cause__
+    return getattr(error, "response", {})
+
+
+def _answer(error: BaseException) -> dict[str, Any]:
+    return dict(_response(error).get("ResponseMetadata", {}))
+
+
 def _code(error: BaseException) -> str:
-    """Return S3's name for a failure. s3fs wraps botocore's errors in OSErrors."""
-    for each in (error, error.__cause__):
-        response = getattr(each, "response", None)
-        if isinstance(response, dict):
-            return str(response.get("Error", {}).get("Code"))
-    return type(error).__name__
+    """Return S3's name for a failure."""
+    return str(_response(error).get("Error", {}).get("Code") or type(error).__name__)

@@ -14,7 +14,9 @@ import re
 from collections.abc import Iterator, Mapping
 from urllib.parse import unquote
 
-_SECRET_OPTION = re.compile("key|secret|token|pass|auth|credential|headers|cookies|sas|params")
+_SECRET_OPTION = re.compile(
+    "key|secret|token|pass|auth|credential|connection|headers|cookies|sas|params"
+)
 
 
 class Url:
@@ -23,11 +25,13 @@ class Url:
     def __init__(self, text: str) -> None:
         self.written = text
         self._start, rest = text.split("://", 1)
-        self.scheme = self._start.split("::")[-1].lower()
+        #: The links before the scheme, such as caches.
+        *self.links, self.scheme = self._start.lower().split("::")
         web = self.scheme in ("http", "https")
-        cut = re.search(r"[?#]" if web else r"::(?=[A-Za-z][\w+.-]+(://|::|\Z))", rest)
+        version = r"|\?versionId=" if self.scheme in ("s3", "s3a") else ""
+        cut = re.search(r"[?#]" if web else r"::(?=[A-Za-z][\w+.-]+(://|::|\Z))" + version, rest)
         rest, self.tail = (rest[: cut.start()], rest[cut.start() :]) if cut else (rest, "")
-        self.chained = "::" in self._start or self.tail.startswith("::")
+        self.chained = bool(self.links) or self.tail.startswith("::")
         # Elsewhere a name with no password is no secret, and may be part of the address.
         login = re.match(r"[^/]*@" if web else r"[^/:]*:[^/]*@", rest)
         self.userinfo = login[0] if login and self.scheme != "memory" else ""

@@ -58,7 +58,7 @@ def _sets_with_prefix(storage: Storage, prefix: str) -> list[str]:
     found: list[str] = []
     for name in storage.names(folder):
         if (match := _SHARD.fullmatch(name)) and match[1] == base:
-            file = os.path.join(folder, name)
+            file = storage.join(folder, name)
             if _set_of(file) not in found and _is_v1(storage, file):
                 found.append(_set_of(file))
     return found

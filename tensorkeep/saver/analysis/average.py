@@ -178,7 +178,7 @@ def _run(directory: PathLike, options: StorageOptions) -> tuple[str, list[str]]:
         ledger.warn_of_newer(storage, path, run)
         entries = ledger.mark_missing(storage, path, run.entries)
         return path, [ledger.path_of(storage, path, each) for each in entries if not each.damaged]
-    if storage.kind(state_file := os.path.join(path, STATE_FILE)) == "file":
+    if storage.kind(state_file := storage.join(path, STATE_FILE)) == "file":
         state = resolved_state(storage, state_file)
         listed = [p for p in state.all_model_checkpoint_paths if p != state.model_checkpoint_path]
         return path, [p for p in [*listed, state.model_checkpoint_path] if exactly_at(storage, p)]
@@ -190,7 +190,7 @@ def _run(directory: PathLike, options: StorageOptions) -> tuple[str, list[str]]:
             "and leave out --last.",
             path=path,
         )
-    return path, [os.path.join(path, step) for step in steps]
+    return path, [storage.join(path, step) for step in steps]
 
 
 def _factors(weights: Iterable[float] | None, count: int) -> list[float]:

@@ -14,7 +14,7 @@ from tensorkeep.formats import Storage
 from tensorkeep.formats.discovery import ledger, resolve
 from tensorkeep.formats.discovery.state_file import STATE_FILE, CheckpointState, write_state
 from tensorkeep.formats.registry import Location, all_formats
-from tensorkeep.formats.storage import PathLike, StorageOptions, staging, storage_for
+from tensorkeep.formats.storage import PathLike, StorageOptions, paths, staging, storage_for
 from tensorkeep.saver.engine.write import Target
 from tensorkeep.saver.retention import evict
 
@@ -24,7 +24,7 @@ def _state_file(
 ) -> tuple[Storage, str | None]:
     storage, path = storage_for(checkpoint_dir, options)
     if storage.kind(path) != "file":
-        path = os.path.join(path, latest_filename or STATE_FILE)
+        path = storage.join(path, latest_filename or STATE_FILE)
     return storage, path if storage.kind(path) == "file" else None
 
 
@@ -72,7 +72,7 @@ def state_file_for(target: Target, latest_filename: str | None = None) -> str:
     """Return the state file that will list `target`, having checked that it can be written."""
     directory, name = os.path.split(target.path)
     file_name = latest_filename or STATE_FILE
-    file = os.path.join(directory, file_name)
+    file = paths.join(directory, file_name)
     if os.path.basename(file_name) != file_name:
         problem = f"latest_filename {file_name!r} has a directory part. Give a plain name"
     elif name == file_name or target.storage.kind(file) not in (None, "file"):
@@ -83,22 +83,31 @@ def state_file_for(target: Target, latest_filename: str | None = None) -> str:
     raise InvalidArgumentError(f"{problem}.").at(target.path)
 
 
+#: The remote checkpoints that were seen to be whole, lest each save ask again about all of them.
+_whole: set[str] = set()
+
+
 def clear_killed_saves(target: Target) -> None:
     """Delete what killed saves left under other numbers of the path `prefix-N`."""
     storage, (directory, name) = target.storage, os.path.split(target.path)
     stem = re.escape(name.rpartition("-")[0])
     formats = [each for each in all_formats() if each.writable]
     numbered = re.compile(rf"({stem}-\d+)|\.({stem}-\d+)\.staging-[0-9a-f]{{16}}")
+
+    def is_committed(path: str) -> bool:
+        return any(storage.kind(each.commit_file(path)) == "file" for each in formats)
+
     with suppress(CheckpointError), storage.lock(directory, wait=True) as alone:
-        names = storage.names(directory or os.curdir) if alone else []
+        names = storage.names(directory or os.curdir) if alone or storage.remote else []
         for match in filter(None, map(numbered.fullmatch, names)):
-            path = os.path.join(directory, match[1] or match[2])
+            path = storage.join(directory, match[1] or match[2])
             if match[1]:
-                for each in formats:
+                if path in _whole or (storage.remote and is_committed(path)):
+                    _whole.add(path)
+                for each in () if path in _whole else formats:
                     each.clear_unfinished(storage, path)
                 continue
-            is_committed = any(storage.kind(each.commit_file(path)) == "file" for each in formats)
-            for file in [] if is_committed else staging.leftovers(storage, path):
+            for file in [] if is_committed(path) else staging.leftovers(storage, path):
                 storage.remove(file)
             staging.sweep(storage, path)
 
@@ -110,7 +119,7 @@ class _Saved(Location):
     @property
     def place(self) -> tuple[str, str]:
         """The directory and the name, the same however the path was spelled."""
-        directory, name = os.path.split(self.storage.absolute(self.path).rstrip(os.sep))
+        directory, name = os.path.split(paths.trimmed(self.storage.absolute(self.path)))
         return self.storage.canonical(directory), name
 
 

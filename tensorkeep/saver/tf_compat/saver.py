@@ -16,7 +16,7 @@ from tensorkeep import validate
 from tensorkeep.errors import InvalidArgumentError, InvalidTypeError, Mismatch
 from tensorkeep.executor import bounded
 from tensorkeep.formats.discovery.resolve import open_reader
-from tensorkeep.formats.storage import PathLike, StorageOptions, storage_for
+from tensorkeep.formats.storage import PathLike, StorageOptions, paths, storage_for
 from tensorkeep.graph_mapping import KeyMapping
 from tensorkeep.graph_mapping.match import match_keys
 from tensorkeep.graph_mapping.names import keys_by_name, variable_names
@@ -144,7 +144,7 @@ class Saver:
         path = target.path
         if global_step is not None:
             path += f"-{_step(global_step):0{8 if self._pad_step_number else 1}d}"
-        target = replace(target, path=path.rstrip(os.sep) or path)
+        target = replace(target, path=paths.trimmed(path) or path)
         state_file = state_file_for(target, latest_filename) if write_state else None
         storage = target.storage
         if not storage.remote and storage.kind(os.path.dirname(target.path)) != "directory":

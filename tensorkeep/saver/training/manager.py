@@ -92,6 +92,7 @@ class CheckpointManager:
         self._histograms = summaries.histograms
         self._summarizer = Summarizer(summaries, *self._summary_place(tensorboard), clock)
         self._background = Background() if asynchronous else None
+        self._storage.expect_writes()
         self._view = LedgerView(self._storage, self.directory)
         self._resumer = Resumer(directory, storage_options, self._view.ledger)
         self._verdicts = self._resumer.verdicts
@@ -121,8 +122,8 @@ class CheckpointManager:
         """Return where summaries go: into the run, unless its TensorBoard would not see them."""
         if board is not None:
             storage, log_dir = storage_for(board.log_dir, self._options)
-            shown = os.path.join(storage.canonical(log_dir), "")
-            if not os.path.join(self._storage.canonical(self.directory), "").startswith(shown):
+            shown = storage.join(storage.canonical(log_dir), "")
+            if not storage.join(self._storage.canonical(self.directory), "").startswith(shown):
                 return storage, log_dir
         return self._storage, self.directory
 
@@ -260,7 +261,7 @@ class CheckpointManager:
     def _write(self, entry: Entry, began: float, reader: Reader, writers: WriteGroup) -> None:
         """Write a step on every rank, between rank 0's two changes of the ledger."""
 
-        def begin() -> Entry:
+        def begin() -> tuple[Entry, bool]:
             return self._writer().begin(entry, self._verdicts)
 
         def finish() -> None:
@@ -269,10 +270,10 @@ class CheckpointManager:
             self._summarizer.add_save(done.step, time.perf_counter() - began, done.nbytes)
 
         with writers.processes as processes:
-            entry = processes.broadcast("beginning a step", begin)
+            entry, overwrite = processes.broadcast("beginning a step", begin)
             at = ledger.location_of(self._storage, self.directory, entry)
             compression = self._compression if at.format.name == self._format.name else None
-            options = WriteOptions(overwrite=True, compression=compression)
+            options = WriteOptions(overwrite=overwrite, compression=compression)
             write(reader, Target(at.storage, at.path, at.format, options), group=writers)
             processes.broadcast("listing a step", finish)
         self._verdicts[entry.step, entry.time] = None

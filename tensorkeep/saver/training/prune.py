@@ -54,4 +54,5 @@ def prune(
         found = runs.describe(storage, path, replace(run, entries=tuple(entries)), retention)
         if not dry_run:
             writer.keep(entries, retention)
+            writer.sweep()
     return found

@@ -17,6 +17,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
+from tensorkeep.errors import StorageError
 from tensorkeep.formats import Storage
 from tensorkeep.formats.discovery.ledger import Entry, metrics_json
 from tensorkeep.formats.limits import MAX_HEADER_BYTES
@@ -78,6 +79,11 @@ class Requests:
         storage, serial = self._storage, int(self._found[-1][1]) + 1 if self._found else 0
         name = f"{serial:012d}-{os.urandom(4).hex()}-{ending}"
         storage.sync(map(os.path.dirname, storage.make_directories(self._folder)))
+        if not storage.can_list(self._folder):
+            raise StorageError(
+                "this cannot be listed, so the run's writer would not find the request. Nothing "
+                "was changed. Grant the right to list, or ask through the manager that saves."
+            ).at(self._folder)
         # The trainer may be another user, who must be able to list and empty it.
         storage.copy_permissions(os.path.dirname(self._folder), self._folder)
         storage.replace_file(file := storage.join(self._folder, name), data)

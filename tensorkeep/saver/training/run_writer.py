@@ -33,6 +33,8 @@ from tensorkeep.text import quoted
 
 #: The run's own directory is locked by each replacement of a file in it, so this stands for it.
 _LOCK = ".tensorkeep-lock"
+_UNKNOWN = object()
+_TRIES = 10
 
 
 def below_latest(directory: str, step: int, latest: int) -> InvalidArgumentError:
@@ -46,14 +48,20 @@ class RunWriter:
     """The one writer of a run, until `close`.
 
     Where there are locks, a second writer is refused. Elsewhere a live writer cannot be told from
-    a dead one, so with `take_over` the newer wins, and the older fails at its next change.
+    a dead one, so with `take_over` the newer wins, and the older fails at its next change: each
+    write names the version of the ledger that it replaces.
     """
 
     def __init__(self, storage: Storage, directory: str) -> None:
         self._storage, self._directory = storage, directory
-        self._name = os.urandom(8).hex()
+        #: The names under which it has written, the present one last.
+        self._names = [os.urandom(8).hex()]
+        #: Whether a write of the ledger has failed that may yet arrive.
+        self._in_doubt = False
         self._locks = ExitStack()
         self.ledger = Ledger()
+        #: The version of the stored ledger, unless it has been written since it was read.
+        self._version: object = _UNKNOWN
         self._known: dict[int, Entry] = {}
 
     def open(self, now: float, *, take_over: bool) -> Self:
@@ -62,18 +70,37 @@ class RunWriter:
         runs.require_directory(storage, directory)
         with ExitStack() as locks:
             alone = self._lock(locks)
-            run = ledger.read_or_rebuild(storage, directory) or self._new_ledger(now)
-            if run.writer and not (alone or take_over):
-                raise FailedPreconditionError(
-                    "a trainer is writing this run, or was killed while it did. Nothing was "
-                    "changed. If none is running, pass --take-over."
-                ).at(directory)
-            self.ledger = replace(run, writer=self._name)
-            if alone:
-                self._clear_up()
-            ledger.write(storage, directory, self.ledger)
+            if not storage.can_list(directory):
+                warnings.warn(
+                    f"{directory} cannot be listed, so pins and metrics from other processes will "
+                    "not be seen, and the data of killed saves will stay. Grant that right.",
+                    CheckpointWarning,
+                    stacklevel=2,
+                )
+
+            def take() -> None:
+                version = ledger.version(storage, directory)
+                run = ledger.read_or_rebuild(storage, directory) or self._new_ledger(now)
+                if run.writer not in ("", *self._names) and not (alone or take_over):
+                    raise FailedPreconditionError(
+                        "a trainer is writing this run, or was killed while it did. Nothing was "
+                        "changed. If none is running, pass --take-over."
+                    ).at(directory)
+                self.ledger = replace(run, writer=self._names[-1])
+                if alone:
+                    self._clear_up()
+                ledger.write(storage, directory, self.ledger, version)
+
+            self._until_stored(take)
             self._locks = locks.pop_all()
         return self
+
+    def _until_stored(self, attempt: Callable[[], None]) -> None:
+        """Repeat an attempt to write the ledger, if that changed after it was read."""
+        for _ in range(_TRIES):
+            with suppress(FileExistsError):
+                return attempt()
+        raise self._second_writer("another writer keeps changing this run")
 
     def _new_ledger(self, now: float) -> Ledger:
         runs.warn_if_foreign(self._storage, self._directory)
@@ -99,18 +126,46 @@ class RunWriter:
 
     def _refresh(self) -> Ledger:
         """Read the ledger again: a write that failed may have taken effect all the same."""
+        self._version, version = _UNKNOWN, ledger.version(self._storage, self._directory)
         with suppress(CorruptCheckpointError):  # Then what is remembered mends it.
             stored = ledger.read(self._storage, self._directory) or self.ledger
-            if stored.writer != self._name:
+            if stored.writer not in self._names:
                 raise self._second_writer("another writer has taken this run over")
             self.ledger = stored
+        self._version = version
         return self.ledger
 
     def _write(self, entries: Iterable[Entry], pending: Iterable[Entry]) -> None:
         ordered = tuple(sorted(entries, key=lambda each: each.step))
-        run = replace(self.ledger, entries=ordered, pending_delete=tuple(pending))
-        ledger.write(self._storage, self._directory, run)
-        self.ledger = run
+        self._store(replace(self.ledger, entries=ordered, pending_delete=tuple(pending)))
+
+    def _store(self, run: Ledger) -> None:
+        def attempt() -> None:
+            if self._version is _UNKNOWN:
+                self._refresh()
+            version, self._version = self._version, _UNKNOWN
+            self._in_doubt = self._storage.remote
+            ledger.write(self._storage, self._directory, run, version)
+
+        self._until_stored(attempt)
+        self.ledger, self._in_doubt = run, False
+
+    def _resume(self) -> None:
+        """Read the ledger before a change, and make sure that no earlier write can still arrive.
+
+        Such a write may list a step that is about to be deleted. A new name gives the ledger a new
+        version, so the service refuses it.
+        """
+
+        def rename() -> None:
+            run = replace(self._refresh(), writer=self._names[-1])
+            ledger.write(self._storage, self._directory, run, self._version)
+
+        if self._in_doubt:
+            self._names.append(os.urandom(8).hex())
+            self._until_stored(rename)
+            self._in_doubt = False
+        self._refresh()
 
     def take_requests(self) -> Ledger:
         """Copy into the ledger the pins and metrics that others have asked for."""
@@ -141,9 +196,13 @@ class RunWriter:
                 self.ledger, pending_delete=self._delete(self.ledger.pending_delete)
             )
 
-    def begin(self, entry: Entry, verdicts: Verdicts) -> Entry:
-        """Make ready to add a step or to replace it, and return its entry as it will be listed."""
-        self._refresh()
+    def begin(self, entry: Entry, verdicts: Verdicts) -> tuple[Entry, bool]:
+        """Make ready to add a step or to replace it.
+
+        Returns its entry as it will be listed, and whether there is anything to overwrite. If not,
+        what may appear there is the step of a newer writer.
+        """
+        self._resume()
         self._clear_up()
         run = self.take_requests()
         known = with_known_damage(self._storage, self._directory, run.entries, verdicts)
@@ -151,15 +210,16 @@ class RunWriter:
         latest = max((step for step, each in listed.items() if not each.damaged), default=0)
         if entry.step < latest:
             raise below_latest(self._directory, entry.step, latest)
+        is_new = all(each.step != entry.step for each in (*known, *self.ledger.pending_delete))
         if (old := listed.get(entry.step)) is not None:
             metrics = entry.metrics if old.damaged else {**old.metrics, **entry.metrics}
             pinned = entry.pinned or old.pinned
             entry = replace(entry, format=old.format, metrics=metrics, pinned=pinned)
-        elif not any(each.step == entry.step for each in self.ledger.pending_delete):
+        elif is_new:
             self._check_step_dir_unused(entry.step)
             self._write(run.entries, [*self.ledger.pending_delete, entry])
         self._known = listed
-        return entry
+        return entry, not is_new
 
     def finish(self, entry: Entry, retention: Retention, verdicts: Verdicts) -> None:
         """List the step that has been written since `begin`, and which others are damaged."""
@@ -169,6 +229,14 @@ class RunWriter:
         self.keep(
             runs.pin_later_releases(self._storage, self._directory, run, retention, own), retention
         )
+
+    def sweep(self) -> None:
+        """Delete what killed saves have left beside the ledger and the steps that it lists."""
+        self._storage.abort_uploads(self._storage.join(self._directory, ledger.LEDGER))
+        for entry in self.ledger.entries:
+            with suppress(CheckpointError):
+                at = ledger.location_of(self._storage, self._directory, entry)
+                at.format.sweep(at.storage, at.path)
 
     def _check_step_dir_unused(self, step: int) -> None:
         folder = ledger.step_folder(self._storage, self._directory, step)
@@ -209,7 +277,7 @@ class RunWriter:
 
     def change(self, step: int, edit: Callable[[Entry], Entry | None]) -> None:
         """Replace a step's entry with what `edit` gives, or with None delete the step."""
-        self._refresh()
+        self._resume()
         entries = self.take_requests().entries
         old = runs.entry_at(self._directory, entries, step)
         new, others = edit(old), [each for each in entries if each is not old]
@@ -219,4 +287,4 @@ class RunWriter:
     def close(self) -> None:
         with self._locks, suppress(CheckpointError):
             if ledger.is_run(self._storage, self._directory):
-                ledger.write(self._storage, self._directory, replace(self._refresh(), writer=""))
+                self._store(replace(self._refresh(), writer=""))

@@ -292,12 +292,14 @@ def test_an_upload_that_stops_opens_whole_or_not_at_all(url, monkeypatch, killed
                 break
             except tk.StorageError:
                 pass
-        assert bool(files_under(target)) == killed
-        if killed and "_METADATA" in sent[:-1]:
+        # Once the file that names the others has been sent, it may yet arrive.
+        is_left = killed or "_METADATA" in sent
+        assert bool(files_under(target)) == is_left
+        if "_METADATA" in sent[:-1]:
             assert_same(tk.load(target), ONE)
         else:
             with pytest.raises(tk.CheckpointError):
                 tk.open(target)
-        save(target, TWO, overwrite=killed)
+        save(target, TWO, overwrite=is_left)
         assert_same(tk.load(target), TWO)
     assert sent[-3:] == ["_METADATA", "_CHECKPOINT_METADATA", "commit_success.txt"]

@@ -1,8 +1,6 @@
 """Two saves to one path, with the second placed at each step of the first."""
 
-import fcntl
 import itertools
-import os
 import threading
 import uuid
 
@@ -13,9 +11,11 @@ import pytest
 import tensorkeep as tk
 from tensorkeep.formats import Storage
 from tensorkeep.formats.storage import storage_for
-from tensorkeep.formats.storage.object_store import ObjectStore
+from tensorkeep.formats.storage.file_systems import FileSystemStore
 from tests.formats.storage.test_remote import Folders
-from tests.formats.stores import begin, every_commit
+from tests.formats.stores import begin, every_commit, unguaranteed
+
+pytestmark = unguaranteed
 
 
 @pytest.fixture
@@ -27,7 +27,9 @@ def folders(tmp_path):
 @every_commit
 @pytest.mark.parametrize("remote", [False, True])
 def test_a_first_commit_at_any_moment_is_no_obstacle(tmp_path, folders, monkeypatch, remote, name):
-    owner, questions = (ObjectStore, ("stat", "names")) if remote else (Storage, ("kind", "names"))
+    owner, questions = (
+        (FileSystemStore, ("stat", "names")) if remote else (Storage, ("kind", "names"))
+    )
     calls, commit_at = itertools.count(), None
 
     def interrupted(real):
@@ -58,7 +60,7 @@ def test_only_one_thread_creates_a_file_where_that_is_not_atomic(folders, monkey
 
     def create(data):
         try:
-            storage._objects.put(storage._key(path), data, replace=False)
+            storage.swap_file(path, data, None)
         except FileExistsError:
             return
         winners.append(data)
@@ -74,17 +76,3 @@ def test_only_one_thread_creates_a_file_where_that_is_not_atomic(folders, monkey
     create(b"first")
     rival.join()
     assert winners == [storage.read(path, 9)] == [b"first"]
-
-
-def test_the_lock_of_a_deleted_folder_does_not_pass_for_its_successors(tmp_path, monkeypatch):
-    folder, real = tmp_path / "folder", fcntl.flock
-    folder.mkdir()
-
-    def remade(*arguments):
-        os.rmdir(folder)
-        os.mkdir(folder)
-        real(*arguments)
-
-    monkeypatch.setattr(fcntl, "flock", remade)
-    with Storage().lock(str(folder), wait=False) as held:
-        assert not held

@@ -4,7 +4,6 @@ import sys
 import traceback
 import uuid
 import zipfile
-from types import SimpleNamespace
 
 import fsspec
 import numpy as np
@@ -13,9 +12,8 @@ from fsspec.implementations.local import LocalFileSystem
 
 import tensorkeep as tk
 from tensorkeep.formats.storage import storage_for
-from tensorkeep.formats.storage.gcs import GcsStore
 from tests.formats.remotely import RemoteCheckedReaders, RemoteReaders, RemoteWriters, mirroring
-from tests.formats.stores import StoreConformance, every_commit
+from tests.formats.stores import StoreConformance, every_commit, unguaranteed
 from tests.servers import free_port, serving
 from tests.support import DATA, assert_same, assert_tensors, case, random_tensor
 
@@ -78,6 +76,7 @@ class Folders(fsspec.AbstractFileSystem):
     makedirs, mkdirs, rmdir, rm_file = _disk.makedirs, _disk.mkdirs, _disk.rmdir, _disk.rm_file
 
 
+@unguaranteed
 class TestAnyFileSystem(StoreConformance):
     @pytest.fixture
     def root(self, tmp_path_factory):
@@ -111,7 +110,7 @@ def test_a_chained_url_reads_inside_an_archive(tmp_path):
     assert_tensors(url, sample.expected["tensors"])
     with pytest.raises(tk.StorageError, match="only be read"):
         tk.save(url, {})
-    storage_for(url)[0]._objects.fs.close()
+    storage_for(url)[0]._objects.client.close()
 
 
 def test_a_state_file_cannot_lead_to_the_local_disk():
@@ -143,23 +142,6 @@ def test_what_is_no_url_is_refused(tmp_path, monkeypatch):
     with pytest.raises(tk.InvalidTypeError, match="dict"):
         tk.open("memory://m", storage_options="anon")
     assert os.listdir() == []
-
-
-@pytest.mark.parametrize(
-    ("method", "options", "shared"),
-    [
-        ("google_default", {"project": "p"}, True),
-        ("token", {"token": "key.json"}, False),
-        ("anon", {}, False),
-        ("google_default", {"endpoint_url": "http://127.0.0.1:1"}, False),
-    ],
-)
-def test_tensorstore_gets_gcs_only_with_the_same_credentials(monkeypatch, method, options, shared):
-    fake = SimpleNamespace(credentials=SimpleNamespace(method=method))
-    monkeypatch.setattr(GcsStore, "connect", lambda self: fake)
-    storage, path = storage_for("gs://bucket/run/m", options)
-    spec = storage.kvstore(path)
-    assert (spec and (spec["bucket"], spec["path"])) == (("bucket", "run/m/") if shared else None)
 
 
 @every_commit

@@ -1,4 +1,4 @@
-"""Load tensorstore, for Orbax's arrays and for its drivers of remote storage."""
+"""Load tensorstore, which codes Orbax's arrays and database."""
 
 from __future__ import annotations
 
@@ -13,14 +13,10 @@ from tensorkeep.executor import current_limits
 _owner: int | None = None
 
 
-def tensorstore_usable() -> bool:
-    return _owner in (None, os.getpid())
-
-
 def tensorstore_for(path: str) -> Any:
     """Return the tensorstore module, held to the intra-op limit, in order to work on `path`."""
     global _owner
-    if not tensorstore_usable():
+    if _owner not in (None, os.getpid()):
         raise FailedPreconditionError(
             "this data needs tensorstore, which cannot run in a process forked after its first "
             "use. Start workers with 'spawn'."

@@ -1,0 +1,82 @@
+"""Write a remote file that commits something, although answers get lost and requests arrive late.
+
+Where the service allows it, every such write names the version that it replaces. A copy that was
+held up in the network is then refused, and cannot bring back a manifest whose data is gone.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from tensorkeep.formats.storage.base import Stat
+from tensorkeep.formats.storage.object_store import (
+    ANY,
+    DIRECTORY,
+    PART_BYTES,
+    Content,
+    HiddenError,
+    ObjectStore,
+    ResentError,
+    part_of,
+    size_of,
+)
+
+_TRIES = 20
+
+
+def write(objects: ObjectStore, key: str, content: Content, expected: Stat | None) -> None:
+    """Store a file if it has the `expected` version. If no answer says whether that worked, look.
+
+    FileExistsError means that the file is not ours and never will be. After any other failure, the
+    write may still arrive.
+    """
+    for _ in range(3):
+        try:
+            objects.put(key, content, expected)
+        except ResentError:
+            if _holds(objects, key, present := _version(objects, key), content):
+                return
+            if expected not in (present, ANY):
+                raise
+        except (FileExistsError, PermissionError, Warning):
+            raise
+        except Exception:
+            with suppress(Exception):
+                present = _version(objects, key)
+                if present != expected and _holds(objects, key, present, content):
+                    return
+            raise
+        else:
+            return
+    raise OSError("the service keeps dropping the upload")
+
+
+def replace(objects: ObjectStore, key: str, content: Content) -> None:
+    """Store a file in the place of whatever is there."""
+    for _ in range(_TRIES):
+        present = _version(objects, key) if objects.guarantees.compare_and_swap else ANY
+        try:
+            return write(objects, key, content, present)
+        except FileExistsError as error:
+            # If ours came first, the other writer may have deleted the data that it names.
+            if isinstance(error, ResentError) and not objects.resends:
+                raise OSError("its answer was lost, and another writer has replaced it") from None
+    raise OSError("other writers keep replacing it")
+
+
+def _version(objects: ObjectStore, key: str) -> Stat | None:
+    with suppress(HiddenError):
+        return None if (stat := objects.stat(key)) == DIRECTORY else stat
+    return None
+
+
+def _holds(objects: ObjectStore, key: str, present: Stat | None, content: Content) -> bool:
+    return (
+        present is not None
+        and present.size == size_of(content)
+        and all(
+            objects.get(key, start, start + PART_BYTES, present)
+            == (part_of(content, start, PART_BYTES), present)
+            for start in range(0, present.size, PART_BYTES)
+        )
+    )
