@@ -196,7 +196,7 @@ class _Hooked(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         server, size = self.server, int(self.headers.get("Content-Length") or 0)
         request = Request(self.command, self.path, self.headers, self.rfile.read(size), server.port)
-        server.requests.append(replace(request, body=b""))
+        server.requests.append(replace(request, body=request.body[:1000]))
         answer = CUT if len(request.body) < size else server.hook(request) or request.forward()
         self.close_connection |= answer is CUT or answer.is_cut
         if answer is CUT:
@@ -257,7 +257,7 @@ def s3_error(status, code, **headers):
 
 
 def unreliable(seed, share=0.1):
-    """Return a hook that fails, delays or cuts a share of the requests, before or after they act."""
+    """Return a hook that fails, delays or cuts a share of the requests, before or after acting."""
     chance = random.Random(seed)
 
     def late(request):

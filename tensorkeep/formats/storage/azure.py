@@ -17,6 +17,7 @@ from tensorkeep.formats.storage.object_store import (
     ANY,
     CONDITIONAL,
     DIRECTORY,
+    MARK,
     PART_BYTES,
     Content,
     ObjectStore,
@@ -36,6 +37,7 @@ _ONCE = {"retry_total": 0}
 class AzureStore(ObjectStore):
     declared = replace(CONDITIONAL, directories=True)  # An account may have a hierarchy.
     requirement = "adlfs"
+    resends = True
 
     def connect(self) -> Any:
         import fsspec
@@ -94,14 +96,23 @@ class AzureStore(ObjectStore):
             return [each.removeprefix(prefix).rstrip("/") for each in names]
         return None
 
-    def _head(self, key: str) -> Stat | None:
+    def _properties(self, key: str) -> tuple[Stat | None, dict[str, str]]:
+        """Return what is known of a blob, and its metadata."""
         blob = self._blob(key)
         with suppress(FileNotFoundError):
             found = self._call(lambda: blob.get_blob_properties(**_ONCE))
-            marks = {name.lower(): value for name, value in (found.metadata or {}).items()}
-            is_folder = "true" in (marks.get("hdi_isfolder"), marks.get("is_directory"))
-            return DIRECTORY if is_folder else _stat(found, found.size)
-        return None
+            return _stat(found, found.size), {
+                k.lower(): x for k, x in (found.metadata or {}).items()
+            }
+        return None, {}
+
+    def _head(self, key: str) -> Stat | None:
+        stat, metadata = self._properties(key)
+        is_folder = "true" in (metadata.get("hdi_isfolder"), metadata.get("is_directory"))
+        return DIRECTORY if is_folder else stat
+
+    def mark_of(self, key: str) -> str | None:
+        return self._properties(key)[1].get(MARK)
 
     def stat(self, key: str) -> Stat | None:
         if "/" not in key:
@@ -130,9 +141,9 @@ class AzureStore(ObjectStore):
             raise FileNotFoundError(key)
         return b"", stat
 
-    def put(self, key: str, content: Content, expected: Stat | None) -> None:
+    def put(self, key: str, content: Content, expected: Stat | None, mark: str = "") -> None:
         blob, match = self._blob(key), importlib.import_module("azure.core").MatchConditions
-        how: dict[str, Any] = dict(_ONCE)
+        how: dict[str, Any] = {**_ONCE, "metadata": {MARK: mark} if mark else None}
         if expected is None:
             how["match_condition"] = match.IfMissing
         elif expected != ANY:

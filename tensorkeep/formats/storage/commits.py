@@ -6,6 +6,7 @@ held up in the network is then refused, and cannot bring back a manifest whose d
 
 from __future__ import annotations
 
+import os
 from contextlib import suppress
 
 from tensorkeep.formats.storage.base import Stat
@@ -30,20 +31,23 @@ def write(objects: ObjectStore, key: str, content: Content, expected: Stat | Non
     FileExistsError means that the file is not ours and never will be. After any other failure, the
     write may still arrive.
     """
+    mark = os.urandom(8).hex()
     for _ in range(3):
         try:
-            objects.put(key, content, expected)
-        except ResentError:
-            if _holds(objects, key, present := _version(objects, key), content):
-                return
-            if expected not in (present, ANY):
+            objects.put(key, content, expected, mark)
+        except FileExistsError as error:
+            if not objects.resends:
                 raise
-        except (FileExistsError, PermissionError, Warning):
+            if _is_ours(objects, key, present := _version(objects, key), content, mark):
+                return
+            if not isinstance(error, ResentError) or expected not in (present, ANY):
+                raise
+        except (PermissionError, Warning):
             raise
         except Exception:
             with suppress(Exception):
                 present = _version(objects, key)
-                if present != expected and _holds(objects, key, present, content):
+                if present != expected and _is_ours(objects, key, present, content, mark):
                     return
             raise
         else:
@@ -59,7 +63,7 @@ def replace(objects: ObjectStore, key: str, content: Content) -> None:
             return write(objects, key, content, present)
         except FileExistsError as error:
             # If ours came first, the other writer may have deleted the data that it names.
-            if isinstance(error, ResentError) and not objects.resends:
+            if isinstance(error, ResentError):
                 raise OSError("its answer was lost, and another writer has replaced it") from None
     raise OSError("other writers keep replacing it")
 
@@ -70,13 +74,16 @@ def _version(objects: ObjectStore, key: str) -> Stat | None:
     return None
 
 
-def _holds(objects: ObjectStore, key: str, present: Stat | None, content: Content) -> bool:
-    return (
-        present is not None
-        and present.size == size_of(content)
-        and all(
-            objects.get(key, start, start + PART_BYTES, present)
-            == (part_of(content, start, PART_BYTES), present)
-            for start in range(0, present.size, PART_BYTES)
-        )
+def _is_ours(
+    objects: ObjectStore, key: str, present: Stat | None, content: Content, mark: str
+) -> bool:
+    """Tell by its mark whether a file came from our write or, if it has none, by its bytes."""
+    if present is None or present.size != size_of(content):
+        return False
+    if found := objects.mark_of(key):
+        return found == mark
+    return all(
+        objects.get(key, start, start + PART_BYTES, present)
+        == (part_of(content, start, PART_BYTES), present)
+        for start in range(0, present.size, PART_BYTES)
     )

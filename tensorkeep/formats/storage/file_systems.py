@@ -105,7 +105,7 @@ class FileSystemStore(ObjectStore):
     def _range(self, key: str, start: int, stop: int) -> bytes:
         return bytes(self.ask(partial(self.client.cat_file, key, start=start, end=stop)))
 
-    def put(self, key: str, content: Content, expected: Stat | None) -> None:
+    def put(self, key: str, content: Content, expected: Stat | None, mark: str = "") -> None:
         folder, name = posixpath.split(key)
         staged = posixpath.join(folder, staging_name(name))
         try:
@@ -193,7 +193,7 @@ class MemoryStore(FileSystemStore):
         with _process_lock():
             super().delete(key)
 
-    def put(self, key: str, content: Content, expected: Stat | None) -> None:
+    def put(self, key: str, content: Content, expected: Stat | None, mark: str = "") -> None:
         with _process_lock():
             self.require(key, expected)
             self._write(key, part_of(content, 0, size_of(content)))

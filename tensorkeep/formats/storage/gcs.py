@@ -15,6 +15,7 @@ from tensorkeep.formats.storage.object_store import (
     ANY,
     CONDITIONAL,
     DIRECTORY,
+    MARK,
     Content,
     HiddenError,
 )
@@ -86,7 +87,7 @@ class GcsStore(FileSystemStore):
     def fetch(self, key: str, limit: int) -> bytes:
         return self._range(key, 0, limit)
 
-    def put(self, key: str, content: Content, expected: Stat | None) -> None:
+    def put(self, key: str, content: Content, expected: Stat | None, mark: str = "") -> None:
         self.client  # noqa: B018 (connecting settles the guarantees)
         condition: dict[str, Any] = {}
         if expected is None:
@@ -95,7 +96,14 @@ class GcsStore(FileSystemStore):
             condition = {"if_generation_match": expected.tag}
         else:
             self.require(key, expected)
-        self.send(partial(self._write, key, content, **condition))
+        metadata = {MARK: mark} if mark else None
+        self.send(partial(self._write, key, content, metadata=metadata, **condition))
+
+    def mark_of(self, key: str) -> str | None:
+        with suppress(FileNotFoundError):
+            found: dict[str, str] = self.ask(partial(self.client.info, key)).get("metadata") or {}
+            return found.get(MARK)
+        return None
 
     def put_unlisted(self, key: str, data: Content) -> None:
         self.put(key, data, ANY)

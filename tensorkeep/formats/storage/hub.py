@@ -152,7 +152,7 @@ class HubStore(ObjectStore):
             raise ConnectionError("the answer was cut short")
         return data
 
-    def put(self, key: str, content: Content, expected: Stat | None) -> None:
+    def put(self, key: str, content: Content, expected: Stat | None, mark: str = "") -> None:
         with self._lock:
             self.require(key, expected)
             self._change(key, partial(self.client.upload_file, path_or_fileobj=content))

@@ -43,6 +43,8 @@ DIRECTORY = Stat("directory")
 #: As the version that a write expects to replace: any. None is no file.
 ANY = Stat("other")
 
+#: The name of the metadata that tells which write made a file.
+MARK = "tensorkeepwrite"
 PART_BYTES = 8 << 20
 _MAX_PARTS = 10_000
 _PART_THREADS = 6
@@ -81,7 +83,7 @@ class HiddenError(PermissionError):
 
 
 class ResentError(FileExistsError):
-    """A write was refused after it had been sent more than once, perhaps for its own first copy."""
+    """A write was refused after an earlier copy of it had failed, or had got no answer."""
 
 
 class ObjectStore(ABC):
@@ -92,7 +94,7 @@ class ObjectStore(ABC):
     rooted = True
     #: What to install, if the library is missing.
     requirement = ""
-    #: Whether the library sends requests again without telling.
+    #: Whether a write may be sent twice unseen, as aiohttp does when an old connection breaks.
     resends = False
     #: The reason why nothing can be written here, if there is one.
     read_only: str | None = None
@@ -134,9 +136,15 @@ class ObjectStore(ABC):
         """Return the start of a file that never changes."""
         return self.get(key, 0, limit)[0]
 
-    def put(self, key: str, content: Content, expected: Stat | None) -> None:
-        """Store a file whole, or raise FileExistsError if it has not the `expected` version."""
+    def put(self, key: str, content: Content, expected: Stat | None, mark: str = "") -> None:
+        """Store a file whole, or raise FileExistsError if it has not the `expected` version.
+
+        Where files have metadata, the `mark` is kept there.
+        """
         raise OSError(self.read_only)
+
+    def mark_of(self, key: str) -> str | None:
+        return None
 
     def put_unlisted(self, key: str, data: bytes) -> None:
         """Store a file that no checkpoint names yet, so that it may arrive in part."""
@@ -239,7 +247,7 @@ class ObjectStore(ABC):
 
     def send(self, request: Callable[[], object]) -> None:
         """Make a conditional write as `ask` does. Its refusal says whether it was sent again."""
-        copies = int(self.resends)
+        copies = 0
 
         def attempt() -> None:
             nonlocal copies

@@ -15,6 +15,7 @@ from tensorkeep.formats.storage.object_store import (
     ANY,
     CONDITIONAL,
     DIRECTORY,
+    MARK,
     PART_BYTES,
     Content,
     HiddenError,
@@ -53,6 +54,7 @@ _KEPT_CLIENTS = 8
 class S3Store(ObjectStore):
     declared = CONDITIONAL
     requirement = "s3fs"
+    resends = True
     _endpoint = ""
 
     def __init__(self, url: Url, options: dict[str, Any]) -> None:
@@ -122,7 +124,7 @@ class S3Store(ObjectStore):
         if status == 412:
             return FileExistsError(str(error))
         if code in ("AccessDenied", "403"):
-            return HiddenError(str(error))
+            return HiddenError(f"access is denied ({str(error).rstrip('.')})")
         # s3fs makes built-in errors of some that mean nothing of the kind.
         is_misnamed = isinstance(error, FileNotFoundError | FileExistsError) and status != 404
         return OSError(str(error)) if is_misnamed else error
@@ -229,14 +231,18 @@ class S3Store(ObjectStore):
                 raise
             return b"", _stat(self._call("head_object", **named))
 
-    def put(self, key: str, content: Content, expected: Stat | None) -> None:
-        name = self._name(key)
+    def put(self, key: str, content: Content, expected: Stat | None, mark: str = "") -> None:
+        name, usual = self._name(key), self.options.get("s3_additional_kwargs") or {}
+        made = {
+            "Key": name,
+            **({"Metadata": usual.get("Metadata", {}) | {MARK: mark}} if mark else {}),
+        }
         if (size := size_of(content)) <= 2 * PART_BYTES:
-            self._commit(key, expected, "put_object", Key=name, Body=part_of(content, 0, size))
+            self._commit(key, expected, "put_object", Body=part_of(content, 0, size), **made)
             return
         upload = {
             "Key": name,
-            "UploadId": self._call("create_multipart_upload", Key=name)["UploadId"],
+            "UploadId": self._call("create_multipart_upload", **made)["UploadId"],
         }
 
         def send(number: int, data: bytes) -> dict[str, Any]:
@@ -276,6 +282,12 @@ class S3Store(ObjectStore):
             self.give_up(guarantee)
         self.require(key, expected)
         self._call(method, **arguments)
+
+    def mark_of(self, key: str) -> str | None:
+        with suppress(FileNotFoundError):
+            found = self._call("head_object", Key=self._name(key)).get("Metadata", {})
+            return {name.lower(): str(value) for name, value in found.items()}.get(MARK)
+        return None
 
     def delete(self, key: str) -> None:
         self._call("delete_object", Key=self._name(key))

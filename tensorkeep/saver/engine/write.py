@@ -46,6 +46,7 @@ class Target(Location):
         limit = None if max_shard_size is None else parse_size(max_shard_size, "max_shard_size")
         options = WriteOptions(overwrite=overwrite, compression=compression, max_shard_bytes=limit)
         storage, text = storage_for(path, storage_options)
+        storage.expect_writes()
         chosen = format_for_target(text, format)
         chosen.check_options(text, options)
         if format is None and chosen is default_format() and (ending := foreign_ending(text)):

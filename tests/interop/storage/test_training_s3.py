@@ -7,7 +7,7 @@ import pytest
 
 import tensorkeep as tk
 from tensorkeep.saver.training.runs import checkpoints_of
-from tests.interop.test_s3 import admin, environment, port, root  # noqa: F401
+from tests.interop.storage.test_s3 import admin, environment, port, root  # noqa: F401
 from tests.servers import s3_options
 from tests.support import run_python
 

@@ -1,4 +1,4 @@
-"""A real MinIO server on loopback, some of the time behind a proxy that counts and cuts."""
+"""A real MinIO server on loopback, some of the time behind a gateway with hooks."""
 
 import os
 import socket
@@ -11,16 +11,12 @@ import s3fs
 import tensorstore
 
 import tensorkeep as tk
-from tensorkeep.formats.storage import storage_for
 from tests import servers
 from tests.formats.remotely import RemoteCheckedReaders, RemoteReaders, RemoteWriters, mirroring
 from tests.formats.stores import StoreConformance, every_commit, files_under
-from tests.servers import KEY, REGION, SECRET, s3_options
-from tests.support import assert_same, assert_tensors, case, random_tensor, run_python
-
-ARRAYS = {"b": np.arange(3), "w": random_tensor("float32", (300, 500))}
-#: Three chunks, and more than one part of an upload.
-LARGE = {"b": np.arange(4), "w": random_tensor("float32", (6000, 1000))}
+from tests.interop.storage.clouds import ARRAYS, LARGE, CloudConformance
+from tests.servers import CUT, KEY, REGION, SECRET, s3_error, s3_options
+from tests.support import assert_same, assert_tensors, case, run_python
 
 
 @pytest.fixture(scope="module")
@@ -30,14 +26,8 @@ def port(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def environment(port, monkeypatch):
-    """No client may find the machine's own settings, or look for a metadata service."""
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        monkeypatch.delenv(name)
+def environment(no_settings, port, monkeypatch):
     for name, value in {
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "AWS_CONFIG_FILE": os.devnull,
-        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
         "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
         "AWS_DEFAULT_REGION": REGION,
         "AWS_ACCESS_KEY_ID": KEY,
@@ -59,9 +49,10 @@ def root(admin):
 
 
 @pytest.fixture
-def proxy(port):
-    with servers.proxy(port) as proxy:
-        proxy.options = s3_options(proxy.server_address[1])
+def proxy(port, environment, monkeypatch):
+    with servers.gateway(port) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
+        proxy.options = s3_options(proxy.server_port)
         yield proxy
 
 
@@ -72,10 +63,6 @@ def allow_anyone(admin, root, *actions):
         f'"Action": {list(actions)}, "Resource": ["arn:aws:s3:::{bucket}/*"]}}]}}'
     )
     admin.call_s3("put_bucket_policy", Bucket=bucket, Policy=policy.replace("'", '"'))
-
-
-def chunk_clients(proxy):
-    return {(client, method) for client, method, path in proxy.requests if "/c." in path}
 
 
 @pytest.fixture
@@ -99,18 +86,25 @@ class TestWriters(RemoteWriters):
     pass
 
 
+def written(request):
+    is_end = request.method == "POST" and "uploadId" in request.query
+    return request.path if is_end or (request.method == "PUT" and not request.query) else ""
+
+
+class TestFaults(CloudConformance):
+    written = staticmethod(written)
+
+    def refusal(self, status):
+        return s3_error(status, "AccessDenied")
+
+
 @pytest.mark.parametrize("way", ["options", "client_kwargs", "profile", "environment"])
-@pytest.mark.parametrize("compression", [None, "zstd"])
-def test_tensorstore_moves_the_chunks_with_the_same_keys(
-    root, proxy, monkeypatch, tmp_path, way, compression
-):
+def test_keys_come_from_wherever_s3fs_takes_them(root, proxy, monkeypatch, tmp_path, way):
     keys = {"aws_access_key_id": KEY, "aws_secret_access_key": SECRET}
     lines = "".join(f"{name} = {value}\n" for name, value in keys.items())
     (tmp_path / "keys").write_text(f"[mine]\n{lines}[other]\n{lines.replace(SECRET, 'wrong')}")
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "keys"))
-    if way == "environment":
-        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
-    else:
+    if way != "environment":
         monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
         monkeypatch.setenv("AWS_PROFILE", "other")
     options = {
@@ -120,17 +114,18 @@ def test_tensorstore_moves_the_chunks_with_the_same_keys(
         "environment": None,
     }[way]
     before = dict(os.environ)
-    tk.save(f"{root}/m", ARRAYS, compression=compression, storage_options=options)
+    tk.save(f"{root}/m", ARRAYS, storage_options=options)
     assert_same(tk.load(f"{root}/m", storage_options=options), ARRAYS)
-    assert chunk_clients(proxy) == {("tensorstore", "PUT"), ("tensorstore", "GET")}
     assert dict(os.environ) == before
 
 
-def test_options_that_tensorstore_lacks_keep_the_data_with_s3fs(root, proxy, admin):
+def test_additional_arguments_go_with_every_write(root, proxy):
     options = proxy.options | {"s3_additional_kwargs": {"CacheControl": "no-store"}}
     tk.save(f"{root}/m", ARRAYS, compression="zstd", storage_options=options)
     assert_same(tk.load(f"{root}/m", storage_options=options), ARRAYS)
-    assert chunk_clients(proxy) == {("s3fs", "PUT"), ("s3fs", "GET")}
+    assert {each.headers["Cache-Control"] for each in proxy.requests if written(each)} == {
+        "no-store"
+    }
 
 
 @every_commit
@@ -141,22 +136,24 @@ def test_a_public_bucket_that_cannot_be_listed_is_read_anonymously(root, admin, 
         tk.latest_checkpoint(f"{root}/{name}", storage_options=options)
     allow_anyone(admin, root, "s3:GetObject")
     assert_same(tk.load(f"{root}/{name}", storage_options=options), ARRAYS)
-    assert chunk_clients(proxy) <= {("tensorstore", "GET")}
     with pytest.raises(tk.StorageError, match="Denied"):
         tk.save(f"{root}/{name}", {}, overwrite=True, storage_options=options)
 
 
-def test_plain_tensorstore_reads_what_was_saved(root):
+def test_plain_tensorstore_reads_what_was_saved(root, port):
     tk.save(f"{root}/m", {"w": ARRAYS["w"]}, compression="zstd")
     (metadata,) = [file for file in files_under(root) if file.endswith("zarr.json")]
-    storage, folder = storage_for(os.path.dirname(metadata))
-    array = tensorstore.open({"driver": "zarr3", "kvstore": storage.kvstore(folder)}).result()
+    bucket, _, folder = metadata[5:].removesuffix("zarr.json").partition("/")
+    store = {"driver": "s3", "bucket": bucket, "path": folder, "aws_region": REGION}
+    store |= {"endpoint": f"http://127.0.0.1:{port}", "aws_credentials": {"type": "environment"}}
+    array = tensorstore.open({"driver": "zarr3", "kvstore": store}).result()
     assert_same(array.read().result(), ARRAYS["w"])
 
 
 @every_commit
 def test_opening_fetches_only_the_index(root, proxy, name):
     tk.save(f"{root}/{name}", LARGE)
+    proxy.reset()
     assert set(tk.open(f"{root}/{name}", storage_options=proxy.options).tensors) == set(LARGE)
     assert proxy.downloaded < 100_000
     assert len(proxy.requests) < 30
@@ -167,35 +164,28 @@ def test_a_region_fetches_only_its_chunks(root, proxy):
     with tk.open(f"{root}/m", storage_options=proxy.options) as checkpoint:
         proxy.reset()
         assert_same(checkpoint.read("w", np.s_[3000:3002, 5]), LARGE["w"][3000:3002, 5])
-    assert [path.rpartition("/")[2] for _, _, path in proxy.requests] == ["c.1.0"]
+    assert [each.path.rpartition("/")[2] for each in proxy.requests] == ["c.1.0"]
 
 
-@pytest.mark.parametrize(
-    ("name", "commit"),
-    [
-        ("native", b"/native/tensorkeep.json "),
-        ("m.ckpt", b".index "),
-        ("m.safetensors", b"?uploadId"),
-    ],
-)
+@every_commit
 @pytest.mark.parametrize("moment", ["in the data", "before the commit", "after the commit"])
-def test_a_cut_connection_leaves_a_whole_checkpoint(root, proxy, name, commit, moment):
-    def cut_when(data, sent):
-        if moment == "in the data":
-            return sent > 10 << 20
-        line = data.partition(b"\n")[0]
-        return line.startswith((b"PUT /", b"POST /")) and commit in line and b"partN" not in line
+def test_a_line_that_stays_cut_leaves_a_whole_checkpoint(root, proxy, name, moment):
+    def cut(request):
+        if not cuts and (len(request.body) > 1 << 20 if "data" in moment else is_commit(request)):
+            cuts.append(request.forward() if "after" in moment else request)
+        return CUT if cuts else None
 
-    url = f"{root}/{name}"
+    url, cuts, is_commit = f"{root}/{name}", [], TestFaults().writes(name)
     tk.save(url, ARRAYS)
-    proxy.reset(cut_when=cut_when, lose_answer=moment == "after the commit")
-    options = proxy.options | {"config_kwargs": {"retries": {"total_max_attempts": 1}}}
+    proxy.reset(cut)
     with pytest.raises(tk.StorageError):
-        tk.save(url, LARGE, overwrite=True, storage_options=options)
-    assert proxy.is_cut
+        tk.save(url, LARGE, overwrite=True, storage_options={"retry_seconds": 0.2})
+    proxy.reset()
     tk.verify(url)
-    found = tk.load(url)
-    assert_same(found, LARGE if proxy.lose_answer and found["b"].size == 4 else ARRAYS)
+    assert_same(tk.load(url), LARGE if "after" in moment else ARRAYS)
+    if "before" in moment:  # It arrives after all, and its data must still be there.
+        assert cuts[0].forward().status == 200
+        assert_same(tk.load(url), LARGE)
     tk.save(url, {"b": np.arange(5)}, overwrite=True)
     assert_same(tk.load(url), {"b": np.arange(5)})
     if (name, moment) == ("native", "in the data"):
@@ -207,7 +197,7 @@ def test_a_connection_cut_while_reading_is_not_called_damage(root, proxy, name):
     tk.save(f"{root}/{name}", ARRAYS)
     options = proxy.options | {"config_kwargs": {"retries": {"total_max_attempts": 1}}}
     with tk.open(f"{root}/{name}", storage_options=options) as checkpoint:
-        proxy.is_cut = True
+        proxy.reset(lambda _: CUT)
         with pytest.raises(tk.StorageError, match="network"):
             checkpoint.read("w")
 
@@ -234,21 +224,11 @@ def test_a_wrong_setting_is_named(root, port, tmp_path, wrong, call):
 
 
 def test_an_endpoint_that_never_answers_is_given_up(monkeypatch):
-    monkeypatch.setattr("tensorkeep.formats.storage.s3.CONTACT_SECONDS", 0.3)
+    monkeypatch.setattr("tensorkeep.formats.storage.retries.CONTACT_SECONDS", 0.3)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         options = s3_options(silent.getsockname()[1])
         with pytest.raises(tk.StorageError, match="no answer"):
             tk.open("s3://bucket/m", storage_options=options)
-
-
-def test_an_exclusive_create_is_left_to_the_server(root, tmp_path):
-    storage, path = storage_for(f"{root}/file")
-    storage.replace_file(path, b"first")
-    for size in (1, 20 << 20):
-        (tmp_path / "second").write_bytes(bytes(size))
-        with pytest.raises(FileExistsError):
-            storage._objects.upload(path[5:], str(tmp_path / "second"), replace=False)
-    assert storage.read(path, 100) == b"first"
 
 
 def test_a_forked_child_reads_what_its_parent_opened(root):
