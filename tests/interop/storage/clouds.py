@@ -19,6 +19,8 @@ LARGE = {"b": np.arange(4), "w": random_tensor("float32", (6000, 1000))}
 COMMIT_FILES = {"native": "native/tensorkeep.json", "m.ckpt": "m.ckpt.index"}
 LEDGER = "tensorkeep-run.json"
 KEEP_ONE = tk.StepBasedCheckpoints(1, 1)
+#: aiohttp remarks on how gcsfs and Azure's client call it.
+large_bodies = pytest.mark.filterwarnings("ignore:Sending a large body directly")
 
 
 def state(step):

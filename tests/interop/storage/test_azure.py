@@ -13,8 +13,10 @@ import tensorkeep as tk
 from tests import servers
 from tests.formats.remotely import RemoteCheckedReaders, RemoteReaders, RemoteWriters, mirroring
 from tests.formats.stores import StoreConformance, every_commit
-from tests.interop.storage.clouds import ARRAYS, KEEP_ONE, CloudConformance, state
+from tests.interop.storage.clouds import ARRAYS, KEEP_ONE, CloudConformance, large_bodies, state
 from tests.support import assert_same
+
+pytestmark = large_bodies
 
 ACCOUNT, KEY = "dummy", base64.b64encode(b"dummy key").decode()
 

@@ -18,9 +18,11 @@ import tensorkeep as tk
 from tests import servers
 from tests.formats.remotely import RemoteCheckedReaders, RemoteReaders, RemoteWriters, mirroring
 from tests.formats.stores import StoreConformance, every_commit, files_under
-from tests.interop.storage.clouds import ARRAYS, KEEP_ONE, CloudConformance, state
+from tests.interop.storage.clouds import ARRAYS, KEEP_ONE, CloudConformance, large_bodies, state
 from tests.servers import Answer, Request
 from tests.support import assert_same
+
+pytestmark = large_bodies
 
 
 def failure(status, message):
@@ -45,7 +47,8 @@ class Preconditions:
                 # The emulator reads a multipart body as mail, which alters line ends.
                 target = f"/upload/storage/v1/b/{bucket}/o?uploadType=media&name={quote(name, '')}"
                 plain = Request("POST", target, HTTPMessage(), data, request.port)
-                return self.refusal(request, bucket, name, query) or plain.forward()
+                refusal = self.refusal(request, bucket, name, query)
+                return refusal or (plain if data else request).forward()
             if "upload_id" in query:
                 refusal = self.refusal(request, *self.resumable[query["upload_id"]])
                 return refusal or replace(request, method="PUT").forward()
