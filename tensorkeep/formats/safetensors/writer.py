@@ -121,11 +121,11 @@ class SafetensorsWriter(FileWriter):
             check(storage, self.path, Index({}), self.options)
             old = self._present_files()
             self._keep_permissions(old)
-            if alone or storage.remote:
+            if alone:
                 old += [path for path in self._leftovers(old) if path not in old]
-                if old or self._save:
-                    new = [*self._usual_paths(), *self._usual_paths(f".{self._save}")]
-                    stage.journal([*old, *(path for path in new if not storage.kind(path))])
+            if (alone or storage.remote) and (old or self._save):
+                new = [*self._usual_paths(), *self._usual_paths(f".{self._save}")]
+                stage.journal([*old, *(path for path in new if not storage.kind(path))])
             # With no lock, another save may put a file of its own under one of these names.
             versions = {path: storage.version(path) for path in old if not alone}
             if self._save is None:
@@ -137,6 +137,7 @@ class SafetensorsWriter(FileWriter):
             try:
                 if self._placed and self._placed != self._usual_paths():
                     old += self._take_usual_names(old)
+                old += self._leftovers(old) if storage.remote else []
                 kept = _names([self.path, *self._placed])
                 for path in (path for path in old if os.path.basename(path) not in kept):
                     if path not in versions or storage.version(path) == versions[path]:

@@ -38,10 +38,9 @@ class HubStore(ObjectStore):
 
     def connect(self) -> Any:
         self._hub = hub = importlib.import_module("huggingface_hub")
-        login = {name: self.options.get(name) for name in ("endpoint", "token")}
-        api, inner = hub.HfApi(**login), self.url.inner(self.url.path) or ""
+        fs = hub.HfFileSystem(**self.options | {"skip_instance_cache": True})
+        api, inner = hub.HfApi(fs.endpoint, fs.token), self.url.inner(self.url.path) or ""
         self.retries.service = api.endpoint
-        fs = hub.HfFileSystem(**login, skip_instance_cache=True)
         try:
             found = self.ask(partial(fs.resolve_path, inner))
         except (FileNotFoundError, NotImplementedError) as error:
