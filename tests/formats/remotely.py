@@ -75,6 +75,11 @@ class _FewBlocks:
 
 
 class RemoteReaders(_FewBlocks, conformance.ReaderConformance):
+    samples = tuple(name for name in format_names() if name not in (*_CHECKED, "huggingface"))
+
+    def pytest_generate_tests(self, metafunc):
+        metafunc.parametrize("sample", self.samples, indirect=True)
+
     def make_sample(self, name, tmp_path, mirror):
         self.format, _, compression = name.partition(" ")
         native = self.format == "native"
@@ -84,9 +89,7 @@ class RemoteReaders(_FewBlocks, conformance.ReaderConformance):
             sample.expected["open"] = "native"
         return _Mirrored(sample, mirror)
 
-    @pytest.fixture(
-        params=[name for name in format_names() if name not in (*_CHECKED, "huggingface")]
-    )
+    @pytest.fixture
     def sample(self, request, tmp_path, mirror, small_blocks):
         return self.make_sample(request.param, tmp_path, mirror)
 
@@ -103,9 +106,7 @@ class RemoteReaders(_FewBlocks, conformance.ReaderConformance):
 
 
 class RemoteCheckedReaders(RemoteReaders, conformance.ChecksumConformance):
-    @pytest.fixture(params=_CHECKED)
-    def sample(self, request, tmp_path, mirror, small_blocks):
-        return self.make_sample(request.param, tmp_path, mirror)
+    samples = _CHECKED
 
     def checked_files(self, sample):
         if self.format == "native":
@@ -115,7 +116,12 @@ class RemoteCheckedReaders(RemoteReaders, conformance.ChecksumConformance):
 
 
 class RemoteWriters(_FewBlocks, conformance.WriterConformance):
-    @pytest.fixture(params=_WRITERS)
+    writers = tuple(_WRITERS)
+
+    def pytest_generate_tests(self, metafunc):
+        metafunc.parametrize("path", self.writers, indirect=True)
+
+    @pytest.fixture
     def path(self, request, root, monkeypatch):
         for name in ("format", "dtypes", "compression", "keys"):
             setattr(self, name, getattr(_WRITERS[request.param], name))

@@ -76,15 +76,15 @@ class TestStore(StoreConformance):
 
 
 class TestReaders(RemoteReaders):
-    pass
+    samples = ("safetensors", "torch", "orbax")
 
 
 class TestCheckedReaders(RemoteCheckedReaders):
-    pass
+    samples = ("native", "tf-bundle")
 
 
 class TestWriters(RemoteWriters):
-    pass
+    writers = ("NativeWriter", "SafetensorsWriter")
 
 
 class TestFaults(CloudConformance):

@@ -104,7 +104,7 @@ class Hub:
                 del files[line["value"]["path"]]
         commit = self.commit(files, branch)
         return as_json(
-            {"commitOid": commit, "commitUrl": f"{self.server.url}/org/model/commit/{commit}"}
+            {"commitOid": commit, "commitUrl": f"org/model/commit/{commit}"}
         )
 
     @property
@@ -132,11 +132,11 @@ def mirror(hub):
 
 
 class TestReaders(RemoteReaders):
-    pass
+    samples = ("safetensors", "torch", "orbax")
 
 
 class TestCheckedReaders(RemoteCheckedReaders):
-    pass
+    samples = ("native", "tf-bundle")
 
 
 @pytest.mark.parametrize("format", ["huggingface", "native"])
