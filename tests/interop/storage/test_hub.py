@@ -103,9 +103,7 @@ class Hub:
             elif line["key"] == "deletedFile":
                 del files[line["value"]["path"]]
         commit = self.commit(files, branch)
-        return as_json(
-            {"commitOid": commit, "commitUrl": f"org/model/commit/{commit}"}
-        )
+        return as_json({"commitOid": commit, "commitUrl": f"org/model/commit/{commit}"})
 
     @property
     def calls(self):
