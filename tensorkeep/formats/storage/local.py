@@ -9,10 +9,10 @@ import os
 import re
 import stat
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from tensorkeep.errors import StorageError
 from tensorkeep.executor import Executor, Task
@@ -20,13 +20,11 @@ from tensorkeep.formats.storage import paths, permissions
 from tensorkeep.formats.storage.base import Kind, Stat, Storage, is_staging_name, staging_name
 from tensorkeep.formats.storage.local_files import InputFile, OutputFile, doing
 from tensorkeep.formats.storage.locks import LOCK_FILE, locked
-from tensorkeep.formats.storage.retries import Retries, Setback
+from tensorkeep.formats.storage.retries import once_free
 
-_T = TypeVar("_T")
 _KINDS: dict[int, Kind] = {stat.S_IFREG: "file", stat.S_IFDIR: "directory"}
 #: Syncs only wait, and those that wait together can share a flush of the disk.
 _SYNC_THREADS = 16
-_HELD_SECONDS = 10.0
 
 
 class LocalStorage(Storage):
@@ -91,7 +89,7 @@ class LocalStorage(Storage):
             raise FileNotFoundError(path)
         with doing("read", path, (FileNotFoundError,)):
             opening = partial(io.FileIO, self.absolute(path))
-            return InputFile(path, _once_free(opening, may_be_held=sys.platform == "win32"))
+            return InputFile(path, once_free(opening, may_be_held=sys.platform == "win32"))
 
     def create(self, path: str) -> OutputFile:
         with doing("create it", path):
@@ -104,7 +102,7 @@ class LocalStorage(Storage):
     def rename(self, source: str, target: str) -> None:
         renaming = partial(os.replace, self.absolute(source), self.absolute(target))
         with doing("create it", target):
-            _once_free(renaming, may_be_held=os.path.isfile(self.absolute(target)))
+            once_free(renaming, may_be_held=os.path.isfile(self.absolute(target)))
 
     def copy_permissions(self, source: str, target: str) -> None:
         if (status := self._stat(source)) is not None:
@@ -220,7 +218,7 @@ class LocalStorage(Storage):
 
     def remove(self, path: str) -> None:
         with doing("delete it", path), contextlib.suppress(FileNotFoundError):
-            _once_free(partial(os.unlink, self.absolute(path)), may_be_held=sys.platform == "win32")
+            once_free(partial(os.unlink, self.absolute(path)), may_be_held=sys.platform == "win32")
 
     def remove_if_empty(self, directory: str) -> None:
         self._clear_lock(directory)
@@ -235,16 +233,6 @@ class LocalStorage(Storage):
 
     def lock(self, directory: str, *, wait: bool) -> AbstractContextManager[bool]:
         return locked(self.absolute(directory), wait=wait)
-
-
-def _once_free(action: Callable[[], _T], *, may_be_held: bool) -> _T:
-    """Repeat `action` while a reader has its file open, which Windows and SMB shares refuse."""
-
-    def setback(error: Exception) -> Setback | None:
-        is_held = isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EBUSY)
-        return Setback(answered=True) if is_held else None
-
-    return Retries(setback, seconds=_HELD_SECONDS).call(action) if may_be_held else action()
 
 
 def _exchange(one: str, other: str) -> bool:

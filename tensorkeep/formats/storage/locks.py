@@ -18,6 +18,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from tensorkeep.formats.storage import paths
+from tensorkeep.formats.storage.retries import once_free
 
 LOCK_FILE = ".tensorkeep.lock"
 
@@ -58,7 +59,11 @@ def _lock_file(stack: ExitStack, file: str, wait: bool) -> bool:
         if sys.platform == "win32":  # There only a file that nobody has open can be deleted.
             attempt.callback(_delete, file)
         flags = os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0)
-        descriptor = attempt.enter_context(_unshared(file, flags))
+        # On Windows a file cannot be opened while it is being deleted.
+        descriptor = once_free(
+            lambda: attempt.enter_context(_unshared(file, flags)),
+            may_be_held=sys.platform == "win32",
+        )
         try:
             attempt.enter_context(_holding(descriptor, wait))
         except OSError as error:

@@ -1,4 +1,4 @@
-"""When a failed request is sent again: the one policy for every storage.
+"""When a failed request is sent again: the one policy for every service.
 
 Until a service has answered, the address may be wrong, so it gets a few quick tries. After that a
 failure that may pass is retried with back-off until the time is up. Whatever follows such a
@@ -7,6 +7,7 @@ defeat is impatient again, so that clearing up does not wait as long for each fi
 
 from __future__ import annotations
 
+import errno
 import math
 import os
 import random
@@ -28,6 +29,7 @@ CONTACT_SECONDS = 10.0
 _QUICK_TRIES = 3
 _FIRST_PAUSE_SECONDS = 0.05
 _LONGEST_PAUSE_SECONDS = 5.0
+_HELD_SECONDS = 10.0
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 
 #: The services that have answered this process.
@@ -124,3 +126,18 @@ class Retries:
             if not goes_on:
                 self._impatient_until = time.monotonic() + CONTACT_SECONDS
         return goes_on
+
+
+def once_free(action: Callable[[], _T], *, may_be_held: bool) -> _T:
+    """Repeat `action` while another has its file open, which Windows and SMB shares refuse.
+
+    A busy reader lets go only for moments, so this does not back off.
+    """
+    until = time.monotonic() + _HELD_SECONDS
+    while True:
+        try:
+            return action()
+        except OSError as error:
+            is_held = may_be_held and error.errno in (errno.EACCES, errno.EBUSY)
+            if not (is_held and time.monotonic() < until and pause(_jitter.uniform(0, 0.01))):
+                raise
