@@ -3,6 +3,7 @@
 import sys
 import threading
 import time
+import warnings
 from collections import Counter
 from contextlib import suppress
 
@@ -261,7 +262,9 @@ class Guarded(MemoryFileSystem):
 @pytest.fixture
 def url(tmp_path):
     fsspec.register_implementation("guarded", Guarded, clobber=True)
-    yield f"guarded://{tmp_path.name}/c"
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*not known to have all that a commit needs")
+        yield f"guarded://{tmp_path.name}/c"
     with suppress(FileNotFoundError):
         Guarded("t").rm(f"guarded://{tmp_path.name}", recursive=True)
 

@@ -79,7 +79,9 @@ def _lock_file(stack: ExitStack, file: str, wait: bool) -> bool:
             owner = os.getpid()  # A forked child that leaves must not take its parent's file.
             attempt.callback(lambda: _delete(file) if os.getpid() == owner else None)
             with suppress(OSError):  # After a kill, the next holder may be another user.
-                if not status.st_size and status.st_nlink == 1:
+                folder = os.stat(os.path.dirname(file))
+                is_shared = folder.st_mode & 0o022 or folder.st_uid != status.st_uid
+                if is_shared and not status.st_size and status.st_nlink == 1:
                     os.fchmod(descriptor, 0o666)
         stack.push(attempt.pop_all())
         return True
@@ -120,7 +122,7 @@ def _holding(descriptor: int, wait: bool) -> Iterator[None]:
 @contextmanager
 def _unshared(path: str, flags: int) -> Iterator[int]:
     with _changing:
-        descriptor = os.open(path, flags, 0o666)
+        descriptor = os.open(path, flags, 0o600)
         _open.add(descriptor)
     try:
         yield descriptor

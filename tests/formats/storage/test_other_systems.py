@@ -104,6 +104,13 @@ def test_the_lock_file_of_a_killed_process_is_no_obstacle(tmp_path, format):
     assert_same(tk.load(tmp_path / "m"), ARRAYS)
 
 
+@pytest.mark.parametrize(("folder", "file"), [(0o700, 0o600), (0o755, 0o600), (0o775, 0o666)])
+def test_the_lock_file_is_open_to_others_only_if_they_may_write_beside_it(tmp_path, folder, file):
+    tmp_path.chmod(folder)
+    with Storage().lock(str(tmp_path), wait=False):
+        assert (tmp_path / locks.LOCK_FILE).stat().st_mode & 0o777 == file
+
+
 def test_the_first_releases_lock_on_a_directory_is_respected(tmp_path):
     descriptor = os.open(tmp_path, os.O_RDONLY)
     try:
