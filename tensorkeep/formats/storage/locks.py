@@ -42,7 +42,7 @@ def locked(directory: str, *, wait: bool) -> Iterator[bool]:
 
 
 def _lock_directory_itself(stack: ExitStack, directory: str, wait: bool) -> None:
-    """Keep out release 0.1 on this machine, which knows no other lock."""
+    """Keep out the first release on this machine, which knows no other lock."""
     if sys.platform != "win32":
         descriptor = stack.enter_context(_unshared(directory, os.O_RDONLY | os.O_DIRECTORY))
         try:
