@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import posixpath
+import shutil
 import threading
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
@@ -166,6 +167,13 @@ class SftpStore(FileSystemStore):
                 return bytes(file.read(stop - start))
 
         return self.ask(read)
+
+    def _write(self, key: str, content: Content, **how: Any) -> None:
+        if self.client.async_impl or isinstance(content, bytes):
+            super()._write(key, content, **how)
+        else:  # paramiko's own upload drops the server's errors, and can leave a hole.
+            with content.open("rb") as source, self.client.open(key, "wb") as target:
+                shutil.copyfileobj(source, target)
 
 
 class MemoryStore(FileSystemStore):

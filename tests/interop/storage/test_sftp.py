@@ -1,12 +1,14 @@
-"""sshfs, which is asynchronous and yet writes in place, against an SFTP server on loopback."""
+"""Both SFTP clients against a server on loopback. sshfs is asynchronous, yet writes in place."""
 
 import asyncio
 
 import asyncssh
 import fsspec
+import numpy as np
 import pytest
 import sshfs
 from fsspec.asyn import get_loop
+from fsspec.implementations.sftp import SFTPFileSystem
 
 import tensorkeep as tk
 from tests.formats.stores import StoreConformance, every_commit, unguaranteed
@@ -14,11 +16,18 @@ from tests.interop.storage.clouds import ARRAYS, COMMIT_FILES, KEEP_ONE, state
 from tests.support import assert_same
 
 pytestmark = unguaranteed
+CLIENTS = {
+    "sshfs": (sshfs.SSHFileSystem, {"client_keys": None, "agent_path": None, "config": None}),
+    "paramiko": (SFTPFileSystem, {"look_for_keys": False, "allow_agent": False}),
+}
 
 
 class Login(asyncssh.SSHServer):
-    def begin_auth(self, username):
-        return False
+    def password_auth_supported(self):
+        return True
+
+    def validate_password(self, username, password):
+        return password == "dummy"
 
 
 class Files(asyncssh.SFTPServer):
@@ -43,10 +52,11 @@ def port():
     get_loop().call_soon_threadsafe(server.close)
 
 
-@pytest.fixture
-def root(port, tmp_path_factory, monkeypatch):
-    fsspec.register_implementation("ssh", sshfs.SSHFileSystem, clobber=True)
-    login = {"username": "test", "client_keys": None, "agent_path": None, "config": None}
+@pytest.fixture(params=CLIENTS)
+def root(request, port, tmp_path_factory, monkeypatch):
+    client, no_keys = CLIENTS[request.param]
+    fsspec.register_implementation("ssh", client, clobber=True)
+    login = {"username": "test", "password": "dummy", **no_keys}
     monkeypatch.setitem(fsspec.config.conf, "ssh", login)
     return f"ssh://127.0.0.1:{port}{tmp_path_factory.mktemp('sftp')}"
 
@@ -72,3 +82,19 @@ def test_a_deleted_step_can_be_saved_again(root):
         manager.delete(1)
         manager.save(1, state(1))
     assert_same(tk.load(f"{root}/run"), state(1))
+
+
+@pytest.mark.parametrize("name", ["native", "m.safetensors"])
+def test_a_write_that_fails_in_the_middle_of_a_file_is_noticed(root, monkeypatch, name):
+    """The file still gets its full size, which is all that paramiko's own upload checks."""
+
+    def write(self, file, offset, data):
+        if offset <= 500_000 < offset + len(data):
+            raise asyncssh.SFTPFailure("the disk is full")
+        return asyncssh.SFTPServer.write(self, file, offset, data)
+
+    tk.save(f"{root}/{name}", ARRAYS)
+    monkeypatch.setattr(Files, "write", write)
+    with pytest.raises(tk.StorageError, match="full"):
+        tk.save(f"{root}/{name}", {"w": np.ones(200_000)}, overwrite=True)
+    assert_same(tk.load(f"{root}/{name}"), ARRAYS)
