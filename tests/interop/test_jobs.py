@@ -8,7 +8,8 @@ import sys
 import pytest
 
 import tensorkeep as tk
-from tests.interop.test_s3 import admin, environment, port, root  # noqa: F401
+from tests.interop.storage.conftest import no_settings  # noqa: F401
+from tests.interop.storage.test_s3 import admin, environment, port, root  # noqa: F401
 from tests.servers import free_port, s3_options
 from tests.support import ROOT, assert_same
 

@@ -115,7 +115,7 @@ def hub(monkeypatch):
     hub = Hub()
     with servers.gateway(hook=hub) as hub.server, servers.gateway(hook=hub.content) as hub.cdn:
         monkeypatch.setitem(fsspec.config.conf, "hf", {"endpoint": hub.server.url, "token": False})
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_XET", True)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_XET", True, raising=False)
         hub.commit({"config.json": b"{}", "model.safetensors": safetensors.numpy.save(WEIGHTS)})
         yield hub
 
