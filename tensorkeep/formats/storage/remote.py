@@ -272,7 +272,11 @@ class RemoteStorage(Storage):
     def swap_file(self, path: str, data: bytes, version: object) -> None:
         assert version is None or isinstance(version, Stat)
         with self._changing("write", path, FileExistsError) as key:
-            commits.write(self._objects, key, data, version)
+            try:
+                commits.write(self._objects, key, data, version)
+            except FileExistsError:
+                self._objects.stat(key)  # If it only seemed absent, this raises the refusal.
+                raise
         self._committed = path
 
     def publish(self, staged: str, path: str, *, replace: bool, data: bytes | None = None) -> None:

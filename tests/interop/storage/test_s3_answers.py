@@ -182,6 +182,25 @@ def test_a_run_is_kept_without_the_right_to_list(root, proxy, format):
     assert {file.split("/")[4] for file in files_under(root)} == {"step-3", LEDGER}
 
 
+@pytest.mark.parametrize("step", [1, 2])
+@pytest.mark.filterwarnings("ignore:.*cannot be listed")
+def test_a_run_whose_ledger_alone_is_hidden_is_not_saved_over(root, proxy, step):
+    def hide(request):
+        is_hidden = request.path.endswith(LEDGER) and request.method in ("GET", "HEAD")
+        return s3_error(403, "AccessDenied") if is_hidden else without_listing(request)
+
+    with tk.CheckpointManager(f"{root}/run", KEEP_ONE) as manager:
+        manager.save(1, state(1))
+    before = files_under(root)
+    proxy.reset(hide)
+    manager = tk.CheckpointManager(f"{root}/run", KEEP_ONE)
+    with pytest.raises(tk.StorageError, match=f"{LEDGER}.*access is denied"):
+        manager.save(step, state(7))
+    proxy.reset()
+    assert files_under(root) == before
+    assert_same(tk.load(f"{root}/run"), state(1))
+
+
 @pytest.mark.parametrize("name", ["native", "m.ckpt", "m.safetensors.index.json"])
 def test_an_overwrite_without_the_right_to_list_deletes_the_old_data(root, proxy, name):
     proxy.reset(without_listing)
