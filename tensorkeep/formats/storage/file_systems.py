@@ -122,12 +122,15 @@ class FileSystemStore(ObjectStore):
     def put_unlisted(self, key: str, data: Content) -> None:
         for is_last in (False, False, True):
             try:
-                self.ask(partial(self.client.makedirs, posixpath.dirname(key), exist_ok=True))
+                self._make_folder(posixpath.dirname(key))
                 self.ask(partial(self._write, key, data))
                 return
             except (FileNotFoundError, FileExistsError):  # Another has removed the empty folder.
                 if is_last:
                     raise OSError("its folder cannot be made") from None
+
+    def _make_folder(self, key: str) -> None:
+        self.ask(partial(self.client.makedirs, key, exist_ok=True))
 
     def _write(self, key: str, content: Content, **how: Any) -> None:
         if isinstance(content, bytes):
@@ -157,8 +160,16 @@ class SftpStore(FileSystemStore):
     requirement = "sshfs"
 
     def ask(self, request: Callable[[], _T]) -> _T:
-        with nullcontext() if self.client.async_impl else self._lock:  # fsspec's serves one thread.
+        # fsspec's client serves one thread at a time, and other stores may share it.
+        with nullcontext() if self.client.async_impl else _process_lock():
             return super().ask(request)
+
+    def _make_folder(self, key: str) -> None:
+        # Another writer may make each level just before us, and SFTP has no code for that failure.
+        for _ in key.split("/"):
+            with suppress(OSError):
+                return super()._make_folder(key)
+        return super()._make_folder(key)
 
     def _range(self, key: str, start: int, stop: int) -> bytes:
         def read() -> bytes:  # sshfs's cat_file takes no notice of a range.

@@ -31,7 +31,7 @@ def failure(status, message):
 
 def upload_of(request):
     """Return the name and the bytes of a multipart upload."""
-    _, described, data, _ = (b"\n" + request.body).split(b"\n--" + request.body[2:34])
+    _, described, data, _ = (b"\n" + request.body).split(b"\n" + request.body.partition(b"\n")[0])
     return json.loads(described.split(b"\n\n", 1)[1])["name"], data.split(b"\n\n", 1)[1]
 
 

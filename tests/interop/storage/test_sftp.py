@@ -98,3 +98,20 @@ def test_a_write_that_fails_in_the_middle_of_a_file_is_noticed(root, monkeypatch
     with pytest.raises(tk.StorageError, match="full"):
         tk.save(f"{root}/{name}", {"w": np.ones(200_000)}, overwrite=True)
     assert_same(tk.load(f"{root}/{name}"), ARRAYS)
+
+
+def test_another_writer_may_make_each_folder_first(root, monkeypatch):
+    def mkdir(self, path, attrs):
+        asyncssh.SFTPServer.mkdir(self, path, attrs)
+        raise asyncssh.SFTPFailure("Failure")
+
+    monkeypatch.setattr(Files, "mkdir", mkdir)
+    tk.save(f"{root}/a/b/c/d/native", ARRAYS)
+    assert_same(tk.load(f"{root}/a/b/c/d/native"), ARRAYS)
+
+
+def test_both_ends_of_a_conversion_may_share_a_connection(root):
+    arrays = {f"w{n}": np.full(100_000, n) for n in range(8)}
+    tk.save(f"{root}/m.safetensors", arrays)
+    tk.convert(f"{root}/m.safetensors", f"{root}/native")
+    assert_same(tk.load(f"{root}/native"), arrays)
