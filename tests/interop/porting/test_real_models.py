@@ -24,7 +24,8 @@ def test_nine_in_ten_of_the_zoo_port_exactly_with_no_names_and_none_wrongly(monk
 
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     files = sorted(x.stem for x in ZOO.glob("*.py") if "\n@pair\n" in x.read_text("utf-8"))
-    halves = [[each for each in files if ("torch" in each or "flax" in each) == x] for x in (0, 1)]
+    slow = [each for each in files if re.search("mixed|_keras|hub", each)]  # Half of the time.
+    halves = slow, [each for each in files if each not in slow]
     with ThreadPoolExecutor() as pool:
         output = "".join(pool.map(scored, halves))
     verdicts = Counter(re.findall(r"^\S+: (\w+) in ", output, re.MULTILINE))
