@@ -135,6 +135,25 @@ def slab_shape(shape: Shape, itemsize: int) -> Shape:
     return (1,) * axis + (side, *rest)
 
 
+def slab_at(position: int, count: int, shape: Shape) -> Region:
+    """Return the largest slab that begins at an element's number and has at most `count`."""
+    start, rest = [0] * len(shape), position
+    for axis in reversed(range(len(shape))):
+        rest, start[axis] = divmod(rest, shape[axis])
+    for axis in range(len(shape)):
+        if position % (step := math.prod(shape[axis + 1 :])) == 0 and step <= count:
+            length = min(count // step, shape[axis] - start[axis])
+            return Region(tuple(start), (*(1,) * axis, length, *shape[axis + 1 :]))
+    return Region((), ())
+
+
+def bounds_of(regions: Sequence[Region]) -> Region:
+    """Return the smallest region that holds all of `regions`."""
+    start = tuple(map(min, zip(*(each.start for each in regions), strict=True)))
+    stop = map(max, zip(*(each.stop for each in regions), strict=True))
+    return Region(start, tuple(map(operator.sub, stop, start)))
+
+
 def are_slabs(regions: Sequence[Region], shape: Shape) -> bool:
     """Tell whether `regions` are contiguous, and follow one another through `shape` in C order."""
     position = 0

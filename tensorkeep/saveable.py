@@ -48,10 +48,15 @@ class Piece:
     copies = False
     #: Whether it is outside NumPy's memory, and takes a large value in slabs through `fill`.
     streams = False
+    #: Whether the array that it is given becomes its memory, so that a second read saves nothing.
+    keeps = False
+    #: Whether other pieces may share its memory, so that it cannot be a decoder's to work in.
+    overlaps = False
     #: Its session's bounds on the threads and the time of a save or a restore.
     limits: Limits | None = None
     #: If it lives in a cluster's task, what stands for it in a call to that task.
     handle: Any = None
+    _wait: Callable[[], None] | None = None
 
     def __init__(
         self,
@@ -77,6 +82,10 @@ class Piece:
         """Take `values`, of the right dtype and shape, which the caller will not use again."""
         assert self._assign
         self._assign(values)
+
+    def buffer(self) -> Array | None:
+        """Return its own memory, which the caller is about to overwrite, if it is on the host."""
+        return None
 
     def fill(self, slabs: Iterable[tuple[Region, Array]]) -> None:
         """Take a new value as slabs in C order, whose regions count from the piece's own origin."""

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from tensorkeep import regions, tree
@@ -21,7 +21,7 @@ from tensorkeep.errors import (
     ResourceExhaustedError,
     UnintelligibleError,
 )
-from tensorkeep.executor import INLINE, Executor, Limits, Task, by_tensor
+from tensorkeep.executor import INLINE, Executor, Limits, Steps, Task, batches, by_tensor
 from tensorkeep.formats.index import Index
 from tensorkeep.lazy import np
 from tensorkeep.regions import Region
@@ -75,6 +75,38 @@ class Reader(ABC):
     def check_tasks(self) -> Iterable[Task]:
         """Plan the checks of whatever reading every tensor would leave unchecked."""
         return ()
+
+    def scan_tasks(self, wanted: Sequence[tuple[str, Region]]) -> Iterable[Task]:
+        """Plan a pass that raises what reading these regions would, and keeps no values."""
+
+        def in_order(key: str, region: Region) -> Steps:
+            yield from (values.nbytes for _, values in self.slabs(key, region))
+
+        def read(group: list[tuple[str, Region]]) -> None:
+            self.fill([self.item(*each) for each in group])
+
+        def size(part: tuple[str, Region]) -> int:
+            return part[1].size * (self.tensors[part[0]].itemsize or 0)
+
+        parts = []
+        for key, region in wanted:
+            slabs = region.slabs(self.tensors[key].itemsize)
+            if len(slabs) > 1 and self.is_sequential(key):
+                held = 2 * regions.BLOCK_BYTES + self.held_bytes(key)
+                yield Task(in_order(key, region), 0, held, key)
+            else:
+                parts += [(key, slab) for slab in slabs]
+        for group, nbytes in batches(parts, size, regions.BLOCK_BYTES // 4):
+            yield Task.of(partial(read, group), 0, 2 * nbytes)
+
+    def can_read_twice(self, key: str) -> bool:
+        """Tell whether a second read is cheap, and needs only the files that the first opened."""
+        at = self.location
+        return bool(at and at.format.can_read_twice and not at.storage.remote)
+
+    def is_stored_once(self, key: str, other: str) -> bool:
+        """Tell whether two keys are known to name the same stored values."""
+        return key == other
 
     def check_size(self, key: str, region: Region) -> None:
         """Raise if the files cannot hold what the index declares. Called before allocating."""
@@ -182,6 +214,18 @@ class Reader(ABC):
         """
         for region in regions:
             yield self.read(key, region)
+
+    def slabs(self, key: str, region: Region) -> Iterator[tuple[Region, Array]]:
+        """Give `region` in slabs, in C order, each with its values as `stream` gives them."""
+        info = self.tensors[key]
+        self.check_size(key, region)
+        parts = region.slabs(info.itemsize)
+        # Where only a pass over the whole tensor checks it, one for each slab would be quadratic.
+        if len(parts) > 1 and self.is_sequential(key):
+            parts = Region.whole(info.shape).slabs(info.itemsize)
+        for part, values in zip(parts, self.stream(key, parts), strict=True):
+            if (shared := part.intersect(region)) is not None:
+                yield shared, shared.view(values, part)
 
 
 @contextmanager

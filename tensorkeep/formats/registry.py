@@ -75,6 +75,11 @@ class Format(ABC):
     run_file: str | None = None
     #: The values of `compression` that it takes besides None. With None, its `check` decides.
     compressions: Sequence[str] | None = None
+    #: Whether its readers get every value by way of `Storage.open`. A restore can then hold those
+    #: files open and read them again, rather than keep a copy of the values that it has checked.
+    can_read_twice = False
+    #: Whether a save can share the files of a `base` that have not changed.
+    is_incremental = False
     #: Whether `max_shard_size` cuts it into several files.
     has_shards = False
     #: Whether its readers need a tree's containers, which then stay even if rules change the keys.
@@ -150,6 +155,17 @@ class Format(ABC):
         raise InvalidArgumentError(
             f"{problem}. Nothing was written. Leave it out, or {advice}."
         ).at(path)
+
+    def require_incremental(self, path: str) -> None:
+        if not self.is_incremental:
+            raise InvalidArgumentError(
+                f"a {self.name} checkpoint cannot share files with another. Nothing was written. "
+                "Use the native format, or leave out base= and incremental=."
+            ).at(path)
+
+    def added_bytes(self, storage: Storage, paths: Sequence[str]) -> list[int | None]:
+        """Return what each checkpoint adds to those before it, or None if that is not known."""
+        return [None] * len(paths)
 
     def plan(self, reader: Reader, path: str, options: WriteOptions) -> WriteOptions:
         """Return the options with whatever depends on the values, or on the files beside them."""

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 class WriteOptions:
     overwrite: bool = False
     compression: str | None = None
+    #: The path of a checkpoint in the same format and storage, whose unchanged files are shared.
+    base: str | None = None
     #: Cut the checkpoint into files of this many bytes of values, or of one larger tensor.
     max_shard_bytes: int | None = None
     #: For tensors that arrive as separate parts, the regions of those parts.

@@ -16,6 +16,7 @@ from tensorkeep import dtypes
 from tensorkeep.dtypes import Array
 from tensorkeep.errors import RuleError
 from tensorkeep.graph_mapping import dequantize
+from tensorkeep.graph_mapping.placements import Placement
 from tensorkeep.lazy import np
 from tensorkeep.quantization import AFFINE, GGML, Quantization
 from tensorkeep.regions import Region, Shape
@@ -30,8 +31,6 @@ class Stored:
     key: str
     #: The name of the checkpoint that it is in. A conversion has a "source" and a "template".
     side: str = "source"
-    #: As the input of a slice of a stack: the only part of it to read.
-    region: Region | None = None
     #: If it is quantized: how, and the tensors that hold its scales, by key.
     quantized: tuple[Quantization, Mapping[str, TensorInfo]] | None = field(
         default=None, compare=False
@@ -66,6 +65,10 @@ class Computed:
     #: Whether any region of the result follows from the same region of each input.
     elementwise: bool = False
     tiling: Tiling | None = field(default=None, compare=False)
+    #: If it only moves elements, what gives the places that its inputs go to.
+    placements: Callable[[], Sequence[Placement]] | None = field(default=None, compare=False)
+    #: Whether it has the elements of its input in the same C order.
+    is_reshape: bool = False
 
     def __str__(self) -> str:
         return self.description.replace("{}", ", ".join(map(_operand, self.inputs)))
@@ -157,6 +160,25 @@ def _resized(info: TensorInfo, axis: int, length: int) -> TensorInfo:
     return replace(info, shape=(*info.shape[:axis], length, *info.shape[axis + 1 :]))
 
 
+def _moved(
+    info: TensorInfo,
+    inputs: Sequence[Value],
+    function: Callable[..., Array],
+    description: str,
+    placements: Callable[[], Sequence[Placement]],
+) -> Value:
+    return Computed(info, tuple(inputs), function, description, placements=placements)
+
+
+def _whole_as(value: Value, axes: Sequence[int], flips: Sequence[int] = ()) -> list[Placement]:
+    whole = Region.whole(value.info.shape)
+    return [Placement(0, whole, whole.start, axes, flips)]
+
+
+def _along(axis: int, rank: int, offset: int) -> Shape:
+    return tuple(offset * (each == axis) for each in range(rank))
+
+
 def transposed(value: Value, axes: Sequence[int] | None = None) -> Value:
     shape = value.info.shape
     axes = range(len(shape))[::-1] if axes is None else axes
@@ -164,12 +186,15 @@ def transposed(value: Value, axes: Sequence[int] | None = None) -> Value:
     if sorted(order) != list(range(len(shape))):
         raise ValueError(f"{order} is not an order of the axes of its shape {shape}")
     info = replace(value.info, shape=tuple(shape[axis] for axis in order))
-    return Computed(info, (value,), lambda x: x.transpose(order), f"transpose({{}}, {order})")
+    description, placements = f"transpose({{}}, {order})", partial(_whole_as, value, order)
+    return _moved(info, [value], lambda x: x.transpose(order), description, placements)
 
 
 def flipped(value: Value, axes: Sequence[int]) -> Value:
     found = sorted({checked_axis(axis, value.info) for axis in axes})
-    return Computed(value.info, (value,), lambda x: np.flip(x, (*found,)), f"flip({{}}, {found})")
+    description = f"flip({{}}, {found})"
+    placements = partial(_whole_as, value, range(len(value.info.shape)), found)
+    return _moved(value.info, [value], lambda x: np.flip(x, (*found,)), description, placements)
 
 
 def reshaped(value: Value, shape: Sequence[int]) -> Value:
@@ -178,7 +203,8 @@ def reshaped(value: Value, shape: Sequence[int]) -> Value:
     if list(shape).count(-1) > 1 or min((*sides, 0)) < 0 or math.prod(sides) != value.info.size:
         raise ValueError(f"its shape {value.info.shape} cannot become {tuple(shape)}")
     info = replace(value.info, shape=sides)
-    return Computed(info, (value,), lambda x: x.reshape(sides), f"reshape({{}}, {list(sides)})")
+    description = f"reshape({{}}, {list(sides)})"
+    return Computed(info, (value,), lambda x: x.reshape(sides), description, is_reshape=True)
 
 
 def with_shape(value: Value, shape: tuple[int, ...]) -> Value:
@@ -198,7 +224,7 @@ def split(value: Value, axis: int, count: int, sizes: Sequence[int] | None) -> l
 
 
 def _slab(value: Value, axis: int, start: int, stop: int) -> Region:
-    starts = tuple(start * (each == axis) for each in range(len(value.info.shape)))
+    starts = _along(axis, len(value.info.shape), start)
     return Region(starts, _resized(value.info, axis, stop - start).shape)
 
 
@@ -211,7 +237,12 @@ def boxed(value: Value, region: Region) -> Value:
     """Return one region of `value`."""
     if not region.fits(value.info.shape):
         raise ValueError(f"{region} is outside its shape {value.info.shape}")
-    return Computed(replace(value.info, shape=region.shape), (value,), region.view, f"{{}}{region}")
+    info, rank = replace(value.info, shape=region.shape), len(region.shape)
+
+    def placements() -> list[Placement]:
+        return [Placement(0, region, (0,) * rank, range(rank))]
+
+    return _moved(info, [value], region.view, f"{{}}{region}", placements)
 
 
 def concatenated(values: Sequence[Value], axis: int) -> Value:
@@ -222,7 +253,16 @@ def concatenated(values: Sequence[Value], axis: int) -> Value:
         raise ValueError(f"{found} cannot be joined along axis {axis}")
     info = _resized(values[0].info, axis, sum(each.info.shape[axis] for each in values))
     description = f"concatenate({{}}, axis={axis})"
-    return Computed(info, tuple(values), lambda *x: np.concatenate(x, axis), description)
+
+    def placements() -> list[Placement]:
+        rank, shapes = len(info.shape), [each.info.shape for each in values]
+        offsets = itertools.accumulate((shape[axis] for shape in shapes), initial=0)
+        return [
+            Placement(number, Region.whole(shape), _along(axis, rank, offset), range(rank))
+            for number, (shape, offset) in enumerate(zip(shapes, offsets, strict=False))
+        ]
+
+    return _moved(info, values, lambda *x: np.concatenate(x, axis), description, placements)
 
 
 def stacked(values: Sequence[Value], axis: int) -> Value:
@@ -232,7 +272,14 @@ def stacked(values: Sequence[Value], axis: int) -> Value:
     info = values[0].info
     axis = checked_axis(axis, replace(info, shape=(*info.shape, 1)))
     info = replace(info, shape=(*info.shape[:axis], len(values), *info.shape[axis:]))
-    return Computed(info, tuple(values), lambda *x: np.stack(x, axis), f"stack({{}}, axis={axis})")
+
+    def placements() -> list[Placement]:
+        whole, rank = Region.whole(values[0].info.shape), len(info.shape)
+        axes = [*range(axis), None, *range(axis, rank - 1)]
+        return [Placement(n, whole, _along(axis, rank, n), axes) for n in range(len(values))]
+
+    description = f"stack({{}}, axis={axis})"
+    return _moved(info, values, lambda *x: np.stack(x, axis), description, placements)
 
 
 def indexed(value: Value, axis: int, index: int) -> Value:
@@ -242,10 +289,13 @@ def indexed(value: Value, axis: int, index: int) -> Value:
         raise ValueError(f"{index} is outside axis {axis} of its shape {shape}")
     info = replace(value.info, shape=shape[:axis] + shape[axis + 1 :])
     description = f"{{}}[{':, ' * axis}{index}]"
-    if isinstance(value, Stored) and value.region is None:
-        part = replace(value, region=_slab(value, axis, index, index + 1))
-        return Computed(info, (part,), lambda x: x.reshape(info.shape), description)
-    return Computed(info, (value,), lambda x: np.asarray(x.take(index, axis)), description)
+    part = _slab(value, axis, index, index + 1)
+
+    def placements() -> list[Placement]:
+        axes = [each for each in range(len(shape)) if each != axis]
+        return [Placement(0, part, (0,) * len(axes), axes)]
+
+    return _moved(info, [value], lambda x: part.view(x).squeeze(axis), description, placements)
 
 
 def reordered(value: Value, axis: int, order: Sequence[int]) -> Value:
@@ -258,7 +308,17 @@ def reordered(value: Value, axis: int, order: Sequence[int]) -> Value:
         blocks = np.split(array, len(order), axis)
         return np.concatenate([blocks[number] for number in order], axis)
 
-    return Computed(value.info, (value,), function, f"reorder({{}}, {list(order)}, axis={axis})")
+    def placements() -> list[Placement]:
+        at, rank = checked_axis(axis, value.info), len(value.info.shape)
+        size = value.info.shape[at] // len(order)
+        sources = (_slab(value, at, number * size, (number + 1) * size) for number in order)
+        return [
+            Placement(0, source, _along(at, rank, place * size), range(rank))
+            for place, source in enumerate(sources)
+        ]
+
+    description = f"reorder({{}}, {list(order)}, axis={axis})"
+    return _moved(value.info, [value], function, description, placements)
 
 
 def cast(value: Value, dtype: str, where: str) -> Value:
@@ -288,7 +348,7 @@ def cast(value: Value, dtype: str, where: str) -> Value:
 
 def _dequantized(value: Value, dtype: str) -> Value:
     """Return the weights that a quantized tensor stands for, in float32."""
-    if not isinstance(value, Stored) or value.region or not dtypes.is_floating(dtype):
+    if not isinstance(value, Stored) or not dtypes.is_floating(dtype):
         raise ValueError("it is quantized, so cast it to a floating type before any other change")
     assert value.quantized is not None
     how, infos = value.quantized

@@ -69,6 +69,10 @@ class Retention:
                 "(--keep-best 2 --metric loss)."
             )
 
+    def may_drop(self, count: int) -> bool:
+        """Tell whether any of `count` checkpoints could be surplus."""
+        return 0 < self.max_checkpoints_to_keep < count
+
     def ranked(self, entries: Sequence[Entry]) -> list[Entry]:
         """Return the undamaged entries that have `best_metric`, best first.
 

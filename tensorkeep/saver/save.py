@@ -20,6 +20,7 @@ def save(
     metadata: Mapping[Any, Any] | None = None,
     compression: str | None = None,
     max_shard_size: int | str | None = None,
+    base: PathLike | None = None,
     group: object = None,
     storage_options: StorageOptions = None,
 ) -> None:
@@ -30,8 +31,11 @@ def save(
     or an optimizer, alone or in the tree, has the keys that its own framework would give it.
 
     `metadata` is a dict without arrays. Without `format`, the ending of `path` decides.
-    `compression` is None or "zstd". safetensors is cut into shards of `max_shard_size`, in bytes or
-    as text such as "5GB".
+    `compression` is None, "zstd" or "blosc", which suits weights best. safetensors is cut into
+    shards of `max_shard_size`, in bytes or as text such as "5GB".
+
+    With `base`, an earlier native checkpoint, only the chunks that differ from its are written. The
+    others are hard links, or copies that an object store makes, so either can be deleted alone.
 
     If the tree has a `PerRank`, or tensors that are sharded over a torch.distributed or JAX job,
     every process must make this call, and writes only its own shards. With `group` (a torch process
@@ -40,4 +44,5 @@ def save(
     writers = group_of(tree, group)
     with writers.processes:
         target = Target.at(path, format, storage_options, overwrite, compression, max_shard_size)
+        target = target.based_on(base, storage_options)
         write(prepare(tree, metadata, target.path, target.format, writers), target, group=writers)

@@ -27,7 +27,8 @@ def command(directory: str, as_json: bool, storage_options: options.Storage) -> 
     from tensorkeep.saver.training.runs import checkpoints_of
 
     found = checkpoints_of(directory, storage_options, damaged=True)
-    total = f"Total: {count_and_size(found)}."
+    added = [each.added_bytes for each in found if each.added_bytes is not None]
+    total = f"Total: {count_and_size(found)}{f', adding {byte_size(sum(added))}' * bool(added)}."
     print_checkpoints(found, "until the next save", total, as_json=as_json)
 
 
@@ -54,6 +55,7 @@ def _json(found: Sequence["RunCheckpoint"]) -> dict[str, Any]:
             "path": each.path,
             "time": each.time,
             "bytes": each.nbytes,
+            **({} if each.added_bytes is None else {"added_bytes": each.added_bytes}),
             "metrics": metrics_json(each.metrics),
             "kept": each.kept,
             "damaged": each.damaged,
@@ -64,21 +66,24 @@ def _json(found: Sequence["RunCheckpoint"]) -> dict[str, Any]:
 
 
 def _table(found: Sequence["RunCheckpoint"], unkept: str) -> Iterator[str]:
-    rows = [("STEP", "TIME", "SIZE", "METRICS", "KEPT")]
+    rows = [("STEP", "TIME", "SIZE", "ADDED", "METRICS", "KEPT")]
     rows += [
         (
             str(each.step),
             _date(each.time),
             byte_size(each.nbytes),
+            byte_size(each.added_bytes or 0),
             printable(" ".join(f"{name}={value:.6g}" for name, value in each.metrics.items())),
             (", ".join(each.kept) or unkept) + " (damaged or missing)" * each.damaged,
         )
         for each in found
     ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    has_added = any(each.added_bytes is not None for each in found)
     for row in rows:
-        cells = zip(row, "><><<", widths, strict=True)
-        yield "  ".join(f"{cell:{side}{width}}" for cell, side, width in cells).rstrip()
+        cells = zip(rows[0], row, "><>><<", widths, strict=True)
+        shown = (f"{x:{side}{n}}" for title, x, side, n in cells if has_added or title != "ADDED")
+        yield "  ".join(shown).rstrip()
     yield ""
 
 

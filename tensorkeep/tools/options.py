@@ -48,7 +48,9 @@ format = click.option("--format", help="The format to write. By default TARGET's
 overwrite = click.option(
     "--overwrite", is_flag=True, help="Replace a checkpoint that is at TARGET."
 )
-compression = click.option("--compression", type=click.Choice(["zstd"]), help="Compress the data.")
+compression = click.option(
+    "--compression", type=click.Choice(["zstd", "blosc"]), help="Compress the data."
+)
 max_shard_size = click.option(
     "--max-shard-size", metavar="SIZE", help="Cut safetensors into shards, as in 5GB."
 )

@@ -17,6 +17,7 @@ _FOLLOWING = "# tensorkeep points this file at the last bundle that it wrote her
 
 class _SavedModel(Format):
     name = "saved-model"
+    can_read_twice = True
 
     def locate(self, storage: Storage, path: str) -> list[str]:
         prefixes = locate.prefixes(storage, path)

@@ -27,6 +27,7 @@ _METADATA_START = re.compile(rb"(?s)\x80.{1,16}torch\.distributed\.(_shard\.)?ch
 
 class _Dcp(Format):
     name = "torch-dcp"
+    can_read_twice = True
     is_last_resort = True
 
     def locate(self, storage: Storage, path: str) -> list[str]:

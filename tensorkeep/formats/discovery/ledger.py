@@ -15,7 +15,8 @@ import re
 import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from typing import Any
 
 from tensorkeep.errors import (
@@ -47,7 +48,7 @@ MAX_STEP = 2**63 - 1
 _STEP_FOLDER = re.compile(r"step-(0|[1-9][0-9]{0,18})")
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Entry:
     """One step of a run."""
 
@@ -63,9 +64,19 @@ class Entry:
     periodic: bool = False
     #: It failed its checks when it was last read.
     damaged: bool = False
+    #: It may share files with other steps.
+    incremental: bool = False
+
+    @cached_property
+    def text(self) -> bytes:
+        """Its JSON. It is kept, since each save writes every entry of the ledger twice."""
+        found = {each.name: getattr(self, each.name) for each in fields(self)}
+        if not self.incremental:
+            del found["incremental"]
+        return _dumps(found | {"metrics": metrics_json(self.metrics)})
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Ledger:
     """The list of a run's steps."""
 
@@ -79,6 +90,22 @@ class Ledger:
     policy: Mapping[str, Any] = field(default_factory=dict)
     #: A random name for the writer that last took the run, and has not closed it.
     writer: str = ""
+
+    @cached_property
+    def text(self) -> bytes:
+        """The contents of its file."""
+        entries, unwanted = (
+            b",".join([each.text for each in listed])
+            for listed in (self.entries, self.pending_delete)
+        )
+        rest = _dumps({"began": self.began, "policy": self.policy, "writer": self.writer})[1:]
+        body = b'{"version":%d,"entries":[%s],"unwanted":[%s],%s}\n' % (
+            VERSION,
+            entries,
+            unwanted,
+            rest,
+        )
+        return _envelope(body) + body
 
 
 def step_folder(storage: Storage, directory: str, step: int) -> str:
@@ -112,20 +139,11 @@ def version(storage: Storage, directory: str) -> object:
 
 def write(storage: Storage, directory: str, ledger: Ledger, replaced: object) -> None:
     """Replace the ledger whose `version` is `replaced`, or raise FileExistsError."""
-    document = {
-        "version": VERSION,
-        "entries": list(map(_entry_json, ledger.entries)),
-        "unwanted": list(map(_entry_json, ledger.pending_delete)),
-        "began": ledger.began,
-        "policy": ledger.policy,
-        "writer": ledger.writer,
-    }
-    body = json.dumps(document, separators=(",", ":"), allow_nan=False).encode() + b"}\n"
-    storage.swap_file(storage.join(directory, LEDGER), _envelope(body) + body, replaced)
+    storage.swap_file(storage.join(directory, LEDGER), ledger.text, replaced)
 
 
-def _entry_json(entry: Entry) -> dict[str, Any]:
-    return {**asdict(entry), "metrics": metrics_json(entry.metrics)}
+def _dumps(value: object) -> bytes:
+    return json.dumps(value, separators=(",", ":"), allow_nan=False).encode()
 
 
 def metrics_json(metrics: Mapping[str, float]) -> dict[str, float | str]:
@@ -137,12 +155,17 @@ def _envelope(body: bytes) -> bytes:
     return b'{"crc32c":"%08x","run":' % crc32c(body)
 
 
-def read(storage: Storage, directory: str) -> Ledger | None:
-    """Return the ledger, or None if there is none. Raises `CorruptCheckpointError`."""
+def read(storage: Storage, directory: str, expected: Ledger | None = None) -> Ledger | None:
+    """Return the ledger, or None if there is none. Raises `CorruptCheckpointError`.
+
+    If the file holds the `expected` ledger, it need not be parsed.
+    """
     file = storage.join(directory, LEDGER)
     start = len(_envelope(b""))
     try:
         data = storage.read(file, MAX_HEADER_BYTES)
+        if expected is not None and data == expected.text:
+            return expected
         if data[:start] != _envelope(data[start:]):
             raise ValueError("it fails its checksum")
         document = json.loads(data)["run"]
@@ -186,6 +209,7 @@ def _entry(stored: Any) -> Entry:
         format=stored["format"],
         time=_seconds(stored["time"]),
         metrics={name: float(value) for name, value in stored["metrics"].items()},
+        incremental=bool(stored.get("incremental")),
         **counts,
         **{flag: bool(stored[flag]) for flag in ("pinned", "periodic", "damaged")},
     )

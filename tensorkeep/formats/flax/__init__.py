@@ -31,6 +31,7 @@ _SEARCHED_BYTES = 4 << 20
 
 class _Flax(FileFormat):
     name = "flax-msgpack"
+    can_read_twice = True
     is_last_resort = True
 
     def recognises(self, storage: Storage, path: str, head: bytes) -> bool:

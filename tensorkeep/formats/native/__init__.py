@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 
 from tensorkeep.formats import Format, Index, Storage, WriteOptions, Writer
 from tensorkeep.formats.native import folders, manifest
@@ -14,9 +15,11 @@ __all__: list[str] = []
 
 class _Native(Format):
     name = "native"
+    can_read_twice = True
     writable = True
     run_file = ""
     compressions = tuple(CODECS)
+    is_incremental = True
 
     def locate(self, storage: Storage, path: str) -> list[str]:
         folder, name = os.path.split(path)
@@ -59,6 +62,11 @@ class _Native(Format):
 
         self.check(storage, path, index, options)
         return NativeWriter(storage, path, index, options).begin()
+
+    def added_bytes(self, storage: Storage, paths: Sequence[str]) -> list[int | None]:
+        from tensorkeep.formats.native.incremental import added_bytes
+
+        return added_bytes(storage, paths)
 
     def delete(self, storage: Storage, path: str) -> None:
         folders.delete_checkpoint(storage, path)

@@ -66,7 +66,7 @@ class ZarrArray:
     def metadata(self) -> dict[str, Any]:
         codecs: list[Any] = [{"name": "bytes", "configuration": {"endian": "little"}}]
         if self.compression:
-            codecs.append(CODECS[self.compression].metadata())
+            codecs.append(CODECS[self.compression].metadata(self.itemsize))
         zero: Any = {"bool": False, "complex64": [0, 0], "complex128": [0, 0]}.get(self.dtype, 0)
         return {
             "zarr_format": 3,

@@ -22,6 +22,8 @@ from tensorkeep.lazy import np
 from tensorkeep.regions import Shape
 
 _TRAILER_BYTES = 4
+#: The buffer of a pass that keeps no values, which should stay in its core's own cache.
+_SCAN_BYTES = 512 << 10
 
 
 class BadChunkError(Exception):
@@ -57,18 +59,36 @@ class Chunks:
     folder: str
     array: ZarrArray
 
-    def write(self, cell: Shape, data: memoryview) -> int:
-        """Store a chunk, not yet durably, and return its checksum."""
-        parts: list[Bytes] = [data, bytes(self.array.chunk_bytes - len(data))]
+    def padding(self, data: memoryview) -> bytes:
+        """Return the zeros that make `data` a whole chunk."""
+        return bytes(self.array.chunk_bytes - len(data))
+
+    def write(self, cell: Shape, data: memoryview) -> tuple[int, int]:
+        """Store a chunk, not yet durably, and return its checksum and the size of its file."""
+        parts: list[Bytes] = [data, self.padding(data)]
         checksum, trailer = None, 0
         if self.array.compression:
             padded = b"".join(parts)  # A private copy: another thread may be changing `data`.
-            checksum, parts = crc32c(padded), [CODECS[self.array.compression].encode(padded)]
+            codec = CODECS[self.array.compression]
+            checksum, parts = crc32c(padded), [codec.encode(padded, self.array.itemsize)]
         with self.storage.create(chunk_path(self.folder, self.array, cell)) as file:
             for part in parts:
                 trailer = file.write(part, trailer)
             file.write(trailer.to_bytes(_TRAILER_BYTES, "little"))
-        return trailer if checksum is None else checksum
+        return trailer if checksum is None else checksum, sum(map(len, parts)) + _TRAILER_BYTES
+
+    def scan(self, cell: Shape, start: Bytes = b"") -> tuple[int, bool]:
+        """Return a chunk's checksum, and whether it begins with `start`. No values are kept."""
+        size = self.array.chunk_bytes
+        if self.array.compression:
+            whole = bytearray(size)
+            return self.read(cell, memoryview(whole)), whole.startswith(start)
+        buffer, checksum, is_equal = bytearray(min(size, _SCAN_BYTES)), 0, True
+        with self._open(cell, whole=True) as file:
+            for offset in range(0, size, _SCAN_BYTES):
+                checksum = file.read_into(offset, memoryview(buffer)[: size - offset], checksum)
+                is_equal = is_equal and buffer.startswith(start[offset : offset + _SCAN_BYTES])
+            return _check_rest(file, size, checksum), is_equal
 
     def read(self, cell: Shape, out: memoryview) -> int:
         """Fill `out` from the start of a chunk, and return the checksum of the whole chunk."""
@@ -118,8 +138,12 @@ class Chunks:
 
 def _read_checked(file: InputFile, out: memoryview) -> int:
     """Fill `out` from the start of a file, and check the whole file against its trailer."""
-    checksum = file.read_into(0, out)
-    rest = file.read(len(out), file.size - len(out))
+    return _check_rest(file, len(out), file.read_into(0, out))
+
+
+def _check_rest(file: InputFile, offset: int, checksum: int) -> int:
+    """Carry `checksum` on from `offset` to the trailer, and compare the two."""
+    rest = file.read(offset, file.size - offset)
     checksum = crc32c(memoryview(rest)[:-_TRAILER_BYTES], checksum)
     if checksum != int.from_bytes(rest[-_TRAILER_BYTES:], "little"):
         raise BadChunkError("this chunk fails its checksum")

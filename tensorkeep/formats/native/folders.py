@@ -180,13 +180,15 @@ def sweep(storage: Storage, path: str, replaced: Data | None = None) -> None:
 def _take_if_stale(storage: Storage, folder: str) -> bool:
     """Keep a save that seems dead from committing, by taking its staged manifest."""
     staged = manifest_path(folder)
-    if storage.is_stale(staged) and all(storage.each(storage.is_stale, _files(storage, folder)[1])):
+    if storage.is_stale(staged) and all(
+        storage.each(storage.is_stale, array_files(storage, folder)[1])
+    ):
         storage.remove(staged)
         return True
     return False
 
 
-def _files(storage: Storage, folder: str) -> tuple[list[str], list[str]]:
+def array_files(storage: Storage, folder: str) -> tuple[list[str], list[str]]:
     """Return the arrays in a data folder, and those of their files that have our names."""
     children = (storage.join(folder, n) for n in storage.names(folder) if ARRAY_NAME.fullmatch(n))
     arrays = [child for child in children if not storage.is_link(child)]
@@ -200,7 +202,7 @@ def delete_folder(storage: Storage, folder: str) -> None:
     """Delete the files that we write, by name. Anything else stays, and no link is followed."""
     if storage.is_link(folder):
         return
-    arrays, files = _files(storage, folder)
+    arrays, files = array_files(storage, folder)
     storage.each(storage.remove, files)
     storage.each(storage.remove_if_empty, arrays)
     storage.remove(manifest_path(folder))

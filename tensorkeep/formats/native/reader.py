@@ -100,6 +100,36 @@ class NativeReader(Reader):
             nbytes = sum(packed.nbytes for packed, _ in members)
             yield Task.of(partial(self._unpack, name, members), nbytes, self._array(name).shape[0])
 
+    def scan_tasks(self, wanted: Sequence[tuple[str, Region]]) -> Iterable[Task]:
+        by_pack: dict[str, list[tuple[str, Region]]] = defaultdict(list)
+        by_chunk: dict[tuple[ZarrArray, Shape], list[str]] = defaultdict(list)
+        for each in wanted:
+            location = self._manifest.locations[each[0]]
+            if isinstance(location, Packed):
+                by_pack[location.array].append(each)
+            else:
+                for array, cell, _ in self._chunks(location, each[1]):
+                    by_chunk[array, cell].append(each[0])
+        for (array, cell), keys in by_chunk.items():
+            held = 2 * array.chunk_bytes if array.compression or self._storage.remote else 0
+            yield Task.of(partial(self._read_chunk, array, cell, None, keys), 0, held)
+        for name, members in by_pack.items():
+            yield Task.of(
+                partial(self._scan_pack, name, members), 0, 2 * self._array(name).shape[0]
+            )
+
+    def _scan_pack(self, name: str, members: Sequence[tuple[str, Region]]) -> None:
+        array, keys = self._array(name), {key for key, _ in members}
+        if array.grid == (1,) and len(keys) == len(self._users[name]):
+            with suppress(CorruptCheckpointError):
+                self._read_chunk(array, (0,), None, ())
+                return
+        self.fill([self.item(*each) for each in members])  # This names the very tensors.
+
+    def is_stored_once(self, key: str, other: str) -> bool:
+        first, second = ((self.tensors[k], self._manifest.locations[k]) for k in (key, other))
+        return first == second
+
     def load(self, executor: Executor) -> dict[str, Array]:
         """Return every tensor. Those of a crowded pack are views of it, as copying is slow."""
         found: dict[str, Array] = {}
@@ -134,9 +164,13 @@ class NativeReader(Reader):
             self._read_chunk(array, cell, padded, keys)
             scatter(Region.whole(region.shape).view(padded), region, items)
 
-    def _read_chunk(self, array: ZarrArray, cell: Shape, out: Array, keys: Sequence[str]) -> None:
+    def _read_chunk(
+        self, array: ZarrArray, cell: Shape, out: Array | None, keys: Sequence[str]
+    ) -> None:
+        """Fill `out` from the start of a chunk or, with None, only check the chunk."""
         with self._blaming(array, cell, keys):
-            checksum = Chunks(self._storage, self._folder, array).read(cell, byte_view(out))
+            chunks = Chunks(self._storage, self._folder, array)
+            checksum = chunks.scan(cell)[0] if out is None else chunks.read(cell, byte_view(out))
             if checksum != self._manifest.arrays[array.name].chunk_checksums[array.number(cell)]:
                 raise BadChunkError("this chunk is not the one that was saved here")
 
@@ -148,7 +182,7 @@ class NativeReader(Reader):
 
     def _unpack(self, name: str, members: Sequence[tuple[Packed, ReadItem]]) -> None:
         """Read some of a pack's tensors. Damage to the others does not stand in their way."""
-        array = self._array(name)
+        array, tensors = self._array(name), self.tensors
         keys = list({item.key: None for _, item in members})
         if array.grid != (1,):
             start, data = 0, self._read_pack(name)
@@ -161,7 +195,10 @@ class NativeReader(Reader):
         else:
             start, data = self._read_members(array, members, keys)
         for packed, item in members:
-            info = self.tensors[item.key]
+            info, out = tensors[item.key], item.out
+            if info.itemsize and out.shape == info.shape:  # What follows would take thrice as long.
+                out[...] = np.ndarray(out.shape, out.dtype, data, packed.offset - start)
+                continue
             span = data[packed.offset - start : packed.offset - start + packed.nbytes]
             try:
                 values = packing.from_span(span, info)

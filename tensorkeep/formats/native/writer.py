@@ -27,9 +27,10 @@ from tensorkeep.executor import batches
 from tensorkeep.formats import Index, Storage, packing
 from tensorkeep.formats.checksums import crc32c
 from tensorkeep.formats.multiwriter import CoordinatorWriter, RankWriter, WritePlan, WriteResult
-from tensorkeep.formats.native import arrays, folders, manifest
+from tensorkeep.formats.native import arrays, folders, incremental, manifest
 from tensorkeep.formats.native.arrays import ZarrArray
 from tensorkeep.formats.native.chunks import Chunks, chunk_path
+from tensorkeep.formats.native.incremental import BaseCheckpoint
 from tensorkeep.formats.native.manifest import Manifest, NativePiece, Packed, Place, StoredArray
 from tensorkeep.formats.reader import damage
 from tensorkeep.formats.storage import paths
@@ -46,11 +47,13 @@ _ALIGNMENT = 64
 class _NativeDataWriter(Writer):
     """Fills a data folder with arrays."""
 
-    def _begin(self, storage: Storage, name: str, first: int = 0) -> None:
+    def _begin(
+        self, storage: Storage, name: str, base: BaseCheckpoint | None, first: int = 0
+    ) -> None:
         """Lay out the arrays, numbered from `first`. Each key takes up to two numbers."""
         index = self.index
         self._storage = storage
-        self._name = name
+        self._name, self._base = name, base
         self._folder = storage.join(self.path, name)
         self._numbers = {key: number for number, key in enumerate(index.tensors, first)}
         self._locations: dict[str, Place] = {}
@@ -100,7 +103,9 @@ class _NativeDataWriter(Writer):
     def _add_array(self, name: str, dtype: str, shape: Shape, key: str | None) -> _GrowingArray:
         chunk_shape = slab_shape(shape, ITEM_SIZES[dtype])
         zarr = ZarrArray(name, dtype, shape, chunk_shape, self.options.compression)
-        self._arrays[name] = _GrowingArray(self._storage, self._folder, zarr, key)
+        self._arrays[name] = _GrowingArray(
+            Chunks(self._storage, self._folder, zarr), key, self._base
+        )
         return self._arrays[name]
 
     def _write(self, blocks: Sequence[Block]) -> None:
@@ -175,9 +180,11 @@ class _NativeDataWriter(Writer):
 
 
 class _NativeRankWriter(RankWriter, _NativeDataWriter):
-    def __init__(self, name: str, first: int, storage: Storage, path: str, plan: WritePlan) -> None:
+    def __init__(
+        self, name: str, base: str | None, first: int, storage: Storage, path: str, plan: WritePlan
+    ) -> None:
         super().__init__(storage, path, plan, folders.manifest_path(storage.join(path, name)))
-        self._begin(storage, name, first)
+        self._begin(storage, name, BaseCheckpoint(storage, base) if base else None, first)
 
     def _is_whole(self, key: str) -> bool:
         return self.pieces(key)[0].shape == self.index.tensors[key].shape
@@ -185,13 +192,15 @@ class _NativeRankWriter(RankWriter, _NativeDataWriter):
     def _commit(self) -> None:
         stored, written = self._finish()
         self._storage.sync([*written, self._folder])
-        self.result = stored, self._locations
+        self.result = stored, self._locations, self._base and self._base.sharing
 
 
 class NativeWriter(CoordinatorWriter, _NativeDataWriter):
     def __init__(self, storage: Storage, path: str, index: Index, options: WriteOptions) -> None:
         super().__init__(path, index, options)
-        self._begin(storage, f"data-{os.urandom(16).hex()}")
+        base = BaseCheckpoint(storage, options.base) if options.base else None
+        self._begin(storage, f"data-{os.urandom(16).hex()}", base)
+        self._sharings = [base.sharing] if base else []
         #: The arrays that other processes wrote.
         self._taken: dict[str, StoredArray] = {}
         self._locks = ExitStack()
@@ -217,11 +226,13 @@ class NativeWriter(CoordinatorWriter, _NativeDataWriter):
         )
 
     def _opener(self, number: int) -> Callable[[Storage, str, WritePlan], RankWriter]:
-        return partial(_NativeRankWriter, self._name, 2 * len(self._numbers) * number)
+        base = self.options.base and self._storage.absolute(self.options.base)
+        return partial(_NativeRankWriter, self._name, base, 2 * len(self._numbers) * number)
 
     def _take(self, results: Sequence[WriteResult]) -> None:
         self._locations = {}
-        for stored, locations in results:
+        for stored, locations, sharing in results:
+            self._sharings += [sharing] if sharing else []
             self._taken |= stored
             for key, location in locations.items():
                 earlier = self._locations.get(key)
@@ -256,6 +267,8 @@ class NativeWriter(CoordinatorWriter, _NativeDataWriter):
         except CheckpointError as error:
             message = f"{self.path} was saved, but the data that it replaced remains: {error}"
             warnings.warn(message, CheckpointWarning, stacklevel=2)
+        for message in incremental.notices(self.path, self.options.base or "", self._sharings):
+            warnings.warn(message, CheckpointWarning, stacklevel=2)
 
     def _abort(self) -> None:
         if not self._publishing:
@@ -278,36 +291,52 @@ class NativeWriter(CoordinatorWriter, _NativeDataWriter):
 class _GrowingArray:
     """An array whose chunks arrive from any threads. It is made on disk with the first."""
 
-    def __init__(self, storage: Storage, folder: str, zarr: ZarrArray, key: str | None) -> None:
-        self.zarr = zarr
+    def __init__(self, chunks: Chunks, key: str | None, base: BaseCheckpoint | None) -> None:
+        self.zarr = chunks.array
         self.paths: list[str] = []
-        self._storage = storage
-        self._folder = folder
-        self._metadata = zarr.metadata_bytes(key)
+        self._chunks, self._base = chunks, base
+        self._metadata = self.zarr.metadata_bytes(key)
         self._checksums: dict[int, int] = {}
+        self._digests: dict[int, str] = {}
+        self._written_bytes = 0
         self._lock = threading.Lock()
 
     def write(self, cell: Shape, data: memoryview) -> None:
+        chunks, storage, number = self._chunks, self._chunks.storage, self.zarr.number(cell)
         with self._lock:
             if not self.paths:
-                directory = paths.join(self._folder, self.zarr.name)
-                self._storage.make_directory(directory)
-                with self._storage.create(paths.join(directory, arrays.METADATA_FILE)) as file:
+                directory = paths.join(chunks.folder, self.zarr.name)
+                storage.make_directory(directory)
+                with storage.create(paths.join(directory, arrays.METADATA_FILE)) as file:
                     file.write(self._metadata)
                 self.paths += [file.path, directory]
-        checksum = Chunks(self._storage, self._folder, self.zarr).write(cell, data)
+        if storage.remote:  # A later save can then compare its values without a download.
+            data = memoryview(b"".join([data, chunks.padding(data)]))
+            self._digests[number] = hashlib.sha256(data).hexdigest()
+        checksum, size = crc32c(chunks.padding(data), crc32c(data)) if self._base else 0, 0
+        if not (
+            self._base and self._base.share(chunks, cell, data, checksum, self._digests.get(number))
+        ):
+            checksum, size = chunks.write(cell, data)
         with self._lock:
-            self._checksums[self.zarr.number(cell)] = checksum
-            self.paths.append(chunk_path(self._folder, self.zarr, cell))
+            self._checksums[number] = checksum
+            self._written_bytes += size
+            self.paths.append(chunk_path(chunks.folder, self.zarr, cell))
 
     def read(self, cell: Shape, out: memoryview) -> None:
-        checksum = Chunks(self._storage, self._folder, self.zarr).read(cell, out)
-        if checksum != self._checksums[self.zarr.number(cell)]:
-            raise damage(chunk_path(self._folder, self.zarr, cell), "it changed during the save")
+        if self._chunks.read(cell, out) != self._checksums[self.zarr.number(cell)]:
+            file = chunk_path(self._chunks.folder, self.zarr, cell)
+            raise damage(file, "it changed during the save")
 
     def finish(self) -> StoredArray:
-        checksums = tuple(self._checksums[n] for n in range(math.prod(self.zarr.grid)))
-        return StoredArray(self.zarr, crc32c(self._metadata), checksums)
+        numbers = range(math.prod(self.zarr.grid))
+        return StoredArray(
+            self.zarr,
+            crc32c(self._metadata),
+            tuple(self._checksums[n] for n in numbers),
+            tuple(self._digests[n] for n in numbers if self._digests),
+            self._written_bytes if self._chunks.storage.remote else None,
+        )
 
 
 class Ties:

@@ -13,6 +13,7 @@ MAGIC = b"\x93NUMPY"
 
 class _Npy(FileFormat):
     name = "npy"
+    can_read_twice = True
     is_last_resort = True
 
     def recognises(self, storage: Storage, path: str, head: bytes) -> bool:

@@ -65,6 +65,7 @@ def layout_of(head: bytes) -> str | None:
 
 class TorchFormat(FileFormat):
     name = "torch"
+    can_read_twice = True
     endings = (".pt", ".pth", ".bin")
     writable = True
     needs_tree = True

@@ -17,6 +17,7 @@ __all__: list[str] = []
 
 class _Safetensors(FileFormat):
     name = "safetensors"
+    can_read_twice = True
     writable = True
     endings = (".safetensors", f".safetensors{INDEX_SUFFIX}")
     run_file = "model.safetensors"

@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from tensorkeep.executor import pause
 from tensorkeep.formats.storage.base import Stat
 from tensorkeep.formats.storage.object_store import (
     ANY,
@@ -32,6 +33,7 @@ _T = TypeVar("_T")
 
 #: The client's own retries wait 15 seconds and more, and hide that a write was sent again.
 _ONCE = {"retry_total": 0}
+_COPY_WAITS = (0.1, 0.3, 1, 2, 4)
 
 
 class AzureStore(ObjectStore):
@@ -165,6 +167,17 @@ class AzureStore(ObjectStore):
             if _code(error) == "InvalidBlockList":  # Another's commit has discarded them.
                 raise ResentError(key) from None
             raise
+
+    def copy(self, source: str, key: str) -> bool:
+        blob, url = self._blob(key), self._blob(source).url
+        begun = self._call(lambda: blob.start_copy_from_url(url, **_ONCE))
+        status = begun["copy_status"]
+        for seconds in _COPY_WAITS:  # Within an account, a copy is usually complete at once.
+            if status == "pending" and pause(seconds):
+                status = self._call(lambda: blob.get_blob_properties(**_ONCE)).copy.status
+        if status == "pending":
+            self._call(lambda: blob.abort_copy(begun["copy_id"], **_ONCE))
+        return bool(status == "success")
 
     def delete(self, key: str) -> None:
         blob = self._blob(key)

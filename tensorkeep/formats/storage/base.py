@@ -16,6 +16,7 @@ from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 from tensorkeep.executor import side_by_side
 from tensorkeep.formats.storage import paths
+from tensorkeep.formats.storage.held_files import HeldFiles
 from tensorkeep.formats.storage.local_files import InputFile, OutputFile
 
 _T = TypeVar("_T")
@@ -29,6 +30,8 @@ class Stat(NamedTuple):
     modified: float = 0
     #: On remote storage, a value that changes with the contents.
     tag: object = None
+    #: On a disk, a value that is equal for the hard links to one file.
+    inode: object = None
 
 
 class Storage(ABC):
@@ -150,6 +153,11 @@ class Storage(ABC):
         """Cache the answers of a slow storage during the block, while formats look at one path."""
         yield
 
+    @contextlib.contextmanager
+    def holding(self) -> Iterator[HeldFiles | None]:
+        """Keep the files that the block opens readable, even if deleted, or else give None."""
+        yield None
+
     def reopen(self, file: InputFile) -> InputFile:
         """Open a file again. Whether it is still the same shows in `version`, after a read."""
         return self.open(file.path)
@@ -186,6 +194,14 @@ class Storage(ABC):
     def link(self, source: str, target: str) -> bool:
         """Give a file a second name, and return whether that could be done."""
         return False
+
+    def share(self, source: str, target: str) -> bool:
+        """Make a file with the contents of one that never changes, without writing them.
+
+        Returns whether that could be done. Deleting either leaves the other whole.
+        """
+        # A hard link to a symbolic link would depend on whatever that points to.
+        return not self.is_link(source) and self.link(source, target)
 
     def copy_permissions(self, source: str, target: str) -> None:
         """Give `target` the permissions of `source`, which it is to replace, if that exists."""

@@ -220,6 +220,11 @@ class MemoryStore(FileSystemStore):
     def put_unlisted(self, key: str, data: Content) -> None:
         self.put(key, data, ANY)
 
+    def copy(self, source: str, key: str) -> bool:
+        with _process_lock():
+            self.client.cp_file(source, key)
+        return True
+
 
 def _process_lock() -> threading.RLock:
     """Return the lock that makes requests atomic among threads, where a file system does not."""

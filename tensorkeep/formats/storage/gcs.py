@@ -105,6 +105,10 @@ class GcsStore(FileSystemStore):
             return found.get(MARK)
         return None
 
+    def copy(self, source: str, key: str) -> bool:
+        self.ask(partial(self.client.cp_file, source, key))
+        return True
+
     def put_unlisted(self, key: str, data: Content) -> None:
         self.put(key, data, ANY)
 

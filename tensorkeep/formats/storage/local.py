@@ -9,7 +9,7 @@ import os
 import re
 import stat
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -18,6 +18,7 @@ from tensorkeep.errors import StorageError
 from tensorkeep.executor import Executor, Task
 from tensorkeep.formats.storage import paths, permissions
 from tensorkeep.formats.storage.base import Kind, Stat, Storage, is_staging_name, staging_name
+from tensorkeep.formats.storage.held_files import HeldFiles
 from tensorkeep.formats.storage.local_files import InputFile, OutputFile, doing
 from tensorkeep.formats.storage.locks import LOCK_FILE, locked
 from tensorkeep.formats.storage.retries import once_free
@@ -29,6 +30,10 @@ _SYNC_THREADS = 16
 
 class LocalStorage(Storage):
     """The local file system. Relative paths keep their meaning if the process changes directory."""
+
+    #: The last file that `replace_file` cleared up after. A run's folder is long to list each time.
+    _tidied = ""
+    _held: HeldFiles | None = None
 
     def __init__(self) -> None:
         try:
@@ -58,7 +63,8 @@ class LocalStorage(Storage):
     def _stat(self, path: str) -> os.stat_result | None:
         with doing("look at it", path):
             try:
-                return os.stat(self.absolute(path))
+                held = self._held
+                return (held and held.status(path)) or os.stat(self.absolute(path))
             except ValueError:  # Text from a checkpoint that no file could be called.
                 return None
             except OSError as error:
@@ -70,7 +76,8 @@ class LocalStorage(Storage):
         if (status := self._stat(path)) is None:
             return None
         kind = _KINDS.get(stat.S_IFMT(status.st_mode), "other")
-        return Stat(kind, status.st_size, status.st_mtime)
+        inode = (status.st_dev, status.st_ino) if status.st_ino else None
+        return Stat(kind, status.st_size, status.st_mtime, inode=inode)
 
     def is_link(self, path: str) -> bool:
         return os.path.islink(self.absolute(path))
@@ -85,11 +92,29 @@ class LocalStorage(Storage):
                 return []
 
     def open(self, path: str) -> InputFile:
+        held = self._held
+        if held and (file := held.open(path)):
+            return file
         if self.kind(path) != "file":  # Opening a pipe would wait for ever.
             raise FileNotFoundError(path)
         with doing("read", path, (FileNotFoundError,)):
             opening = partial(io.FileIO, self.absolute(path))
-            return InputFile(path, once_free(opening, may_be_held=sys.platform == "win32"))
+            raw = once_free(opening, may_be_held=sys.platform == "win32")
+            if held:
+                held.add(path, raw)
+            return InputFile(path, raw)
+
+    @contextlib.contextmanager
+    def holding(self) -> Iterator[HeldFiles | None]:
+        if self._held or not HeldFiles.is_possible:
+            yield None
+            return
+        self._held = held = HeldFiles()
+        try:
+            yield held
+        finally:
+            self._held = None
+            held.close()
 
     def create(self, path: str) -> OutputFile:
         with doing("create it", path):
@@ -105,7 +130,9 @@ class LocalStorage(Storage):
             once_free(renaming, may_be_held=os.path.isfile(self.absolute(target)))
 
     def copy_permissions(self, source: str, target: str) -> None:
-        if (status := self._stat(source)) is not None:
+        status, own = self._stat(source), self._stat(target)
+        is_shared = own and stat.S_ISREG(own.st_mode) and own.st_nlink > 1
+        if status is not None and not is_shared:  # That would change another checkpoint too.
             permissions.copy(self.absolute(source), status, self.absolute(target))
 
     def link(self, source: str, target: str) -> bool:
@@ -206,15 +233,17 @@ class LocalStorage(Storage):
         directory, name = os.path.split(path)
         staged = self.join(directory, staging_name(name))
         with self.lock(directory, wait=True) as alone:
-            for other in self.names(directory) if alone else ():
+            for other in self.names(directory) if alone and self._tidied != path else ():
                 if is_staging_name(other, name):  # A killed writer's.
                     self.remove(self.join(directory, other))
+            self._tidied = ""
             try:
                 with self.create(staged) as file:
                     file.write(data)
                 self.publish(staged, path, replace=True)
             finally:
                 self.remove(staged)
+            self._tidied = path
 
     def remove(self, path: str) -> None:
         with doing("delete it", path), contextlib.suppress(FileNotFoundError):

@@ -63,15 +63,18 @@ class InputFile:
     def read_into(self, offset: int, out: memoryview, checksum: int | None = 0) -> int:
         """Fill `out` from `offset`. Return the CRC-32C carried on from `checksum`, if not None."""
         with doing("read", self.path):
-            self._raw.seek(offset)
             while len(out):
-                count = self._raw.readinto(out[:_STRIDE_BYTES])
+                count = self._read_at(offset, out[:_STRIDE_BYTES])
                 if not count:
                     raise EOFError(self.path)
                 if checksum is not None:
                     checksum = crc32c(out[:count], checksum)
-                out = out[count:]
+                offset, out = offset + count, out[count:]
         return checksum or 0
+
+    def _read_at(self, offset: int, out: memoryview) -> int:
+        self._raw.seek(offset)
+        return self._raw.readinto(out) or 0
 
     def read(self, offset: int, size: int) -> bytes:
         if offset < 0 or offset + size > self.size:

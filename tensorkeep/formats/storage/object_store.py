@@ -150,6 +150,10 @@ class ObjectStore(ABC):
         """Store a file that no checkpoint names yet, so that it may arrive in part."""
         self.put(key, data, ANY)
 
+    def copy(self, source: str, key: str) -> bool:
+        """Have the service copy a file of at most a chunk's size, or return False if it cannot."""
+        return False
+
     def delete(self, key: str) -> None:
         raise OSError(self.read_only)
 

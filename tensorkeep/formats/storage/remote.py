@@ -247,6 +247,11 @@ class RemoteStorage(Storage):
         with self._changing("write", path) as key:
             self._objects.put_unlisted(key, data)
 
+    def share(self, source: str, target: str) -> bool:
+        with suppress(StorageError), self._changing("write", target) as key:
+            return self._objects.copy(self._key(source), key)
+        return False
+
     def create(self, path: str) -> OutputFile:
         return RemoteOutput(path, b"", partial(self._put, path))
 

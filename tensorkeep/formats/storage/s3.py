@@ -283,6 +283,11 @@ class S3Store(ObjectStore):
         self.require(key, expected)
         self._call(method, **arguments)
 
+    def copy(self, source: str, key: str) -> bool:
+        name, origin = self._name(key), {"Bucket": self._bucket, "Key": self._name(source)}
+        self._call("copy_object", Key=name, CopySource=origin)
+        return True
+
     def mark_of(self, key: str) -> str | None:
         with suppress(FileNotFoundError):
             found = self._call("head_object", Key=self._name(key)).get("Metadata", {})

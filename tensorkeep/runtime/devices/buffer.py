@@ -17,6 +17,8 @@ from tensorkeep.saveable import MemoryNeed, Piece
 class Buffer(Piece):
     """Holds a value, and a share of its device's memory that goes back when it is freed."""
 
+    keeps = True
+
     def __init__(self, site: Site, name: str, backend: Backend) -> None:
         self.site, self.name, self.backend = site, name, backend
         self.device, self.limits = site.device.name, site.limits

@@ -34,10 +34,15 @@ def is_jax(value: object) -> bool:
     return is_instance(value, "jax", "Array")
 
 
+def torch_dtype_name(dtype: Any) -> str | None:
+    """Return our name for a torch dtype, or None if it cannot be stored."""
+    name = str(dtype).removeprefix("torch.")
+    return name if name in dtypes.NUMPY or name in _AS_BITS else None
+
+
 def torch_info(tensor: Any) -> TensorInfo:
     """Return the dtype and shape of a dense tensor, without touching its values."""
     torch = sys.modules["torch"]
-    name = str(tensor.dtype).removeprefix("torch.")
     if is_instance(tensor, "torch.distributed.tensor", "DTensor"):
         raise ValueError(SEVERAL_PROCESSES)
     if is_instance(tensor, "torch.distributed._tensor", "DTensor"):
@@ -51,7 +56,7 @@ def torch_info(tensor: Any) -> TensorInfo:
         raise ValueError("it is a lazy parameter with no shape yet. Call the model once first")
     if tensor.layout != torch.strided or tensor.is_nested:
         raise ValueError("it is a sparse or nested tensor. Make it dense first")
-    if name not in dtypes.NUMPY and name not in _AS_BITS:
+    if (name := torch_dtype_name(tensor.dtype)) is None:
         raise ValueError(f"its dtype is {tensor.dtype}. Cast or dequantize it first")
     return TensorInfo(name, tuple(tensor.shape))
 

@@ -15,6 +15,24 @@ from tensorkeep.saveable import Memory, Piece, Saveable
 from tensorkeep.tensors import TensorInfo
 
 
+class ArrayPiece(Piece):
+    """An array, which a checkpoint holds as `stored`."""
+
+    def __init__(self, leaf: Any, stored: Array) -> None:
+        self._leaf, self._stored = leaf, stored
+
+    def read(self) -> Array:
+        return self._stored
+
+    def assign(self, values: Array) -> None:
+        self._leaf[...] = _like(self._leaf, values)
+
+    def buffer(self) -> Array | None:
+        # A subclass may be a map of the very file that is being read.
+        is_plain = self._leaf is self._stored and self._stored.dtype.isnative
+        return self._stored if is_plain else None
+
+
 def saveable_of(leaf: Any, stored: Array) -> Saveable:
     """Return an array or a scalar. `stored` is as a checkpoint holds it, with any text as bytes."""
     refusal = ""
@@ -25,7 +43,7 @@ def saveable_of(leaf: Any, stored: Array) -> Saveable:
     memory = _memory(leaf)
     return Saveable.whole(
         info_of(stored.dtype, stored.shape),
-        Piece(lambda: stored, partial(_store, leaf)),
+        ArrayPiece(leaf, stored),
         make=partial(_like, leaf),
         cannot_assign=refusal,
         is_placeholder=isinstance(leaf, np.generic),
@@ -59,10 +77,6 @@ def ties_among(arrays: Mapping[str, Array]) -> tuple[tuple[str, ...], ...]:
 
 def _repeats(array: Array) -> bool:
     return any(side > 1 and not step for side, step in zip(array.shape, array.strides, strict=True))
-
-
-def _store(leaf: Array, values: Array) -> None:
-    leaf[...] = _like(leaf, values)
 
 
 def _like(leaf: Any, values: Array) -> Any:

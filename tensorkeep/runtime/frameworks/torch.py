@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import sys
 from collections.abc import Callable, Hashable
-from functools import partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -27,13 +28,77 @@ def is_lazy(node: object) -> bool:
     return arrays.is_instance(node, "torch.nn.parameter", "UninitializedTensorMixin")
 
 
+class TensorPiece(Piece):
+    """A tensor that is not sharded, on any device."""
+
+    def __init__(self, tensor: Any) -> None:
+        self._tensor, self.copies = tensor, not tensor.is_cpu
+
+    def read(self) -> Array:
+        return arrays.from_torch(self._tensor)
+
+    def assign(self, values: Array) -> None:
+        _store(self._tensor, values)
+
+    def wait(self) -> None:
+        if self.copies:
+            cuda.wait(self._tensor)
+
+    def buffer(self) -> Array | None:
+        tensor = self._tensor
+        if (found := host_memory(tensor)) is None:
+            return None
+        if not tensor.is_inference():  # Autograd then refuses a backward pass over the old values.
+            sys.modules["torch"].autograd.graph.increment_version(tensor)
+        # `tensor.numpy()` would keep the storage from being resized for good.
+        (info, address), strides = found, None
+        size = info.size
+        if not tensor.is_contiguous():
+            strides = [step * tensor.element_size() for step in tensor.stride()]
+            size = 1 + sum(
+                (n - 1) * step for n, step in zip(info.shape, tensor.stride(), strict=True)
+            )
+        memory = _bytes_type(size * (info.itemsize or 0)).from_address(address)
+        return np.ndarray(info.shape, info.numpy_dtype, memory, 0, strides)
+
+
+@lru_cache(maxsize=1024)
+def _bytes_type(size: int) -> Any:
+    return ctypes.c_char * size
+
+
+def host_memory(tensor: Any) -> tuple[TensorInfo, int] | None:
+    """Describe a tensor and give its address, if it is plain memory on the host."""
+    if type(tensor) not in _plain_types() or not tensor.is_cpu:
+        return None
+    try:
+        address = tensor.untyped_storage().nbytes() and tensor.data_ptr()  # FSDP frees storages.
+        info = _info_of(tensor.dtype, tensor.shape)
+    except RuntimeError:  # It is sparse, nested or a wrapper.
+        return None
+    is_lazy_view = tensor.is_conj() or tensor.is_neg()
+    return (info, address) if address and info and info.size and not is_lazy_view else None
+
+
+@cache
+def _plain_types() -> tuple[type, type]:
+    return sys.modules["torch"].Tensor, sys.modules["torch.nn"].Parameter
+
+
+@lru_cache(maxsize=4096)
+def _info_of(dtype: Any, shape: Any) -> TensorInfo | None:
+    name = arrays.torch_dtype_name(dtype)
+    return None if name is None else TensorInfo(name, tuple(shape))
+
+
 def saveable_of(tensor: Any) -> Saveable:
     return _sharded(tensor) if dtensor.is_dtensor(tensor) else _plain(tensor)
 
 
 def _plain(tensor: Any) -> Saveable:
-    info, memory = arrays.torch_info(tensor), _memory(tensor)
-    read, on_host = partial(arrays.from_torch, tensor), tensor.device.type == "cpu"
+    found = host_memory(tensor)
+    info, memory = found[0] if found else arrays.torch_info(tensor), _memory(tensor)
+    read, on_host = partial(arrays.from_torch, tensor), tensor.is_cpu
     cannot_read = cannot_assign = ""
     if tensor.is_meta:
         cannot_read = "it is on the meta device, and has no values. Call to_empty(device=...)"
@@ -44,10 +109,9 @@ def _plain(tensor: Any) -> Saveable:
         cannot_assign = _failure(tensor, lambda: _store(tensor.detach().clone(), zeros))
     elif any(n > 1 and not step for n, step in zip(info.shape, tensor.stride(), strict=True)):
         cannot_assign = "it is expanded, so its elements share memory. Give a contiguous copy"
-    wait = None if on_host else partial(cuda.wait, tensor)
     return Saveable.whole(
         info,
-        Piece(read, partial(_store, tensor), copies=not on_host, wait=wait),
+        TensorPiece(tensor),
         make=partial(_like, tensor),
         cannot_read=cannot_read,
         cannot_assign=cannot_assign,

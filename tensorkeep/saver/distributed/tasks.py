@@ -197,7 +197,8 @@ def _write(
 
 def _check(at: Location, version: object, share: Sequence[Assignment], strategy: Strategy) -> Any:
     with ExitStack() as cleanup:
-        assign = check_values(cleanup.enter_context(closing(reopen(at, version))), share, strategy)
+        reader = cleanup.enter_context(closing(reopen(at, version)))
+        assign = check_values(reader, share, strategy, cleanup)
         return assign, [each.piece for each in share], cleanup.pop_all()
 
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 
 from tensorkeep import dtypes, regions, tree
 from tensorkeep.dtypes import Array
 from tensorkeep.errors import RuleError
-from tensorkeep.executor import Task
+from tensorkeep.executor import Steps, Task
 from tensorkeep.formats import Index, Reader, ReadItem
 from tensorkeep.formats.reader import damage, scatter
 from tensorkeep.graph_mapping import ObjectGraph
+from tensorkeep.graph_mapping.grouping import grouped
 from tensorkeep.graph_mapping.table import Table
 from tensorkeep.graph_mapping.values import (
     Computed,
@@ -26,7 +26,8 @@ from tensorkeep.graph_mapping.values import (
 )
 from tensorkeep.lazy import np
 from tensorkeep.quantization import Quantization
-from tensorkeep.regions import Region
+from tensorkeep.regions import Region, Shape, are_slabs, bounds_of, flat_index
+from tensorkeep.saver.engine.tiles import Tiles, gather, gathering_bytes, reshape
 from tensorkeep.skeletons import edited, flat_dict, regrown
 from tensorkeep.tensors import GRAPH_KEY, TensorInfo
 from tensorkeep.text import quoted
@@ -35,8 +36,8 @@ from tensorkeep.text import quoted
 class ComputedReader(Reader):
     """Gives each key the `Value` that it has in `values`, over the tensors of `inputs`.
 
-    A value that is computed element by element, or in tiles, streams. Any other holds its whole
-    inputs while it is being read.
+    A value streams if it is computed element by element or in tiles, or only moves elements. Any
+    other holds its whole inputs while it is being read.
     """
 
     def __init__(
@@ -60,52 +61,74 @@ class ComputedReader(Reader):
         return is_any or not _is_elementwise(self.values[key])
 
     def held_bytes(self, key: str) -> int:
-        if not _streams(self.values[key]):
-            return self.nbytes(key) + sum(self._input_sizes(key))
-        leaves = self._leaves(key)
-        blocks = min(max(self._input_sizes(key)), regions.BLOCK_BYTES) * (len(leaves) - 1)
-        return blocks + sum(reader.held_bytes(each.key) for reader, each in leaves)
+        return self._held_bytes(self.values[key])
+
+    def _held_bytes(self, value: Value) -> int:
+        if isinstance(value, Stored):
+            return self._reader_of(value).held_bytes(value.key)
+        own, inputs = value.info.nbytes or 0, list(map(self._held_bytes, value.inputs))
+        if not _streams(value):
+            return own + self._input_bytes(value)
+        blocks = min(self._input_bytes(value), regions.BLOCK_BYTES)
+        if value.placements or value.is_reshape:  # It takes its inputs one after another.
+            return min(own, gathering_bytes()) + blocks + max(inputs)
+        return blocks * (len(inputs) - 1) + sum(inputs)
 
     def nbytes(self, key: str) -> int:
         nbytes = self.tensors[key].nbytes
-        return sum(self._input_sizes(key)) if nbytes is None else nbytes
+        return self._input_bytes(self.values[key]) if nbytes is None else nbytes
 
-    def _input_sizes(self, key: str) -> Iterator[int]:
-        for reader, each in self._leaves(key):
-            size = each.info.itemsize
-            yield each.region.size * size if each.region and size else reader.nbytes(each.key)
+    def _input_bytes(self, value: Value) -> int:
+        return sum(self._reader_of(each).nbytes(each.key) for each in stored_in(value))
+
+    def can_read_twice(self, key: str) -> bool:
+        # A template's values are the live ones, which a restore is about to change.
+        return all(
+            reader.location is self.location and reader.can_read_twice(each.key)
+            for reader, each in self._leaves(key)
+        )
+
+    def is_stored_once(self, key: str, other: str) -> bool:
+        first, second = self.values[key], self.values[other]
+        if not (isinstance(first, Stored) and isinstance(second, Stored)):
+            return False
+        reader = self._reader_of(first)
+        return reader is self._reader_of(second) and reader.is_stored_once(first.key, second.key)
 
     def check_size(self, key: str, region: Region) -> None:
         for reader, each in self._leaves(key):
             reader.check_size(each.key, Region.whole(reader.tensors[each.key].shape))
 
     def borrow(self, keys: Sequence[str]) -> list[Array]:
-        return self._evaluate([self.values[key] for key in keys])
+        together = [key for key in keys if not self._takes_tiles(self.values[key])]
+        found = dict(zip(together, self._evaluate([self.values[k] for k in together]), strict=True))
+        return [found[key] if key in found else self.read(key) for key in keys]
+
+    def _takes_tiles(self, value: Value) -> bool:
+        """Tell whether to read a value's inputs whole would be much more than to read the value."""
+        if isinstance(value, Stored) or not _streams(value):
+            return False
+        return self._input_bytes(value) > min(regions.BLOCK_BYTES, 8 * (value.info.nbytes or 0))
 
     def _evaluate(self, values: Sequence[Value]) -> list[Array]:
         wanted: dict[Reader, dict[str, None]] = defaultdict(dict)
         for each in (leaf for value in values for leaf in stored_in(value)):
-            if each.region is None:
-                wanted[self._reader_of(each)][each.key] = None
+            wanted[self._reader_of(each)][each.key] = None
         arrays = {
             reader: dict(zip(found, reader.borrow(list(found)), strict=True))
             for reader, found in wanted.items()
         }
-
-        def read(stored: Stored) -> Array:
-            reader = self._reader_of(stored)
-            if stored.region is None:
-                return arrays[reader][stored.key]
-            return reader.read(stored.key, stored.region)
-
-        return [evaluate(value, read) for value in values]
+        return [evaluate(value, lambda x: arrays[self._reader_of(x)][x.key]) for value in values]
 
     def stream(self, key: str, regions: Sequence[Region]) -> Iterator[Array]:
         return self._stream(self.values[key], regions)
 
     def _stream(self, value: Value, regions: Sequence[Region]) -> Iterator[Array]:
         # A sequential reader may find damage only as its stream ends, so each is run to its end.
-        if isinstance(value, Stored):
+        if self._is_gathered(value, regions):
+            tiles = self._tiles(value, bounds_of(regions))
+            yield from gather(tiles, regions, value.info.numpy_dtype, self.path)
+        elif isinstance(value, Stored):
             yield from self._reader_of(value).stream(value.key, regions)
         elif not _streams(value):
             (whole,) = self._evaluate([value])
@@ -118,12 +141,74 @@ class ComputedReader(Reader):
             streams = [self._stream(each, regions) for each in value.inputs]
             yield from (value.function(*blocks) for blocks in zip(*streams, strict=True))
 
-    def read_tasks(self, items: Sequence[ReadItem]) -> Iterable[Task]:
-        return (Task.of(partial(self._fill, item), item.out.nbytes) for item in items)
+    def _is_gathered(self, value: Value, regions: Sequence[Region]) -> bool:
+        """Tell whether a value comes in another order than that of `regions`."""
+        if isinstance(value, Computed):
+            return bool(value.placements or value.is_reshape) and _streams(value)
+        is_one_pass = len(regions) < 2 or are_slabs(regions, value.info.shape)
+        is_sequential = self._reader_of(value).is_sequential(value.key)
+        return bool(value.info.nbytes) and is_sequential and not is_one_pass
 
-    def _fill(self, item: ReadItem) -> None:
-        for values in self.stream(item.key, [item.region]):
-            scatter(values, item.region, [item])
+    def _tiles(self, value: Value, within: Region) -> Tiles:
+        """Give a region of a value in the order that reads each of its inputs once."""
+        if not within.size:
+            return
+        if isinstance(value, Stored):
+            yield from self._reader_of(value).slabs(value.key, within)
+        elif value.placements and _streams(value):
+            needs = ((x.input, (x, part)) for x in value.placements() if (part := x.needs(within)))
+            for number, found in grouped(needs).items():
+                box = bounds_of([part for _, part in found])
+                for tile, values in self._tiles(value.inputs[number], box):
+                    meeting = ((each, tile.intersect(part)) for each, part in found)
+                    yield from (x.place(at, at.view(values, tile)) for x, at in meeting if at)
+        elif value.is_reshape and _streams(value):
+            (inner,), shape = value.inputs, value.info.shape
+            slabs = _slabs_of(inner.info, within, shape)
+            ordered = zip(slabs, self._stream(inner, slabs), strict=True)
+            yield from reshape(ordered, inner.info.shape, shape, within)
+        elif value.elementwise and len(value.inputs) == 1:
+            yield from ((at, value.function(x)) for at, x in self._tiles(value.inputs[0], within))
+        else:
+            slabs = within.slabs(value.info.itemsize)
+            yield from zip(slabs, self._stream(value, slabs), strict=True)
+
+    def read_tasks(self, items: Sequence[ReadItem]) -> Iterable[Task]:
+        unchanged = defaultdict(list)
+        for item in items:
+            if isinstance(value := self.values[item.key], Stored):
+                unchanged[self._reader_of(value)].append(ReadItem(value.key, item.region, item.out))
+            else:
+                yield self._task(item.key, item.region, [item])
+        for reader, found in unchanged.items():
+            yield from reader.read_tasks(found)
+
+    def scan_tasks(self, wanted: Sequence[tuple[str, Region]]) -> Iterable[Task]:
+        unchanged = defaultdict(list)
+        for key, region in wanted:
+            if isinstance(value := self.values[key], Stored):
+                unchanged[self._reader_of(value)].append((value.key, region))
+            else:
+                yield self._task(key, region, [])
+        for reader, found in unchanged.items():
+            yield from reader.scan_tasks(found)
+
+    def _task(self, key: str, region: Region, items: Sequence[ReadItem]) -> Task:
+        def steps() -> Steps:
+            for tile, values in self._tiles(self.values[key], region):
+                scatter(values, tile, items)
+                yield values.nbytes
+
+        nbytes = region.size * (self.tensors[key].itemsize or 0)
+        return Task(steps(), nbytes, 2 * min(nbytes, regions.BLOCK_BYTES))
+
+
+def _slabs_of(info: TensorInfo, within: Region, shape: Shape) -> list[Region]:
+    """Return the slabs of a tensor that hold a region of it, once it is reshaped to `shape`."""
+    first = flat_index(within.start, shape)
+    last = flat_index([stop - 1 for stop in within.stop], shape)
+    slabs = Region.whole(info.shape).slabs(info.itemsize)
+    return [x for x in slabs if first - x.size < flat_index(x.start, info.shape) <= last]
 
 
 def _is_elementwise(value: Value) -> bool:
@@ -134,11 +219,10 @@ def _is_elementwise(value: Value) -> bool:
 
 
 def _streams(value: Value) -> bool:
-    """Tell whether `value` can be computed a region at a time."""
-    if isinstance(value, Stored):
+    """Tell whether `value` can be computed a region at a time, if its inputs can be read so."""
+    if isinstance(value, Stored) or value.elementwise or value.tiling:
         return True
-    streamed = value.inputs[:1] if value.tiling else value.inputs
-    return bool(value.elementwise or value.tiling) and all(map(_streams, streamed))
+    return bool((value.placements or value.is_reshape) and value.info.nbytes)
 
 
 def read_graph(reader: Reader) -> ObjectGraph | None:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from tensorkeep.executor import Executor, Progress, Task, lane
+from tensorkeep import regions
+from tensorkeep.executor import Executor, Progress, Task, by_tensor, lane
 from tensorkeep.formats import Reader, ReadItem, Storage, Writer
 from tensorkeep.regions import Region
 from tensorkeep.saver.engine.moves import move_task, plan_moves
@@ -19,7 +20,7 @@ class Strategy:
     """Groups the same reads and writes into tasks in different ways, and runs them."""
 
     threads: int = 0
-    #: Values up to this size wait in memory until all are read. Larger restores read twice instead.
+    #: Where files cannot be held open, values up to this size wait in memory until all are read.
     staging_bytes: int = 2 << 30
     #: Whether all the work for one device, or one data file, is one task with a thread of its own.
     per_device: bool = False
@@ -27,10 +28,8 @@ class Strategy:
     per_tensor: bool = False
     progress: Progress | None = None
 
-    def read(
-        self, reader: Reader, items: Sequence[tuple[str, ReadItem]], checks: Iterable[Task] = ()
-    ) -> None:
-        """Fill the items, each of which is for the device named beside it, and run `checks`."""
+    def read(self, reader: Reader, items: Sequence[tuple[str, ReadItem]]) -> None:
+        """Fill the items, each of which is for the device named beside it."""
         shares = defaultdict(list)
         for device, item in items:
             shares[device if self.per_device else ""].append(item)
@@ -38,7 +37,19 @@ class Strategy:
             tasks = [lane(reader.read_tasks(share), device) for device, share in shares.items()]
         else:
             tasks = list(reader.keyed_tasks(shares[""]))
-        self._run([*tasks, *checks], reader, reader.threads, abandon=True)
+        self._run(tasks, reader, reader.threads, abandon=True)
+
+    def scan(self, reader: Reader, wanted: Sequence[tuple[str, str, Region]]) -> None:
+        """Check the regions, each of which is for the device named before its key."""
+        shares = defaultdict(list)
+        for device, key, region in wanted:
+            shares[device if self.per_device else ""].append((key, region))
+        if self.per_device:
+            tasks = [lane(reader.scan_tasks(share), device) for device, share in shares.items()]
+        else:
+            plan, size = reader.scan_tasks, regions.BLOCK_BYTES
+            tasks = list(by_tensor(plan, shares[""], lambda each: each[0], reader.nbytes, size))
+        self._run(tasks, reader, reader.threads, abandon=True)
 
     def copy(self, reader: Reader, writer: Writer, storage: Storage) -> None:
         """Give `writer` all that it takes, from `reader`."""

@@ -10,10 +10,15 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tensorkeep.errors import CheckpointError, CheckpointExistsError, CheckpointWarning
+from tensorkeep.errors import (
+    CheckpointError,
+    CheckpointExistsError,
+    CheckpointWarning,
+    InvalidArgumentError,
+)
 from tensorkeep.executor import bounded
 from tensorkeep.formats import Index, Reader, WriteOptions, Writer
-from tensorkeep.formats.discovery.resolve import exactly_at
+from tensorkeep.formats.discovery.resolve import exactly_at, find
 from tensorkeep.formats.registry import Location, default_format, foreign_ending, format_for_target
 from tensorkeep.formats.storage import PathLike, StorageOptions, storage_for
 from tensorkeep.regions import Region
@@ -57,6 +62,29 @@ class Target(Location):
                 stacklevel=3,
             )
         return Target(storage, text, chosen, options, is_alone=True)
+
+    def based_on(self, base: PathLike | None, storage_options: StorageOptions) -> Target:
+        """Return a target that shares what it can with the checkpoint that `base` means."""
+        if base is None:
+            return self
+        self.format.require_incremental(self.path)
+        storage, text = storage_for(base, storage_options)
+        try:
+            with storage.remembering():
+                at = find(storage, text)
+        except CheckpointError as error:
+            error.add_note(f"This is the base of a save to {self.path}. Nothing was written.")
+            raise
+        if at.format.name != self.format.name:
+            raise InvalidArgumentError(
+                f"its base {at.path} is {at.format.name}, whose files it cannot share. Nothing was "
+                f"written. Convert the base to {self.format.name}, or leave it out."
+            ).at(self.path)
+        if self.storage.kind(at.format.commit_file(at.path)) != "file":
+            message = f"{self.path} is written in full: its base {at.path} is on other storage."
+            warnings.warn(message, CheckpointWarning, stacklevel=3)
+            return self
+        return replace(self, options=replace(self.options, base=at.path))
 
     def planned(self, reader: Reader) -> Target:
         """Let the format look at what it is to hold, unless it has done so."""

@@ -58,8 +58,7 @@ class Candidates:
 
     def read(self, value: Value) -> Array:
         def stored(each: Stored) -> Array:
-            array = (self._read if each.info.size >> 18 else self._read_small)(each.side, each.key)
-            return each.region.view(array) if each.region else array
+            return (self._read if each.info.size >> 18 else self._read_small)(each.side, each.key)
 
         with np.errstate(all="ignore"):  # A wrong candidate may divide by zero.
             return values.evaluate(value, stored)
@@ -174,7 +173,7 @@ class Candidates:
 
     def _simplified(self, key: str, value: Value) -> Value:
         """Return a shorter expression, if there is one that is equal for random inputs."""
-        stored = {(x.side, x.key): replace(x, region=None) for x in values.stored_in(value)}
+        stored = {(x.side, x.key): x for x in values.stored_in(value)}
         options, shape = [self.first[key]] if key in self.first else [], value.info.shape
         for only in (
             x for x in stored.values() if len(stored) == 1 and x.info.size == value.info.size
@@ -187,8 +186,7 @@ class Candidates:
         }
 
         def read(each: Stored) -> Array:
-            array = arrays[each.side, each.key]
-            return each.region.view(array) if each.region else array
+            return arrays[each.side, each.key]
 
         for option in (values.cast(each, value.info.dtype, repr(key)) for each in options):
             with suppress(KeyError):

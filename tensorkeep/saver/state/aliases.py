@@ -11,6 +11,7 @@ from tensorkeep.dtypes import Array
 from tensorkeep.errors import Mismatch
 from tensorkeep.formats import Reader
 from tensorkeep.graph_mapping.match import KeyMatch
+from tensorkeep.regions import Region
 from tensorkeep.saveable import Memory, Saveable
 from tensorkeep.saver.state.restore_view import RestoreView
 from tensorkeep.text import quoted
@@ -32,6 +33,8 @@ def groups_of(view: RestoreView, reader: Reader) -> dict[str, list[str]]:
         memories = {key: memory for key in groups if (memory := view.saveables[key].memory)}
         for cluster in _clusters(memories):
             conflicts += _overwritten(reader, view.saveables, cluster)
+            for piece in (p for key in cluster for p in view.saveables[key].pieces.values()):
+                piece.overlaps = True
     if conflicts:
         advice = "Give each memory of its own, or drop one of the stored tensors with a rule."
         KeyMatch({}, conflicts, ()).require(view.where, advice)
@@ -44,15 +47,25 @@ def _read(reader: Reader, key: str, saveable: Saveable) -> list[Array]:
         if saveable.is_sharded
         else reader.borrow([key])
     )
-    return [
-        a if a.dtype == object else np.frombuffer(dtypes.stored_bytes(a), np.uint8) for a in found
-    ]
+    return list(map(_bits, found))
+
+
+def _bits(values: Array) -> Array:
+    return (
+        values if values.dtype == object else np.frombuffer(dtypes.stored_bytes(values), np.uint8)
+    )
 
 
 def _differing(reader: Reader, tie: list[str], saveable: Saveable) -> Iterator[Mismatch]:
-    first = _read(reader, tie[0], saveable) if len(tie) > 1 else []
-    for key in tie[1:]:
-        if not all(map(np.array_equal, first, _read(reader, key, saveable))):
+    def is_equal(key: str, region: Region) -> bool:
+        slabs = region.slabs(saveable.info.itemsize)
+        pairs = zip(reader.stream(tie[0], slabs), reader.stream(key, slabs), strict=True)
+        # Each stream is run to its end, where damage shows that would pass for a difference.
+        return all([np.array_equal(_bits(first), _bits(second)) for first, second in pairs])  # noqa: C419
+
+    regions = saveable.pieces if saveable.is_sharded else [Region.whole(saveable.info.shape)]
+    for key in (key for key in tie[1:] if not reader.is_stored_once(tie[0], key)):
+        if not all(is_equal(key, region) for region in regions):
             why = f"{tie[0]!r} and {key!r} are one tensor here, but their stored values differ"
             yield Mismatch("ambiguous", key, (tie[0], key), why)
 

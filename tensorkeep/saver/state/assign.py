@@ -176,6 +176,10 @@ def _beneath(path: Path, keys: Iterable[str]) -> set[str]:
     return {key.removeprefix(prefix) for key in keys if key.startswith(prefix)}
 
 
+class _Collector(Piece):
+    keeps = True
+
+
 def _collecting(saveable: Saveable, put: Callable[[list[Array]], object]) -> Saveable:
     """Return a saveable with the same regions, which gives `put` all their values together."""
     arrived: dict[Region, Array] = {}
@@ -186,7 +190,7 @@ def _collecting(saveable: Saveable, put: Callable[[list[Array]], object]) -> Sav
             put([arrived.pop(at) for at in saveable.pieces])
 
     return replace(
-        saveable, pieces={at: Piece(assign=partial(collect, at)) for at in saveable.pieces}
+        saveable, pieces={at: _Collector(assign=partial(collect, at)) for at in saveable.pieces}
     )
 
 

@@ -168,6 +168,8 @@ class DeferredRestore(ABC):
 class _NewSlot(Piece):
     """A slot that the checkpoint has and the optimizer has not yet made. Assigning makes it."""
 
+    keeps = True
+
     def __init__(self, module: Module, variable: Leaf, name: str, info: TensorInfo) -> None:
         super().__init__(assign=lambda values: module.add_slot(variable, name, values))
         self._variable, self._info, first = variable, info, parts_of(variable)[0].buffer

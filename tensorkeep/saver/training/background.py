@@ -160,6 +160,7 @@ def save_async(
     metadata: Mapping[Any, Any] | None = None,
     compression: str | None = None,
     max_shard_size: int | str | None = None,
+    base: PathLike | None = None,
     group: object = None,
     storage_options: StorageOptions = None,
 ) -> concurrent.futures.Future[None]:
@@ -174,6 +175,7 @@ def save_async(
         target = Target.at(path, format, storage_options, overwrite, compression, max_shard_size)
         reader = prepare(tree, metadata, target.path, target.format, writers)
         _SHARED.wait()
+        target = target.based_on(base, storage_options)  # It may be the save that has just ended.
         if not target.storage.remote and writers.processes.rank == 0:
             target.check(reader.index)
         return _SHARED.submit(

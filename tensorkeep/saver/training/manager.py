@@ -55,6 +55,9 @@ class CheckpointManager:
     first `save` after that signal saves whatever the policy says, and then exits. `summaries`
     schedules TensorBoard's event files, and `tensorboard` runs it until `close`.
 
+    With `incremental`, a step shares the chunks that have not changed with the step before it. Each
+    is still a whole checkpoint, which can be copied or deleted alone.
+
     Until its first `save` a manager only reads, so any number may watch a run that one writes.
     Use each from one thread.
 
@@ -73,6 +76,7 @@ class CheckpointManager:
         tensorboard: TensorBoardConfig | None = None,
         format: str | None = None,
         compression: str | None = None,
+        incremental: bool = False,
         clock: Callable[[], float] = time.time,
         group: object = None,
         storage_options: StorageOptions = None,
@@ -83,6 +87,9 @@ class CheckpointManager:
         check_configs(self._policy, summaries, tensorboard)
         self._format, self._compression = run_format(format or "native"), compression
         self._format.check_options(self.directory, WriteOptions(compression=compression))
+        self._incremental = bool(incremental)
+        if incremental:
+            self._format.require_incremental(self.directory)
         self._retention = retention_in(self._policy)
         self._options = storage_options
         self._given = process_group(group)
@@ -194,7 +201,8 @@ class CheckpointManager:
             writers.processes.round("writing summaries")  # It carries any failure.
             return
         entry = Entry(step=step, format=self._format.name, time=float(now), pinned=pin)
-        self._begin(replace(entry, metrics=scalars), reader, writers)
+        entry = replace(entry, metrics=scalars, incremental=self._incremental)
+        self._begin(entry, reader, writers)
         self._highest, self._mark = step, Mark(step, now) if decision.is_due else self._mark
 
     @contextmanager
@@ -248,8 +256,10 @@ class CheckpointManager:
 
     def _warn_of_metric(self, entry: Entry) -> None:
         name, entries = self._retention.best_metric, self._writer().ledger.entries
-        known = {name for each in (*entries, entry) for name in each.metrics}
-        if name is not None and name not in known and entry.metrics and not self._warned:
+        if name is None or name in entry.metrics or not entry.metrics or self._warned:
+            return
+        if not any(name in each.metrics for each in entries):
+            known = {name for each in (*entries, entry) for name in each.metrics}
             self._warned = True
             warnings.warn(
                 f"best_metric is {name!r}, but so far the metrics are {quoted(sorted(known))}. "
@@ -261,8 +271,8 @@ class CheckpointManager:
     def _write(self, entry: Entry, began: float, reader: Reader, writers: WriteGroup) -> None:
         """Write a step on every rank, between rank 0's two changes of the ledger."""
 
-        def begin() -> tuple[Entry, bool]:
-            return self._writer().begin(entry, self._verdicts)
+        def begin() -> tuple[Entry, bool, Entry | None]:
+            return self._writer().begin(entry, self._retention, self._verdicts)
 
         def finish() -> None:
             done = replace(entry, nbytes=writers.nbytes_written(reader))
@@ -270,10 +280,13 @@ class CheckpointManager:
             self._summarizer.add_save(done.step, time.perf_counter() - began, done.nbytes)
 
         with writers.processes as processes:
-            entry, overwrite = processes.broadcast("beginning a step", begin)
+            entry, overwrite, latest = processes.broadcast("beginning a step", begin)
             at = ledger.location_of(self._storage, self.directory, entry)
             compression = self._compression if at.format.name == self._format.name else None
-            options = WriteOptions(overwrite=overwrite, compression=compression)
+            base = None
+            if self._incremental and latest and latest.format == entry.format == self._format.name:
+                base = ledger.path_of(self._storage, self.directory, latest)
+            options = WriteOptions(overwrite=overwrite, compression=compression, base=base)
             write(reader, Target(at.storage, at.path, at.format, options), group=writers)
             processes.broadcast("listing a step", finish)
         self._verdicts[entry.step, entry.time] = None

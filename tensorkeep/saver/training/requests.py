@@ -36,6 +36,9 @@ class Requests:
         # They are read before the ledger is, which has them once they are gone.
         self._texts = {each[0]: self._text(each[0]) for each in found if each[2] == "metrics"}
 
+    def __bool__(self) -> bool:
+        return bool(self._found)
+
     def _text(self, name: str) -> bytes:
         with suppress(FileNotFoundError):
             return self._storage.read(self._storage.join(self._folder, name), MAX_HEADER_BYTES)

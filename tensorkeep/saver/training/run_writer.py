@@ -9,9 +9,12 @@ from __future__ import annotations
 
 import os
 import warnings
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
+from functools import partial
+from operator import attrgetter
 from typing import Self
 
 from tensorkeep.errors import (
@@ -35,6 +38,7 @@ from tensorkeep.text import quoted
 _LOCK = ".tensorkeep-lock"
 _UNKNOWN = object()
 _TRIES = 10
+_STEP = attrgetter("step")
 
 
 def below_latest(directory: str, step: int, latest: int) -> InvalidArgumentError:
@@ -62,7 +66,8 @@ class RunWriter:
         self.ledger = Ledger()
         #: The version of the stored ledger, unless it has been written since it was read.
         self._version: object = _UNKNOWN
-        self._known: dict[int, Entry] = {}
+        #: The entries as `begin` found them, with any damage that it knew of.
+        self._known: Sequence[Entry] = ()
 
     def open(self, now: float, *, take_over: bool) -> Self:
         """Become the run's writer, making the run if it is new."""
@@ -128,7 +133,7 @@ class RunWriter:
         """Read the ledger again: a write that failed may have taken effect all the same."""
         self._version, version = _UNKNOWN, ledger.version(self._storage, self._directory)
         with suppress(CorruptCheckpointError):  # Then what is remembered mends it.
-            stored = ledger.read(self._storage, self._directory) or self.ledger
+            stored = ledger.read(self._storage, self._directory, self.ledger) or self.ledger
             if stored.writer not in self._names:
                 raise self._second_writer("another writer has taken this run over")
             self.ledger = stored
@@ -136,8 +141,8 @@ class RunWriter:
         return self.ledger
 
     def _write(self, entries: Iterable[Entry], pending: Iterable[Entry]) -> None:
-        ordered = tuple(sorted(entries, key=lambda each: each.step))
-        self._store(replace(self.ledger, entries=ordered, pending_delete=tuple(pending)))
+        """Store a ledger with these `entries`, which are in order."""
+        self._store(replace(self.ledger, entries=tuple(entries), pending_delete=tuple(pending)))
 
     def _store(self, run: Ledger) -> None:
         def attempt() -> None:
@@ -170,8 +175,9 @@ class RunWriter:
     def take_requests(self) -> Ledger:
         """Copy into the ledger the pins and metrics that others have asked for."""
         requests = Requests.read(self._storage, self._directory)
-        if (entries := requests.applied(self.ledger.entries)) != list(self.ledger.entries):
-            self._write(entries, self.ledger.pending_delete)
+        entries = self.ledger.entries
+        if requests and (changed := requests.applied(entries)) != list(entries):
+            self._write(changed, self.ledger.pending_delete)
         with suppress(CheckpointError):  # Those that stay say what the ledger says.
             requests.remove()
         return self.ledger
@@ -196,39 +202,56 @@ class RunWriter:
                 self.ledger, pending_delete=self._delete(self.ledger.pending_delete)
             )
 
-    def begin(self, entry: Entry, verdicts: Verdicts) -> tuple[Entry, bool]:
+    def begin(
+        self, entry: Entry, retention: Retention, verdicts: Verdicts
+    ) -> tuple[Entry, bool, Entry | None]:
         """Make ready to add a step or to replace it.
 
-        Returns its entry as it will be listed, and whether there is anything to overwrite. If not,
-        what may appear there is the step of a newer writer.
+        Returns its entry as it will be listed, whether there is anything to overwrite, and the
+        latest good step. With nothing to overwrite, what may appear there is a newer writer's step.
         """
         self._resume()
         self._clear_up()
         run = self.take_requests()
-        known = with_known_damage(self._storage, self._directory, run.entries, verdicts)
-        listed = {each.step: each for each in known}
-        latest = max((step for step, each in listed.items() if not each.damaged), default=0)
-        if entry.step < latest:
-            raise below_latest(self._directory, entry.step, latest)
-        is_new = all(each.step != entry.step for each in (*known, *self.ledger.pending_delete))
-        if (old := listed.get(entry.step)) is not None:
+        known = self._with_damage(run.entries, retention, verdicts)
+        latest = next((each for each in reversed(known) if not each.damaged), None)
+        if latest and entry.step < latest.step:
+            raise below_latest(self._directory, entry.step, latest.step)
+        old = _find(known, entry.step)
+        is_new = not old and all(each.step != entry.step for each in self.ledger.pending_delete)
+        if old is not None:
             metrics = entry.metrics if old.damaged else {**old.metrics, **entry.metrics}
             pinned = entry.pinned or old.pinned
             entry = replace(entry, format=old.format, metrics=metrics, pinned=pinned)
         elif is_new:
             self._check_step_dir_unused(entry.step)
             self._write(run.entries, [*self.ledger.pending_delete, entry])
-        self._known = listed
-        return entry, not is_new
+        self._known = known
+        return entry, not is_new, latest
+
+    def _with_damage(
+        self, entries: Sequence[Entry], retention: Retention, verdicts: Verdicts
+    ) -> Sequence[Entry]:
+        """Mark the damaged steps, unless nothing in this save could depend on them.
+
+        To look at every folder would make each save slower than the last in a run that keeps all.
+        """
+        folder = partial(ledger.step_folder, self._storage, self._directory)
+        is_sound = not any(verdicts.values()) and all(
+            not each.damaged and self._storage.kind(folder(each.step)) for each in entries[-1:]
+        )
+        if is_sound and not retention.may_drop(len(entries) + 1):
+            return entries
+        return with_known_damage(self._storage, self._directory, entries, verdicts)
 
     def finish(self, entry: Entry, retention: Retention, verdicts: Verdicts) -> None:
         """List the step that has been written since `begin`, and which others are damaged."""
-        listed = self._known | {entry.step: entry}
-        run = replace(self.ledger, entries=tuple(each for _, each in sorted(listed.items())))
-        own = {each.step for each in run.entries if (each.step, each.time) in verdicts}
-        self.keep(
-            runs.pin_later_releases(self._storage, self._directory, run, retention, own), retention
-        )
+        entries = _replaced(self._known, entry.step, entry)
+        if retention.may_drop(len(entries)):
+            run = replace(self.ledger, entries=tuple(entries))
+            own = {each.step for each in entries if (each.step, each.time) in verdicts}
+            entries = runs.pin_later_releases(self._storage, self._directory, run, retention, own)
+        self.keep(entries, retention)
 
     def sweep(self) -> None:
         """Delete what killed saves have left beside the ledger and the steps that it lists."""
@@ -251,24 +274,24 @@ class RunWriter:
     def keep(self, entries: Sequence[Entry], retention: Retention) -> None:
         """List those of the ordered `entries` that `retention` keeps, then delete the others."""
         self.ledger = replace(self._refresh(), policy=asdict(retention))
-        decided = retention.decide(entries, self.ledger.began)
-        kept = [each for each, reasons in decided if reasons]
-        surplus = [each for each, reasons in decided if not reasons]
+        kept, surplus = entries, []
+        if retention.may_drop(len(entries)):
+            decided = retention.decide(entries, self.ledger.began)
+            kept = [each for each, reasons in decided if reasons]
+            surplus = [each for each, reasons in decided if not reasons]
         self._list_only(kept, surplus)
         if surplus:  # A pin or a metric may have come meanwhile.
             asked = Requests.read(self._storage, self._directory).applied(entries)
             given_up = {each.step for each in surplus}
             again = retention.decide(asked, self.ledger.began)
             if spared := [each for each, reasons in again if reasons and each.step in given_up]:
-                self._list_only([*kept, *spared], [])
+                self._list_only(sorted([*kept, *spared], key=_STEP), [])
         self._delete_pending()
 
-    def _list_only(self, kept: list[Entry], dropped: list[Entry]) -> None:
+    def _list_only(self, kept: Sequence[Entry], dropped: list[Entry]) -> None:
         """Write a ledger that lists only `kept`, and has `dropped` as pending deletion."""
-        steps = {each.step for each in kept}
-        self._write(
-            kept, [*(e for e in self.ledger.pending_delete if e.step not in steps), *dropped]
-        )
+        pending = (each for each in self.ledger.pending_delete if not _find(kept, each.step))
+        self._write(kept, [*pending, *dropped])
 
     def _delete_pending(self) -> None:
         if (left := self._delete(self.ledger.pending_delete)) != self.ledger.pending_delete:
@@ -280,11 +303,23 @@ class RunWriter:
         self._resume()
         entries = self.take_requests().entries
         old = runs.entry_at(self._directory, entries, step)
-        new, others = edit(old), [each for each in entries if each is not old]
-        self._list_only(others if new is None else [*others, new], [old] if new is None else [])
+        new = edit(old)
+        self._list_only(_replaced(entries, step, new), [old] if new is None else [])
         self._delete_pending()
 
     def close(self) -> None:
         with self._locks, suppress(CheckpointError):
             if ledger.is_run(self._storage, self._directory):
                 self._store(replace(self._refresh(), writer=""))
+
+
+def _find(entries: Sequence[Entry], step: int) -> Entry | None:
+    at = bisect_left(entries, step, key=_STEP)
+    return entries[at] if at < len(entries) and entries[at].step == step else None
+
+
+def _replaced(entries: Sequence[Entry], step: int, new: Entry | None) -> list[Entry]:
+    """Return ordered entries with `new`, or with nothing, at `step`."""
+    found, at = list(entries), bisect_left(entries, step, key=_STEP)
+    found[at : at + bool(_find(entries, step))] = [new] if new else []
+    return found

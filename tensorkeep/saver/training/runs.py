@@ -21,8 +21,9 @@ from tensorkeep.formats import Storage
 from tensorkeep.formats.discovery import ledger
 from tensorkeep.formats.discovery.ledger import Entry, Ledger
 from tensorkeep.formats.discovery.resolve import is_foreign_run
-from tensorkeep.formats.registry import default_format, formats_at
+from tensorkeep.formats.registry import default_format, formats_at, get_format
 from tensorkeep.formats.storage import PathLike, StorageOptions, storage_for
+from tensorkeep.graph_mapping.grouping import grouped
 from tensorkeep.saver.retention import Retention
 from tensorkeep.saver.training.requests import Requests
 from tensorkeep.text import quoted
@@ -39,6 +40,8 @@ class RunCheckpoint:
     kept: tuple[str, ...]
     #: Whether it is gone, or failed its checks when a trainer last read it.
     damaged: bool
+    #: In a run of incremental saves, what it adds to the steps before it.
+    added_bytes: int | None = None
 
 
 def checkpoints_of(
@@ -153,6 +156,14 @@ def describe(
     storage: Storage, directory: str, run: Ledger, retention: Retention
 ) -> list[RunCheckpoint]:
     entries = ledger.mark_missing(storage, directory, run.entries)
+    added: dict[int, int | None] = {}
+    if any(each.incremental for each in entries):
+        for name, found in grouped((each.format, each) for each in entries).items():
+            paths = [ledger.path_of(storage, directory, each) for each in found]
+            sizes = get_format(name).added_bytes(storage, paths)
+            added |= {
+                e.step: e.nbytes if n is None else n for e, n in zip(found, sizes, strict=True)
+            }
     return [
         RunCheckpoint(
             step=entry.step,
@@ -162,6 +173,7 @@ def describe(
             metrics=entry.metrics,
             kept=tuple(reasons),
             damaged=entry.damaged,
+            added_bytes=added.get(entry.step),
         )
         for entry, reasons in retention.decide(entries, run.began)
     ]

@@ -22,7 +22,7 @@ from tensorkeep.formats.native.chunks import Chunks
 from tests.support import assert_same, flip_bit, random_tensor, run_python, snapshot
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork, signals and flock")
-both_engines = pytest.mark.parametrize("compression", [None, "zstd"])
+both_engines = pytest.mark.parametrize("compression", [None, "zstd", "blosc"])
 
 
 def manifest_of(path):
@@ -84,7 +84,7 @@ def test_plain_tensorstore_and_zarr_read_real_sizes_and_packs(tmp_path, compress
 @given(
     shape=array_shapes(max_dims=3),
     dtype=st.sampled_from(["uint8", "bool", "complex128"]),
-    compression=st.sampled_from([None, "zstd"]),
+    compression=st.sampled_from([None, "zstd", "blosc"]),
 )
 def test_tensorstore_and_we_read_each_others_chunks(tmp_path_factory, shape, dtype, compression):
     array = ZarrArray("0", dtype, (2 * shape[0], *shape[1:]), shape, compression)
@@ -98,7 +98,7 @@ def test_tensorstore_and_we_read_each_others_chunks(tmp_path_factory, shape, dty
     out = bytearray(values.nbytes)
     assert ours.read((0, *rest), memoryview(out)) == crc32c(values.tobytes())
     assert out == values.tobytes()
-    assert ours.write((1, *rest), memoryview(out)) == crc32c(out)
+    assert ours.write((1, *rest), memoryview(out))[0] == crc32c(out)
     assert theirs[shape[0] :].read().result().tobytes() == out
 
 
@@ -193,8 +193,8 @@ def test_a_sealed_manifest_that_cannot_be_true_is_refused(tmp_path, change):
 
 def test_a_newer_version_asks_for_an_upgrade(tmp_path):
     tk.save(tmp_path, {})
-    rewrite_manifest(tmp_path, lambda m: m.update(version=2))
-    with pytest.raises(tk.UnsupportedFormatError, match=r"version 2.*Upgrade"):
+    rewrite_manifest(tmp_path, lambda m: m.update(version=3))
+    with pytest.raises(tk.UnsupportedFormatError, match=r"version 3.*Upgrade"):
         tk.open(tmp_path)
 
 

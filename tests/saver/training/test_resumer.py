@@ -128,7 +128,7 @@ def edit_manifest(run, step, old, new):
 
 
 MANIFEST_EDITS = {
-    "version": (b'"version":1', b'"version":2'),
+    "version": (b'"version":1', b'"version":3'),
     "codec": (b'"compression":null', b'"compression":"lz5"'),
     "dtype": (b'"float32"', b'"float3"'),
     "layout": (b'"packed"', b'"inline"'),
