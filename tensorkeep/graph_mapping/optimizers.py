@@ -32,6 +32,7 @@ _KERAS = (
 )
 _KERAS_SLOTS = "m|v|vhat|momentum|rms|mg|accumulator|linear|accum_grad|accum_var"
 _KERAS_SCALARS = "iter|iterations?|learning_rate|decay|beta_1|beta_2|momentum|rho|momentum_cache"
+_SLOT_NAME = re.compile(rf"/(?:(?:{'|'.join(_TF1_SLOTS)})(?:_\d+)?|adam_[mv])\Z|\A{_KERAS}/.+/")
 _KERAS_3_LISTS = {
     "_model_variables_moving_average": AVERAGE,
     "_momentums": "momentum",
@@ -104,6 +105,11 @@ def states_by_name(shapes: Mapping[str, Shape]) -> dict[str, State]:
         elif match := re.fullmatch(rf"({_KERAS})/({_KERAS_SCALARS})", name):
             found[name] = State(match[1], match[2])
     return found
+
+
+def may_be_slot(name: str) -> bool:
+    """Tell whether a name would be a slot's, if its variable were there."""
+    return _SLOT_NAME.search(name) is not None
 
 
 def _slot(name: str, shapes: Mapping[str, Shape]) -> State | None:

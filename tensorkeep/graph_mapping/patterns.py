@@ -9,6 +9,18 @@ from tensorkeep.graph_mapping.names import object_path
 _REGEX = "re:"
 
 
+#: The plain characters with which an anchored regular expression begins, less any that may repeat.
+_LITERAL_START = re.compile(r"(?:\^|\\A)((?:(?:[\w/-]|\\\W)(?![?*{]))*)")
+
+
+def prefix_of(text: str) -> str:
+    """Return what every key, path or name begins with that the pattern `text` matches."""
+    if not text.startswith(_REGEX):
+        return object_path(text).partition("*")[0].rstrip("/.")
+    start = None if "|" in text else _LITERAL_START.match(text, len(_REGEX))
+    return re.sub(r"(?s)\\(.)", r"\1", start[1]) if start else ""
+
+
 class Pattern:
     """Matches a whole text or a scope of it: `dense` matches `dense/kernel` and `dense.weight`.
 

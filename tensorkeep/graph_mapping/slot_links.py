@@ -48,6 +48,18 @@ def link_slots(table: Table) -> None:
             item.owner, item.slot = owner, name
 
 
+def has_orphans(table: Table) -> bool:
+    """Tell whether any item looks like a slot and has no variable, which a rule could give it."""
+    holders = optimizers.optimizer_nodes(table.root) if table.root else ()
+    lists = filter(None, (each.children.get("_variables") for each in holders))
+    listed = {node for each in lists for node in each.children.values()}
+    return any(
+        optimizers.may_be_slot(item.called) or (item.node in listed and item.value.info.shape)
+        for item in table.items
+        if item.value and not item.owner
+    )
+
+
 def _listed_slots(root: DraftNode, items: dict[DraftNode, Item]) -> dict[Item, tuple[Item, str]]:
     """Return the variable and the name of each slot in a newer Keras optimizer's list.
 

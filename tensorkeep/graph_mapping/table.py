@@ -175,6 +175,10 @@ class Filling:
     source: Names
 
 
+def name_collision(name: str, items: Iterable[Item]) -> ValueError:
+    return ValueError(f"{quoted(sorted(i.key for i in items))} collide at the name {name!r}")
+
+
 @dataclass(eq=False)
 class Table:
     """A checkpoint's items and, if it has an object graph, the `root` of a draft of that."""
@@ -191,6 +195,8 @@ class Table:
     uncast: dict[Item, str] = field(default_factory=dict)
     #: The groups of stored keys that are one variable.
     ties: Sequence[Sequence[str]] = ()
+    #: If it has only some of a table's items and none of its graph, their object paths.
+    known_labels: Mapping[Item, str] | None = None
     _names: Names | None = None
 
     @staticmethod
@@ -242,6 +248,8 @@ class Table:
 
     def labels(self) -> dict[Item, str]:
         """Return each item's object path or, if it is outside the graph, its key."""
+        if self.known_labels is not None:
+            return {item: self.known_labels.get(item, item.key) for item in self.items}
         paths = self.paths()
         return {
             item: item.key
@@ -313,9 +321,7 @@ class Table:
         self._rename_slots(before)
         for name, items in self._shared_names().items():
             if not any(items <= group for group in names_before.values()):
-                raise ValueError(
-                    f"{quoted(sorted(i.key for i in items))} collide at the name {name!r}"
-                )
+                raise name_collision(name, items)
         if self.root is not None and self._move_edges(self.root, pattern, to):
             self.rewire()
             return True

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from tensorkeep import validate
+from tensorkeep.collector import without_collections
 from tensorkeep.errors import CheckpointWarning, InvalidArgumentError, RuleError
 from tensorkeep.executor import Executor, Progress
 from tensorkeep.formats import Format, Index, Reader
@@ -26,7 +27,7 @@ from tensorkeep.saver.engine.computed import ComputedReader, read_graph, reader_
 from tensorkeep.saver.engine.strategy import Strategy
 from tensorkeep.saver.engine.write import ONE_WRITER, Target, write
 from tensorkeep.saver.load_rules import Rules, rules_of
-from tensorkeep.saver.mapping import Mapped, MapReport, plan_mapping, without_collections
+from tensorkeep.saver.mapping import Mapped, MapReport, plan_mapping
 from tensorkeep.saver.model_folder import plan_model_folder
 from tensorkeep.tensors import GRAPH_KEY, TensorInfo
 from tensorkeep.text import quoted

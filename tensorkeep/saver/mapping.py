@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import gc
 import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import product
 from typing import TYPE_CHECKING, Any
 
+from tensorkeep.collector import without_collections
 from tensorkeep.errors import CheckpointError, Mismatch
 from tensorkeep.formats import Reader
 from tensorkeep.formats.discovery.resolve import open_reader
@@ -221,18 +221,6 @@ def side_of(reader: Reader, *, reads: bool) -> Side:
         origin.altered,
     )
     return Side.of(table_of(reader), evidence)
-
-
-@contextmanager
-def without_collections() -> Iterator[None]:
-    """Pause the collector of cycles, which would take a third of the time and find nothing."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @without_collections()

@@ -21,6 +21,7 @@ from typing import Annotated, Any
 
 import msgspec
 
+from tensorkeep.collector import without_collections
 from tensorkeep.dtypes import ITEM_SIZES, VARIABLE_LENGTH
 from tensorkeep.errors import InvalidArgumentError
 from tensorkeep.formats import Index, Storage
@@ -230,6 +231,7 @@ def folder_of(storage: Storage, path: str) -> str:
     return _folder_in(_checked_bytes(storage, path), path)
 
 
+@without_collections()
 def read(storage: Storage, path: str) -> Manifest:
     """Read and check the manifest at `path`."""
     data, key = _checked_bytes(storage, path), None

@@ -16,12 +16,17 @@ from tensorkeep import dtypes
 from tensorkeep.errors import CheckpointError, RuleError
 from tensorkeep.graph_mapping import builder, optimizers, roles, slot_links, values
 from tensorkeep.graph_mapping.builder import DraftNode
-from tensorkeep.graph_mapping.patterns import Pattern
+from tensorkeep.graph_mapping.patterns import Pattern, prefix_of
 from tensorkeep.graph_mapping.rules import factors, lora
 from tensorkeep.graph_mapping.rules.averages import averaged_copies
+from tensorkeep.graph_mapping.rules.narrowing import Narrowing
 from tensorkeep.graph_mapping.table import Filling, Item, Table, Values
 from tensorkeep.graph_mapping.values import Value
 from tensorkeep.text import nearest_hint
+
+#: Up to this many rules, an index of the table would cost more than it saves.
+_FEW_RULES = 4
+_NOTHING_LEFT = "nothing would be left to write"
 
 
 def _is_list(value: object, kind: type) -> bool:
@@ -65,8 +70,18 @@ def apply_rules(table: Table, rules: Iterable[Rule], where: str) -> None:
     rules = list(rules)
     if any(isinstance(rule, Cast) for rule in rules[1:]):
         _note_exact(table)
+    narrowing = None
     for rule in rules:
         try:
+            if len(rules) > _FEW_RULES and (prefixes := _prefixes(rule, table)):
+                if narrowing is None:
+                    slot_links.link_slots(table)
+                    narrowing = Narrowing(table)
+                if _apply_narrowly(rule, narrowing, prefixes):
+                    continue
+            if narrowing is not None:
+                narrowing.flush()
+                narrowing = None
             if isinstance(rule, Fill):  # These change nothing here, and there can be thousands.
                 rule.apply(table)
                 continue
@@ -74,7 +89,7 @@ def apply_rules(table: Table, rules: Iterable[Rule], where: str) -> None:
             rule.apply(table)
             table.check_keys()
             if not table.items:
-                raise ValueError("nothing would be left to write")
+                raise ValueError(_NOTHING_LEFT)
         except CheckpointError:
             raise
         except ValueError as error:
@@ -82,6 +97,35 @@ def apply_rules(table: Table, rules: Iterable[Rule], where: str) -> None:
                 f"{rule}: {error}. Nothing was written. Correct or remove this rule; --dry-run "
                 "shows the keys that the rules before it leave."
             ).at(where) from error
+    if narrowing is not None:
+        narrowing.flush()
+
+
+def _prefixes(rule: Rule, table: Table) -> list[str]:
+    """Return how the texts of all items that a rule concerns begin, or nothing if not known."""
+    kinds: tuple[type, ...] = (Rename, Transpose, Reshape, Reorder, Cast)
+    if table.root is None:  # In a graph these change the paths of other items too.
+        kinds += (Drop, Split, Concatenate, Stack, Unstack)
+    match = getattr(rule, "match", None) if type(rule) in kinds else None
+    found = list(map(prefix_of, [match] if isinstance(match, str) else match or ()))
+    return found if all(found) else []
+
+
+def _apply_narrowly(rule: Rule, narrowing: Narrowing, prefixes: Sequence[str]) -> bool:
+    """Apply a rule to the items that it concerns, or return False if it needs the whole table."""
+    if narrowing.has_orphans or (isinstance(rule, Rename) and narrowing.meets_edges(prefixes)):
+        return False
+    try:
+        narrowing.apply(rule.apply, prefixes)
+    except _NoMatchError:  # The nearest keys may be anywhere.
+        return False
+    if narrowing.is_empty():
+        raise ValueError(_NOTHING_LEFT)
+    return True
+
+
+class _NoMatchError(ValueError):
+    """A pattern matches nothing. The table has not been changed."""
 
 
 def _note_exact(table: Table) -> None:
@@ -92,7 +136,7 @@ def _no_match(table: Table, text: str) -> ValueError:
     labels = [*table.labels().values(), *filter(None, (item.name for item in table.items))]
     steps = len(re.findall("[/.]", text.rstrip("/."))) + 1
     scopes = {"".join(re.split("([/.])", each)[: 2 * steps - 1]) for each in labels}
-    return ValueError(f"{text!r} matches nothing{nearest_hint(text, sorted(scopes))}")
+    return _NoMatchError(f"{text!r} matches nothing{nearest_hint(text, sorted(scopes))}")
 
 
 def _matching(table: Table, patterns: str | Sequence[str]) -> list[Item]:

@@ -57,6 +57,13 @@ def info_of(dtype: np.dtype[Any], shape: tuple[int, ...]) -> TensorInfo:
     return TensorInfo(str(dtypes.dtype_name(dtype)), shape)
 
 
+@lru_cache(maxsize=4096)
+def plain_info(dtype: np.dtype[Any], shape: tuple[int, ...]) -> TensorInfo | None:
+    """Describe an array that has elements and holds them as a checkpoint does."""
+    is_plain = dtype.isnative and dtypes.dtype_name(dtype) in dtypes.ITEM_SIZES and all(shape)
+    return info_of(dtype, shape) if is_plain else None
+
+
 def _memory(leaf: Any) -> Memory | None:
     if not leaf.size or not isinstance(leaf, np.ndarray):
         return None

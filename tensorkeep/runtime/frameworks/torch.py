@@ -69,7 +69,7 @@ def _bytes_type(size: int) -> Any:
 
 def host_memory(tensor: Any) -> tuple[TensorInfo, int] | None:
     """Describe a tensor and give its address, if it is plain memory on the host."""
-    if type(tensor) not in _plain_types() or not tensor.is_cpu:
+    if "torch" not in sys.modules or type(tensor) not in _plain_types() or not tensor.is_cpu:
         return None
     try:
         address = tensor.untyped_storage().nbytes() and tensor.data_ptr()  # FSDP frees storages.

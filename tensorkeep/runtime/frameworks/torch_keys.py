@@ -39,7 +39,8 @@ def _inner(layer: Any) -> str | None:
 
 def unwrapping(module: Any, names: Collection[str]) -> Callable[[str], str]:
     """Return what takes the steps of the module's own wrappers out of a name or a scope."""
-    if not any(map(_WRAPPER_STEP.search, names)):
+    text = ".".join(names)
+    if not any(f"{step}." in text for step in _WRAPPERS.values()):
         return str
     layers = ((name, _inner(x)) for name, x in module.named_modules(remove_duplicate=False))
     scopes = {f"{name}.{step}.".removeprefix(".") for name, step in layers if step}

@@ -67,8 +67,7 @@ class ModuleBranch(Branch):
         return tuple(
             _scope(name)
             for name, layer in self._module.named_modules(remove_duplicate=False)
-            if _is_custom(layer._load_state_dict_pre_hooks.values(), _PLAIN_HOOKS)
-            or _is_custom([layer._load_from_state_dict], _PLAIN_METHODS)
+            if _converts(layer)
             or (not name and _is_custom([layer.load_state_dict], _PLAIN_METHODS))
         )
 
@@ -156,10 +155,9 @@ class ModuleBranch(Branch):
                         self._stored_versions[scope] = versions.get(stored.removesuffix(rest), 1)
 
     def _has_load_code(self) -> bool:
-        after = (each._load_state_dict_post_hooks.values() for each in self._module.modules())
         return (
             len(self._tensors) < len(self._state)
-            or any(_is_custom(hooks, _PLAIN_HOOKS) for hooks in after)
+            or any(map(_reacts, self._module.modules()))
             or bool(self._converting_scopes)
         )
 
@@ -221,6 +219,38 @@ class ModuleBranch(Branch):
                 self._overwrite(before)
 
         return take_back
+
+
+def plain_state(module: Any) -> dict[str, Any] | None:
+    """Return a module's tensors by key, if to overwrite them is all that its loading would do."""
+    if _is_custom([module.load_state_dict], _PLAIN_METHODS):
+        return None
+    own = set[int]()
+    for layer in module.modules():
+        if _converts(layer) or _reacts(layer):
+            return None
+        own.update(map(id, layer._parameters.values()), map(id, layer._buffers.values()))
+    state = _call(module.state_dict, keep_vars=True)
+    if not own.issuperset(map(id, state.values())):
+        return None
+    return dict(zip(map(torch_keys.unwrapping(module, state), state), state.values(), strict=True))
+
+
+def _converts(layer: Any) -> bool:
+    """Tell whether a layer's own code sees its state before that is loaded."""
+    hooks, owner = (
+        layer._load_state_dict_pre_hooks,
+        getattr(layer._load_from_state_dict, "__module__", ""),
+    )
+    return not str(owner).startswith(_PLAIN_METHODS) or (
+        bool(hooks) and _is_custom(hooks.values(), _PLAIN_HOOKS)
+    )
+
+
+def _reacts(layer: Any) -> bool:
+    """Tell whether a layer's own code runs once its state is loaded."""
+    hooks = layer._load_state_dict_post_hooks
+    return bool(hooks) and _is_custom(hooks.values(), _PLAIN_HOOKS)
 
 
 def _scope(name: str) -> str:

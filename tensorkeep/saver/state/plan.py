@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from tensorkeep import dtypes
+from tensorkeep.collector import without_collections
 from tensorkeep.errors import (
     CheckpointError,
     InvalidArgumentError,
@@ -32,7 +33,6 @@ from tensorkeep.saver.mapping import (
     mapped_of,
     plan_mapping,
     refusal_lines,
-    without_collections,
 )
 from tensorkeep.saver.state.restore_view import RestoreView
 from tensorkeep.saver.state.source import Source
