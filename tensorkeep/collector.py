@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import gc
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 
 @contextmanager
 def without_collections() -> Iterator[None]:
-    """Pause the collector of cycles, which would take a third of the time and find nothing."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    """Pause the collector of cycles, which would take a third of the time and find nothing.
+
+    Only the main thread does so: a child that it forked in another's pause would never collect.
+    """
+    was_enabled = gc.isenabled() and threading.current_thread() is threading.main_thread()
+    if was_enabled:
+        gc.disable()
     try:
         yield
     finally:

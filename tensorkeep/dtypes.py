@@ -125,8 +125,6 @@ def swapped(array: Array) -> Array:
 
 def stored_bytes(array: Array) -> memoryview:
     """Return the elements in C order and little-endian, copying only if they are not already."""
-    if not array.dtype.isnative:
-        array = swapped(array)
-    elif array.dtype.isbuiltin == 1 and array.flags.c_contiguous and array.size:
-        return array.data.cast("B")
-    return byte_view(np.ascontiguousarray(array))
+    if (dtype := array.dtype).isbuiltin == 1 and array.size and (view := array.data).c_contiguous:
+        return view.cast("B")
+    return byte_view(np.ascontiguousarray(array if dtype.isnative else swapped(array)))

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import google_crc32c
 
 Bytes = bytes | bytearray | memoryview
+_extend: Callable[[int, Bytes], int] = google_crc32c.extend
 
 
 def crc32c(data: Bytes, running: int = 0) -> int:
     """Return the checksum of `data`, carrying on from the checksum of what came before it."""
-    if not len(data):
+    if not (size := len(data)):
         return running
     # The library releases the GIL only for memory that is read-only, which small runs do not repay.
-    view = data if len(data) < 1 << 16 else memoryview(data).toreadonly()
-    checksum: int = google_crc32c.extend(running, view)
-    return checksum
+    return _extend(running, data if size < 1 << 16 else memoryview(data).toreadonly())
 
 
 def masked(checksum: int) -> int:

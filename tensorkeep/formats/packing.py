@@ -17,7 +17,7 @@ LENGTH_BYTES = 8
 
 def to_span(values: Array) -> memoryview:
     """Return a tensor's bytes, which may share its memory."""
-    if values.dtype != object:
+    if not values.dtype.hasobject:
         return stored_bytes(values)
     elements = values.ravel().tolist()
     return memoryview(b"".join([np.array(list(map(len, elements)), "<u8").tobytes(), *elements]))

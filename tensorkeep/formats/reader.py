@@ -102,7 +102,7 @@ class Reader(ABC):
     def can_read_twice(self, key: str) -> bool:
         """Tell whether a second read is cheap, and needs only the files that the first opened."""
         at = self.location
-        return bool(at and at.format.can_read_twice and not at.storage.remote)
+        return at is not None and at.format.can_read_twice and not at.storage.remote
 
     def is_stored_once(self, key: str, other: str) -> bool:
         """Tell whether two keys are known to name the same stored values."""

@@ -122,8 +122,7 @@ class Writer(ABC):
         with self._lock:
             self._require_open()
             try:
-                for block in blocks:
-                    self._claim(block)
+                self._claim(blocks)
             except BaseException:
                 self._broken = True
                 raise
@@ -133,22 +132,23 @@ class Writer(ABC):
             self._broken = True
             raise
 
-    def _claim(self, block: Block) -> None:
-        key, values = block.key, block.values
-        if block.region not in self._pending.get(key, ()):
-            raise self._invalid(key, f"has no region {block.region} left to write")
-        declared = self.index.tensors[key].dtype
-        if declared in dtypes.VARIABLE_LENGTH:
-            fits = values.dtype == object
-        else:
-            fits = dtypes.dtype_name(values.dtype) == declared
-        if not fits or values.shape != block.region.shape:
-            raise self._invalid(
-                key,
-                f"takes {declared} of shape {block.region.shape} at {block.region}, "
-                f"not {values.dtype} of shape {values.shape}",
-            )
-        self._pending[key].remove(block.region)
+    def _claim(self, blocks: Sequence[Block]) -> None:
+        for block in blocks:
+            key, region, values = block.key, block.region, block.values
+            if region not in (pending := self._pending.get(key, [])):
+                raise self._invalid(key, f"has no region {region} left to write")
+            declared = self.index.tensors[key].dtype
+            if declared in dtypes.VARIABLE_LENGTH:
+                fits = values.dtype == object
+            else:
+                fits = dtypes.dtype_name(values.dtype) == declared
+            if not fits or values.shape != region.shape:
+                raise self._invalid(
+                    key,
+                    f"takes {declared} of shape {region.shape} at {region}, "
+                    f"not {values.dtype} of shape {values.shape}",
+                )
+            pending.remove(region)
 
     def commit(self) -> None:
         """Make the checkpoint durable and visible. No `write` may still be running."""

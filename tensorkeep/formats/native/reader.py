@@ -138,7 +138,8 @@ class NativeReader(Reader):
         executor.run(tasks, waiting=self.threads)
         items = [self.item(key, lasting=True) for key in self.tensors if key not in found]
         found.update(zip((item.key for item in items), self.fill(items, executor), strict=True))
-        return {key: found[key] for key in self.tensors}
+        is_in_order = list(found) == list(self.tensors)
+        return found if is_in_order else {key: found[key] for key in self.tensors}
 
     def _view_pack(self, name: str, found: dict[str, Array]) -> None:
         """Leave strings, tied tensors and damage to the usual path."""
@@ -146,12 +147,11 @@ class NativeReader(Reader):
         if array.grid != (1,):
             return
         with suppress(CorruptCheckpointError):
-            data, end = np.asarray(self._read_pack(name)), 0
+            data, end, view = np.asarray(self._read_pack(name)), 0, np.ndarray
             for key in self._users[name]:
                 info, packed = tensors[key], locations[key]
                 if info.nbytes and isinstance(packed, Packed) and packed.offset >= end:
-                    dtype = numpy_dtype(info.dtype)
-                    found[key] = np.ndarray(info.shape, dtype, data, packed.offset)
+                    found[key] = view(info.shape, numpy_dtype(info.dtype), data, packed.offset)
                     end = packed.offset + packed.nbytes
 
     def _fill(self, array: ZarrArray, cell: Shape, region: Region, items: list[ReadItem]) -> None:
@@ -194,10 +194,11 @@ class NativeReader(Reader):
                 raise
         else:
             start, data = self._read_members(array, members, keys)
+        whole = np.asarray(data)  # A view of an array is made more quickly than one of a buffer.
         for packed, item in members:
             info, out = tensors[item.key], item.out
             if info.itemsize and out.shape == info.shape:  # What follows would take thrice as long.
-                out[...] = np.ndarray(out.shape, out.dtype, data, packed.offset - start)
+                out[...] = np.ndarray(out.shape, out.dtype, whole, packed.offset - start)
                 continue
             span = data[packed.offset - start : packed.offset - start + packed.nbytes]
             try:

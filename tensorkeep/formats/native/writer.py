@@ -23,7 +23,6 @@ from typing import Literal
 
 from tensorkeep.dtypes import ITEM_SIZES, stored_bytes
 from tensorkeep.errors import CheckpointError, CheckpointWarning
-from tensorkeep.executor import batches
 from tensorkeep.formats import Index, Storage, packing
 from tensorkeep.formats.checksums import crc32c
 from tensorkeep.formats.multiwriter import CoordinatorWriter, RankWriter, WritePlan, WriteResult
@@ -34,6 +33,7 @@ from tensorkeep.formats.native.incremental import BaseCheckpoint
 from tensorkeep.formats.native.manifest import Manifest, NativePiece, Packed, Place, StoredArray
 from tensorkeep.formats.reader import damage
 from tensorkeep.formats.storage import paths
+from tensorkeep.formats.storage.early_sync import EarlySync
 from tensorkeep.formats.storage.staging import require_kept
 from tensorkeep.formats.writer import Block, WriteOptions, Writer, already_exists
 from tensorkeep.regions import Region, Shape, slab_shape
@@ -53,7 +53,7 @@ class _NativeDataWriter(Writer):
         """Lay out the arrays, numbered from `first`. Each key takes up to two numbers."""
         index = self.index
         self._storage = storage
-        self._name, self._base = name, base
+        self._name, self._base, self._syncs = name, base, EarlySync(storage)
         self._folder = storage.join(self.path, name)
         self._numbers = {key: number for number, key in enumerate(index.tensors, first)}
         self._locations: dict[str, Place] = {}
@@ -70,23 +70,27 @@ class _NativeDataWriter(Writer):
 
     @cached_property
     def _packed(self) -> set[str]:
-        return set(filter(self._is_packed, self.index.tensors))
-
-    def _is_packed(self, key: str) -> bool:
-        info = self.index.tensors[key]
-        nbytes = info.nbytes
-        if not nbytes or not 1 <= len(info.shape) <= arrays.MAX_RANK:
-            return True
-        return nbytes < PACK_BELOW_BYTES and self._is_whole(key)
+        return {
+            key
+            for key, info in self.index.tensors.items()
+            if not info.nbytes
+            or not 1 <= len(info.shape) <= arrays.MAX_RANK
+            or (info.nbytes < PACK_BELOW_BYTES and self._is_whole(key))
+        }
 
     def _is_whole(self, key: str) -> bool:
-        shape = self.index.tensors[key].shape
-        return key not in self.options.pieces or self.pieces(key)[0].shape == shape
+        is_cut = key in self.options.pieces
+        return not is_cut or self.pieces(key)[0].shape == self.index.tensors[key].shape
 
     def runs(self, key: str) -> Sequence[Sequence[Region]]:
         if key in self._packed:
             return [[Region.whole(self.index.tensors[key].shape)]]
         return super().runs(key)
+
+    def regions(self, key: str) -> Sequence[Region]:
+        if key in self._packed:
+            return [Region.whole(self.index.tensors[key].shape)]
+        return super().regions(key)
 
     def _lay_out(self, key: str, number: int) -> None:
         info = self.index.tensors[key]
@@ -103,18 +107,17 @@ class _NativeDataWriter(Writer):
     def _add_array(self, name: str, dtype: str, shape: Shape, key: str | None) -> _GrowingArray:
         chunk_shape = slab_shape(shape, ITEM_SIZES[dtype])
         zarr = ZarrArray(name, dtype, shape, chunk_shape, self.options.compression)
-        self._arrays[name] = _GrowingArray(
-            Chunks(self._storage, self._folder, zarr), key, self._base
-        )
+        chunks = Chunks(self._storage, self._folder, zarr)
+        self._arrays[name] = _GrowingArray(chunks, key, self._base, self._syncs)
         return self._arrays[name]
 
     def _write(self, blocks: Sequence[Block]) -> None:
-        spans = []
+        spans, leaders = [], self._ties.leaders
         for block in blocks:
-            key, leader = block.key, self._ties.leaders.get(block.key, block.key)
-            if key not in self._shared and key not in self._ties.leaders:
+            if (key := block.key) not in self._shared and key not in leaders:
                 spans.append((key, packing.to_span(block.values)))
                 continue
+            leader = leaders.get(key, key)
             place = self._chunks.get((self._numbers[leader], block.region))
             data = stored_bytes(block.values) if place else packing.to_span(block.values)
             verdict = self._ties.compare(key, block.region, data)
@@ -127,10 +130,8 @@ class _NativeDataWriter(Writer):
             else:
                 array, cell = place if verdict == "new" else self._own_chunk(key, block.region)
                 array.write(cell, data)
-        for members, _ in batches(
-            spans, lambda member: len(member[1]) + -len(member[1]) % _ALIGNMENT, _PACK_BYTES
-        ):
-            self._write_pack(members)
+        while spans:
+            spans = spans[self._write_pack(spans) :]
 
     def _own_chunk(self, key: str, region: Region) -> tuple[_GrowingArray, Shape]:
         """Return a place apart, for a tied key that turns out to have values of its own."""
@@ -147,30 +148,36 @@ class _NativeDataWriter(Writer):
                 packed = self._packed_for.get(leader)
                 shared = self._shared[leader] if packed is None else self._locations[packed]
                 self._locations[key] = shared
-            elif not self._is_packed(key):
+            elif key not in self._packed:
                 for region in set(self.regions(key)) - self._ties.differences[key]:
                     source, cell = self._chunks[self._numbers[leader], region]
                     data = memoryview(bytearray(region.size * source.zarr.itemsize))
                     source.read(cell, data)
                     self._own_chunk(key, region)[0].write(cell, data)
 
-    def _write_pack(self, members: Sequence[tuple[str, memoryview]]) -> None:
+    def _write_pack(self, members: Sequence[tuple[str, memoryview]]) -> int:
+        """Write as many of `members` as make a pack, and return their number."""
         name = str(self._numbers[members[0][0]])
-        parts, places, end = list[bytes | memoryview](), [], 0
+        parts, places, end = list[bytes | memoryview](), list[tuple[str, int, int]](), 0
         for key, span in members:
-            if gap := -end % _ALIGNMENT:
-                parts.append(bytes(gap))
-            places.append((key, end + gap, len(span)))
+            start, size = end + -end % _ALIGNMENT, len(span)
+            if start + size > _PACK_BYTES and places:
+                break
+            if start > end:
+                parts.append(bytes(start - end))
+            places.append((key, start, size))
             parts.append(span)
-            end += gap + len(span)
+            end = start + size
         view = memoryview(b"".join(parts) or b"\0")  # A zarr chunk cannot be empty.
         # The checksums are of this copy, since the arrays themselves may be changing.
-        for key, start, size in places:
-            self._locations[key] = Packed(name, start, size, crc32c(view[start : start + size]))
+        self._locations.update(
+            {key: Packed(name, at, n, crc32c(view[at : at + n])) for key, at, n in places}
+        )
         array = self._add_array(name, "uint8", (len(view),), None)
         (side,) = array.zarr.chunk_shape
         for place, start in enumerate(range(0, len(view), side)):
             array.write((place,), view[start : start + side])
+        return len(places)
 
     def _finish(self) -> tuple[dict[str, StoredArray], list[str]]:
         """Return the arrays, and the files and folders that are yet to be synced."""
@@ -191,8 +198,11 @@ class _NativeRankWriter(RankWriter, _NativeDataWriter):
 
     def _commit(self) -> None:
         stored, written = self._finish()
-        self._storage.sync([*written, self._folder])
+        self._syncs.finish([*written, self._folder])
         self.result = stored, self._locations, self._base and self._base.sharing
+
+    def _abort(self) -> None:
+        self._syncs.stop()
 
 
 class NativeWriter(CoordinatorWriter, _NativeDataWriter):
@@ -219,7 +229,7 @@ class NativeWriter(CoordinatorWriter, _NativeDataWriter):
         storage.create(folders.manifest_path(self._folder)).close()
 
     def _indivisible(self, key: str) -> str | None:
-        if not self._is_packed(key):
+        if key not in self._packed:
             return None
         return (
             "strings, and tensors of over 32 axes, are stored whole. Put its parts in one process"
@@ -245,7 +255,7 @@ class NativeWriter(CoordinatorWriter, _NativeDataWriter):
         staged = folders.manifest_path(self._folder)
         # A new directory lasts only if the entry in its parent does.
         parents = map(os.path.dirname, self._made)
-        storage.sync([*written, self._folder, self.path, *parents])
+        self._syncs.finish([*written, self._folder, self.path, *parents])
 
         replaced = folders.present_data(storage, self.path) if self.options.overwrite else None
         require_kept(storage, staged, self.path)
@@ -271,6 +281,7 @@ class NativeWriter(CoordinatorWriter, _NativeDataWriter):
             warnings.warn(message, CheckpointWarning, stacklevel=2)
 
     def _abort(self) -> None:
+        self._syncs.stop()
         if not self._publishing:
             folders.failed_saves.add(self._name)
         elif self._storage.remote and not self._refused:
@@ -291,10 +302,12 @@ class NativeWriter(CoordinatorWriter, _NativeDataWriter):
 class _GrowingArray:
     """An array whose chunks arrive from any threads. It is made on disk with the first."""
 
-    def __init__(self, chunks: Chunks, key: str | None, base: BaseCheckpoint | None) -> None:
+    def __init__(
+        self, chunks: Chunks, key: str | None, base: BaseCheckpoint | None, syncs: EarlySync
+    ) -> None:
         self.zarr = chunks.array
         self.paths: list[str] = []
-        self._chunks, self._base = chunks, base
+        self._chunks, self._base, self._syncs = chunks, base, syncs
         self._metadata = self.zarr.metadata_bytes(key)
         self._checksums: dict[int, int] = {}
         self._digests: dict[int, str] = {}
@@ -321,7 +334,8 @@ class _GrowingArray:
         with self._lock:
             self._checksums[number] = checksum
             self._written_bytes += size
-            self.paths.append(chunk_path(chunks.folder, self.zarr, cell))
+            self.paths.append(path := chunk_path(chunks.folder, self.zarr, cell))
+        self._syncs.add(path, size)
 
     def read(self, cell: Shape, out: memoryview) -> None:
         if self._chunks.read(cell, out) != self._checksums[self.zarr.number(cell)]:

@@ -58,7 +58,7 @@ class PlainTree:
                 if not child.is_contiguous():
                     return False
                 info = found[0]
-                self.pieces.append(torch.TensorPiece(child))
+                self.pieces.append(torch.ContiguousPiece(child, *found))
                 self.addresses.append(found[1])
                 self.order.append(key)
             elif type(child) in (bool, int, float, str) and holds_values and key not in self.values:

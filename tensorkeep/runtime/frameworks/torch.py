@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorkeep import dtypes
 from tensorkeep.dtypes import Array
 from tensorkeep.runtime.frameworks import arrays, cuda, dtensor
 from tensorkeep.saveable import Memory, Piece, Saveable
@@ -48,18 +49,35 @@ class TensorPiece(Piece):
         tensor = self._tensor
         if (found := host_memory(tensor)) is None:
             return None
-        if not tensor.is_inference():  # Autograd then refuses a backward pass over the old values.
-            sys.modules["torch"].autograd.graph.increment_version(tensor)
-        # `tensor.numpy()` would keep the storage from being resized for good.
-        (info, address), strides = found, None
-        size = info.size
-        if not tensor.is_contiguous():
-            strides = [step * tensor.element_size() for step in tensor.stride()]
-            size = 1 + sum(
-                (n - 1) * step for n, step in zip(info.shape, tensor.stride(), strict=True)
-            )
-        memory = _bytes_type(size * (info.itemsize or 0)).from_address(address)
-        return np.ndarray(info.shape, info.numpy_dtype, memory, 0, strides)
+        info, address = found
+        steps = zip(info.shape, tensor.stride(), strict=True)
+        size = 1 + sum((side - 1) * step for side, step in steps)
+        strides = [step * tensor.element_size() for step in tensor.stride()]
+        return _overwritable(tensor, info, address, size, strides)
+
+
+class ContiguousPiece(TensorPiece):
+    """A contiguous tensor of which `host_memory` has just given the rest."""
+
+    def __init__(self, tensor: Any, info: TensorInfo, address: int) -> None:
+        self._tensor, self._info, self._address = tensor, info, address
+
+    def buffer(self) -> Array | None:
+        return _overwritable(self._tensor, self._info, self._address, self._info.size, None)
+
+
+def _overwritable(tensor: Any, info: TensorInfo, address: int, size: int, strides: Any) -> Array:
+    """View the `size` elements at an address. `tensor.numpy()` would forbid resizing for good."""
+    if not tensor.is_inference():  # Autograd then refuses a backward pass over the old values.
+        _increment_version()(tensor)
+    dtype = dtypes.numpy_dtype(info.dtype)
+    memory = _bytes_type(size * dtype.itemsize).from_address(address)
+    return np.ndarray(info.shape, dtype, memory, 0, strides)
+
+
+@cache
+def _increment_version() -> Any:
+    return sys.modules["torch"].autograd.graph.increment_version
 
 
 @lru_cache(maxsize=1024)

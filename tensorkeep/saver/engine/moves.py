@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from tensorkeep import regions
+from tensorkeep.collector import without_collections
 from tensorkeep.executor import Steps, Task, batches
 from tensorkeep.formats import Block, Reader
 from tensorkeep.regions import Region
@@ -22,6 +23,7 @@ class Move:
     held_bytes: int = 0
 
 
+@without_collections()
 def plan_moves(
     reader: Reader,
     keys: Iterable[str],
@@ -30,16 +32,18 @@ def plan_moves(
     in_order: bool,
 ) -> list[Move]:
     """Cut the work into moves. With `in_order`, no run of regions is shared between two."""
-    moves, whole, tensors = [], [], reader.tensors
+    moves, single, whole, tensors = [], [], [], reader.tensors
+    small_bytes = regions.BLOCK_BYTES // 32
     for key in keys:
         runs = runs_of(key)
         parts = runs[0] if len(runs) == 1 else [region for run in runs for region in run]
         if len(parts) == 1 and parts[0].shape == tensors[key].shape:
-            # Remotely, all but the smallest are a request each, which a batch would make in turn.
-            if reader.threads and reader.nbytes(key) >= regions.BLOCK_BYTES // 32:
-                moves.append(Move((key,), (), reader.nbytes(key), reader.held_bytes(key)))
+            nbytes, held = reader.nbytes(key), reader.held_bytes(key)
+            # The smallest go together, wherever they lie, so that they make few packs and requests.
+            if nbytes < small_bytes:
+                whole.append((key, nbytes, held))
             else:
-                whole.append(key)
+                single.append(Move((key,), (), nbytes, held))
             continue
         if reader.is_sequential(key):
             runs = [parts]
@@ -53,10 +57,10 @@ def plan_moves(
         ]
     # The longest go first, so that no thread is left with one at the end.
     moves.sort(key=lambda move: -move.nbytes)
-    sizes = zip(whole, map(reader.nbytes, whole), map(reader.held_bytes, whole), strict=True)
-    for group, _ in batches(sizes, lambda each: each[2] or each[1], regions.BLOCK_BYTES // 2):
-        together, nbytes_of, held = zip(*group, strict=True)
-        moves.append(Move(together, (), sum(nbytes_of), sum(held)))
+    moves += single
+    for group, _ in batches(whole, lambda each: each[2] or each[1], regions.BLOCK_BYTES // 2):
+        together, nbytes_of, held_of = zip(*group, strict=True)
+        moves.append(Move(together, (), sum(nbytes_of), sum(held_of)))
     return moves
 
 

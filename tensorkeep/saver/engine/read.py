@@ -168,7 +168,7 @@ class _Restore:
         if total > regions.BLOCK_BYTES and reader.location and (self._reread or self._streamed):
             held = cleanup.enter_context(reader.location.storage.holding())
         twice = [*self._streamed, *(self._reread if held else ())]
-        for each in twice:
+        for each in (each for each in twice if sizes[each] > regions.BLOCK_BYTES):
             reader.check_size(each.key, each.region)
         self._strategy.scan(reader, [(a.piece.device, a.key, a.region) for a in twice])
         # A file that is not held may be gone by the second pass, so memory is safer if it suffices.

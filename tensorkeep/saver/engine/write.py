@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from tensorkeep.collector import without_collections
 from tensorkeep.errors import (
     CheckpointError,
     CheckpointExistsError,
@@ -19,6 +20,7 @@ from tensorkeep.errors import (
 from tensorkeep.executor import bounded
 from tensorkeep.formats import Index, Reader, WriteOptions, Writer
 from tensorkeep.formats.discovery.resolve import exactly_at, find
+from tensorkeep.formats.memory import MemoryReader
 from tensorkeep.formats.registry import Location, default_format, foreign_ending, format_for_target
 from tensorkeep.formats.storage import PathLike, StorageOptions, storage_for
 from tensorkeep.regions import Region
@@ -110,6 +112,7 @@ class Target(Location):
         self.format.check(self.storage, self.path, self.stored(index), self.options)
         self._refuse_other_format()
 
+    @without_collections()
     def create(self, index: Index) -> Writer:
         self._refuse_other_format()
         return self.format.create(self.storage, self.path, self.stored(index), self.options)
@@ -171,7 +174,7 @@ def write(
     reader: Reader, target: Target, strategy: Strategy = BULK, group: WriteGroup = ONE_WRITER
 ) -> str:
     """Write all that `reader` holds as a new checkpoint, and return its path, or change nothing."""
-    for key, info in reader.tensors.items():
+    for key, info in () if isinstance(reader, MemoryReader) else reader.tensors.items():
         reader.check_size(key, Region.whole(info.shape))
     with bounded(reader.session_limits, target.path, "save"):
         return group.write(reader, target.planned(reader), strategy)

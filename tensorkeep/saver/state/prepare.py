@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from tensorkeep.collector import without_collections
 from tensorkeep.errors import CorruptCheckpointError, InvalidArgumentError, InvalidTypeError
 from tensorkeep.formats import Format, Index, Origin, Reader
 from tensorkeep.formats.checksums import crc32c
@@ -22,6 +23,7 @@ _SPREAD = (
 )
 
 
+@without_collections()
 def prepare(
     tree: object,
     metadata: Mapping[Any, Any] | None,
