@@ -23,7 +23,7 @@ from tensorkeep.regions import Shape
 
 _TRAILER_BYTES = 4
 #: The buffer of a pass that keeps no values, which should stay in its core's own cache.
-_SCAN_BYTES = 512 << 10
+_SCAN_BYTES = 1 << 20
 
 
 class BadChunkError(Exception):

@@ -12,7 +12,7 @@ import numpy as np
 from tensorkeep import dtypes, tree
 from tensorkeep.dtypes import Array
 from tensorkeep.saveable import Memory, Piece, Saveable
-from tensorkeep.tensors import TensorInfo
+from tensorkeep.tensors import TensorInfo, shared_info
 
 
 class ArrayPiece(Piece):
@@ -54,7 +54,7 @@ def saveable_of(leaf: Any, stored: Array) -> Saveable:
 
 @lru_cache(maxsize=4096)
 def info_of(dtype: np.dtype[Any], shape: tuple[int, ...]) -> TensorInfo:
-    return TensorInfo(str(dtypes.dtype_name(dtype)), shape)
+    return shared_info(str(dtypes.dtype_name(dtype)), shape, None)
 
 
 @lru_cache(maxsize=4096)

@@ -14,7 +14,7 @@ from tensorkeep import dtypes
 from tensorkeep.dtypes import Array
 from tensorkeep.runtime.frameworks import arrays, cuda, dtensor
 from tensorkeep.saveable import Memory, Piece, Saveable
-from tensorkeep.tensors import TensorInfo
+from tensorkeep.tensors import TensorInfo, shared_info
 
 
 def is_module(node: object) -> bool:
@@ -106,7 +106,7 @@ def _plain_types() -> tuple[type, type]:
 @lru_cache(maxsize=4096)
 def _info_of(dtype: Any, shape: Any) -> TensorInfo | None:
     name = arrays.torch_dtype_name(dtype)
-    return None if name is None else TensorInfo(name, tuple(shape))
+    return None if name is None else shared_info(name, tuple(shape), None)
 
 
 def saveable_of(tensor: Any) -> Saveable:

@@ -227,7 +227,9 @@ def plain_state(module: Any) -> dict[str, Any] | None:
         return None
     own = set[int]()
     for layer in module.modules():
-        if _converts(layer) or _reacts(layer):
+        # A hook of `state_dict` may move tensors, as FSDP's do.
+        is_hooked = layer._state_dict_pre_hooks or layer._state_dict_hooks
+        if is_hooked or _converts(layer) or _reacts(layer):
             return None
         own.update(map(id, layer._parameters.values()), map(id, layer._buffers.values()))
     state = _call(module.state_dict, keep_vars=True)

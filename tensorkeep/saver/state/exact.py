@@ -8,11 +8,11 @@ makes every refusal.
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 
 import numpy as np
 
 from tensorkeep import tree
+from tensorkeep.collector import without_collections
 from tensorkeep.formats import Reader
 from tensorkeep.regions import Region
 from tensorkeep.runtime.frameworks.plain import PlainTree
@@ -21,64 +21,46 @@ from tensorkeep.saver.mapping import MapReport, Match
 from tensorkeep.tensors import GRAPH_KEY
 
 
-@dataclass(frozen=True, slots=True)
-class ExactFit:
-    """A tree, and the checkpoint that fits it exactly."""
+@without_collections()
+def restore_exactly(reader: Reader, root: object) -> tuple[tuple[str, ...], MapReport] | None:
+    """Return the keys that were set and their sources, or change nothing and return None."""
+    origin = reader.index.origin
+    # Names of layers or variables may show that equal keys are not the same tensors.
+    if GRAPH_KEY in reader.tensors or origin.layer_names or origin.quantized:
+        return None
+    live = PlainTree.of(root)
+    if live is None or not live.tensors or live.tensors != reader.tensors:
+        return None
+    is_mixed = 0 < len(live.order) < len(live.tensors)
+    if (origin.order or is_mixed) and list(origin.order) != (live.order or list(live.tensors)):
+        return None
+    values = {key: tree.unflatten(x, {}) for key, x in reader.index.other_leaves().items()}
+    kinds = {key: type(holder[name]) for key, (holder, name) in live.values.items()}
+    if kinds != {key: type(value) for key, value in values.items()}:
+        return None
+    overlaps = dict(_overlaps(live))
+    if not all(is_tie and reader.is_stored_once(*keys) for keys, is_tie in overlaps.items()):
+        return None
 
-    reader: Reader
-    live: PlainTree
-    values: Mapping[str, object]
-    #: The keys whose memory and stored values are those of an earlier key.
-    twins: frozenset[str]
-
-    @staticmethod
-    def of(reader: Reader, root: object) -> ExactFit | None:
-        origin = reader.index.origin
-        # Names of layers or variables may show that equal keys are not the same tensors.
-        if GRAPH_KEY in reader.tensors or origin.layer_names or origin.quantized:
-            return None
-        if (
-            (live := PlainTree.of(root)) is None
-            or not live.tensors
-            or live.tensors != reader.tensors
-        ):
-            return None
-        is_mixed = 0 < len(live.order) < len(live.tensors)
-        if (origin.order or is_mixed) and list(origin.order) != (live.order or list(live.tensors)):
-            return None
-        values = {key: tree.unflatten(x, {}) for key, x in reader.index.other_leaves().items()}
-        kinds = {key: type(holder[name]) for key, (holder, name) in live.values.items()}
-        if kinds != {key: type(value) for key, value in values.items()}:
-            return None
-        pairs = list(_overlaps(live))
-        if not all(is_tie and reader.is_stored_once(*keys) for keys, is_tie in pairs):
-            return None
-        return ExactFit(reader, live, values, frozenset(later for (_, later), _ in pairs))
-
-    def assign(self) -> list[str]:
-        """Restore the tree, and return the keys that were set."""
-        live, whole = self.live, Region.whole
-        work = [
-            Assignment(key, key, info.shape, whole(info.shape), piece)
-            for (key, info), piece in zip(live.tensors.items(), live.pieces, strict=True)
-            if key not in self.twins
-        ]
-        assign_all(self.reader, work, ReadGroup())
-        for key, (holder, name) in live.values.items():
-            holder[name] = self.values[key]
-        return [*live.tensors, *live.values]
-
-    def report(self) -> MapReport:
-        return MapReport(
-            source=self.reader.path,
-            template="<memory>",
-            matches=_EqualKeys(self.live.tensors),
-            open={},
-            candidates={},
-            kept={},
-            unused=tuple(self.values),
-            warnings=(),
-        )
+    twins = {later for _, later in overlaps}
+    work = [
+        Assignment(key, key, info.shape, Region.whole(info.shape), piece)
+        for (key, info), piece in zip(live.tensors.items(), live.pieces, strict=True)
+        if key not in twins
+    ]
+    assign_all(reader, work, ReadGroup())
+    for key, (holder, name) in live.values.items():
+        holder[name] = values[key]
+    return (*live.tensors, *live.values), MapReport(
+        source=reader.path,
+        template="<memory>",
+        matches=_EqualKeys(live.tensors),
+        open={},
+        candidates={},
+        kept={},
+        unused=tuple(values),
+        warnings=(),
+    )
 
 
 def _overlaps(live: PlainTree) -> Iterator[tuple[tuple[str, str], bool]]:
@@ -99,7 +81,8 @@ class _EqualKeys(Mapping[str, Match]):
         self._keys = keys
 
     def __getitem__(self, key: str) -> Match:
-        self._keys[key]
+        if key not in self._keys:
+            raise KeyError(key)
         return Match((key,), repr(key), "equal key")
 
     def __iter__(self) -> Iterator[str]:

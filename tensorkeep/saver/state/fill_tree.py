@@ -10,7 +10,6 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from tensorkeep.collector import without_collections
 from tensorkeep.errors import CheckpointWarning
 from tensorkeep.executor import bounded
 from tensorkeep.formats.discovery.resolve import open_reader
@@ -20,7 +19,7 @@ from tensorkeep.saver.distributed.ranks import group_of
 from tensorkeep.saver.load_rules import Rules, rules_of
 from tensorkeep.saver.mapping import MapReport
 from tensorkeep.saver.state import assign
-from tensorkeep.saver.state.exact import ExactFit
+from tensorkeep.saver.state.exact import restore_exactly
 from tensorkeep.saver.state.plan import Fit, fit
 from tensorkeep.saver.state.source import Source
 from tensorkeep.tensors import GRAPH_KEY
@@ -82,10 +81,12 @@ def fill_tree(
     readers = group_of(root, group)
     with readers.processes, closing(open_reader(path, options)) as reader:
         chosen = rules_of(rules, options)
-        if in_place and not chosen and readers.processes.size == 1:
-            with without_collections():
-                if exact := ExactFit.of(reader, root):
-                    return root, functools.partial(_exact_report, exact, exact.assign())
+        is_simple = in_place and not chosen and readers.processes.size == 1
+        if is_simple and (done := restore_exactly(reader, root)):
+            report = RestoreReport(
+                path=reader.path, restored=done[0], kept={}, unused=(), warnings=(), mapping=done[1]
+            )
+            return root, lambda: report
         source = Source.of(reader, chosen)
         found = fit(source, root, in_place=in_place, partial=partial, infer=infer, group=readers)
         _warn_of_gaps(found, partial)
@@ -120,17 +121,6 @@ def _warn_of_gaps(found: Fit, partial: bool) -> None:
                 CheckpointWarning,
                 stacklevel=4,
             )
-
-
-def _exact_report(exact: ExactFit, restored: list[str]) -> RestoreReport:
-    return RestoreReport(
-        path=exact.reader.path,
-        restored=tuple(restored),
-        kept={},
-        unused=(),
-        warnings=(),
-        mapping=exact.report(),
-    )
 
 
 def _report(found: Fit, restored: list[str]) -> RestoreReport:
