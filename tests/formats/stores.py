@@ -1,6 +1,8 @@
 """What every remote storage that can be written must do, beyond the suites of the formats."""
 
 import threading
+import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ import tensorkeep as tk
 from tensorkeep.formats import Block, Index, WriteOptions
 from tensorkeep.formats.registry import format_for_target
 from tensorkeep.formats.storage import storage_for
-from tests.support import assert_same, random_tensor
+from tests.support import assert_same, flip_bit, random_tensor
 
 every_commit = pytest.mark.parametrize("name", ["native", "m.ckpt", "m.safetensors"])
 unguaranteed = pytest.mark.filterwarnings("ignore:.*not known to have all that a commit needs")
@@ -107,6 +109,20 @@ class StoreConformance:
         for value in range(3):
             tk.save(f"{root}/{name}", {"w": np.array(value)}, overwrite=True)
             assert tk.load(f"{root}/{name}") == {"w": value}
+
+    @pytest.mark.filterwarnings("ignore:.*was written in full")
+    def test_a_base_that_came_from_a_disk_is_compared_by_its_bytes(self, root, tmp_path):
+        tk.save(tmp_path, arrays := {"a": np.arange(40_000), "b": np.ones(40_000)})
+        flip_bit(next(tmp_path.glob("*/0/c.0")), 9)
+        storage, _ = storage_for(root)
+        for file in filter(Path.is_file, tmp_path.rglob("*")):
+            storage.replace_file(
+                f"{root}/a/{file.relative_to(tmp_path).as_posix()}", file.read_bytes()
+            )
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*could not be read back")
+            tk.save(f"{root}/b", arrays, base=f"{root}/a")
+        assert_same(tk.load(f"{root}/b"), arrays)
 
     def test_a_run_keeps_its_latest_checkpoints(self, root):
         with tk.Session() as session:

@@ -42,3 +42,10 @@ def test_version_1_of_a_tensorflow_checkpoint():
     assert_tensors(DATA / "golden-v1-objects", source.expected["tensors"])
     assert_same(tk.load(DATA / "golden-v1-objects"), tk.load(source.path))
     assert tk.open(DATA / "golden-v1-objects").graph == tk.open(source.path).graph
+
+
+def test_version_2():
+    compressible = np.repeat(np.arange(3, dtype=np.float32), 700)
+    tk.verify(DATA / "golden-v2-blosc")
+    assert_same(tk.load(DATA / "golden-v2-blosc"), tree_v1() | {"compressible": compressible})
+    assert_same(tk.open(DATA / "golden-v2-blosc").metadata, METADATA)

@@ -1,3 +1,5 @@
+import contextlib
+import errno
 import json
 import os
 import shutil
@@ -22,7 +24,7 @@ from tensorkeep.formats.native.chunks import Chunks
 from tests.support import assert_same, flip_bit, random_tensor, run_python, snapshot
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork, signals and flock")
-both_engines = pytest.mark.parametrize("compression", [None, "zstd", "blosc"])
+every_codec = pytest.mark.parametrize("compression", [None, "zstd", "blosc"])
 
 
 def manifest_of(path):
@@ -51,7 +53,7 @@ def open_with_tensorstore(folder):
     return tensorstore.open(spec).result()
 
 
-@both_engines
+@every_codec
 @pytest.mark.usefixtures("small_blocks")
 def test_plain_tensorstore_and_zarr_read_every_dtype(tmp_path, compression):
     arrays = {name: random_tensor(name, (13, 11)) for name in dtypes.ITEM_SIZES}
@@ -65,7 +67,7 @@ def test_plain_tensorstore_and_zarr_read_every_dtype(tmp_path, compression):
             assert_same(zarr.open_array(folder, mode="r")[...], values)
 
 
-@both_engines
+@every_codec
 def test_plain_tensorstore_and_zarr_read_real_sizes_and_packs(tmp_path, compression):
     arrays = {"large": random_tensor("float32", (2309, 1000)), "zeros": np.zeros(100_000)}
     small = {"a": random_tensor("int8", (3,)), "b": random_tensor("float64", (5, 2))}
@@ -118,6 +120,42 @@ def test_reads_any_regular_grid_that_tensorstore_wrote(tmp_path):
     assert_same(tk.load(tmp_path), {"w": values})
 
 
+def test_blosc_beats_zstd_on_weights_and_alone_needs_version_2(tmp_path):
+    weights = (
+        np.random.default_rng(0).normal(0, 0.02, 1 << 20).astype(dtypes.numpy_dtype("bfloat16"))
+    )
+    found = {}
+    for compression in (None, "zstd", "blosc"):
+        tk.save(path := tmp_path / str(compression), weights, compression=compression)
+        size = sum(file.stat().st_size for file in path.glob("*/*/c.*"))
+        found[compression] = manifest_of(path)["version"], round(size / weights.nbytes, 1)
+    assert found == {None: (1, 1.0), "zstd": (1, 0.8), "blosc": (2, 0.7)}
+
+
+@given(at=st.integers(0, 60), byte=st.integers(1, 255), length=st.sampled_from([None, 5, 17, 40]))
+def test_a_forged_blosc_chunk_is_damage_or_harmless(tmp_path, at, byte, length):
+    tk.save(tmp_path, values := np.arange(1 << 16), compression="blosc", overwrite=True)
+    chunk = next(tmp_path.glob("*/*/c.0"))
+    data = bytearray(chunk.read_bytes()[:-4])
+    data[at] ^= byte
+    chunk.write_bytes(data[:length] + crc32c(data[:length]).to_bytes(4, "little"))
+    with contextlib.suppress(tk.CorruptCheckpointError):
+        assert_same(tk.load(tmp_path), values)
+
+
+def test_a_sync_that_fails_while_others_are_still_written_fails_the_save(tmp_path, monkeypatch):
+    def fsync(descriptor):  # As in Linux, the failure is reported only once.
+        if os.fstat(descriptor).st_size > 1 << 20 and not failures:
+            failures.append(descriptor)
+            raise OSError(errno.EIO, "Input/output error")
+
+    failures, threads = [], threading.active_count()
+    monkeypatch.setattr(os, "fsync", fsync)
+    with pytest.raises(tk.StorageError, match="could not sync"):
+        tk.save(tmp_path / "a", [np.zeros(1 << 18) for _ in range(4)])
+    assert (os.listdir(tmp_path), threading.active_count()) == ([], threads)
+
+
 def test_small_tensors_share_a_few_files(tmp_path):
     arrays = {str(n): np.full(1024, n, np.float32) for n in range(2000)}
     tk.save(tmp_path, arrays)
@@ -132,7 +170,7 @@ def test_compression_makes_repetitive_data_small(tmp_path):
         tk.save(tmp_path / "other", {}, compression="gzip")
 
 
-@both_engines
+@every_codec
 @pytest.mark.usefixtures("small_blocks")
 @pytest.mark.parametrize("harm", ["remove", "swap", "flip", "cut"])
 def test_a_bad_chunk_is_named_with_its_tensor_and_spares_the_others(tmp_path, compression, harm):
@@ -304,12 +342,13 @@ def test_a_forked_child_loads_plain_and_compressed_data(tmp_path):
 import os, numpy, tensorkeep as tk
 tk.save("plain", numpy.ones(1 << 21))
 tk.save("packed", numpy.ones(3), compression="zstd")
+tk.save("shuffled", numpy.ones(1 << 19), compression="blosc")
 if os.fork() == 0:
-    print(tk.load("plain").sum(), tk.load("packed").sum(), flush=True)
+    print(*(tk.load(name).sum() for name in ("plain", "packed", "shuffled")), flush=True)
     os._exit(0)
 os.wait()
 """
-    assert run_python("-c", script, cwd=tmp_path).stdout.split() == ["2097152.0", "3.0"]
+    assert run_python("-c", script, cwd=tmp_path).stdout.split() == ["2097152.0", "3.0", "524288.0"]
 
 
 def test_data_that_lost_its_manifest_is_kept_unless_overwritten(tmp_path):

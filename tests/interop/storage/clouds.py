@@ -41,6 +41,20 @@ class CloudConformance:
     def writes(self, name):
         return lambda request: self.written(request).endswith(COMMIT_FILES.get(name, name))
 
+    def test_the_service_copies_the_chunks_that_have_not_changed(self, root, proxy):
+        def note(request):
+            answer = request.forward()
+            sizes.append(len(request.body) + len(answer.body))
+            return answer
+
+        sizes, frozen = [], np.arange(200_000)
+        tk.save(f"{root}/a é#", {"frozen": frozen, "w": np.zeros(3)})
+        proxy.reset(note)
+        tk.save(f"{root}/b", changed := {"frozen": frozen, "w": np.ones(3)}, base=f"{root}/a é#")
+        assert sum(sizes) < frozen.nbytes / 10
+        tk.save(f"{root}/a é#", {}, overwrite=True)
+        assert_same(tk.load(f"{root}/b"), changed)
+
     def test_throttling_is_ridden_out(self, root, proxy):
         proxy.reset(first(3, self.written, lambda _: Answer(503)))
         tk.save(f"{root}/m", ARRAYS)

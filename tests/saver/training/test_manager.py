@@ -487,3 +487,19 @@ def test_a_metric_of_values_that_have_been_replaced_does_not_count(tmp_path, mon
         monkeypatch.setattr(RunWriter, "finish", late)
         trainer.save(1, "new", force=True)
         assert trainer.best_step() is None
+
+
+def test_a_save_does_no_more_calls_in_a_long_run_that_keeps_everything(tmp_path, monkeypatch):
+    def calls_of(step):
+        calls = []
+        sys.setprofile(lambda frame, event, _: calls.append(event))
+        manager.save(step, {"w": np.ones(3)}, {"loss": 1})
+        sys.setprofile(None)
+        return len(calls)
+
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    monkeypatch.setattr("tensorkeep.formats.storage.local._SYNC_THREADS", 1)
+    with tk.CheckpointManager(tmp_path, tk.StepBasedCheckpoints(1, 0)) as manager:
+        counts = [calls_of(step) for step in range(40)]
+    assert counts[-1] == pytest.approx(counts[5], abs=30)
+    assert tk.CheckpointManager(tmp_path).steps() == list(range(40))

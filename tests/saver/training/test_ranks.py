@@ -290,3 +290,20 @@ def test_a_group_must_be_one_and_its_job_running(tmp_path):
         tk.save(tmp_path, 1, group=-100)
     with pytest.raises(tk.FailedPreconditionError, match="no job is running"):
         tk.CheckpointManager(tmp_path, group="world")
+
+
+@BOTH_WAYS
+def test_each_rank_shares_its_chunks_that_have_not_changed(tmp_path, asynchronous):
+    @on_ranks(3)
+    def _(group):
+        row, options = (
+            np.full(100, 1.0 * group.rank),
+            {"asynchronous": asynchronous, "group": group},
+        )
+        with tk.CheckpointManager(tmp_path, EVERY_STEP, incremental=True, **options) as manager:
+            for step in (1, 2):
+                row[0] += group.rank == 1
+                manager.save(step, sharded(group, row))
+
+    assert sorted(file.stat().st_nlink for file in tmp_path.glob("step-2/*/*/c.*")) == [1, 2, 2]
+    assert tk.load(tmp_path)[:, :2].tolist() == [[0, 0], [3, 1], [2, 2]]
