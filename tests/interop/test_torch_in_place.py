@@ -15,6 +15,7 @@ from tensorkeep.saver.state import fill_tree
 def _both_ways(request, monkeypatch):
     monkeypatch.setattr("tensorkeep.regions.BLOCK_BYTES", 64 << 10)
     monkeypatch.setattr("tensorkeep.executor._default_threads", lambda: 2)
+    monkeypatch.setattr("tensorkeep.formats.singlefile.zips._STEP_BYTES", 64 << 10)
     monkeypatch.setattr("os.fsync", lambda descriptor: None)
     if request.param == "planned":
         monkeypatch.setattr(fill_tree, "restore_exactly", lambda *_: None)

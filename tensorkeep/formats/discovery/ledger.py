@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import json
 import math
+import operator
 import re
 import warnings
 from collections.abc import Iterable, Mapping
@@ -76,6 +77,23 @@ class Entry:
         return _dumps(found | {"metrics": metrics_json(self.metrics)})
 
 
+class _Joiner:
+    """Joins the JSON of entries, carrying on from the last result if they begin with its."""
+
+    _last: tuple[tuple[Entry, ...], bytes] = ((), b"")
+
+    def join(self, entries: tuple[Entry, ...]) -> bytes:
+        known, text = self._last
+        if len(known) > len(entries) or not all(map(operator.is_, known, entries)):
+            known, text = (), b""
+        text = b",".join([*filter(None, [text]), *(each.text for each in entries[len(known) :])])
+        self._last = entries, text
+        return text
+
+
+_JOINER = _Joiner()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Ledger:
     """The list of a run's steps."""
@@ -94,10 +112,7 @@ class Ledger:
     @cached_property
     def text(self) -> bytes:
         """The contents of its file."""
-        entries, unwanted = (
-            b",".join([each.text for each in listed])
-            for listed in (self.entries, self.pending_delete)
-        )
+        entries, unwanted = _JOINER.join(self.entries), _Joiner().join(self.pending_delete)
         rest = _dumps({"began": self.began, "policy": self.policy, "writer": self.writer})[1:]
         body = b'{"version":%d,"entries":[%s],"unwanted":[%s],%s}\n' % (
             VERSION,
@@ -254,6 +269,12 @@ def step_folders(storage: Storage, directory: str) -> list[int]:
     """Return the steps that have a folder, in order, whatever the ledger says."""
     matches = filter(None, map(_STEP_FOLDER.fullmatch, storage.names(directory)))
     return sorted(int(match[1]) for match in matches if int(match[1]) <= MAX_STEP)
+
+
+def has_lookalikes(storage: Storage, directory: str) -> bool:
+    """Tell whether a run holds names that a step's path could be the prefix of, as step-1.index."""
+    names = storage.names(directory)
+    return any(name.startswith("step-") and not _STEP_FOLDER.fullmatch(name) for name in names)
 
 
 def _scan(storage: Storage, directory: str, steps: Iterable[int]) -> tuple[Entry, ...]:

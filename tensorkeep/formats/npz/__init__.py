@@ -11,7 +11,6 @@ __all__: list[str] = []
 
 class _Npz(FileFormat):
     name = "npz"
-    can_read_twice = True
     writable = True
     endings = (".npz",)
     run_file = "model.npz"

@@ -39,6 +39,8 @@ class Target(Location):
     #: Whether it stands alone, so that its format may write a state file. A saver keeps its own.
     is_alone: bool = False
     is_planned: bool = False
+    #: Whether the caller knows that no other format's checkpoint has this path.
+    is_vacant: bool = False
 
     @staticmethod
     def at(
@@ -130,6 +132,8 @@ class Target(Location):
 
     def _refuse_other_format(self) -> None:
         """Refuse a path where another format's checkpoint would stay, and make it ambiguous."""
+        if self.is_vacant:
+            return
         with self.storage.remembering():
             found = exactly_at(self.storage, self.path)
         for other in (each.format for each in found):

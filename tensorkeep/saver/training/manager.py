@@ -287,7 +287,11 @@ class CheckpointManager:
             if self._incremental and latest and latest.format == entry.format == self._format.name:
                 base = ledger.path_of(self._storage, self.directory, latest)
             options = WriteOptions(overwrite=overwrite, compression=compression, base=base)
-            write(reader, Target(at.storage, at.path, at.format, options), group=writers)
+            # To look for other formats would list the whole run for each step.
+            own = self._view.writer
+            is_vacant = own is not None and not (overwrite or own.has_lookalikes)
+            target = Target(at.storage, at.path, at.format, options, is_vacant=is_vacant)
+            write(reader, target, group=writers)
             processes.broadcast("listing a step", finish)
         self._verdicts[entry.step, entry.time] = None
         if self._preemption:

@@ -68,6 +68,8 @@ class RunWriter:
         self._version: object = _UNKNOWN
         #: The entries as `begin` found them, with any damage that it knew of.
         self._known: Sequence[Entry] = ()
+        #: Whether, when it took the run, other files lay there that could pass for a step.
+        self.has_lookalikes = True
 
     def open(self, now: float, *, take_over: bool) -> Self:
         """Become the run's writer, making the run if it is new."""
@@ -97,6 +99,7 @@ class RunWriter:
                 ledger.write(storage, directory, self.ledger, version)
 
             self._until_stored(take)
+            self.has_lookalikes = ledger.has_lookalikes(storage, directory)
             self._locks = locks.pop_all()
         return self
 

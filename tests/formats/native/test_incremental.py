@@ -29,7 +29,7 @@ def quick(monkeypatch):
 
 
 def state(step):
-    """Return four chunks, of which one changes with the step, a fifth that is padded, and a pack."""
+    """Return four chunks, of which one changes with the step, a padded array and a pack."""
     weights = random_tensor("float32", (4, 1024))
     weights[2, 5] = step
     frozen = random_tensor("int8", (4097,), seed=1)

@@ -21,7 +21,7 @@ pytestmark = [
     pytest.mark.usefixtures("quick"),
 ]
 SAVED = {f"w{n}": random_tensor("float32", (512, 1024), n) for n in range(6)} | {"b": np.arange(3)}
-FILES = ["native", "a.safetensors", "a.ckpt", "a.pt", "a.npz"]
+FILES = ["native", "a.safetensors", "a.ckpt", "a.pt"]
 
 
 @pytest.fixture
