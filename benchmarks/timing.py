@@ -3,11 +3,13 @@
 import ctypes
 import gc
 import os
+import re
 import shutil
 import statistics
+import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,22 @@ import numpy as np
 from peers import Peer, Weights, files_in
 
 Times = dict[str, list[float]]
+#: Whether freed memory goes back to the kernel before each run, as if it were in a new process.
+FRESH_PAGES = True
+#: What was measured, its value, and the most that it may be.
+Results = Iterator[tuple[str, float, float]]
+MB = 1e6
+#: The kernel's count of peak memory starts from the parent's, so a child reports its own.
+PEAK = "import atexit; atexit.register(lambda: print(open('/proc/self/status').read()));"
+
+
+def child(code: str, *arguments: object, **variables: str) -> tuple[float, float, str]:
+    """Return the seconds, the peak memory in MB and the output of a new process."""
+    began = time.perf_counter()
+    command = [sys.executable, "-c", PEAK + code, *map(str, arguments)]
+    text = subprocess.check_output(command, text=True, env=os.environ | variables)
+    peak = int(re.findall(r"VmHWM:\s*(\d+)", text)[-1]) * 1024 / MB
+    return time.perf_counter() - began, peak, text
 
 
 def take_turns(jobs: Mapping[str, Callable[[], float]], runs: int) -> Times:
@@ -29,8 +47,8 @@ def take_turns(jobs: Mapping[str, Callable[[], float]], runs: int) -> Times:
 
 def timed(action: Callable[[], Any], expected: Weights | None = None) -> float:
     gc.collect()
-    # A load in a new process gets new pages. Left alone, whoever came next would inherit used ones.
-    ctypes.CDLL(None).malloc_trim(0)
+    if FRESH_PAGES:
+        ctypes.CDLL(None).malloc_trim(0)
     began = time.perf_counter()
     result = action()
     seconds = time.perf_counter() - began
