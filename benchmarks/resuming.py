@@ -103,6 +103,8 @@ def incremental(folder: Path, options: argparse.Namespace) -> Results:
 def compressed(folder: Path, options: argparse.Namespace) -> Results:
     for number, (name, target) in enumerate(MODELS.items()):
         weights, place = tk.load(f"hf://{name}/model.safetensors"), folder / str(number)
+        # GPT-2's file also has its attention masks, which would flatter every codec.
+        weights = {key: x for key, x in weights.items() if not key.endswith(".attn.bias")}
         libraries = {"blosc": _codec("blosc"), "ZipNN": _zipnn, "zstd": _codec("zstd")}
         contest = Contest(libraries, weights, place)
         show(f"{name}: save", contest.run(contest.save, 3))

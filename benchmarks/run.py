@@ -59,14 +59,11 @@ libraries = {{name: peers.LIBRARIES[name] for name in ("tensorkeep", "safetensor
 contest = timing.Contest(libraries, peers.gpt2_weights(), pathlib.Path(sys.argv[1]))
 contest.run(contest.save, 0)
 timing.FRESH_PAGES = False
-times = contest.run(contest.warm_load, {options.runs})
-ours, theirs = timing.show("Warm load into reused memory", times).values()
-print("Ratio", ours / theirs)
+timing.show("Warm load into reused memory", contest.run(contest.warm_load, {options.runs}))
 """
     keeping = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
-    shown, _, rest = child(script, folder, **keeping)[2].partition("Ratio")
-    print(shown, end="")
-    yield "warm load into reused memory, of safetensors", float(rest.split()[0]), 1
+    print(child(script, folder, **keeping)[2].partition("Name:")[0], end="")
+    yield from ()  # It has no target.
 
 
 def small(folder: Path, options: argparse.Namespace) -> Results:

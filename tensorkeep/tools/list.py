@@ -28,7 +28,8 @@ def command(directory: str, as_json: bool, storage_options: options.Storage) -> 
 
     found = checkpoints_of(directory, storage_options, damaged=True)
     added = [each.added_bytes for each in found if each.added_bytes is not None]
-    total = f"Total: {count_and_size(found)}{f', adding {byte_size(sum(added))}' * bool(added)}."
+    total = f"Total: {count_and_size(found)}."
+    total += f" Together they add {byte_size(sum(added))}." * bool(added)
     print_checkpoints(found, "until the next save", total, as_json=as_json)
 
 

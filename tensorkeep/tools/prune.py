@@ -68,4 +68,6 @@ def command(
     gone, left = [c for c in found if not c.kept], [c for c in found if c.kept]
     verb = "Would delete" if dry_run else "Deleted"
     total = f"{verb} {count_and_size(gone)}, leaving {count_and_size(left)}."
+    if gone and gone[0].added_bytes is not None:
+        total += " On a disk, what they share with the others is not freed."
     print_checkpoints(found, f"no: {verb.lower()}", total, as_json=as_json)

@@ -77,18 +77,31 @@ class Chunks:
             file.write(trailer.to_bytes(_TRAILER_BYTES, "little"))
         return trailer if checksum is None else checksum, sum(map(len, parts)) + _TRAILER_BYTES
 
-    def scan(self, cell: Shape, start: Bytes = b"") -> tuple[int, bool]:
-        """Return a chunk's checksum, and whether it begins with `start`. No values are kept."""
-        size = self.array.chunk_bytes
+    def scan(self, cell: Shape) -> int:
+        """Check a chunk and return its checksum, keeping no values."""
+        size, checksum = self.array.chunk_bytes, 0
         if self.array.compression:
-            whole = bytearray(size)
-            return self.read(cell, memoryview(whole)), whole.startswith(start)
-        buffer, checksum, is_equal = bytearray(min(size, _SCAN_BYTES)), 0, True
+            return self.read(cell, np.empty(size, np.uint8).data)
+        buffer = np.empty(min(size, _SCAN_BYTES), np.uint8).data
         with self._open(cell, whole=True) as file:
             for offset in range(0, size, _SCAN_BYTES):
-                checksum = file.read_into(offset, memoryview(buffer)[: size - offset], checksum)
-                is_equal = is_equal and buffer.startswith(start[offset : offset + _SCAN_BYTES])
-            return _check_rest(file, size, checksum), is_equal
+                checksum = file.read_into(offset, buffer[: size - offset], checksum)
+            return _check_rest(file, size, checksum)
+
+    def holds(self, cell: Shape, data: memoryview, checksum: int) -> bool:
+        """Tell whether a chunk is, byte for byte, `data` with its padding and its `checksum`."""
+        if self.array.compression:
+            whole = np.empty(self.array.chunk_bytes, np.uint8).data
+            return self.read(cell, whole) == checksum and _is_equal(whole[: len(data)], data)
+        buffer = np.empty(min(len(data), _SCAN_BYTES // 2), np.uint8).data
+        with self._open(cell, whole=True) as file:
+            for offset in range(0, len(data), len(buffer)):
+                part = data[offset : offset + len(buffer)]
+                file.read_into(offset, buffer[: len(part)], None)
+                if not _is_equal(buffer[: len(part)], part):
+                    return False
+            rest = self.padding(data) + checksum.to_bytes(_TRAILER_BYTES, "little")
+            return file.read(len(data), len(rest)) == rest
 
     def read(self, cell: Shape, out: memoryview) -> int:
         """Fill `out` from the start of a chunk, and return the checksum of the whole chunk."""
@@ -134,6 +147,13 @@ class Chunks:
             raise BadChunkError("this chunk is missing") from error
         except EOFError as error:
             raise BadChunkError("this chunk was cut short while it was being read") from error
+
+
+def _is_equal(first: memoryview, second: memoryview) -> bool:
+    """Compare bytes. Unlike `==`, this goes eight at a time and releases the GIL."""
+    words = len(first) // 8
+    ours, theirs = (np.frombuffer(each, np.uint64, words) for each in (first, second))
+    return bool((ours == theirs).all()) and first[8 * words :] == second[8 * words :]
 
 
 def _read_checked(file: InputFile, out: memoryview) -> int:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import struct
 from abc import ABC, abstractmethod
 from functools import cache
 from typing import Any
+
+from tensorkeep.lazy import np
 
 
 class Codec(ABC):
@@ -74,10 +77,10 @@ class Blosc(Codec):
         return itemsize if itemsize > 1 else 4
 
     def encode(self, data: bytes, itemsize: int) -> bytes:
-        blosc, typesize = _blosc(), self._typesize(itemsize)
-        frame: bytes = blosc.compress(
-            data, b"zstd", self.level, blosc.SHUFFLE, self.block_bytes, typesize=typesize
-        )
+        # numcodecs takes the size of an element from the buffer. Only its newest has an argument.
+        blosc, size = _blosc(), math.gcd(self._typesize(itemsize), len(data))
+        numbers = np.frombuffer(data, "c16" if size == 16 else f"u{size}")
+        frame: bytes = blosc.compress(numbers, b"zstd", self.level, blosc.SHUFFLE, self.block_bytes)
         return frame
 
     def decode(self, data: memoryview, out: memoryview) -> None:

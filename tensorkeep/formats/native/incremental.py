@@ -69,15 +69,13 @@ class BaseCheckpoint:
                 is_there = storage.kind(source)
                 (self.sharing.refused if is_there else self.sharing.damaged).append(source)
             return False
-        try:
-            stored, is_equal = (checksum, True) if is_proved else chunks.scan(cell, data)
-        except (BadChunkError, StorageError):
-            stored, is_equal = None, False
-        if stored != checksum:
-            self.sharing.damaged.append(source)
-        elif is_equal:
-            self.sharing.shared.append(source)
-            return True
+        is_sound = False
+        with suppress(BadChunkError, StorageError):
+            if is_proved or chunks.holds(cell, data, checksum):
+                self.sharing.shared.append(source)
+                return True
+            is_sound = chunks.scan(cell) == checksum  # Then it has other values with this checksum.
+        self.sharing.damaged += [] if is_sound else [source]
         storage.remove(target)
         return False
 

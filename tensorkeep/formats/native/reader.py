@@ -170,7 +170,7 @@ class NativeReader(Reader):
         """Fill `out` from the start of a chunk or, with None, only check the chunk."""
         with self._blaming(array, cell, keys):
             chunks = Chunks(self._storage, self._folder, array)
-            checksum = chunks.scan(cell)[0] if out is None else chunks.read(cell, byte_view(out))
+            checksum = chunks.scan(cell) if out is None else chunks.read(cell, byte_view(out))
             if checksum != self._manifest.arrays[array.name].chunk_checksums[array.number(cell)]:
                 raise BadChunkError("this chunk is not the one that was saved here")
 

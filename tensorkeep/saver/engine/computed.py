@@ -106,7 +106,7 @@ class ComputedReader(Reader):
 
     def _takes_tiles(self, value: Value) -> bool:
         """Tell whether to read a value's inputs whole would be much more than to read the value."""
-        if isinstance(value, Stored) or not _streams(value):
+        if not _moves_elements(value) or not _streams(value):
             return False
         return self._input_bytes(value) > min(regions.BLOCK_BYTES, 8 * (value.info.nbytes or 0))
 
@@ -215,6 +215,12 @@ def _is_elementwise(value: Value) -> bool:
     """Tell whether a region of `value` needs only the same region of each stored tensor."""
     return isinstance(value, Stored) or (
         value.elementwise and all(map(_is_elementwise, value.inputs))
+    )
+
+
+def _moves_elements(value: Value) -> bool:
+    return isinstance(value, Computed) and (
+        value.placements is not None or any(map(_moves_elements, value.inputs))
     )
 
 

@@ -12,7 +12,6 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from tensorkeep import tree
-from tensorkeep.collector import without_collections
 from tensorkeep.formats import Reader
 from tensorkeep.regions import Region
 from tensorkeep.runtime.frameworks.plain import PlainTree
@@ -21,7 +20,6 @@ from tensorkeep.saver.mapping import MapReport, Match
 from tensorkeep.tensors import GRAPH_KEY
 
 
-@without_collections()
 def restore_exactly(reader: Reader, root: object) -> tuple[tuple[str, ...], MapReport] | None:
     """Return the keys that were set and their sources, or change nothing and return None."""
     origin = reader.index.origin

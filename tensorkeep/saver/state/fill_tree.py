@@ -6,10 +6,11 @@ import functools
 import time
 import warnings
 from collections.abc import Callable, Mapping
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+from tensorkeep.collector import without_collections
 from tensorkeep.errors import CheckpointWarning
 from tensorkeep.executor import bounded
 from tensorkeep.formats.discovery.resolve import open_reader
@@ -82,7 +83,10 @@ def fill_tree(
     with readers.processes, closing(open_reader(path, options)) as reader:
         chosen = rules_of(rules, options)
         is_simple = in_place and not chosen and readers.processes.size == 1
-        if is_simple and (done := restore_exactly(reader, root)):
+        # A remote store's client may leave its downloads in cycles.
+        with nullcontext() if reader.threads else without_collections():
+            done = restore_exactly(reader, root) if is_simple else None
+        if done:
             report = RestoreReport(
                 path=reader.path, restored=done[0], kept={}, unused=(), warnings=(), mapping=done[1]
             )
