@@ -41,29 +41,33 @@ def large(folder: Path, options: argparse.Namespace) -> Results:
     found = {title: show(title, each) for title, each in times.items()}
     if options.chart:
         Path(options.chart).write_text(chart(found))
-    warm = found.pop("Warm load")
-    yield "warm load, of safetensors", warm["tensorkeep"] / warm["safetensors"], 0.5
-    yield "warm load, of readinto", warm["tensorkeep"] / warm["write, readinto"], 1.25
+    loads = found["Warm load"]
+    yield "warm load, of readinto", loads["tensorkeep"] / loads["write, readinto"], 1.25
     saves, cold = found["Durable save"], times["Cold load"]
     yield "durable save, of safetensors", saves["tensorkeep"] / saves["safetensors"], 0.9
     best = min(cold["tensorkeep"]) / min(cold["write, readinto"])
     yield "cold load, best run, of readinto's", best, 1.1
 
 
-def reused(folder: Path, options: argparse.Namespace) -> Results:
-    """Load again and again, as an evaluator does, with the allocator keeping what is freed."""
+def warm(folder: Path, options: argparse.Namespace) -> Results:
+    """Load in processes of their own, since other libraries change how the allocator behaves."""
     script = f"""
 import sys; sys.path.append({str(Path(__file__).parent)!r})
 import pathlib, peers, timing
 libraries = {{name: peers.LIBRARIES[name] for name in ("tensorkeep", "safetensors")}}
 contest = timing.Contest(libraries, peers.gpt2_weights(), pathlib.Path(sys.argv[1]))
 contest.run(contest.save, 0)
-timing.FRESH_PAGES = False
-timing.show("Warm load into reused memory", contest.run(contest.warm_load, {options.runs}))
+timing.FRESH_PAGES = sys.argv[2] == "fresh"
+times = contest.run(contest.warm_load, {options.runs})
+ours, theirs = timing.show(f"Warm load into {{sys.argv[2]}} pages", times).values()
+print("Ratio", ours / theirs)
 """
     keeping = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
-    print(child(script, folder, **keeping)[2].partition("Name:")[0], end="")
-    yield from ()  # It has no target.
+    for pages, variables in (("fresh", {}), ("reused", keeping)):
+        shown, _, rest = child(script, folder, pages, **variables)[2].partition("Ratio")
+        print(shown, end="")
+        if pages == "fresh":
+            yield "warm load into fresh pages, of safetensors", float(rest.split()[0]), 0.5
 
 
 def small(folder: Path, options: argparse.Namespace) -> Results:
@@ -260,7 +264,7 @@ def scaling(folder: Path, options: argparse.Namespace) -> Results:
 PARTS = {
     f.__name__: f
     for f in (
-        *(large, reused, small, restore, restore_small, incremental, compressed, foreign),
+        *(large, warm, small, restore, restore_small, incremental, compressed, foreign),
         *(regions, inspect, minio, memory, transpose, targets, scaling),
     )
 }
