@@ -25,7 +25,7 @@ from tensorkeep.graph_mapping.values import Value
 from tensorkeep.text import nearest_hint
 
 #: Up to this many rules, an index of the table would cost more than it saves.
-_FEW_RULES = 4
+_FEW_RULES = 8
 _NOTHING_LEFT = "nothing would be left to write"
 
 
@@ -70,15 +70,16 @@ def apply_rules(table: Table, rules: Iterable[Rule], where: str) -> None:
     rules = list(rules)
     if any(isinstance(rule, Cast) for rule in rules[1:]):
         _note_exact(table)
-    narrowing = None
-    for rule in rules:
+    narrowing, narrow_from = None, 0 if len(rules) > _FEW_RULES else len(rules)
+    for number, rule in enumerate(rules):
         try:
-            if len(rules) > _FEW_RULES and (prefixes := _prefixes(rule, table)):
+            if number >= narrow_from and (prefixes := _prefixes(rule, table)):
                 if narrowing is None:
                     slot_links.link_slots(table)
                     narrowing = Narrowing(table)
                 if _apply_narrowly(rule, narrowing, prefixes):
                     continue
+                narrow_from = number + _FEW_RULES  # The next ones are likely to be alike.
             if narrowing is not None:
                 narrowing.flush()
                 narrowing = None
