@@ -247,10 +247,12 @@ class BundleWriter(CoordinatorWriter, _BundleDataWriter):
         storage.sync([self._directory])
         self._publish_index(described, replace=True)
 
-    def _publish_index(self, described: Entries, *, replace: bool) -> None:
+    def _publish_index(self, described: Entries, *, replace: bool) -> object:
         with self._stage.local.create(self._stage.file("index")) as file:
             file.write(build_table(entries.records(described)))
-        self._stage.publish("index", locate.index_path(self.path), replace=replace, commits=True)
+        return self._stage.publish(
+            "index", locate.index_path(self.path), replace=replace, commits=True
+        )
 
     def _commit_unlocked(self, described: Entries) -> None:
         storage, overwrite = self._storage, self.options.overwrite
@@ -261,16 +263,19 @@ class BundleWriter(CoordinatorWriter, _BundleDataWriter):
         self._placed = [locate.data_path(self.path, shard, count) for shard in range(count)]
         for shard in range(1, count):
             self._stage.publish(shard, self._placed[shard], replace=True)
+        old_index, replaced = storage.version(locate.index_path(self.path)), None
         old_count, old_files = _committed_files(storage, self.path)
         staging.require_kept(storage, self._placed[0], self.path)
         try:
-            self._publish_index(replace(described, shards=count), replace=overwrite)
+            replaced = self._publish_index(replace(described, shards=count), replace=overwrite)
         except FileExistsError:
             # A gateway, too, may send a request twice.
             if _shard_count(storage, self.path) != count:
                 raise already_exists(self.path) from None
         with self._tidying():
-            if old_count not in (count, _shard_count(storage, self.path)):
+            # If two saves deleted these, the later could strike a third that has reused the names.
+            is_ours = replaced in (None, old_index)
+            if is_ours and old_count not in (count, _shard_count(storage, self.path)):
                 for path, version in reversed(old_files.items()):  # The claim goes last.
                     if storage.version(path) == version:
                         storage.remove(path)

@@ -90,8 +90,11 @@ class Storage(ABC):
         """Return a local folder in which to prepare files for `directory`."""
 
     @abstractmethod
-    def take(self, staged: str, path: str, *, replace: bool) -> None:
-        """Publish a file that was made in a place which `scratch` gave."""
+    def take(self, staged: str, path: str, *, replace: bool) -> object:
+        """Publish a file that was made in a place which `scratch` gave.
+
+        Returns the `version` of the file that it replaced where the service tells, or else None.
+        """
 
     @abstractmethod
     def replace_file(self, path: str, data: bytes) -> None:

@@ -55,12 +55,13 @@ def write(objects: ObjectStore, key: str, content: Content, expected: Stat | Non
     raise OSError("the service keeps dropping the upload")
 
 
-def replace(objects: ObjectStore, key: str, content: Content) -> None:
-    """Store a file in the place of whatever is there."""
+def replace(objects: ObjectStore, key: str, content: Content) -> Stat | None:
+    """Store a file in the place of whatever is there, and return that one's version if known."""
     for _ in range(_TRIES):
         present = _version(objects, key) if objects.guarantees.compare_and_swap else ANY
         try:
-            return write(objects, key, content, present)
+            write(objects, key, content, present)
+            return None if present == ANY else present
         except FileExistsError as error:
             # If ours came first, the other writer may have deleted the data that it names.
             if isinstance(error, ResentError):

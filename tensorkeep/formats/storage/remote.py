@@ -259,10 +259,11 @@ class RemoteStorage(Storage):
         with self._doing("write", path):
             return RemoteOutput(path, self.read(path, 1 << 40), partial(self._put, path))
 
-    def _commit(self, path: str, content: Content, *, replace: bool) -> None:
+    def _commit(self, path: str, content: Content, *, replace: bool) -> object:
+        replaced = None
         if replace:
             with self._changing("write", path) as key:
-                commits.replace(self._objects, key, content)
+                replaced = commits.replace(self._objects, key, content)
         # Asking first spares an upload, and not every service honours the condition.
         elif self.kind(path):
             raise FileExistsError(path)
@@ -270,6 +271,7 @@ class RemoteStorage(Storage):
             with self._changing("write", path, FileExistsError) as key:
                 commits.write(self._objects, key, content, None)
         self._committed = path
+        return replaced
 
     def replace_file(self, path: str, data: bytes) -> None:
         self._commit(path, data, replace=True)
@@ -295,8 +297,8 @@ class RemoteStorage(Storage):
     def scratch(self, directory: str) -> tuple[Storage, str]:
         return LocalStorage(), tempfile.gettempdir()
 
-    def take(self, staged: str, path: str, *, replace: bool) -> None:
-        self._commit(path, Path(staged), replace=replace)
+    def take(self, staged: str, path: str, *, replace: bool) -> object:
+        return self._commit(path, Path(staged), replace=replace)
 
     def rename(self, source: str, target: str) -> None:
         self.publish(source, target, replace=True)

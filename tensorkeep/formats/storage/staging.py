@@ -55,17 +55,20 @@ class Stage:
         assert _STAGED_FILE.fullmatch(str(name)), "only files of these names are cleared away"
         return paths.join(self._folder, str(name))
 
-    def publish(self, name: int | str, path: str, *, replace: bool, commits: bool = False) -> None:
-        """Give a staged file its name, atomically and durably. Raises FileExistsError."""
+    def publish(
+        self, name: int | str, path: str, *, replace: bool, commits: bool = False
+    ) -> object:
+        """Give a staged file its name, as `Storage.take` does. Raises FileExistsError."""
         # A new directory lasts only if the entry in its parent does.
         self._storage.sync(map(os.path.dirname, self._made))
         self._in_doubt, self.is_sent = True, commits and self._storage.remote
         try:
-            self._storage.take(self.file(name), path, replace=replace)
+            replaced = self._storage.take(self.file(name), path, replace=replace)
         except FileExistsError:
             self._in_doubt = self.is_sent = False
             raise
         self._in_doubt = False
+        return replaced
 
     def journal(self, files: Iterable[str]) -> None:
         """Note the files beside the checkpoint that a kill from now on could leave unused."""

@@ -13,7 +13,7 @@ from fsspec.implementations.local import LocalFileSystem
 import tensorkeep as tk
 from tensorkeep.formats.storage import storage_for
 from tests.formats.remotely import RemoteCheckedReaders, RemoteReaders, RemoteWriters, mirroring
-from tests.formats.stores import StoreConformance, every_commit, unguaranteed
+from tests.formats.stores import StoreConformance, begin, every_commit, unguaranteed
 from tests.servers import free_port, serving
 from tests.support import DATA, assert_same, assert_tensors, case, random_tensor
 
@@ -34,6 +34,26 @@ def root():
 @pytest.fixture
 def mirror(root):
     return mirroring(root)
+
+
+def test_only_the_save_that_replaced_a_bundles_index_deletes_its_data(tmp_path, monkeypatch):
+    url = f"memory://{tmp_path.name}/m.ckpt"
+    tk.save(url, {"w": np.array(0, np.int8)}, overwrite=True)
+    with begin(url, 1, overwrite=True) as slow:
+        storage, claim = slow._storage, f"{url}.data-00000-of-00001"
+        take, version = storage.take, storage.version
+
+        def overtaken(staged, path, **how):
+            if path.endswith(".index"):
+                tk.save(url, {"w": np.array(2, np.int8)}, overwrite=True)
+                storage.replace_file(claim, b"\0")  # A third save takes the name that is now free.
+            return take(staged, path, **how)
+
+        monkeypatch.setattr(storage, "take", overtaken)
+        # On S3 the same bytes, stored again within a second, have the same version.
+        monkeypatch.setattr(storage, "version", lambda path: path == claim or version(path))
+        slow.commit()
+    assert (tk.load(url), storage.kind(claim)) == ({"w": 1}, "file")
 
 
 class TestMemory(StoreConformance):
