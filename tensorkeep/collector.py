@@ -12,7 +12,8 @@ from contextlib import contextmanager
 def without_collections() -> Iterator[None]:
     """Pause the collector of cycles, which would take a third of the time and find nothing.
 
-    Only the main thread does so: a child that it forked in another's pause would never collect.
+    Only the main thread pauses it. Otherwise a data loader could fork during a background save's
+    pause, and its workers would never collect.
     """
     was_enabled = gc.isenabled() and threading.current_thread() is threading.main_thread()
     if was_enabled:

@@ -19,7 +19,8 @@ from tensorkeep.formats.reader import damage
 from tensorkeep.formats.registry import default_format
 from tensorkeep.formats.storage import PathLike, StorageOptions
 from tensorkeep.graph_mapping.rules import rekeying
-from tensorkeep.graph_mapping.rules.operations import Rule, apply_rules
+from tensorkeep.graph_mapping.rules.apply import apply_rules
+from tensorkeep.graph_mapping.rules.operations import Rule
 from tensorkeep.graph_mapping.table import Table
 from tensorkeep.graph_mapping.values import Stored, Value, stored_in
 from tensorkeep.saver.analysis.verify import damaged_keys

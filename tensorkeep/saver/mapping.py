@@ -20,8 +20,8 @@ from tensorkeep.formats.storage import PathLike, StorageOptions
 from tensorkeep.graph_mapping import customs
 from tensorkeep.graph_mapping.grouping import grouped
 from tensorkeep.graph_mapping.match import refusal
+from tensorkeep.graph_mapping.rules.apply import apply_rules
 from tensorkeep.graph_mapping.rules.expressions import KEEP
-from tensorkeep.graph_mapping.rules.operations import apply_rules
 from tensorkeep.graph_mapping.rules.rule_file import fill_rule
 from tensorkeep.graph_mapping.table import Table
 from tensorkeep.graph_mapping.template.outcome import Outcome

@@ -9,7 +9,8 @@ from dataclasses import replace
 
 from tensorkeep import tied_heads
 from tensorkeep.formats import Reader
-from tensorkeep.graph_mapping.rules.operations import Cast, Rule, apply_rules
+from tensorkeep.graph_mapping.rules.apply import apply_rules
+from tensorkeep.graph_mapping.rules.operations import Cast, Rule
 from tensorkeep.graph_mapping.table import Table
 from tensorkeep.graph_mapping.values import Value
 from tensorkeep.saver.engine.computed import reader_of, table_of

@@ -13,20 +13,15 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, fields
 
 from tensorkeep import dtypes
-from tensorkeep.errors import CheckpointError, RuleError
+from tensorkeep.errors import RuleError
 from tensorkeep.graph_mapping import builder, optimizers, roles, slot_links, values
 from tensorkeep.graph_mapping.builder import DraftNode
-from tensorkeep.graph_mapping.patterns import Pattern, prefix_of
+from tensorkeep.graph_mapping.patterns import Pattern
 from tensorkeep.graph_mapping.rules import factors, lora
 from tensorkeep.graph_mapping.rules.averages import averaged_copies
-from tensorkeep.graph_mapping.rules.narrowing import Narrowing
 from tensorkeep.graph_mapping.table import Filling, Item, Table, Values
 from tensorkeep.graph_mapping.values import Value
 from tensorkeep.text import nearest_hint
-
-#: Up to this many rules, an index of the table would cost more than it saves.
-_FEW_RULES = 8
-_NOTHING_LEFT = "nothing would be left to write"
 
 
 def _is_list(value: object, kind: type) -> bool:
@@ -65,71 +60,12 @@ class Rule(ABC):
         """Change `table`, or raise ValueError with the cause. For `apply_rules` only."""
 
 
-def apply_rules(table: Table, rules: Iterable[Rule], where: str) -> None:
-    """Apply the rules to `table` in order. Raises RuleError, whose text begins with `where`."""
-    rules = list(rules)
-    if any(isinstance(rule, Cast) for rule in rules[1:]):
-        _note_exact(table)
-    narrowing, narrow_from = None, 0 if len(rules) > _FEW_RULES else len(rules)
-    for number, rule in enumerate(rules):
-        try:
-            if number >= narrow_from and (prefixes := _prefixes(rule, table)):
-                if narrowing is None:
-                    slot_links.link_slots(table)
-                    narrowing = Narrowing(table)
-                if _apply_narrowly(rule, narrowing, prefixes):
-                    continue
-                narrow_from = number + _FEW_RULES  # The next ones are likely to be alike.
-            if narrowing is not None:
-                narrowing.flush()
-                narrowing = None
-            if isinstance(rule, Fill):  # These change nothing here, and there can be thousands.
-                rule.apply(table)
-                continue
-            slot_links.link_slots(table)
-            rule.apply(table)
-            table.check_keys()
-            if not table.items:
-                raise ValueError(_NOTHING_LEFT)
-        except CheckpointError:
-            raise
-        except ValueError as error:
-            raise RuleError(
-                f"{rule}: {error}. Nothing was written. Correct or remove this rule; --dry-run "
-                "shows the keys that the rules before it leave."
-            ).at(where) from error
-    if narrowing is not None:
-        narrowing.flush()
-
-
-def _prefixes(rule: Rule, table: Table) -> list[str]:
-    """Return how the texts of all items that a rule concerns begin, or nothing if not known."""
-    kinds: tuple[type, ...] = (Rename, Transpose, Reshape, Reorder, Cast)
-    if table.root is None:  # In a graph these change the paths of other items too.
-        kinds += (Drop, Split, Concatenate, Stack, Unstack)
-    match = getattr(rule, "match", None) if type(rule) in kinds else None
-    found = list(map(prefix_of, [match] if isinstance(match, str) else match or ()))
-    return found if all(found) else []
-
-
-def _apply_narrowly(rule: Rule, narrowing: Narrowing, prefixes: Sequence[str]) -> bool:
-    """Apply a rule to the items that it concerns, or return False if it needs the whole table."""
-    if narrowing.has_orphans or (isinstance(rule, Rename) and narrowing.meets_edges(prefixes)):
-        return False
-    try:
-        narrowing.apply(rule.apply, prefixes)
-    except _NoMatchError:  # The nearest keys may be anywhere.
-        return False
-    if narrowing.is_empty():
-        raise ValueError(_NOTHING_LEFT)
-    return True
-
-
-class _NoMatchError(ValueError):
+class NoMatchError(ValueError):
     """A pattern matches nothing. The table has not been changed."""
 
 
-def _note_exact(table: Table) -> None:
+def note_exact(table: Table) -> None:
+    """Remember the counters and settings, which a cast of every float must skip."""
     table.exact.update(item for item, purpose in roles.classify(table).items() if purpose.is_exact)
 
 
@@ -137,7 +73,7 @@ def _no_match(table: Table, text: str) -> ValueError:
     labels = [*table.labels().values(), *filter(None, (item.name for item in table.items))]
     steps = len(re.findall("[/.]", text.rstrip("/."))) + 1
     scopes = {"".join(re.split("([/.])", each)[: 2 * steps - 1]) for each in labels}
-    return _NoMatchError(f"{text!r} matches nothing{nearest_hint(text, sorted(scopes))}")
+    return NoMatchError(f"{text!r} matches nothing{nearest_hint(text, sorted(scopes))}")
 
 
 def _matching(table: Table, patterns: str | Sequence[str]) -> list[Item]:
@@ -288,7 +224,7 @@ class Cast(Rule):
         if self.dtype not in dtypes.ITEM_SIZES:
             raise ValueError(f"{self.dtype!r} is not one of {', '.join(dtypes.ITEM_SIZES)}")
         if self.match is None:
-            _note_exact(table)
+            note_exact(table)
             floats = [
                 i
                 for i in table.items

@@ -15,7 +15,8 @@ from tensorkeep.formats.limits import MAX_HEADER_BYTES
 from tensorkeep.formats.reader import stored_tree
 from tensorkeep.graph_mapping import roles
 from tensorkeep.graph_mapping.graph import VARIABLE_SUFFIX
-from tensorkeep.graph_mapping.rules.operations import Rule, apply_rules
+from tensorkeep.graph_mapping.rules.apply import apply_rules
+from tensorkeep.graph_mapping.rules.operations import Rule
 from tensorkeep.graph_mapping.table import Item, Table
 from tensorkeep.graph_mapping.values import Value, stored_in
 from tensorkeep.runtime.frameworks.stored import ABSENT, StoredTree, has_only_values

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import tensorkeep as tk
 from tensorkeep.graph_mapping.patterns import Pattern, prefix_of
-from tensorkeep.graph_mapping.rules import operations, rekeying
+from tensorkeep.graph_mapping.rules import apply, rekeying
 from tensorkeep.graph_mapping.table import Table
 
 KEYS = ["a/w", "a/w/Adam", "a_1/w", "b.0.w", "b.1.w", "c", "Adam/c/m", "d/w"]
@@ -21,7 +21,7 @@ def table_of(keys, kind):
     if kind != "flat":
         rekeying.to_objects(table)
     if kind == "other paths":
-        operations.apply_rules(table, [], "")
+        apply.apply_rules(table, [], "")
         table.root.children = {"model": type(table.root)(table.root.children)}
         table.rewire()
     return table
@@ -30,9 +30,9 @@ def table_of(keys, kind):
 def outcome(keys, kind, rules, few):
     table = table_of(keys, kind)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(operations, "_FEW_RULES", few)
+        patch.setattr(apply, "_FEW_RULES", few)
         try:
-            operations.apply_rules(table, rules, "")
+            apply.apply_rules(table, rules, "")
         except tk.RuleError as error:
             return str(error)
     return [(item.key, item.name, str(item.value)) for item in table.items], table.rewired
@@ -80,7 +80,7 @@ def test_one_rule_for_each_key_takes_linear_work(monkeypatch, kind):
     table = table_of([f"old_{n}/w{slot}" for n in range(count) for slot in ("", "/Adam")], kind)
     monkeypatch.setattr(Pattern, "_match", lambda *a: tried.append(1) or real(*a))
     rules = [tk.Rename(rf"re:^old_{n}/w\Z", f"new.{n}") for n in range(count)]
-    operations.apply_rules(table, rules + [tk.Transpose(f"new.{n}") for n in range(count)], "")
+    apply.apply_rules(table, rules + [tk.Transpose(f"new.{n}") for n in range(count)], "")
     assert len(tried) < 100 * count
     assert [item.called for item in table.items[:2]] == ["new.0", "new.0/Adam"]
     assert np.all([str(item.value).startswith("transpose") for item in table.items])
