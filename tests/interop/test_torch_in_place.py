@@ -1,6 +1,7 @@
 """A restore straight into torch's memory must be what `copy_` would have done."""
 
 import copy
+import os
 import tracemalloc
 
 import pytest
@@ -8,7 +9,9 @@ import torch
 from torch import nn
 
 import tensorkeep as tk
+from tensorkeep.saver.engine.read import ReadGroup
 from tensorkeep.saver.state import fill_tree
+from tests.support import flip_bit
 
 
 @pytest.fixture(autouse=True, params=["exact", "planned"])
@@ -111,3 +114,21 @@ def test_a_training_state_resumes_from_an_incremental_step(tmp_path):
     for each in (expected, resumed):
         step(each)
     same(resumed["model"].state_dict(), expected["model"].state_dict())
+
+
+def test_a_bit_that_flips_unseen_after_the_check_of_torchs_own_file_is_noticed(
+    tmp_path, monkeypatch
+):
+    def check(self, reader, work, *rest):
+        steps = real(self, reader, work, *rest)
+        if work:
+            before = path.stat()
+            flip_bit(path, 4 * before.st_size)
+            os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+        return steps
+
+    torch.save({"w": torch.ones(300, 300)}, path := tmp_path / "a.pt")
+    real = ReadGroup.check
+    monkeypatch.setattr(ReadGroup, "check", check)
+    with pytest.raises(tk.InterruptedRestoreError, match="checksum"):
+        tk.restore(path, {"w": torch.zeros(300, 300)})

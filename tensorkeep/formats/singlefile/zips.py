@@ -112,7 +112,7 @@ class Member:
         self._archive = archive
         self._entry = entry
         self._lock = threading.Lock()
-        self._checked = False
+        self._checked = self._is_waived = False
         self._copy: TemporaryCopy | None = None
         if entry.flag_bits & 1 or not (self.is_stored or entry.compress_type == zlib.DEFLATED):
             raise UnsupportedFormatError(
@@ -125,7 +125,12 @@ class Member:
 
     @property
     def in_one_pass(self) -> bool:
-        return not self._checked
+        return not self._checked or self._is_checked_again
+
+    @property
+    def _is_checked_again(self) -> bool:
+        """Whether every read of the whole member checks it, as a restore's second pass needs."""
+        return self.is_stored and not self._is_waived and self._file.storage.is_holding
 
     @cached_property
     def start(self) -> int:
@@ -158,13 +163,13 @@ class Member:
 
     def waive_checksum(self) -> None:
         """Skip the checksum of an uncompressed member, whose writer may have left it out."""
-        self._checked = self._checked or self.is_stored
+        self._checked, self._is_waived = self._checked or self.is_stored, True
 
     def read_into(self, offset: int, out: memoryview) -> None:
         if offset + len(out) > self.size:
             raise damage(self.path, f"its member {self.name!r} is too short")
         with self._lock:
-            if not self._checked:
+            if not self._checked or (self._is_checked_again and 0 < len(out) == self.size):
                 (self._read_stored if self.is_stored else self._inflate)(offset, out)
                 return
         if self._copy is not None:

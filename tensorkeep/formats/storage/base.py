@@ -161,6 +161,11 @@ class Storage(ABC):
         """Keep the files that the block opens readable, even if deleted, or else give None."""
         yield None
 
+    @property
+    def is_holding(self) -> bool:
+        """Whether a `holding` block is open, so that files are being read a second time."""
+        return False
+
     def reopen(self, file: InputFile) -> InputFile:
         """Open a file again. Whether it is still the same shows in `version`, after a read."""
         return self.open(file.path)

@@ -116,6 +116,10 @@ class LocalStorage(Storage):
             self._held = None
             held.close()
 
+    @property
+    def is_holding(self) -> bool:
+        return self._held is not None
+
     def create(self, path: str) -> OutputFile:
         with doing("create it", path):
             return OutputFile(path, io.FileIO(self.absolute(path), "x"))
