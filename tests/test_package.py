@@ -1,16 +1,14 @@
 import pickle
 import re
-import shlex
-import shutil
 from collections import Counter
 
 import pytest
 
 import tensorkeep as tk
+from tests.manual import PAGES, run_examples
 from tests.support import ROOT, run_python
 
 HEAVY = {"tensorflow", "torch", "jax", "keras", "tensorstore", "ml_dtypes", "rich"}
-PAGES = ["README.md", "CONTRIBUTING.md", *sorted(f"docs/{p.name}" for p in ROOT.glob("docs/*.md"))]
 
 
 def modules_after(code, **options):
@@ -55,21 +53,7 @@ def test_the_links_of_a_page_lead_somewhere(page):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_the_examples_of_a_page_run(page, tmp_path):
-    """Run a page's tensorkeep commands and Python blocks in order, writing its TOML files first."""
-    shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    text, script = (ROOT / page).read_text("utf-8"), ["import subprocess, sys"]
-    for language, block in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
-        if language == "python":
-            script.append(block)
-        elif language == "toml":
-            (tmp_path / block.split()[1]).write_text(block, "utf-8")
-        elif language == "sh":
-            lines = (line for line in block.splitlines() if line.startswith("tensorkeep "))
-            for words in (shlex.split(line, comments=True) for line in lines):
-                script.append(f"subprocess.run([sys.executable, '-m', *{words}], check=True)")
-    (tmp_path / "page.py").write_text("\n".join(script), "utf-8")
-    result = run_python("page.py", cwd=tmp_path)
-    assert result.returncode == 0, result.stderr
+    run_examples(page, tmp_path, ["python"])
 
 
 def test_no_module_keeps_a_block_size_that_small_blocks_cannot_change():
