@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import difflib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensorkeep import regions, tree
 from tensorkeep.allocation import new_array
@@ -41,6 +41,16 @@ class ReadItem:
     out: Array
 
 
+class Extent(NamedTuple):
+    """The bytes from a tensor's first element to its last, in a file or other `block`."""
+
+    block: Hashable
+    start: int
+    stop: int
+    #: The block's size, if it holds nothing but tensors' values, as a torch storage does.
+    block_bytes: int = 0
+
+
 class Reader(ABC):
     """An open checkpoint. Every method is thread-safe.
 
@@ -62,6 +72,8 @@ class Reader(ABC):
     lost_shards: Sequence[CorruptCheckpointError] = ()
     #: Sentences on what its files hold or lack beyond its tensors. Opening warns of each.
     notices: Sequence[str] = ()
+    #: The files and folders that it is stored in, unless that is just `path`.
+    files: Sequence[str] = ()
 
     def __init__(self, format: str, path: str, index: Index) -> None:
         self.format = format
@@ -107,6 +119,10 @@ class Reader(ABC):
     def is_stored_once(self, key: str, other: str) -> bool:
         """Tell whether two keys are known to name the same stored values."""
         return key == other
+
+    def extent(self, key: str) -> Extent | None:
+        """Return where a tensor is stored, if the format lets tensors overlap."""
+        return None
 
     def check_size(self, key: str, region: Region) -> None:
         """Raise if the files cannot hold what the index declares. Called before allocating."""

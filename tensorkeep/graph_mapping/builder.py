@@ -15,7 +15,7 @@ from tensorkeep.graph_mapping.graph import Attribute, Node, ObjectGraph, Slot
 VARIABLE = "VARIABLE_VALUE"
 COUNTER = "save_counter"
 ATTRIBUTES = "/.ATTRIBUTES/"
-_SLOT = "/.OPTIMIZER_SLOT/"
+SLOT = "/.OPTIMIZER_SLOT/"
 
 _N = TypeVar("_N")
 
@@ -75,7 +75,7 @@ def paths_from(root: DraftNode) -> dict[DraftNode, str]:
     for holder, path in list(paths.items()):
         for (variable, name), slot in holder.slots.items():
             if variable in paths and slot not in paths:
-                paths[slot] = f"{paths[variable]}{_SLOT}{path}/{escape(name)}"
+                paths[slot] = f"{paths[variable]}{SLOT}{path}/{escape(name)}"
     return paths
 
 

@@ -74,6 +74,8 @@ class MapReport:
     questions: tuple[Question, ...] = ()
     #: After `port` or a restore's `check`: the weights that the example did not prove, and why.
     unproved: Mapping[str, str] = field(default_factory=dict)
+    #: The matched keys that rest on little but their order or shape, and so deserve a look.
+    weak: tuple[str, ...] = ()
     #: For the source and the template: what the rules call a key, so that they fit other formats.
     _spellings: tuple[Mapping[str, str], Mapping[str, str]] = field(default=({}, {}), repr=False)
 
@@ -276,6 +278,7 @@ def mapped_of(
         unused=tuple(k for k in (*source.tensors, *source.index.other_leaves()) if k not in used),
         warnings=tuple(outcome.warnings),
         questions=tuple(outcome.questions),
+        weak=tuple(outcome.weak),
     )
     return Mapped(reader, report, outcome.open)
 
@@ -288,9 +291,16 @@ def infer_mapping(
     storage_options: StorageOptions = None,
 ) -> MapReport:
     """Work out how `convert` would fill the template `like` from `source`, reading no weights."""
+    return map_files(source, like, rules, storage_options).report
+
+
+def map_files(
+    source: PathLike, like: PathLike, rules: Rules | None, storage_options: StorageOptions
+) -> Mapped:
+    """Plan the mapping between two checkpoints, and close them."""
     with (
         without_collections(),
         closing(open_reader(source, storage_options)) as opened,
         closing(open_reader(like, storage_options)) as template,
     ):
-        return plan_mapping(opened, template, rules=rules_of(rules, storage_options)).report
+        return plan_mapping(opened, template, rules=rules_of(rules, storage_options))

@@ -102,7 +102,7 @@ class OpenCheckpoint:
 
     def _repr_html_(self) -> str:
         """Return a table of the first few tensors, for a notebook."""
-        from tensorkeep.saver.analysis.page import short_table
+        from tensorkeep.saver.analysis.page.notebook import short_table
 
         names: dict[str, str] = {}
         with suppress(CheckpointError):  # The index is worth seeing without the graph.

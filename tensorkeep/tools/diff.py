@@ -41,9 +41,12 @@ _tolerance = partial(click.option, type=click.FloatRange(0), default=0.0, metava
     help="Pair tensors by equal keys, or by way of the mapper.",
 )
 @click.option("--rules", metavar="FILE", help="Apply the rules of a TOML file to A first.")
+@options.html
 @options.as_json
 @options.storage
-def command(a: str, b: str, atol: float, rtol: float, as_json: bool, **arguments: Any) -> None:
+def command(
+    a: str, b: str, atol: float, rtol: float, html: str | None, as_json: bool, **arguments: Any
+) -> None:
     """Compare two checkpoints, across formats and naming schemes.
 
     The exit status is 0 if they are equal, and 1 if they differ or cannot be read.
@@ -52,10 +55,24 @@ def command(a: str, b: str, atol: float, rtol: float, as_json: bool, **arguments
     """
     with progress_bar("Comparing") as progress:
         report = tk.diff(a, b, rtol=rtol, atol=atol, progress=progress, **arguments)
+    if html is not None:
+        from tensorkeep.saver.analysis.page.comparison import diff_page
+
+        storage = arguments["storage_options"]
+        sides = (tk.inspect(each, storage_options=storage) for each in (a, b))
+        is_filtered = any(arguments[name] for name in ("include", "exclude", "role"))
+        page = diff_page(report, *sides, tolerant=bool(rtol or atol), is_filtered=is_filtered)
+        options.write_page(html, page, storage)
     if as_json:
         print_json(report.to_json())
     else:
-        print_lines(_diff_lines(report, Screen.current(), tolerant=bool(rtol or atol)))
+        screen, verdict = Screen.current(), _verdict(report, tolerant=bool(rtol or atol))
+        print_lines(
+            [
+                *(screen.wrapped(f"Wrote {html}.") if html else _diff_lines(report, screen)),
+                *screen.wrapped(verdict, "bold"),
+            ]
+        )
     sys.exit(0 if report.equal else 1)
 
 
@@ -75,7 +92,7 @@ def _differences(report: "tk.DiffReport") -> Iterator[tuple[str, str, str, Style
         yield "value", key, " -> ".join("absent" if v is None else f"{v!r:.60}" for v in both), ""
 
 
-def _diff_lines(report: "tk.DiffReport", screen: Screen, *, tolerant: bool) -> Iterator[str]:
+def _diff_lines(report: "tk.DiffReport", screen: Screen) -> Iterator[str]:
     from tensorkeep.graph_mapping.names import object_path
 
     rows = list(_differences(report))
@@ -97,6 +114,11 @@ def _diff_lines(report: "tk.DiffReport", screen: Screen, *, tolerant: bool) -> I
         notes += ["To let values alone decide where dtypes differ, add --ignore-dtype."]
     if report.ignored:
         notes += [f"Not compared: {quoted(map(object_path, report.ignored), 4)}."]
+    yield from [""] * bool(rows)
+    yield from (line for note in notes for line in screen.wrapped(note, "faint"))
+
+
+def _verdict(report: "tk.DiffReport", *, tolerant: bool) -> str:
     same = "within tolerance" if tolerant else "identical"
     counts = {
         "added": report.added,
@@ -107,9 +129,6 @@ def _diff_lines(report: "tk.DiffReport", screen: Screen, *, tolerant: bool) -> I
         "other values": report.values,
         same: report.unchanged,
     }
-    verdict = "Different: " + ", ".join(f"{len(v):,} {what}" for what, v in counts.items() if v)
     if report.equal:
-        verdict = f"Equal: {counted(len(report.unchanged), 'tensor')} {same}"
-    yield from [""] * bool(rows)
-    yield from (line for note in notes for line in screen.wrapped(note, "faint"))
-    yield from screen.wrapped(f"{verdict}.", "bold")
+        return f"Equal: {counted(len(report.unchanged), 'tensor')} {same}."
+    return f"Different: {', '.join(f'{len(v):,} {what}' for what, v in counts.items() if v)}."

@@ -1,6 +1,5 @@
 """`tensorkeep inspect`: show what a checkpoint holds."""
 
-import os
 import sys
 from typing import Any
 
@@ -44,7 +43,7 @@ _TENSOR_LIMIT, _SLICE_LIMIT, _JSON_LIMIT = 1000, 100_000, 1_000_000
 @click.option("--stats", is_flag=True, help="Add min, max, mean, deviation, zeros, NaN and inf.")
 @click.option("--tensor", metavar="KEY", help="Print the values of this key, path or name.")
 @click.option("--slice", "index", metavar="INDEX", help="A part of that tensor, as in '0, 2:5'.")
-@click.option("--html", metavar="FILE", help="Write a self-contained page.")
+@options.html
 @options.as_json
 @options.storage
 def command(
@@ -84,8 +83,6 @@ def command(
     if index is not None:
         raise click.BadParameter("say which tensor, with --tensor", param_hint="--slice")
     screen = Screen.current()
-    if html is not None:
-        _check_page_path(html)
     with progress_bar("Reading", wanted=stats or bool(html)) as progress:
         report = tk.inspect(
             path,
@@ -97,7 +94,7 @@ def command(
             **filters,
         )
     if html is not None:
-        _write_page(report, html, storage_options)
+        options.write_page(html, report.to_html(), storage_options)
     if as_json:
         print_json(report.to_json())
     elif html is not None:
@@ -113,25 +110,6 @@ def command(
     if report.damage:
         whole = set(report.tensors).difference(*(each.keys for each in report.damage))
         raise damage_error(report.path, report.damage, is_salvageable=bool(whole))
-
-
-def _check_page_path(file: str) -> None:
-    """Refuse to replace anything but a page, lest swapped arguments overwrite a checkpoint."""
-    if os.path.isdir(file) or not os.path.basename(file):
-        raise click.BadParameter("give a file's name, such as page.html", param_hint="--html")
-    if os.path.lexists(file) and not file.lower().endswith((".html", ".htm")):
-        raise tk.CheckpointExistsError(
-            f"{file} is there already, and only an .html file is replaced. Choose another name.",
-            path=file,
-        )
-
-
-def _write_page(report: "tk.InspectReport", file: str, given: options.Storage) -> None:
-    from tensorkeep.formats.storage import storage_for
-
-    storage, path = storage_for(file, given if "://" in file else None)
-    storage.make_directories(os.path.dirname(path))
-    storage.replace_file(path, report.to_html().encode())
 
 
 def _parse_index(text: str) -> tuple[Any, ...]:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from tensorkeep.saver.analysis.describe import ROLES, TensorReport
 from tensorkeep.saver.analysis.inspect import InspectReport, as_json
 from tensorkeep.saver.analysis.outline import Scope, folded, outline
-from tensorkeep.text import byte_size, counted, natural_order, printable, quoted
+from tensorkeep.text import abridged, byte_size, counted, printable, quoted
 from tensorkeep.tools.terminal import Screen, Style, columns, cut, kind, number
 
 if TYPE_CHECKING:
@@ -35,16 +37,29 @@ def table(report: InspectReport, screen: Screen, *, stats: bool) -> Iterator[str
     extra = _STATISTICS if stats else ()
     rows = [["KEY", "VARIABLE NAME", "DTYPE", "SHAPE", "SIZE", *map(str.upper, extra)]]
     for key, tensor in report.tensors.items():
-        info, figures = tensor.info, (getattr(tensor.stats, name, None) for name in extra)
+        info = tensor.info
         row = [printable(key), printable(tensor.name or ""), info.tf_dtype or info.dtype]
         row += [str(list(info.shape)), byte_size(tensor.nbytes)]
-        rows.append(row + ["-" if each is None else number(each) for each in figures])
+        rows.append(row + ([*_figures(tensor.stats).values()] if stats else []))
     widths = [min(100, max(map(len, column))) for column in zip(*rows, strict=True)]
     shown = [i for i in range(len(widths)) if i != 1 or any(row[1] for row in rows[1:])]
     styles: list[Style] = ["faint", *(_style_of(each.stats) for each in report.tensors.values())]
     for row, style in zip(rows, styles, strict=True):
         line = "  ".join((row[i].ljust if i < 4 else row[i].rjust)(widths[i]) for i in shown)
         yield screen.paint(line, style)
+
+
+def _figures(stats: Statistics | None) -> dict[str, str]:
+    """Format each statistic, with enough digits to tell the minimum from the maximum."""
+    digits = 4
+    if stats and stats.min is not None and stats.max is not None and stats.min < stats.max:
+        ratio = max(-stats.min, stats.max) / (stats.max - stats.min)
+        digits = min(17, max(4, math.ceil(math.log10(ratio or 1)) + 2))
+    values = {name: getattr(stats, name, None) for name in _STATISTICS}
+    return {
+        name: "-" if value is None else number(value, 4 if name == "std" else digits)
+        for name, value in values.items()
+    }
 
 
 def _style_of(stats: Statistics | None) -> Style:
@@ -61,12 +76,9 @@ class TreeListing:
         self._guides = ("├ ", "└ ", "│ ") if screen.unicode else ("|-", "`-", "| ")
 
     def lines(self, report: InspectReport) -> Iterator[str]:
-        tensors = list(report.tensors.values())
-        if list(report.tensors) == sorted(report.tensors):  # Alphabetical order puts 10 before 2.
-            tensors.sort(key=lambda tensor: natural_order(tensor.path))
         heading = f"{'':{self._width - _AMOUNTS_WIDTH}}{'COUNT':>8}{'SIZE':>11}"
         yield self._screen.paint(heading, "faint")
-        yield from self._branches(outline(tensors).children, "", 1, repeated=False)
+        yield from self._branches(outline(report.tensors.values()).children, "", 1, repeated=False)
 
     def _branches(
         self, scopes: Sequence[Scope], indent: str, depth: int, *, repeated: bool
@@ -132,10 +144,10 @@ def _remarks(tensor: TensorReport, repeated: bool) -> Iterator[str]:
 
 def _statistics(stats: Statistics) -> str:
     if stats.min is not None and stats.min == stats.max:
-        parts = [f"{'others' if stats.nan or stats.inf else 'all'} {number(stats.min)}"]
+        parts = [f"{'others' if stats.nan or stats.inf else 'all'} {number(stats.min, 7)}"]
     else:
-        figures = ((name, getattr(stats, name)) for name in _STATISTICS[:4])
-        parts = [f"{name} {number(value)}" for name, value in figures if value is not None]
+        figures = list(_figures(stats).items())[:4]
+        parts = [f"{name} {text}" for name, text in figures if text != "-"]
         parts += [f"zeros {stats.zeros:,}"] * bool(stats.zeros)
     not_finite = [
         f"{name} {count:,}" for name, count in [("NaN", stats.nan), ("inf", stats.inf)] if count
@@ -159,10 +171,12 @@ def _notes(report: InspectReport, screen: Screen) -> Iterator[str]:
     if keys := [key for key in report.tensors if isinstance(schemes, dict) and key in schemes]:
         yield from screen.wrapped(f"Quantized, and shown as stored: {quoted(keys, _MOST_NOTES)}")
     if tied := [each for each in report.tensors.values() if each.tied_to and each.role != "tied"]:
-        for tensor in tied[:_MOST_NOTES]:
-            yield from screen.wrapped(f"Tied: {' = '.join([tensor.path, *tensor.tied_to])}")
-        if len(tied) > _MOST_NOTES:
-            yield f"Tied: {len(tied) - _MOST_NOTES:,} more, which --json lists"
+        most = _MOST_NOTES if screen.is_terminal else sys.maxsize
+        for tensor in tied[:most]:
+            first, more = abridged([tensor.path, *tensor.tied_to], most)
+            yield from screen.wrapped(f"Tied: {' = '.join(first)} {more}".rstrip())
+        if len(tied) > most:
+            yield f"Tied: {len(tied) - most:,} more, which --json lists"
     if flagged := report.not_finite:
         paths = quoted(report.tensors[key].path for key in flagged)
         yield from screen.wrapped(
@@ -174,6 +188,9 @@ def _notes(report: InspectReport, screen: Screen) -> Iterator[str]:
 
 def _summary(report: InspectReport, screen: Screen) -> Iterator[str]:
     totals = report.totals()
+    disk = "unknown" if report.stored_bytes is None else byte_size(report.stored_bytes)
+    whole = ", with what is filtered out" * bool(report.left_out)
+    yield from screen.wrapped(" ".join([f"On disk: {disk}{whole}.", *report.size_notes]))
     for role in ROLES:
         if (found := report.totals(role))["tensors"]:
             amount = counted(found["elements"], "parameter" if role == "weights" else "element")

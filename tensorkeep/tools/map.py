@@ -7,7 +7,7 @@ import click
 
 import tensorkeep as tk
 from tensorkeep.tools import options
-from tensorkeep.tools.terminal import print_json
+from tensorkeep.tools.terminal import print_json, print_wrapped
 
 
 @click.command("map")
@@ -18,6 +18,7 @@ from tensorkeep.tools.terminal import print_json
 @click.option("--rules", metavar="FILE", help="Apply the rules of a TOML file first.")
 @click.option("--out", metavar="RULES", help="Write the mapping as a rules file to edit.")
 @click.option("--overwrite", is_flag=True, help="Replace a file at RULES.")
+@options.html
 @options.as_json
 @options.storage
 def command(
@@ -26,6 +27,7 @@ def command(
     rules: str | None,
     out: str | None,
     overwrite: bool,
+    html: str | None,
     as_json: bool,
     storage_options: options.Storage,
 ) -> None:
@@ -34,12 +36,21 @@ def command(
     Example: tensorkeep map old.ckpt --like blank.weights.h5 --out rules.toml
     """
     from tensorkeep.saver.load_rules import write_rules
+    from tensorkeep.saver.mapping import map_files
 
-    report = tk.infer_mapping(source, like, rules=rules, storage_options=storage_options)
+    mapped = map_files(source, like, rules, storage_options)
+    report = mapped.report
     if out is not None:
         write_rules(out, report.to_toml(), overwrite=overwrite)
+    if html is not None:
+        from tensorkeep.saver.analysis.page.comparison import map_page
+
+        sides = (tk.inspect(each, storage_options=storage_options) for each in (source, like))
+        options.write_page(html, map_page(mapped, *sides), storage_options)
     if as_json:
         print_json({name: x for name, x in asdict(report).items() if not name.startswith("_")})
+    elif html is not None:
+        print_wrapped(f"Wrote {html}. {str(report).splitlines()[-1]}")
     else:
         print(report)
     sys.exit(1 if report.open else 0)

@@ -4,10 +4,13 @@ Each is named for the keyword argument of the library that it sets, so a command
 """
 
 import json
+import os
 from collections.abc import Sequence
 from typing import Any
 
 import click
+
+import tensorkeep as tk
 
 Storage = dict[str, Any] | None
 
@@ -33,6 +36,32 @@ def _parse_storage(_: click.Context, __: click.Parameter, options: Sequence[str]
     return parsed or None
 
 
+def _check_page(_: click.Context, __: click.Parameter, file: str | None) -> str | None:
+    """Refuse to replace anything but a page, lest swapped arguments overwrite a checkpoint."""
+    if file is None:
+        return None
+    if os.path.isdir(file) or not os.path.basename(file):
+        raise click.BadParameter("give a file's name, such as page.html")
+    if os.path.lexists(file) and not file.lower().endswith((".html", ".htm")):
+        raise tk.CheckpointExistsError(
+            f"{file} is there already, and only an .html file is replaced. Choose another name.",
+            path=file,
+        )
+    return file
+
+
+def write_page(file: str, page: str, given: Storage) -> None:
+    """Write the page that --html asked for, to a path or a URL."""
+    from tensorkeep.formats.storage import storage_for
+
+    storage, path = storage_for(file, given if "://" in file else None)
+    storage.make_directories(os.path.dirname(path))
+    storage.replace_file(path, page.encode())
+
+
+html = click.option(
+    "--html", metavar="FILE", callback=_check_page, help="Write a self-contained page."
+)
 _PAIRS: dict[str, Any] = {"multiple": True, "metavar": "KEY=VALUE", "callback": _parse_storage}
 storage = click.option(
     "--storage-option", "storage_options", help="An fsspec option for URLs. Repeatable.", **_PAIRS

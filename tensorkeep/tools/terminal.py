@@ -81,8 +81,8 @@ def kind(info: TensorInfo) -> str:
     return f"{info.tf_dtype or info.dtype} {list(info.shape)}"
 
 
-def number(value: float) -> str:
-    return str(value) if isinstance(value, int) else f"{value:.4g}"
+def number(value: float, digits: int = 4) -> str:
+    return str(value) if isinstance(value, int) else f"{value:.{digits}g}"
 
 
 def print_lines(lines: Iterable[str]) -> None:

@@ -17,6 +17,13 @@ FLAGS = [
 #: Chromium reads commands from descriptor 3 and answers on 4.
 LAUNCH = "import os, sys as s; [os.dup2(int(s.argv[n]), n + 2) for n in (1, 2)]; "
 LAUNCH += "os.execv(s.argv[3], s.argv[3:])"
+KEY_CODES = {
+    "Tab": {"windowsVirtualKeyCode": 9},
+    "Enter": {"windowsVirtualKeyCode": 13, "text": "\r"},
+}
+SHOWN = """new Promise(function wait(done) {
+  requestAnimationFrame(() => document.readyState === "complete" ? setTimeout(done) : wait(done));
+})"""
 
 
 class Browser:
@@ -66,20 +73,31 @@ class Browser:
         size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
         self.send("Emulation.setDeviceMetricsOverride", **size)
         self.events.clear()
-        self.send("Page.navigate", url=file.as_uri())
-        while not self.seen("Page.loadEventFired"):
+        self.go("Page.navigate", url=file.as_uri())
+
+    def go(self, method, **params):
+        """Navigate, and wait until the page has been shown and drawn."""
+        count = len(self.seen("Page.frameNavigated"))
+        self.send(method, **params)
+        while len(self.seen("Page.frameNavigated")) == count:
             self._receive()
+        self.value(SHOWN)
 
     def value(self, expression):
-        answer = self.send("Runtime.evaluate", expression=expression, returnByValue=True)
+        options = {"returnByValue": True, "awaitPromise": True}
+        answer = self.send("Runtime.evaluate", expression=expression, **options)
         assert "exceptionDetails" not in answer, answer
         return answer["result"].get("value")
 
     def texts(self, selector):
         return self.value(f"[...document.querySelectorAll({selector!r})].map(e => e.textContent)")
 
-    def click(self, selector, count=1):
-        box = self.value(f"document.querySelector({selector!r}).getBoundingClientRect().toJSON()")
+    def boxes(self, selector):
+        found = f"[...document.querySelectorAll({selector!r})]"
+        return self.value(f"{found}.map(e => e.getBoundingClientRect().toJSON())")
+
+    def click(self, selector, count=1, nth=0):
+        box = self.boxes(selector)[nth]
         at = {"x": box["x"] + box["width"] / 3, "y": box["y"] + box["height"] / 3}
         for kind in ("mousePressed", "mouseReleased"):
             self.send("Input.dispatchMouseEvent", type=kind, button="left", clickCount=count, **at)
@@ -87,6 +105,11 @@ class Browser:
     def type(self, selector, text):
         self.click(selector, 3)
         self.send("Input.insertText", text=text)
+
+    def press(self, *keys):
+        for key in keys:
+            for kind in ("keyDown", "keyUp"):
+                self.send("Input.dispatchKeyEvent", type=kind, key=key, **KEY_CODES.get(key, {}))
 
     def screenshot(self):
         return base64.b64decode(self.send("Page.captureScreenshot")["data"])

@@ -45,7 +45,9 @@ def test_every_command_on_every_format(name, tmp_path):
     assert as_json("verify", path)["ok"]
     mean = as_json("average", path, path, "--weights", "1,3", "--out", tmp_path / "mean")
     assert (mean["weights"], {*mean["averaged"], *mean["copied"]}) == ([0.25, 0.75], set(tensors))
-    assert cli("diff", path, tmp_path / "mean").stdout.splitlines()[-1].startswith("Equal")
+    page = cli("diff", path, tmp_path / "mean", "--html", tmp_path / "diff.html")
+    assert "The checkpoints are equal" in (tmp_path / "diff.html").read_text("utf-8")
+    assert page.stdout.splitlines()[-1].startswith("Equal")
 
 
 def test_every_command_by_url(tmp_path):
@@ -102,10 +104,20 @@ def test_a_tensor_by_name_and_a_slice_of_it():
     cli("inspect", NAMES.path, "--slice", "0", status=2)
 
 
+def test_statistics_have_enough_digits_to_differ(tmp_path):
+    tk.save(tmp_path, {"w": np.array([1 - 1e-5, 1 + 1e-5])})
+    assert "min 0.99999  max 1.00001" in cli("inspect", tmp_path, "--stats", "--tree").stdout
+
+
 def test_a_page_never_replaces_a_checkpoint(tmp_path):
     tk.save(tmp_path / "m.npz", {"w": np.ones(1)})
     cli("inspect", NAMES.path, "--html", tmp_path / "m.npz", status=1)
     cli("inspect", NAMES.path, "--html", tmp_path, status=2)
+    for other in (["diff", NAMES.path], ["map", "--like", NAMES.path]):
+        assert (
+            "only an .html"
+            in cli(*other, NAMES.path, "--html", tmp_path / "m.npz", status=1).stderr
+        )
     assert list(tk.load(tmp_path / "m.npz")) == ["w"]
 
 

@@ -25,6 +25,7 @@ class DataFiles:
 
     def __init__(self, files: dict[str, PinnedFile], notices: list[str]) -> None:
         self._files = files
+        self.paths = [file.path for file in files.values()]
         self.notices = notices
 
     @classmethod

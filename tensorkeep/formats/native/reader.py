@@ -46,6 +46,15 @@ class NativeReader(Reader):
                     users[piece.array].append(key)
         return users
 
+    @cached_property
+    def files(self) -> Sequence[str]:  # type: ignore[override]
+        found = [folders.manifest_path(self.path)]
+        for name in self._manifest.arrays:
+            chunks = self._chunks([self._whole(name)], None)
+            found += (chunk_path(self._folder, array, cell) for array, cell, _ in chunks)
+            found.append(paths.join(self._folder, name, METADATA_FILE))
+        return found
+
     def save_id(self) -> object:
         return self._manifest.folder
 

@@ -89,6 +89,10 @@ class ModelFiles:
         self._file = file
         self._data: dict[str, PinnedFile] = {}
 
+    @property
+    def paths(self) -> list[str]:
+        return [file.path for file in (self._file, *self._data.values())]
+
     def constant(self, tensor: Any, key: str) -> GraphConstant:
         """Describe the values of a TensorProto. Raises ValueError if they do not fit its shape."""
         path, found = self._file.path, runs(self._file, tensor)

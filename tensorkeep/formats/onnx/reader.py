@@ -47,6 +47,7 @@ def open_file(format: str, file: PinnedFile) -> Reader:
     origin = graph_origin(format, graph.operations, tensors, quantized, graph.shared_zeros(kept))
     reader = GraphReader(format, file, Index(tensors, (), metadata, origin), constants)
     reader.notices = list(graph.notices(kept))
+    reader.files = graph.files.paths
     return reader
 
 
@@ -54,7 +55,7 @@ class _FlatGraph:
     """The operations and constants of a model's graph and its subgraphs, under unique names."""
 
     def __init__(self, file: PinnedFile, model: Any) -> None:
-        self._path, self._files = file.path, messages.ModelFiles(file)
+        self._path, self.files = file.path, messages.ModelFiles(file)
         self.operations: list[Operation] = []
         self.constants: dict[str, GraphConstant] = {}
         #: The initializers, and the Constant nodes that look like weights.
@@ -170,7 +171,7 @@ class _FlatGraph:
 
     def _constant(self, tensor: Any, key: str) -> GraphConstant:
         with parsing_graph(self._path, keys=[key]):
-            return self._files.constant(tensor, key)
+            return self.files.constant(tensor, key)
 
 
 def _setting(attribute: Any) -> object:

@@ -17,6 +17,7 @@ from tensorkeep.formats.pytorch import layouts
 from tensorkeep.formats.pytorch.pickles import MALFORMED, Budget, EndOfPickleError
 from tensorkeep.formats.pytorch.trees import TreeBuilder
 from tensorkeep.formats.pytorch.views import StorageView
+from tensorkeep.formats.reader import Extent
 from tensorkeep.formats.singlefile.sources import PinnedFile, parsing
 from tensorkeep.formats.singlefile.spans import SpanReader
 from tensorkeep.formats.singlefile.zips import Member
@@ -92,6 +93,10 @@ class _TorchReader(SpanReader):
         super().__init__(format, path, index, {key: view.span() for key, view in views.items()})
         self._views = views
         self._members = members
+
+    def extent(self, key: str) -> Extent:
+        view = self._views[key]
+        return Extent(view.block, view.offset, view.offset + view.stored_bytes, view.block.nbytes)
 
     def check_tasks(self) -> Iterable[Task]:
         read = {view.block.source for view in self._views.values() if view.stored_bytes}

@@ -17,7 +17,7 @@ from tensorkeep.dtypes import Array
 from tensorkeep.errors import CorruptCheckpointError, UnsupportedFormatError
 from tensorkeep.executor import Task
 from tensorkeep.formats import Index, Storage
-from tensorkeep.formats.reader import Reader, ReadItem, damage
+from tensorkeep.formats.reader import Extent, Reader, ReadItem, damage
 from tensorkeep.formats.singlefile.seal import SealedReader
 from tensorkeep.formats.singlefile.sources import PinnedFile
 from tensorkeep.formats.storage.paths import join
@@ -170,6 +170,7 @@ class ShardedReader(Reader):
         self._own_keys = own_keys or {}
         self.checksummed = all(shard.checksummed for shard in shards)
         self.notices = [notice for shard in shards for notice in shard.notices]
+        self.files = [path, *(file for shard in shards for file in shard.files or [shard.path])]
 
     def _own(self, key: str) -> str:
         return self._own_keys.get(key, key)
@@ -187,6 +188,9 @@ class ShardedReader(Reader):
 
     def check_size(self, key: str, region: Region) -> None:
         self._holders[key].check_size(self._own(key), region)
+
+    def extent(self, key: str) -> Extent | None:
+        return self._holders[key].extent(self._own(key))
 
     def is_sequential(self, key: str) -> bool:
         return self._holders[key].is_sequential(self._own(key))

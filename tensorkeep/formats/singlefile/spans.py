@@ -13,7 +13,7 @@ from tensorkeep import regions
 from tensorkeep.dtypes import Array, byte_view, swapped
 from tensorkeep.executor import Task, batches
 from tensorkeep.formats import Index, limits
-from tensorkeep.formats.reader import Reader, ReadItem, damage
+from tensorkeep.formats.reader import Extent, Reader, ReadItem, damage
 from tensorkeep.formats.singlefile.sources import ByteSource, blaming
 from tensorkeep.lazy import np
 from tensorkeep.regions import Region, Shape, is_prefix
@@ -55,6 +55,13 @@ class SpanReader(Reader):
     def other_tasks(self, items: Sequence[ReadItem]) -> Iterable[Task]:
         """Plan the reading of the items whose keys have no span."""
         raise NotImplementedError
+
+    def extent(self, key: str) -> Extent | None:
+        info, span = self.tensors[key], self._spans.get(key)
+        if span is None or info.itemsize is None:
+            return None
+        stored = extent(info.shape, span.strides) * info.itemsize
+        return Extent(id(span.source), span.offset, span.offset + stored)
 
     def check_size(self, key: str, region: Region) -> None:
         if (span := self._spans.get(key)) is None:

@@ -111,7 +111,9 @@ def open_shards(format: str, storage: Storage, path: str, files: Sequence[str]) 
         if both := find_overlap([each.region for each in found]):
             raise damage(path, f"the slices {both[0]} and {both[1]} overlap", [key])
     origin = Origin(format=format, framework="tensorflow")
-    return _V1Reader(format, path, Index(dict(sorted(tensors.items())), origin=origin), slices)
+    reader = _V1Reader(format, path, Index(dict(sorted(tensors.items())), origin=origin), slices)
+    reader.files = files
+    return reader
 
 
 class _V1Reader(Reader):

@@ -48,6 +48,8 @@ class Weights:
     sources: Sequence[Unit] = ()
     targets: Sequence[Unit] = ()
     pairs: Sequence[Group] = ()
+    #: The tensors of layers that little but their order or shape has paired.
+    weak: frozenset[Item] = frozenset()
 
     @cached_property
     def with_bias(self) -> set[Item]:
@@ -106,6 +108,7 @@ def infer(source: Description, template: Description, known: Mapping[Item, Recip
         tied,
         *sides,
         pairs,
+        stand_ins.all_stored(i for pair in pairs if pair.is_weak for i in pair.targets[0].items),
     )
 
 

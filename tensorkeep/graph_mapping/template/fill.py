@@ -380,7 +380,8 @@ class _Mapper:
                 answers[item] = Recipe((), FRESH) if is_optional(item) else doubt
         warnings = list(self._cautions(taken))
         result = self._try.apply(answers, self._weights.layers, infer=self._infer)
-        return replace(result, warnings=warnings)
+        weak = {item.key for item in self._weights.weak - self._ruled}
+        return replace(result, warnings=warnings, weak=[k for k in result.matches if k in weak])
 
     def _cautions(self, taken: Set[str]) -> Iterator[str]:
         source, template = self._source, self._template

@@ -36,6 +36,8 @@ class Outcome:
     candidates: dict[str, tuple[str, ...]] = field(default_factory=dict)
     questions: list[Question] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    #: The matches that rest on little but order or shape.
+    weak: list[str] = field(default_factory=list)
 
 
 class Recipes:

@@ -5,16 +5,15 @@ Only the index and the object graph are used.
 
 from __future__ import annotations
 
-import itertools
-import re
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from tensorkeep.formats import Index
 from tensorkeep.graph_mapping import ObjectGraph, builder, optimizers, roles
+from tensorkeep.graph_mapping.names import object_path
 from tensorkeep.graph_mapping.table import Item, Table
+from tensorkeep.saver.analysis.graph_paths import MAX_PATHS, edges_towards, every_path, object_tree
 from tensorkeep.tensors import TensorInfo
 
 if TYPE_CHECKING:
@@ -24,9 +23,6 @@ Role = Literal["weights", "optimizer", "averages", "tied", "other"]
 ROLES: tuple[Role, ...] = get_args(Role)
 #: Listing a whole group for each of its members would be quadratic.
 _MOST_TIES = 64
-
-#: Keras lists every layer and variable again under edges like these, which tie nothing.
-_LISTING = re.compile(r"(\A|/)(_[^/]*|[^/]*(variables|weights|losses)|layers|metrics)(/\d+)*\Z")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -42,8 +38,15 @@ class TensorEntry:
     role: Role = "other"
     #: For a slot or an average, the key of its variable, where that is known.
     slot_of: str | None = None
-    #: The other keys or object paths that are the same variable.
+    #: For those too, which state it is, such as "momentum", and its optimizer's object path.
+    slot: str | None = None
+    optimizer: str | None = None
+    #: The other keys or object paths under which the model shares this variable.
     tied_to: tuple[str, ...] = ()
+    #: Every other object path to it, which includes a framework's own lists of variables.
+    other_paths: tuple[str, ...] = ()
+    #: Whether it may have too many paths to list.
+    has_more_paths: bool = False
     #: Whether it is a counter or the like, which some frameworks store and others do not.
     is_bookkeeping: bool = False
 
@@ -53,15 +56,27 @@ class TensorReport(TensorEntry):
     """A tensor as `inspect` reports it, with its size and any statistics."""
 
     nbytes: int
+    #: How many of those are stored only once, and are counted under another tensor.
+    shared_bytes: int = 0
     #: None unless they were asked for, and for strings, variants and damaged tensors.
     stats: Statistics | None = None
+
+    @property
+    def own_bytes(self) -> int:
+        """The bytes that it adds to a total."""
+        return self.nbytes - self.shared_bytes
 
     def to_json(self) -> dict[str, Any]:
         optional = {
             "tf_dtype": self.info.tf_dtype,
             "object_path": self.path if self.path != self.key else None,
             "slot_of": self.slot_of,
+            "slot": self.slot,
+            "optimizer": self.optimizer,
             "tied_to": list(self.tied_to),
+            "other_paths": list(self.other_paths),
+            "has_more_paths": self.has_more_paths,
+            "shared_bytes": self.shared_bytes,
             "stats": self.stats and self.stats.to_json(),
         }
         return {
@@ -78,8 +93,7 @@ def describe(index: Index, graph: ObjectGraph | None) -> dict[str, TensorEntry]:
     """Return every tensor's entry, in stored order."""
     table = Table.of(index.tensors, graph, index.other_leaves(), index.origin)
     purposes, labels = roles.classify(table), table.labels()
-    ties = _graph_ties(table, labels)
-    repeats = set[str]()
+    paths, ties, repeats = _paths(table, labels), dict[str, tuple[str, ...]](), set[str]()
     for group in index.origin.ties:
         ties |= {key: tuple(other for other in group[:_MOST_TIES] if other != key) for key in group}
         repeats.update([key for key in group if key in index.tensors][1:])
@@ -87,7 +101,9 @@ def describe(index: Index, graph: ObjectGraph | None) -> dict[str, TensorEntry]:
         key: TensorEntry(key=key, info=info, path=key) for key, info in index.tensors.items()
     }
     for item in (item for item in table.items if item.value):
-        purpose = purposes[item]
+        purpose, found = purposes[item], paths.get(item, {})
+        if item.key in ties:
+            found["tied_to"] = ties[item.key]
         entries[item.key] = TensorEntry(
             key=item.key,
             info=index.tensors[item.key],
@@ -95,8 +111,9 @@ def describe(index: Index, graph: ObjectGraph | None) -> dict[str, TensorEntry]:
             name=item.name or None,
             role="tied" if item.key in repeats else _shown_role(purpose),
             slot_of=item.owner.key if item.owner else None,
-            tied_to=ties.get(item.key, ()),
+            slot=item.slot or None,
             is_bookkeeping=roles.is_optional(item) or (purpose.of_optimizer and purpose.is_exact),
+            **found,
         )
     return entries
 
@@ -109,26 +126,31 @@ def _shown_role(purpose: roles.Purpose) -> Role:
     return "weights" if purpose.role == "weight" else "other"
 
 
-def _graph_ties(table: Table, labels: Mapping[Item, str]) -> dict[str, tuple[str, ...]]:
-    """Map each variable's key to its other paths, where it or its layer has several parents."""
+def _paths(table: Table, labels: Mapping[Item, str]) -> dict[Item, dict[str, Any]]:
+    """Return the fields that the object graph gives each tensor's entry."""
     if table.root is None:
         return {}
-    paths = builder.edge_paths(table.root, optimizers.optimizer_nodes(table.root))
-    parents: dict[str, dict[str, str]] = defaultdict(dict)
-    for parent, at in paths.items():
-        is_list = all(map(str.isdigit, parent.children))
-        if at.endswith("keras_api") or (is_list and _LISTING.search(at)):
-            continue
-        for edge, child in parent.children.items():
-            leads_back = child is table.root or f"{at}/".startswith(f"{paths.get(child)}/")
-            if child in paths and not leads_back and not edge.startswith("capture_"):
-                alias = builder.join_path(None if parent is table.root else at, edge)
-                parents[paths[child]].setdefault(at, alias)
-    shared = {path: list(found.values()) for path, found in parents.items() if len(found) > 1}
+    items = [item for item in table.items if item.node]
+    edges = edges_towards(table.root, (item.node for item in items if item.node))
+    every, is_all = every_path(table.root, edges)
+    shared = every_path(table.root, object_tree(table.root, edges).edges)[0]
+    holders = [path for node in optimizers.optimizer_nodes(table.root) for path in every[node]]
 
-    def aliases(label: str) -> Iterator[str]:
-        for scope in itertools.accumulate(label.split("/"), "{}/{}".format):
-            yield from (o + label[len(scope) :] for o in shared.get(scope, ()) if o != scope)
+    def others(item: Item, paths: list[str]) -> tuple[str, ...]:
+        keys = (builder.attribute_key(path, item.attribute) + item.suffix for path in paths)
+        return tuple(path for path in map(object_path, keys) if path != labels[item])
 
-    variables = (item for item in table.items if shared and item.node in paths)
-    return {item.key: tuple(aliases(labels[item])) for item in variables}
+    def optimizer(path: str) -> str | None:
+        listed = (holder for holder in holders if path.startswith(f"{holder}/"))
+        return path.partition(builder.SLOT)[2].rpartition("/")[0] or next(listed, None)
+
+    return {
+        item: {
+            "tied_to": others(item, shared[node]) if len(shared[node]) > 1 else (),
+            "other_paths": others(item, every[node]),
+            "has_more_paths": not is_all or len(every[node]) == MAX_PATHS,
+            "optimizer": optimizer(labels[item]) if item.owner else None,
+        }
+        for item in items
+        if (node := item.node)
+    }

@@ -14,6 +14,7 @@ from tensorkeep.errors import AmbiguousError, InvalidArgumentError, MissingKeyEr
 from tensorkeep.formats import Reader
 from tensorkeep.formats.discovery.resolve import open_reader
 from tensorkeep.formats.storage import PathLike, StorageOptions
+from tensorkeep.graph_mapping.names import object_path
 from tensorkeep.regions import Region, Shape, bounding_box
 from tensorkeep.saver.analysis import describe
 from tensorkeep.saver.engine.computed import read_graph
@@ -80,7 +81,8 @@ def _key_of(reader: Reader, name: str) -> str:
     if name in reader.tensors:
         return name
     entries = describe.describe(reader.index, read_graph(reader)).values()
-    keys = [entry.key for entry in entries if name in (entry.path, entry.name, *entry.tied_to)]
+    keys = [entry.key for entry in entries if name in (entry.path, entry.name)]
+    keys = keys or [entry.key for entry in entries if object_path(name) in entry.other_paths]
     if len(keys) > 1:
         raise AmbiguousError(
             f"{reader.path}: {name!r} could mean several tensors:{bullets(keys)}Give one of these.",

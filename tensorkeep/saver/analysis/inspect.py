@@ -17,7 +17,7 @@ from tensorkeep.formats.discovery.resolve import open_reader
 from tensorkeep.formats.storage import PathLike, StorageOptions
 from tensorkeep.graph_mapping import ObjectGraph
 from tensorkeep.records import is_atom, record_of
-from tensorkeep.saver.analysis import describe
+from tensorkeep.saver.analysis import describe, sizes
 from tensorkeep.saver.analysis.describe import ROLES, Role, TensorEntry, TensorReport
 from tensorkeep.saver.analysis.selection import Patterns, Selection
 from tensorkeep.saver.analysis.verify import Damage, findings
@@ -47,14 +47,21 @@ class InspectReport:
     graph: ObjectGraph | None = None
     #: The damage that was met in the graph or, with `stats`, in the values.
     damage: tuple[Damage, ...] = ()
+    #: The size of all the checkpoint's files, whatever the filters, or None if that is not known.
+    stored_bytes: int | None = None
+    #: Sentences on why that differs from the sum of the tensors' sizes.
+    size_notes: tuple[str, ...] = ()
 
     def totals(self, role: Role | None = None) -> dict[str, int]:
-        """Count the `tensors`, `elements` and `bytes` of one role, or of all."""
+        """Count the `tensors`, `elements` and `bytes` of one role, or of all.
+
+        Bytes that several tensors share in the files count once.
+        """
         found = [each for each in self.tensors.values() if role in (None, each.role)]
         return {
             "tensors": len(found),
             "elements": sum(each.info.size for each in found),
-            "bytes": sum(each.nbytes for each in found),
+            "bytes": sum(each.own_bytes for each in found),
         }
 
     @property
@@ -74,6 +81,8 @@ class InspectReport:
             "format": self.format,
             "tensors": {key: tensor.to_json() for key, tensor in self.tensors.items()},
             "totals": self.totals(),
+            "stored_bytes": self.stored_bytes,
+            "size_notes": list(self.size_notes),
             "parameters": self.parameters,
             "roles": {role: self.totals(role) for role in ROLES},
             "values": as_json(self.values),
@@ -83,9 +92,9 @@ class InspectReport:
 
     def to_html(self) -> str:
         """Return one self-contained page. It has histograms if the report does."""
-        from tensorkeep.saver.analysis.page import render
+        from tensorkeep.saver.analysis.page.inspection import inspection_page
 
-        return render(self.to_json(), self.tensors, self.graph, self.left_out)
+        return inspection_page(self.to_json(), self.tensors, self.graph, self.left_out)
 
     def __repr__(self) -> str:
         amount = tensors_and_size(len(self.tensors), self.totals()["bytes"])
@@ -132,11 +141,16 @@ def inspect(
             executor = Executor(progress=progress)
             measured, more = measure(reader, keys, executor, histograms=histograms)
             errors += more
+        stored, shared = sizes.stored_bytes(reader), sizes.shared_bytes(reader, [*reader.tensors])
+        notes = tuple(sizes.size_notes(reader, shared, stored))
+        if len(keys) < len(reader.tensors):
+            shared = sizes.shared_bytes(reader, keys)
         names = [each.name for each in fields(TensorEntry)]
         tensors = {
             entry.key: TensorReport(
                 **{name: getattr(entry, name) for name in names},
                 nbytes=reader.nbytes(entry.key),
+                shared_bytes=shared.get(entry.key, 0),
                 stats=measured.get(entry.key),
             )
             for entry in entries
@@ -150,6 +164,8 @@ def inspect(
         metadata=reader.index.shown_metadata(),
         graph=graph,
         damage=findings(errors),
+        stored_bytes=stored,
+        size_notes=notes,
     )
 
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tensorkeep.saver.analysis.describe import TensorReport
+from tensorkeep.text import natural_order
 
 _MAX_DEPTH = 40
 #: Each part keeps the separator before it, so that a/b and a.b stay apart.
@@ -31,6 +32,9 @@ class Scope:
 
 def outline(tensors: Iterable[TensorReport]) -> Scope:
     """Build the tree of scopes and return its root. Siblings keep the order of their tensors."""
+    tensors = list(tensors)
+    if (keys := [tensor.key for tensor in tensors]) == sorted(keys):  # That puts 10 before 2.
+        tensors.sort(key=lambda tensor: natural_order(tensor.path))
     root = Scope("")
     known: dict[tuple[Scope, str], Scope] = {}
     for tensor in tensors:
@@ -47,7 +51,7 @@ def outline(tensors: Iterable[TensorReport]) -> Scope:
         for scope in ancestors:
             scope.count += 1
             scope.elements += tensor.info.size
-            scope.nbytes += tensor.nbytes
+            scope.nbytes += tensor.own_bytes
     for child in root.children:
         _collapse(child, top=True)
     return root
@@ -65,12 +69,17 @@ def _collapse(scope: Scope, *, top: bool = False) -> None:
         _collapse(child)
 
 
-def folded(scopes: Sequence[Scope]) -> list[tuple[str, list[Scope]]]:
-    """Group siblings that differ only in a number, and give each group a name such as h{0..11}."""
+def folded(
+    scopes: Sequence[Scope], marks: Mapping[str, Hashable] | None = None
+) -> list[tuple[str, list[Scope]]]:
+    """Group siblings that differ only in a number, and give each group a name such as h{0..11}.
+
+    `marks` has, by key, anything else in which their tensors must agree.
+    """
     groups: dict[Hashable, list[Scope]] = defaultdict(list)
     for scope in scopes:
         before, _, _, after = _parts(scope.name)
-        groups[before, after, _structure(scope)].append(scope)
+        groups[before, after, _structure(scope, marks or {})].append(scope)
     leaders = {
         members[0]: members
         for members in groups.values()
@@ -90,11 +99,11 @@ def _parts(name: str) -> tuple[str, str, str, str]:
     return (match[1], match[2], match[3], match[4]) if match else (name, "", "", "")
 
 
-def _structure(scope: Scope) -> Hashable:
+def _structure(scope: Scope, marks: Mapping[str, Hashable]) -> Hashable:
     """Return a value that is equal for scopes with the same contents, whatever their own names."""
     tensor = scope.tensor
-    own = tensor and (tensor.info, tensor.role, tensor.tied_to)
-    return own, frozenset((child.name, _structure(child)) for child in scope.children)
+    own = tensor and (tensor.info, tensor.role, tensor.tied_to, marks.get(tensor.key))
+    return own, frozenset((child.name, _structure(child, marks)) for child in scope.children)
 
 
 def _group_name(members: Sequence[Scope]) -> str:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from tensorkeep.errors import InvalidArgumentError
 from tensorkeep.graph_mapping.patterns import Pattern
@@ -21,7 +22,7 @@ class Selection:
             self._exclude = list(map(Pattern, _listed(exclude)))
         except ValueError as error:
             raise InvalidArgumentError(f"{error}. Mend the pattern.") from error
-        #: The patterns that select no scope, path or name, and so are matched against raw keys.
+        #: The patterns that select no scope, path or name, and so are tried on keys and all paths.
         self._by_key: set[Pattern] = set()
         self._roles = _listed(role) or ROLES
         if not set(self._roles) <= set(ROLES):
@@ -35,7 +36,7 @@ class Selection:
         self._by_key = {p for p in self._include + self._exclude if not self._matches([p], entries)}
         for pattern in self._include:
             if not self._matches([pattern], entries):
-                known = {text for e in entries for text in (e.path, e.name) if text}
+                known = {text for e in entries for text in (e.path, e.name, *e.tied_to) if text}
                 hint = nearest_hint(pattern.text, known)
                 raise InvalidArgumentError(
                     f"{pattern.text!r} matches no key, scope or name{hint}. To match a part of "
@@ -44,7 +45,9 @@ class Selection:
 
     def _matches(self, patterns: Sequence[Pattern], entries: Sequence[TensorEntry]) -> bool:
         return any(
-            p.matches(e.key) if p in self._by_key else p.selects(e.key, e.path, e.name)
+            any(map(p.matches, (e.key, *e.other_paths)))
+            if p in self._by_key
+            else p.selects(e.key, e.path, e.name)
             for p in patterns
             for e in entries
         )
@@ -54,8 +57,13 @@ class Selection:
         return (
             any(entry.role in self._roles for entry in entries)
             and not self._matches(self._exclude, entries)
-            and (not self._include or self._matches(self._include, entries))
+            and (not self._include or self._matches(self._include, [*entries, *_tied(entries)]))
         )
+
+
+def _tied(entries: Sequence[TensorEntry]) -> Iterator[TensorEntry]:
+    """Give each entry again under the object paths that it is tied to, which have no keys."""
+    return (replace(e, path=path) for e in entries if e.other_paths for path in e.tied_to)
 
 
 def _listed(texts: Patterns) -> Sequence[str]:

@@ -204,7 +204,7 @@ def _report(
             f"{quoted(blank, 3)}. Make the rules for other checkpoints from trained weights."
         )
     settled = replace(report, matches=matches, kept=kept, open={}, candidates={}, questions=())
-    return replace(settled, warnings=tuple(warnings), unproved=verdict.unproved)
+    return replace(settled, warnings=tuple(warnings), unproved=verdict.unproved, weak=())
 
 
 def _is_blank(reader: Reader, key: str) -> bool:

@@ -137,6 +137,78 @@ def test_ties_are_shown_and_counted_once():
     assert not any(t.tied_to for t in tk.inspect(case("pair-mlp-objects").path).tensors.values())
 
 
+def test_a_second_name_on_one_object_is_a_tie_and_selects_its_tensor(tmp_path):
+    model, layer = tk.Module(), tk.Module()
+    with tk.Session():
+        model.embedding, layer.w = tk.Variable(ONE), tk.Variable(ONE)
+        model.output_weights, model.layers = model.embedding, [layer] * 100
+        tk.save(path := tmp_path / "m.ckpt", {"model": model})
+    (tensor,) = tk.inspect(path, include="model/output_weights").tensors.values()
+    assert (tensor.path, tensor.tied_to) == ("model/embedding", ("model/output_weights",))
+    assert len(tk.inspect(path).tensors[f"model/layers/0/w{AT}"].tied_to) == 99
+    assert excerpt(path, "model/layers/99/w", (), limit=9).key == f"model/layers/0/w{AT}"
+
+
+def test_a_frameworks_own_lists_are_paths_but_no_ties():
+    path = case("tf2-keras3-objects").path
+    kernel = tk.inspect(path).tensors[f"optimizer/_trainable_variables/0{AT}"]
+    assert (kernel.tied_to, kernel.path) == ((), "model/_functional/_operations/1/_kernel")
+    assert kernel.other_paths == tuple(
+        f"{start}optimizer/_trainable_variables/0" for start in ("", "model/")
+    )
+    assert tk.inspect(path, include="optimizer").parameters == 0
+    assert tk.inspect(path, exclude="optimizer").parameters == 26
+
+
+def test_a_graph_with_countless_paths_says_that_some_are_not_listed(tmp_path):
+    with tk.Session():
+        node = tk.Variable(ONE)
+        for _ in range(60):
+            node = tk.Checkpoint(left=node, right=node)
+        tk.save(tmp_path / "m.ckpt", {"top": node})
+    (tensor,) = tk.inspect(tmp_path / "m.ckpt", role="weights").tensors.values()
+    assert (len(tensor.other_paths), tensor.has_more_paths) == (999, True)
+
+
+@partly_written
+@pytest.mark.parametrize(
+    ("name", "files"),
+    [
+        ("pair-mlp-objects", "ckpt-1.*"),
+        ("tf2-saved-model", "**/variables.*"),
+        ("v1-sharded-partitioned", "run/*-of-*"),
+        ("safetensors-sharded", "*.safetensors*"),
+        ("keras3-zip", "*.keras"),
+        ("zip-stable-baselines", "*.zip"),
+        ("orbax-ocdbt-zarr3", "*/**/*"),
+        ("dcp-mesh", "*/*"),
+        ("onnx-external-data", "*"),
+    ],
+)
+def test_the_stored_size_is_that_of_the_checkpoints_own_files(name, files):
+    sample = case(name)
+    found = (p for p in sample.folder.glob(files) if p.is_file() and p.name != "expected.json")
+    stored = tk.inspect(sample.path).to_json()["stored_bytes"]
+    assert stored == sum(path.stat().st_size for path in found) > 0
+
+
+@pytest.mark.parametrize("name", ["m", "m.safetensors"])
+def test_tied_keys_count_once_only_where_they_are_stored_once(tmp_path, name):
+    folder = tmp_path / "out"
+    tk.convert(case("torch-shared-views").path, folder / name)
+    size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    (folder / "m" if name == "m" else folder).joinpath("notes.txt").write_text("not of it")
+    report = tk.inspect(folder / name, include=["base", "tied"])
+    assert (report.stored_bytes, report.totals()["bytes"]) == (size, 192 if name == "m" else 384)
+    assert tk.inspect(folder / name, include="tied").totals()["bytes"] == 192
+
+
+def test_compression_is_given_as_the_reason_for_small_files(tmp_path):
+    tk.save(tmp_path, {"w": np.zeros(1 << 18)}, compression="zstd")
+    (note,) = tk.inspect(tmp_path).size_notes
+    assert "2.0 MiB smaller than the tensors, which are compressed" in note
+
+
 def test_filters_and_sorting():
     path = case("pair-mlp-objects").path
     report = tk.inspect(path, include="hidden*", exclude="hidden2", role="weights", sort="size")

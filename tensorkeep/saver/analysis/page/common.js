@@ -17,6 +17,12 @@ function drawn(tag, attributes, ...children) {
   return made;
 }
 
+function button(text, action) {
+  return Object.assign(element("button", "", text), { onclick: action });
+}
+
+const faint = (text) => element("span", "faint", text);
+const pathOf = (tensor) => tensor.path ?? tensor.key;
 const grouped = new Intl.NumberFormat("en-US").format;
 const counted = (count, noun) => `${grouped(count)} ${noun}${count === 1 ? "" : "s"}`;
 
@@ -31,55 +37,60 @@ function byteSize(bytes) {
   return `${power ? (bytes / 1024 ** power).toFixed(1) : bytes} ${unit}`;
 }
 
-function number(value) {
-  if (typeof value !== "number") return value;
-  const plain = value === 0 || (Math.abs(value) >= 1e-3 && Math.abs(value) < 1e6);
-  return plain ? String(Number(value.toPrecision(4))) : value.toExponential(2);
-}
-
-function flagOf(tensor) {
-  if (tensor.damage) return "damaged";
-  return tensor.stats?.nan ? "NaN" : tensor.stats?.inf ? "inf" : "";
-}
-
-// A scope arrives as [name, the number of its tensor or -1, ...children].
-function buildScope([name, index, ...rest], parent) {
-  const tensor = data.tensors[index];
-  const scope = { name, parent, tensor, depth: parent ? parent.depth + 1 : -1, open: !parent };
-  Object.assign(scope, { count: 0, size: 0, bytes: 0, flagged: 0, roles: {} });
-  scope.children = rest.map((child) => buildScope(child, scope));
-  if (tensor) {
-    tensor.scope = scope;
-    tensor.flag = flagOf(tensor);
-    for (let at = scope; at; at = at.parent) {
-      at.count += 1;
-      at.size += tensor.size;
-      at.bytes += tensor.bytes;
-      at.flagged += tensor.flag ? 1 : 0;
-      at.roles[tensor.role] = (at.roles[tensor.role] || 0) + tensor.bytes;
-    }
+// The bar of shares in the heading. Each part is its name, its colour, its amount and a label.
+function drawShares(parts) {
+  for (const [name, colour, amount, label] of parts) {
+    const share = element("span", colour);
+    share.style.flex = `${amount} 0 2px`;
+    byId("shares").append(share);
+    byId("legend").append(element("span", "", element("span", `dot ${colour}`), name, faint(` ${label}`)));
   }
-  return scope;
 }
 
-const root = buildScope(data.tree, null);
-let selected = root;
-
-function lineage(scope) {
-  return scope.parent ? [...lineage(scope.parent), scope] : [];
+// A browser may refill the controls after Back without telling the page. So the page keeps their
+// values in the history itself, and sets them and calls `apply` whenever it is shown.
+function watchControls(apply, activeTree) {
+  const controls = [...document.querySelectorAll("input, select")];
+  const field = (control) => (control.type === "checkbox" ? "checked" : "value");
+  const values = () => controls.map((control) => control[field(control)]);
+  const initial = values();
+  // The first Enter after typing stays on the first hit, and later ones go through the others.
+  let isTyped = false;
+  byId("search").onkeydown = ({ key, shiftKey }) => {
+    const tree = activeTree();
+    if (key !== "Enter" || !tree.hits) return;
+    tree.choose(tree.hit(isTyped ? 0 : shiftKey ? -1 : 1));
+    isTyped = false;
+  };
+  for (const control of controls) {
+    control.autocomplete = "off";
+    control.oninput = () => {
+      isTyped = true;
+      apply();
+      history.replaceState({ title: document.title, values: values() }, "");
+    };
+  }
+  onpageshow = () => {
+    // The file may since have been replaced by another checkpoint's page.
+    const kept = history.state?.title === document.title ? history.state.values : initial;
+    controls.forEach((control, at) => (control[field(control)] = kept[at]));
+    for (const select of controls.filter((control) => control.selectedIndex < 0)) select.selectedIndex = 0;
+    apply();
+  };
 }
 
-const fullName = (scope) => lineage(scope).map((each) => each.name).join(" / ");
-
-function histogram(tensor, className) {
-  const counts = tensor?.stats?.histogram?.counts ?? [];
-  const most = Math.max(...counts);
-  const slots = Math.max(counts.length, 9);
-  const first = (slots - counts.length) / 2;
-  // A bin that holds anything stays visible, since outliers are what people look for.
-  const bars = counts.map((count, at) =>
-    count ? `M${first + at} 100v${-Math.max(className ? 6 : 1.5, (100 * count) / most)}h.9V100z` : "");
-  const fill = `var(--${tensor?.flag ? "bad" : tensor?.role ?? "other"})`;
-  const frame = { viewBox: `0 0 ${slots} 100`, preserveAspectRatio: "none", class: className };
-  return drawn("svg", frame, drawn("path", { d: bars.join(""), fill }));
+// What a key does in any tree: returns the row to go to, having opened or closed `current`.
+function steer(event, { rows, current, isOpen, setOpen }) {
+  if (event.altKey || event.ctrlKey || event.metaKey) return undefined;
+  const at = rows.indexOf(current);
+  const steps = { ArrowDown: 1, ArrowUp: -1, PageDown: 10, PageUp: -10, Home: -Infinity, End: Infinity };
+  const go = (step) => rows[Math.max(0, Math.min(at + step, rows.length - 1))];
+  if (!(event.key in steps) && !["ArrowLeft", "ArrowRight", "Enter", " "].includes(event.key)) return undefined;
+  event.preventDefault();
+  if (event.key in steps || at < 0) return go(steps[event.key] ?? 1);
+  const open = current.children.length > 0 && isOpen(current);
+  if (event.key === "ArrowLeft" && !open) return rows.includes(current.parent) ? current.parent : current;
+  if (event.key === "ArrowRight" && open) return go(1);
+  setOpen(current, !open);
+  return current;
 }

@@ -1,7 +1,7 @@
 // A squarified treemap of bytes, on a canvas. A scope too small to open is drawn as one tile.
 
 const HEADING = 17;
-let zoomed = root;
+let zoomed = null;
 let tiles = [];
 
 // Lay strips along the shorter side, each growing while that makes its tiles more square.
@@ -63,8 +63,8 @@ function drawTreemap() {
   function leaf(scope, box, own) {
     const role = own ? scope.tensor.role
       : Object.keys(scope.roles).reduce((a, b) => (scope.roles[b] > scope.roles[a] ? b : a));
-    const flagged = own ? scope.tensor.flag : scope.flagged;
-    fill(box, colours[flagged ? "bad" : role], hits && !hits.has(scope) ? 0.2 : 1);
+    const flagged = own ? scope.tensor.flags.length : scope.flagged;
+    fill(box, colours[flagged ? "bad" : role], tree.hits && !tree.hits.has(scope) ? 0.2 : 1);
     const longer = scope.parent === zoomed ? [] : [`${scope.parent?.name}/${scope.name}`];
     write([...longer, scope.name, shortened(scope.name, box)], box, 0, "#fff");
     write([byteSize(own ? scope.tensor.bytes : scope.bytes)], box, 1, "#ffffffcc");
@@ -91,7 +91,7 @@ function drawTreemap() {
 
   tiles = [];
   inside(zoomed, { x: 0, y: 0, w, h });
-  const chosen = tiles.find((each) => each.scope === selected);
+  const chosen = tiles.find((each) => each.scope === tree.selected);
   if (chosen) {
     [pen.strokeStyle, pen.lineWidth] = [colours.text, 2];
     pen.strokeRect(chosen.x + 1, chosen.y + 1, chosen.w - 3, chosen.h - 3);
@@ -100,12 +100,11 @@ function drawTreemap() {
 }
 
 function drawTrail() {
-  const steps = [root, ...lineage(zoomed)].flatMap((scope) => {
-    const button = element("button", "", scope === root ? "all" : scope.name);
-    button.onclick = () => zoom(scope);
-    return ["›", button];
-  });
-  byId("trail").replaceChildren(...(zoomed === root ? ["double-click to zoom"] : steps.slice(1)));
+  const steps = [root, ...lineage(zoomed)].flatMap((scope) => ["›", button(scope === root ? "all" : scope.name, () => {
+    document.querySelector("canvas").focus();
+    zoom(scope);
+  })]);
+  byId("trail").replaceChildren(...(zoomed === root ? ["double-click or Enter to zoom"] : steps.slice(1)));
 }
 
 function zoom(scope) {
@@ -118,8 +117,26 @@ function scopeAt({ offsetX, offsetY }) {
   return tiles.findLast(over)?.scope;
 }
 
+// The arrows go through the tiles of the zoomed scope, largest first.
+function onTreemapKey(event) {
+  if (event.altKey || event.ctrlKey || event.metaKey) return;
+  const scopes = zoomed.children.filter((scope) => scope.bytes).sort((a, b) => b.bytes - a.bytes);
+  const current = lineage(tree.selected ?? root).find((scope) => scope.parent === zoomed);
+  const at = scopes.indexOf(current);
+  const to = { ArrowRight: at + 1, ArrowDown: at + 1, ArrowLeft: at - 1, ArrowUp: at - 1, Home: 0, End: Infinity }[event.key];
+  if (to !== undefined) select(scopes[Math.max(0, Math.min(to, scopes.length - 1))] ?? zoomed);
+  else if (event.key === "Enter" && current?.children.length) zoom(current);
+  else if (event.key === "Escape" && zoomed.parent) {
+    select(zoomed);
+    zoom(zoomed.parent);
+  } else return;
+  event.preventDefault();
+}
+
 function watchTreemap() {
+  zoomed = root;
   const canvas = document.querySelector("canvas");
+  canvas.onkeydown = onTreemapKey;
   canvas.onclick = (event) => select(scopeAt(event) ?? zoomed);
   canvas.ondblclick = (event) => {
     const next = lineage(scopeAt(event) ?? root)[zoomed.depth + 1];
