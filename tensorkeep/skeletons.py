@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
-from tensorkeep.records import Fields
+from tensorkeep.records.kinds import Fields
 from tensorkeep.tree import (
     MAPPINGS,
     MAX_DEPTH,

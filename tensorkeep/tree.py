@@ -21,7 +21,8 @@ from tensorkeep import dtypes, records
 from tensorkeep.dtypes import Array
 from tensorkeep.errors import InvalidArgumentError, InvalidTypeError
 from tensorkeep.lazy import np
-from tensorkeep.records import Fields, classes
+from tensorkeep.records import classes
+from tensorkeep.records.kinds import Fields
 from tensorkeep.text import bullets
 
 Skeleton: TypeAlias = Any

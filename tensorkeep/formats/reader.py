@@ -73,7 +73,7 @@ class Reader(ABC):
     #: Sentences on what its files hold or lack beyond its tensors. Opening warns of each.
     notices: Sequence[str] = ()
     #: The files and folders that it is stored in, unless that is just `path`.
-    files: Sequence[str] = ()
+    stored_paths: Sequence[str] = ()
 
     def __init__(self, format: str, path: str, index: Index) -> None:
         self.format = format
@@ -120,7 +120,7 @@ class Reader(ABC):
         """Tell whether two keys are known to name the same stored values."""
         return key == other
 
-    def extent(self, key: str) -> Extent | None:
+    def stored_extent(self, key: str) -> Extent | None:
         """Return where a tensor is stored, if the format lets tensors overlap."""
         return None
 

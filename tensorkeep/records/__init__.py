@@ -4,6 +4,4 @@ A *record* is such an object as named children, with a header that says what it 
 again imports nothing that the header names, and calls no constructor of the user's.
 """
 
-from tensorkeep.records.kinds import Fields, is_atom, kind_of, record_of, same_kind
-
-__all__ = ["Fields", "is_atom", "kind_of", "record_of", "same_kind"]
+__all__: list[str] = []

@@ -58,6 +58,7 @@ class ReaderConformance:
         )
 
     @given(data=st.data())
+    @pytest.mark.slow
     def test_a_region_is_what_numpy_would_give(self, sample, data):
         with tk.open(sample.path) as checkpoint:
             key = data.draw(st.sampled_from(list(checkpoint.tensors)))
@@ -129,7 +130,9 @@ class ChecksumConformance(ReaderConformance):
             return
         assert_same(loaded, good)
 
-    @pytest.mark.parametrize("harm", ["flip", "cut", "empty", "remove"])
+    @pytest.mark.parametrize(
+        "harm", [pytest.param("flip", marks=pytest.mark.slow), "cut", "empty", "remove"]
+    )
     def test_damage_to_any_file_is_noticed(self, sample, harm):
         good, chance = tk.load(sample.path), random.Random(0)
         files = self.checked_files(sample)
@@ -146,6 +149,7 @@ class ChecksumConformance(ReaderConformance):
                 file.write_bytes(original)
 
     @pytest.mark.filterwarnings("ignore:.*after its last tensor")
+    @pytest.mark.slow
     def test_swapped_files_are_noticed(self, sample):
         good = tk.load(sample.path)
         files = sorted(self.checked_files(sample), key=lambda file: file.stat().st_size)
@@ -258,6 +262,7 @@ class WriterConformance:
         assert set(os.listdir(path.parent)) - {"checkpoint"} == {"model.notes"}
 
     @pytest.mark.parametrize("error", [OSError(28, "No space left"), KeyboardInterrupt()])
+    @pytest.mark.slow
     def test_a_failure_at_any_step_leaves_the_old_or_the_new(self, path, monkeypatch, error):
         old = {"w": random_tensor("int64", (20,)), "b": np.arange(2)}
         new = {"w": random_tensor("int64", (20,), 1), "b": np.arange(3)}

@@ -7,6 +7,7 @@ import pytest
 from tests.formats.fuzzing import CHECKSUMMED, SAMPLES
 from tests.support import run_python
 
+pytestmark = pytest.mark.slow
 COUNT = 30
 
 

@@ -73,6 +73,7 @@ def test_an_overwrite_struck_at_any_operation_leaves_the_old_or_the_new(tmp_path
         ("kill", 2, {"format": "tf-bundle"}),
     ],
 )
+@pytest.mark.slow
 def test_a_manager_struck_at_any_operation_resumes_and_clears_up(tmp_path, kind, step, options):
     def save(path, done):
         with tk.CheckpointManager(path, KEEP_ONE, **options) as manager:
@@ -195,6 +196,7 @@ def test_a_writer_overtaken_at_any_operation_by_another_leaves_one_whole_checkpo
     assert winners == {1, 2}
 
 
+@pytest.mark.slow
 def test_real_kills_bit_flips_and_races_in_short():
     script = ROOT / "benchmarks" / "reliability.py"
     result = run_python(script, "--kills", 6, "--flips", 60, "--races", 3)

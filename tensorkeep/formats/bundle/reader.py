@@ -44,7 +44,7 @@ def open_bundle(format: str, storage: Storage, prefix: str) -> Reader:
     sizes, notices = _measure_shards(storage, prefix, entries)
     reader = _BundleReader(format, storage, prefix, entries, sizes)
     reader.notices = notices
-    reader.files = [path, *(data_path(prefix, shard, entries.shards) for shard in sizes)]
+    reader.stored_paths = [path, *(data_path(prefix, shard, entries.shards) for shard in sizes)]
     return reader
 
 

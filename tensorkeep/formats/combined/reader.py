@@ -26,7 +26,7 @@ def open_zip(format: str, file: PinnedFile) -> Reader:
     }
     reader = open_folder(format, NestedStorage(members), file.path, file.path)
     reader.checksummed, reader.notices = True, [*archive.notices(), *reader.notices]
-    reader.files = ()
+    reader.stored_paths = ()
     return reader
 
 

@@ -70,7 +70,7 @@ def open_folder(format: str, storage: Storage, path: str, metadata_path: str) ->
     cache.checksummed = checksummed
     save_id = metadata.save_id or int(storage.modified(file.path) * 1e6)
     reader = _DcpReader(format, path, index, chunked, inside, cache, save_id)
-    reader.notices, reader.files = notices, [file.path, *files.paths]
+    reader.notices, reader.stored_paths = notices, [file.path, *files.paths]
     return reader
 
 

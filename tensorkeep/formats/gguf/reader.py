@@ -58,7 +58,7 @@ def open_file(file: PinnedFile) -> Reader:
     index = Index(tensors, (), {"dict": pairs} if pairs else None, origin)
     reader = SpanReader("gguf", parts[0].file.path, index, spans)
     reader.flat, reader.checksummed, reader.notices = True, False, notices
-    reader.files = [part.file.path for part in parts]
+    reader.stored_paths = [part.file.path for part in parts]
     return reader
 
 

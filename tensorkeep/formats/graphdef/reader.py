@@ -10,7 +10,8 @@ from tensorkeep.formats import Index, Reader, limits
 from tensorkeep.formats.bundle.entries import DTYPES
 from tensorkeep.formats.graphdef import messages
 from tensorkeep.formats.graphdef.schemes import find_quantized
-from tensorkeep.formats.operations import Operation, graph_origin
+from tensorkeep.formats.operations.graph import Operation
+from tensorkeep.formats.operations.uses import graph_origin
 from tensorkeep.formats.singlefile.sources import PinnedFile, blaming
 from tensorkeep.formats.wire.constants import (
     SHORT,

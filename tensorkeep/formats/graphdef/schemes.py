@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from tensorkeep import dtypes
-from tensorkeep.formats.operations import Operation
+from tensorkeep.formats.operations.graph import Operation
 from tensorkeep.formats.wire.constants import GraphConstant, is_small_integer
 from tensorkeep.lazy import np
 from tensorkeep.quantization import Quantization

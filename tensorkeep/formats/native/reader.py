@@ -47,7 +47,7 @@ class NativeReader(Reader):
         return users
 
     @cached_property
-    def files(self) -> Sequence[str]:  # type: ignore[override]
+    def stored_paths(self) -> Sequence[str]:  # type: ignore[override]
         found = [folders.manifest_path(self.path)]
         for name in self._manifest.arrays:
             chunks = self._chunks([self._whole(name)], None)

@@ -14,7 +14,8 @@ from tensorkeep import dtypes, tree
 from tensorkeep.formats import Index, Reader, limits
 from tensorkeep.formats.onnx import messages
 from tensorkeep.formats.onnx.schemes import find_quantized
-from tensorkeep.formats.operations import Operation, graph_origin
+from tensorkeep.formats.operations.graph import Operation
+from tensorkeep.formats.operations.uses import graph_origin
 from tensorkeep.formats.singlefile.sources import PinnedFile
 from tensorkeep.formats.wire.constants import SHORT, GraphConstant, GraphReader, parsing_graph
 from tensorkeep.formats.wire.encodings import joined
@@ -47,7 +48,7 @@ def open_file(format: str, file: PinnedFile) -> Reader:
     origin = graph_origin(format, graph.operations, tensors, quantized, graph.shared_zeros(kept))
     reader = GraphReader(format, file, Index(tensors, (), metadata, origin), constants)
     reader.notices = list(graph.notices(kept))
-    reader.files = graph.files.paths
+    reader.stored_paths = graph.files.paths
     return reader
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from tensorkeep import dtypes
 from tensorkeep.formats.onnx.messages import DTYPES
-from tensorkeep.formats.operations import Operation
+from tensorkeep.formats.operations.graph import Operation
 from tensorkeep.formats.wire.constants import GraphConstant, is_small_integer
 from tensorkeep.quantization import AFFINE, Quantization
 from tensorkeep.tensors import TensorInfo

@@ -94,7 +94,7 @@ class _TorchReader(SpanReader):
         self._views = views
         self._members = members
 
-    def extent(self, key: str) -> Extent:
+    def stored_extent(self, key: str) -> Extent:
         view = self._views[key]
         return Extent(view.block, view.offset, view.offset + view.stored_bytes, view.block.nbytes)
 

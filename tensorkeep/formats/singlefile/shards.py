@@ -170,7 +170,10 @@ class ShardedReader(Reader):
         self._own_keys = own_keys or {}
         self.checksummed = all(shard.checksummed for shard in shards)
         self.notices = [notice for shard in shards for notice in shard.notices]
-        self.files = [path, *(file for shard in shards for file in shard.files or [shard.path])]
+        self.stored_paths = [
+            path,
+            *(file for shard in shards for file in shard.stored_paths or [shard.path]),
+        ]
 
     def _own(self, key: str) -> str:
         return self._own_keys.get(key, key)
@@ -189,8 +192,8 @@ class ShardedReader(Reader):
     def check_size(self, key: str, region: Region) -> None:
         self._holders[key].check_size(self._own(key), region)
 
-    def extent(self, key: str) -> Extent | None:
-        return self._holders[key].extent(self._own(key))
+    def stored_extent(self, key: str) -> Extent | None:
+        return self._holders[key].stored_extent(self._own(key))
 
     def is_sequential(self, key: str) -> bool:
         return self._holders[key].is_sequential(self._own(key))

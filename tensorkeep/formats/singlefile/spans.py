@@ -56,7 +56,7 @@ class SpanReader(Reader):
         """Plan the reading of the items whose keys have no span."""
         raise NotImplementedError
 
-    def extent(self, key: str) -> Extent | None:
+    def stored_extent(self, key: str) -> Extent | None:
         info, span = self.tensors[key], self._spans.get(key)
         if span is None or info.itemsize is None:
             return None

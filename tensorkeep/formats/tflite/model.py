@@ -13,7 +13,7 @@ import tflite
 
 from tensorkeep import dtypes
 from tensorkeep.errors import UnsupportedFormatError
-from tensorkeep.formats.operations import Operation
+from tensorkeep.formats.operations.graph import Operation
 from tensorkeep.formats.singlefile.nested import Window
 from tensorkeep.formats.singlefile.sources import PinnedFile
 from tensorkeep.formats.tflite import flatbuffer

@@ -8,7 +8,7 @@ from functools import partial
 from tensorkeep.dtypes import STRING, Array
 from tensorkeep.executor import Task
 from tensorkeep.formats import Index, limits
-from tensorkeep.formats.operations import graph_origin
+from tensorkeep.formats.operations.uses import graph_origin
 from tensorkeep.formats.reader import Reader, ReadItem, damage, scatter
 from tensorkeep.formats.singlefile.sources import PinnedFile, blaming, parsing
 from tensorkeep.formats.singlefile.spans import Span, SpanReader

@@ -112,7 +112,7 @@ def open_shards(format: str, storage: Storage, path: str, files: Sequence[str]) 
             raise damage(path, f"the slices {both[0]} and {both[1]} overlap", [key])
     origin = Origin(format=format, framework="tensorflow")
     reader = _V1Reader(format, path, Index(dict(sorted(tensors.items())), origin=origin), slices)
-    reader.files = files
+    reader.stored_paths = files
     return reader
 
 

@@ -71,6 +71,8 @@ def note_exact(table: Table) -> None:
 
 def _no_match(table: Table, text: str) -> ValueError:
     labels = [*table.labels().values(), *filter(None, (item.name for item in table.items))]
+    if any(item.name == text for item in table.items):
+        return NoMatchError(f"{text!r} is a variable's name, and this rule needs its object path")
     steps = len(re.findall("[/.]", text.rstrip("/."))) + 1
     scopes = {"".join(re.split("([/.])", each)[: 2 * steps - 1]) for each in labels}
     return NoMatchError(f"{text!r} matches nothing{nearest_hint(text, sorted(scopes))}")

@@ -7,8 +7,9 @@ import weakref
 from functools import cache
 from typing import Any
 
-from tensorkeep import records, tree
+from tensorkeep import tree
 from tensorkeep.errors import FailedPreconditionError, InvalidTypeError
+from tensorkeep.records import kinds
 from tensorkeep.runtime.cluster.channels import GlooChannel, GlooConnections, JaxChannel
 from tensorkeep.runtime.cluster.process_groups import ProcessGroup
 from tensorkeep.runtime.frameworks import dtensor, jax, torch
@@ -93,4 +94,4 @@ def _contents(node: Any) -> object:
         return node.param_groups
     if has_state_dict(node):
         return node.state_dict()
-    return records.record_of(node) or jax.tree_leaves(node)
+    return kinds.record_of(node) or jax.tree_leaves(node)

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorkeep import records, tree
+from tensorkeep import tree
+from tensorkeep.records import kinds
 from tensorkeep.runtime.frameworks import keras_keys, tensorflow
 from tensorkeep.runtime.frameworks.adapter import Adapter, Branch
 from tensorkeep.runtime.frameworks.restoring import Restoring
@@ -50,7 +51,7 @@ class RecordAdapter(Adapter):
     ) -> Branch | None:
         if isinstance(node, GlobalRandomState):
             return _global_state(path, restoring)
-        if (kind := records.kind_of(node)) is None or (own := records.record_of(node)) is None:
+        if (kind := kinds.kind_of(node)) is None or (own := kinds.record_of(node)) is None:
             return None
         branch = Branch(children=dict(own), header=own.header, build=partial(kind.rebuild, node))
         if kind.form != "fields":

@@ -19,9 +19,10 @@ from typing import Any
 
 import numpy as np
 
-from tensorkeep import records, tree
+from tensorkeep import tree
 from tensorkeep.origin import Origin
-from tensorkeep.records import Fields
+from tensorkeep.records import kinds
+from tensorkeep.records.kinds import Fields
 from tensorkeep.tensors import TensorInfo
 from tensorkeep.tree import Path, Ref, key_of
 
@@ -152,9 +153,9 @@ def shaped(
     if is_placeholder(stored) and own is not ABSENT:
         return own
     if tree.is_value(stored):  # A wrong enum is refused, but an object's code may convert the rest.
-        return records.same_kind(own, stored) if _are_enums(own, stored) else stored
+        return kinds.same_kind(own, stored) if _are_enums(own, stored) else stored
     # These take the stored form when they are opened.
-    if isinstance(own, Holder) or not (tree.is_value(own) or records.kind_of(own) is None):
+    if isinstance(own, Holder) or not (tree.is_value(own) or kinds.kind_of(own) is None):
         return own
     is_record = type(stored) is Fields and not tree.is_container(own)
     if is_record and (blank := stored.blank()) is not None:

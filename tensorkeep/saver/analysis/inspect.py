@@ -16,7 +16,7 @@ from tensorkeep.formats import Index
 from tensorkeep.formats.discovery.resolve import open_reader
 from tensorkeep.formats.storage import PathLike, StorageOptions
 from tensorkeep.graph_mapping import ObjectGraph
-from tensorkeep.records import is_atom, record_of
+from tensorkeep.records.kinds import is_atom, record_of
 from tensorkeep.saver.analysis import describe, sizes
 from tensorkeep.saver.analysis.describe import ROLES, Role, TensorEntry, TensorReport
 from tensorkeep.saver.analysis.selection import Patterns, Selection

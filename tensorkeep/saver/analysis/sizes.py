@@ -21,7 +21,7 @@ def stored_bytes(reader: Reader) -> int | None:
     if reader.location is None:
         return None
     storage, total = reader.location.storage, 0
-    waiting, seen = list(reader.files or [reader.path]), set[str]()
+    waiting, seen = list(reader.stored_paths or [reader.path]), set[str]()
     with suppress(CheckpointError, OSError):
         while waiting and not (storage.remote and len(seen) + len(waiting) > _MAX_REMOTE_FILES):
             stats = storage.each(storage.stat, waiting) if storage.remote else None
@@ -46,8 +46,10 @@ def shared_bytes(reader: Reader, keys: Sequence[str]) -> dict[str, int]:
     """Return, for each of `keys` that has any, the bytes that are counted under another of them."""
     chosen, shared = set(keys), {}
     for key, leader in reader.index.origin.tie_leaders(chosen).items():
-        extent = reader.extent(key)
-        is_same = extent == reader.extent(leader) if extent else reader.is_stored_once(key, leader)
+        extent = reader.stored_extent(key)
+        is_same = (
+            extent == reader.stored_extent(leader) if extent else reader.is_stored_once(key, leader)
+        )
         if key != leader and is_same:
             shared[key] = reader.nbytes(key)
     for room, group in _overlapping(_extents(reader, [k for k in keys if k not in shared])):
@@ -58,7 +60,7 @@ def shared_bytes(reader: Reader, keys: Sequence[str]) -> dict[str, int]:
 
 
 def _extents(reader: Reader, keys: Sequence[str]) -> dict[str, Extent]:
-    return {key: extent for key in keys if (extent := reader.extent(key))}
+    return {key: extent for key in keys if (extent := reader.stored_extent(key))}
 
 
 def _overlapping(extents: dict[str, Extent]) -> Iterator[tuple[int, list[str]]]:

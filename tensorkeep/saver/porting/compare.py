@@ -72,8 +72,8 @@ class CompareReport:
         marked = next(itertools.compress(itertools.count(), found), None)
         start = max((len(self.layers) - _AFTER if marked is None else marked) - _BEFORE, 0)
         shown = self.layers[start : start + _BEFORE + 1 + _AFTER]
-        width = max((len(each.path) for each in shown), default=0)
-        shapes = max((len(str(each.shape)) for each in shown), default=0)
+        width = max(map(len, ["Layer", *(each.path for each in shown)]))
+        shapes = max(map(len, ["Shape", *(str(each.shape) for each in shown)]))
         yield from [f"{'Layer':{width}}  {'Shape':{shapes}}  Error"] * bool(shown)
         yield from [f"({counted(start, 'earlier layer')})"] * bool(start)
         for number, (path, shape, error, verdict) in enumerate(shown, start):

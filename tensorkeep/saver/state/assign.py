@@ -21,7 +21,7 @@ from tensorkeep.errors import (
 )
 from tensorkeep.formats import Reader
 from tensorkeep.graph_mapping.values import Stored
-from tensorkeep.records import record_of
+from tensorkeep.records.kinds import record_of
 from tensorkeep.regions import Region
 from tensorkeep.saveable import Piece, Saveable, wait_for
 from tensorkeep.saver.engine.read import ReadGroup, UndoLog, assign_all, assignments_of

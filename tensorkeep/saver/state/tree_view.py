@@ -16,7 +16,7 @@ from tensorkeep import tree
 from tensorkeep.errors import CheckpointError, InvalidTypeError
 from tensorkeep.graph_mapping.builder import escape
 from tensorkeep.origin import Origin
-from tensorkeep.records import Fields
+from tensorkeep.records.kinds import Fields
 from tensorkeep.runtime.frameworks import numpy, registry
 from tensorkeep.runtime.frameworks.adapter import Adapter, Branch
 from tensorkeep.runtime.frameworks.records import PerRank, per_rank

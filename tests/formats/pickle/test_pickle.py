@@ -209,6 +209,7 @@ def test_no_sample_of_another_format_is_claimed():
 
 
 @pytest.mark.parametrize("protocol", [0, 2, 5])
+@pytest.mark.slow
 def test_damage_is_refused_or_read(written, protocol):
     tree = {"w": W[:13], "o": argparse.Namespace(p=Pair(np.float32(1), np.array([None, "a"])))}
     files = damaged(pickle.dumps(tree, protocol), protocol, 150)

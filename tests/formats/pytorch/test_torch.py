@@ -275,6 +275,7 @@ def loads_or_refusals(files, written):
 
 
 @pytest.mark.parametrize("name", SAMPLES[:2])
+@pytest.mark.slow
 def test_damaged_zip_is_refused_or_right(name, written):
     path = case(name).path
     expected = tk.load(path)
@@ -285,6 +286,7 @@ def test_damaged_zip_is_refused_or_right(name, written):
 
 
 @pytest.mark.parametrize("layout", ["legacy", "tar", "pickle"])
+@pytest.mark.slow
 def test_damage_that_no_checksum_guards_is_refused_or_read(layout, written):
     if layout == "pickle":
         others = [np.float32(1), VALUES.reshape(2, 3).T, np.array(["a"]), {1}, b"\xff", range(3)]

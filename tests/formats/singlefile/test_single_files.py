@@ -162,6 +162,7 @@ def test_damage_to_our_files_never_gives_a_wrong_result(tmp_path, name):
 @pytest.mark.parametrize(
     "name", ["safetensors-dtypes", "safetensors-sharded", "npz-plain", "npz-compressed"]
 )
+@pytest.mark.slow
 def test_damage_to_other_files_gives_an_error_or_a_result(tmp_path, name):
     sample = case(name).copied_to(tmp_path / "sample")
     good, refused = tk.load(sample.path), 0

@@ -115,6 +115,7 @@ def test_the_proxy_of_the_environment_is_used(data, monkeypatch):
 @every_commit
 @pytest.mark.parametrize("cache", ["filecache", "blockcache", "simplecache"])
 @pytest.mark.filterwarnings("ignore:unclosed file")  # fsspec leaves its blocks to the collector.
+@pytest.mark.slow
 def test_a_cache_needs_no_listing_and_holds_no_old_version(tmp_path, name, cache):
     options = {cache: {"cache_storage": str(tmp_path / "cache")}}
     with serving(tmp_path, listings=False) as server:

@@ -167,6 +167,7 @@ def test_what_is_no_url_is_refused(tmp_path, monkeypatch):
 @every_commit
 @pytest.mark.parametrize("listings", [False, True])
 @pytest.mark.parametrize("ranges", [False, True])
+@pytest.mark.slow
 def test_any_web_server_will_do(tmp_path, name, ranges, listings):
     tk.save(tmp_path / "é 1" / name, ARRAYS)
     with serving(tmp_path, ranges=ranges, listings=listings) as server:

@@ -43,6 +43,7 @@ def finished(source, answer, most=5):
 
 
 @pytest.mark.parametrize("case", corpus_cases("architectures"))
+@pytest.mark.slow
 def test_an_architecture_of_the_corpus(case, tmp_path):
     expected, out = case.expected, tmp_path / case.expected["output"]
     source, like = (case.folder / expected[name] for name in ("source", "template"))

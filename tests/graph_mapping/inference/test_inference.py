@@ -45,6 +45,7 @@ def random_model(random):
 
 
 @pytest.mark.parametrize(("old", "new"), [*itertools.product(FRAMEWORKS, repeat=2)])
+@pytest.mark.slow
 def test_any_habit_to_any_other(old, new):
     random = np.random.default_rng([FRAMEWORKS.index(old), FRAMEWORKS.index(new)])
     for ours, theirs in itertools.product(HABITS, repeat=2):

@@ -61,6 +61,7 @@ def mutated(random, layers, names, words, *, shuffles, removes):
 
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("seed", range(10))
+@pytest.mark.slow
 def test_no_change_of_names_order_or_layers_makes_a_tensor_wrong(name, seed):
     build, table, count = MODELS[name]
     random = np.random.default_rng(seed)

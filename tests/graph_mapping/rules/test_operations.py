@@ -39,7 +39,7 @@ def run(request, tmp_path, small_blocks):
         (tk.Rename("enc*/w", "w/*"), {"w", "w/Adam", "w/_1", "step"}),
         (tk.Rename(r"re:_(\d)", r"/\1"), {"enc/w", "enc/w/Adam", "enc/1/w", "step"}),
     ],
-    ids=str,
+    ids=lambda each: str(sorted(each) if isinstance(each, set) else each),
 )
 def test_choosing_and_renaming(run, rule, keys):
     result = run(rule)

@@ -163,6 +163,7 @@ def layout(folder):
 
 @every_kind
 @pytest.mark.parametrize("first", [False, True])
+@pytest.mark.slow
 def test_a_later_save_clears_up_after_one_killed_at_any_moment(tmp_path, ending, options, first):
     name, old = f"m{ending}", {} if first else state(1)
     tk.save(tmp_path / "clean" / name, state(3), **options)

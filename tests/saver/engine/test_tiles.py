@@ -100,6 +100,7 @@ def medium_blocks(monkeypatch):
 @pytest.mark.parametrize("name", ["native", "a.ckpt"])
 @pytest.mark.parametrize(("rules", "key", "expected"), RULES.values(), ids=RULES)
 @pytest.mark.usefixtures("medium_blocks")
+@pytest.mark.slow
 def test_memory_is_bounded_and_the_input_is_read_once_for_each_result(
     tmp_path, monkeypatch, name, rules, key, expected
 ):

@@ -303,6 +303,7 @@ LOOPS = {
 @posix_only
 @pytest.mark.parametrize("loop", LOOPS)
 @pytest.mark.parametrize("asynchronous", [False, True])
+@pytest.mark.slow
 def test_a_failed_save_during_a_preemption_has_another_exit_status(tmp_path, loop, asynchronous):
     script = f"""
 import resource, signal, numpy as np, tensorkeep as tk
