@@ -17,12 +17,12 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, TypeAlias
 
-from tensorkeep import dtypes, records
+from tensorkeep import dtypes
 from tensorkeep.dtypes import Array
 from tensorkeep.errors import InvalidArgumentError, InvalidTypeError
 from tensorkeep.lazy import np
 from tensorkeep.records import classes
-from tensorkeep.records.kinds import Fields
+from tensorkeep.records.kinds import Fields, is_atom, kind_of, record_of
 from tensorkeep.text import bullets
 
 Skeleton: TypeAlias = Any
@@ -62,7 +62,7 @@ def is_container(node: object) -> bool:
 
 def is_value(leaf: object) -> bool:
     """Tell whether a skeleton holds this leaf itself."""
-    return _is_builtin(leaf) or records.is_atom(leaf)
+    return _is_builtin(leaf) or is_atom(leaf)
 
 
 def _is_builtin(leaf: object) -> bool:
@@ -155,7 +155,7 @@ class _Flattener:
             return self._refuse(path, f"it is nested over {MAX_DEPTH} deep. Flatten it.")
         self._ancestors.add(id(node))
         if kind is Fields or not is_container(node):
-            skeleton = self._record(node if kind is Fields else records.record_of(node), path)
+            skeleton = self._record(node if kind is Fields else record_of(node), path)
         elif kind not in _TAGS:
             items = self._items(children(node), path)
             origin = {"module": kind.__module__, "name": kind.__qualname__}
@@ -173,7 +173,7 @@ class _Flattener:
 
     def _atom(self, leaf: Any, path: Path) -> Skeleton:
         inner = _Flattener(with_tensors=False)
-        skeleton = inner._record(records.record_of(leaf), ())
+        skeleton = inner._record(record_of(leaf), ())
         if inner._unstorable:
             return self._refuse(path, "a set can hold only numbers, text and tuples of them.")
         return skeleton
@@ -220,7 +220,7 @@ class _Flattener:
             return self._tensor(leaf, key, path)
         if self._with_tensors and isinstance(leaf, Ref):
             return {"tensor": leaf.key}
-        if records.is_atom(leaf):
+        if is_atom(leaf):
             return self._atom(leaf, path)
         if isinstance(leaf, Mapping):
             advice = "Convert it with dict()."
@@ -264,7 +264,7 @@ class _Flattener:
 def _opens_as_record(node: object) -> bool:
     if type(node) in _VALUES or isinstance(node, Ref | np.ndarray | np.generic):
         return False
-    return (kind := records.kind_of(node)) is not None and kind.form != "atom"
+    return (kind := kind_of(node)) is not None and kind.form != "atom"
 
 
 def _subscripts(path: Path) -> str:

@@ -82,6 +82,14 @@ def test_pickles_of_the_first_release_load(tmp_path):
     ]
 
 
+def test_only_the_documented_packages_export_names():
+    files = ROOT.glob("tensorkeep/*/**/__init__.py")
+    exporting = {
+        p.parent.name for p in files if "__all__: list[str] = []" not in p.read_text("utf-8")
+    }
+    assert exporting == {"config", "formats", "graph_mapping", "runtime", "storage"}
+
+
 def test_no_class_name_is_used_twice():
     sources = (path.read_text("utf-8") for path in ROOT.glob("tensorkeep/**/*.py"))
     names = Counter(name for text in sources for name in re.findall(r"(?m)^class _?(\w+)", text))

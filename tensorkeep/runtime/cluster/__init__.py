@@ -1,5 +1,6 @@
 """Work with other processes: calls to Dask workers, tasks and process groups."""
 
-from tensorkeep.runtime.config.cluster_config import ClusterConfig, JobConfig
+# Pickles of the first release look for these here.
+from tensorkeep.runtime.config.cluster_config import ClusterConfig, JobConfig  # noqa: F401
 
-__all__ = ["ClusterConfig", "JobConfig"]
+__all__: list[str] = []

@@ -1,5 +1,6 @@
 """Devices: their names, their memory, and the backends that hold values on them."""
 
-from tensorkeep.runtime.devices.spec import Device
+# Pickles of the first release look for it here.
+from tensorkeep.runtime.devices.spec import Device  # noqa: F401
 
-__all__ = ["Device"]
+__all__: list[str] = []

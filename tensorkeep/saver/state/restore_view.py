@@ -9,12 +9,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from tensorkeep import dtypes, records, tree
+from tensorkeep import dtypes, tree
 from tensorkeep.dtypes import Array
 from tensorkeep.errors import InvalidTypeError
 from tensorkeep.formats import Index
 from tensorkeep.formats.memory import MemoryReader
 from tensorkeep.graph_mapping.builder import edge_paths
+from tensorkeep.records.kinds import same_kind
 from tensorkeep.runtime.frameworks.adapter import Branch
 from tensorkeep.runtime.frameworks.restoring import Attempt, Restoring
 from tensorkeep.runtime.frameworks.stored import ABSENT, has_only_values, is_placeholder
@@ -145,7 +146,7 @@ class RestoreView(TreeView):
             )
         else:
             try:
-                stored = records.same_kind(own, stored)
+                stored = same_kind(own, stored)
             except ValueError as error:
                 self.restoring.mismatch("dtype", key, f"{key!r} {error}")
                 return

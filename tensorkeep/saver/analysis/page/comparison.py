@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 from tensorkeep.graph_mapping.grouping import grouped
 from tensorkeep.graph_mapping.rules.rule_file import fill_rule
 from tensorkeep.saver.analysis.describe import TensorReport
-from tensorkeep.saver.analysis.inspect import InspectReport
 from tensorkeep.saver.analysis.page.document import document, tree_data
 from tensorkeep.tensors import GRAPH_KEY, TensorInfo
 from tensorkeep.text import counted
 
 if TYPE_CHECKING:
     from tensorkeep.saver.analysis.diff import DiffReport
+    from tensorkeep.saver.analysis.inspect import InspectReport
     from tensorkeep.saver.mapping import Mapped
 
 #: Each page's statuses, the most urgent first, with their colours in page.css.
