@@ -10,6 +10,7 @@ from tests.formats.conformance import partly_written
 from tests.support import GRAPH, assert_same, assert_tensors, corpus_cases, digest
 from tests.support import case as sample
 
+pytestmark = pytest.mark.slow
 TENSORFLOW = ("tf-bundle", "saved-model")
 BUNDLES = corpus_cases("made", "public", where=lambda e: e["format"] in TENSORFLOW)
 OTHERS = corpus_cases(
@@ -36,7 +37,6 @@ def test_gives_its_answers_before_and_after_conversion(case, tmp_path):
 @partly_written
 @pytest.mark.filterwarnings("ignore:.*are quantized")
 @pytest.mark.parametrize("case", OTHERS)
-@pytest.mark.slow
 def test_other_formats_give_their_answers_and_survive_conversion(case, tmp_path):
     expected = case.expected
     with tk.open(case.path) as checkpoint:
@@ -65,7 +65,6 @@ def leaf_at(tree, key):
 @pytest.mark.filterwarnings("ignore:.*when unzipped")
 @pytest.mark.parametrize("name", ["x.safetensors", "x.npz", "x.h5"])
 @pytest.mark.parametrize("case", corpus_cases("made", "public"))
-@pytest.mark.slow
 def test_a_single_file_holds_it_all_or_refuses_by_name(case, name, tmp_path):
     answers = case.expected["tensors"]
     try:

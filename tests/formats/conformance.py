@@ -130,9 +130,8 @@ class ChecksumConformance(ReaderConformance):
             return
         assert_same(loaded, good)
 
-    @pytest.mark.parametrize(
-        "harm", [pytest.param("flip", marks=pytest.mark.slow), "cut", "empty", "remove"]
-    )
+    @pytest.mark.parametrize("harm", ["flip", "cut", "empty", "remove"])
+    @pytest.mark.slow
     def test_damage_to_any_file_is_noticed(self, sample, harm):
         good, chance = tk.load(sample.path), random.Random(0)
         files = self.checked_files(sample)

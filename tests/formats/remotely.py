@@ -74,7 +74,6 @@ class _FewBlocks:
         monkeypatch.setattr("tensorkeep.regions.BLOCK_BYTES", 2048)
 
 
-@pytest.mark.slow
 class RemoteReaders(_FewBlocks, conformance.ReaderConformance):
     samples = tuple(name for name in format_names() if name not in (*_CHECKED, "huggingface"))
 

@@ -305,6 +305,7 @@ def copies(tmp_path_factory):
 
 @settings(max_examples=250)
 @given(random=st.randoms(use_true_random=True))
+@pytest.mark.slow
 def test_a_damaged_file_is_refused_or_changes_only_what_it_records(copies, random):
     folder, original = random.choice(copies)
     file = random.choice(sorted(path for path in folder.rglob("*") if path.is_file()))
@@ -323,6 +324,7 @@ def test_a_damaged_file_is_refused_or_changes_only_what_it_records(copies, rando
 
 @settings(max_examples=250)
 @given(random=st.randoms(use_true_random=True))
+@pytest.mark.slow
 def test_altered_json_is_refused_or_changes_only_what_it_records(copies, random):
     folder, original = random.choice([copies[1], copies[-1]])
     names = ("_METADATA", ".zarray", "zarr.json", "_strings.json", "_CHECKPOINT_METADATA")

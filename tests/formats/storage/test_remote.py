@@ -17,6 +17,7 @@ from tests.formats.stores import StoreConformance, begin, every_commit, unguaran
 from tests.servers import free_port, serving
 from tests.support import DATA, assert_same, assert_tensors, case, random_tensor
 
+pytestmark = pytest.mark.slow
 ARRAYS = {"a": random_tensor("float32", (300, 500)), "b": np.arange(3), "c": np.ones(90_000)}
 
 
@@ -167,7 +168,6 @@ def test_what_is_no_url_is_refused(tmp_path, monkeypatch):
 @every_commit
 @pytest.mark.parametrize("listings", [False, True])
 @pytest.mark.parametrize("ranges", [False, True])
-@pytest.mark.slow
 def test_any_web_server_will_do(tmp_path, name, ranges, listings):
     tk.save(tmp_path / "é 1" / name, ARRAYS)
     with serving(tmp_path, ranges=ranges, listings=listings) as server:

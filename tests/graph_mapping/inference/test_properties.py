@@ -19,6 +19,7 @@ from tests.graph_mapping.architectures import (
 )
 from tests.graph_mapping.habits import outcome
 
+pytestmark = pytest.mark.slow
 MODELS = {
     "decoder": (decoder, DECODER, 5),
     "residual": (residual, RESIDUAL, 3),
@@ -61,7 +62,6 @@ def mutated(random, layers, names, words, *, shuffles, removes):
 
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("seed", range(10))
-@pytest.mark.slow
 def test_no_change_of_names_order_or_layers_makes_a_tensor_wrong(name, seed):
     build, table, count = MODELS[name]
     random = np.random.default_rng(seed)

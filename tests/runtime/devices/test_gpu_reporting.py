@@ -6,6 +6,7 @@ import pytest
 
 from tests.support import ROOT, run_python
 
+pytestmark = pytest.mark.slow
 NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "TENSORKEEP_NO_SKIPS": "1"}
 REFUSAL = "Tests were skipped, and TENSORKEEP_NO_SKIPS is set."
 #: Makes it seem that a GPU was found, though by none of the frameworks that a test names.

@@ -59,6 +59,7 @@ def changed(draw, value, array):
     name=st.sampled_from(["native", "a.ckpt", "a.safetensors"]),
     data=st.data(),
 )
+@pytest.mark.slow
 def test_any_chain_of_moves_gives_what_numpy_does(tmp_path_factory, monkeypatch, shape, name, data):
     monkeypatch.setattr("tensorkeep.regions.BLOCK_BYTES", 192)
     monkeypatch.setattr("tensorkeep.saver.engine.tiles._HELD_BLOCKS", data.draw(st.integers(0, 8)))
