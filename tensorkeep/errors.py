@@ -22,7 +22,10 @@ class CheckpointError(Exception):
         self.keys = tuple(keys)
 
     def at(self, path: str, keys: Iterable[str] = ()) -> Self:
-        """Name the file at fault, in `path` and at the head of the message, and any `keys`."""
+        """Name the file at fault, in `path` and at the head of the message, and any `keys`.
+
+        This is for tensorkeep's own use, and is not public.
+        """
         self.path, self.keys = path, tuple(keys) or self.keys
         self.args = (f"{printable(path)}: {self}",)
         return self

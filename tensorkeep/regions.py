@@ -91,11 +91,6 @@ class Region:
         for start in itertools.product(*axes):
             yield Region(start, tuple(map(min, tile_shape, map(operator.sub, stop, start))))
 
-    def cells(self, tile_shape: Sequence[int]) -> list[range]:
-        """Return, for each axis, the indices of the tiles that this meets in a tensor's grid."""
-        axes = zip(self.start, self.stop, tile_shape, strict=True)
-        return [range(low // side, -(-high // side)) for low, high, side in axes]
-
     def slabs(self, itemsize: int | None) -> list[Region]:
         """Cut this into blocks that follow one another in C order. Strings are never cut."""
         if itemsize is None or self.size * itemsize <= BLOCK_BYTES:
@@ -104,6 +99,12 @@ class Region:
 
     def __str__(self) -> str:
         return f"[{', '.join(f'{a}:{b}' for a, b in zip(self.start, self.stop, strict=True))}]"
+
+
+def cells_meeting(region: Region, tile_shape: Sequence[int]) -> list[range]:
+    """Return, for each axis, the indices of the tiles that a region meets in a tensor's grid."""
+    axes = zip(region.start, region.stop, tile_shape, strict=True)
+    return [range(low // side, -(-high // side)) for low, high, side in axes]
 
 
 def grid_shape(shape: Sequence[int], tile_shape: Sequence[int]) -> Shape:

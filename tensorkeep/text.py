@@ -15,6 +15,16 @@ _T = TypeVar("_T")
 #: Looking for near names is quadratic, and more suggestions than this would not be read.
 _MAX_HINTS = 20
 _NEIGHBOURS = 40
+#: The extra that installs each package, in a version that is known to work.
+_EXTRAS = {
+    "adlfs": "azure",
+    "aiohttp": "http",
+    "distributed": "dask",
+    "gcsfs": "gcs",
+    "huggingface_hub": "hub",
+    "s3fs": "s3",
+    **{name: name for name in ("gguf", "jax", "tensorboard", "tflite", "torch")},
+}
 
 
 def decode_edited(data: bytes, errors: str = "strict") -> str:
@@ -92,6 +102,13 @@ def byte_size(nbytes: int) -> str:
             break
         size /= 1024
     return f"{nbytes} B" if unit == "B" else f"{size:.1f} {unit}"
+
+
+def install_hint(package: str) -> str:
+    """Say how to install a missing package, by its extra if there is one."""
+    if (extra := _EXTRAS.get(package)) is None:
+        return f"Run: pip install {package}"
+    return f"Run: pip install 'tensorkeep[{extra}]' (or pip install {package})"
 
 
 def tensors_and_size(count: int, nbytes: int) -> str:

@@ -1,10 +1,12 @@
 import pickle
 import re
+import tomllib
 from collections import Counter
 
 import pytest
 
 import tensorkeep as tk
+from tensorkeep.text import install_hint
 from tests.manual import PAGES, run_examples
 from tests.support import ROOT, run_python
 
@@ -88,6 +90,15 @@ def test_only_the_documented_packages_export_names():
         p.parent.name for p in files if "__all__: list[str] = []" not in p.read_text("utf-8")
     }
     assert exporting == {"config", "formats", "graph_mapping", "runtime", "storage"}
+
+
+def test_each_install_hint_names_an_extra_that_has_the_package():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    for extra in extras.keys() - {"onnx", "test", "interop", "bench", "lint"}:
+        package = extras[extra][0].partition(">")[0]
+        assert f"pip install 'tensorkeep[{extra}]'" in install_hint(package)
 
 
 def test_no_class_name_is_used_twice():

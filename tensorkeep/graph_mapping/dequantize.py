@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tensorkeep.dtypes import Array
-from tensorkeep.errors import FailedPreconditionError
-from tensorkeep.lazy import np
+from tensorkeep.lazy import np, require
 from tensorkeep.quantization import Quantization
 from tensorkeep.regions import Region, Shape
 
@@ -45,12 +44,7 @@ def affine(how: Quantization, region: Region, stored: Array, scale: Array, zero:
 
 def ggml_type(name: str, stored: Shape, shape: Shape) -> Any:
     """Return the gguf library's type of this name. Raises ValueError if it cannot be decoded."""
-    try:
-        import gguf
-    except ImportError as error:
-        raise FailedPreconditionError(
-            "Dequantizing GGUF takes the gguf package. Run: pip install 'tensorkeep[gguf]'"
-        ) from error
+    gguf = require("gguf", "Dequantizing GGUF")
     try:
         kind = gguf.GGMLQuantizationType[name]
         gguf.dequantize(np.zeros((1, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8), kind)

@@ -14,6 +14,7 @@ from typing import Literal, TypeVar
 from tensorkeep.errors import Mismatch, MismatchError, MissingVariablesError
 from tensorkeep.graph_mapping import optimizers, slot_links
 from tensorkeep.graph_mapping.builder import DraftNode
+from tensorkeep.graph_mapping.grouping import grouped
 from tensorkeep.graph_mapping.table import Item, Recipe, Table
 from tensorkeep.tensors import GRAPH_KEY, TensorInfo
 from tensorkeep.text import bullets, counted, nearest_hint, quoted
@@ -144,10 +145,7 @@ class Equals:
 
     def settle(self, candidates: Mapping[Item, list[Item]]) -> Iterator[tuple[Item, Recipe | str]]:
         """Give each item that has candidates its recipe, or else the reason for doubt."""
-        takers = defaultdict(list)
-        for item, found in candidates.items():
-            for each in found:
-                takers[each].append(item)
+        takers = grouped((each, item) for item, found in candidates.items() for each in found)
         for item, found in ((item, found) for item, found in candidates.items() if found):
             rivals = [each for each in takers[found[0]] if each is not item]
             if len(found) > 1:
@@ -165,9 +163,8 @@ class Equals:
 def _by_path(source: Table, template: Table) -> dict[Item, list[Item]]:
     found: dict[Item, list[Item]] = defaultdict(list)
     if source.root is not None and template.root is not None:
-        roots, at = (template.root, source.root), defaultdict(list)
-        for item in source.items:
-            at[item.node, item.attribute, item.suffix].append(item)
+        roots = template.root, source.root
+        at = grouped(((item.node, item.attribute, item.suffix), item) for item in source.items)
 
         def matches(skip: Container[DraftNode]) -> Iterator[tuple[Item, Item]]:
             counterparts = _counterparts(*roots, skip)
@@ -210,9 +207,7 @@ def _counterparts(
         lambda node: node.children,
         lambda node: (edge for edge in node.children.items() if edge[1] not in skip),
     )
-    found = defaultdict(list)
-    for right, left in pairs:
-        found[left].append(right)
+    found = grouped((left, right) for right, left in pairs)
     for right, left in pairs:
         for (variable, name), slot in left.slots.items():
             others = (right.slots.get((each, name)) for each in found.get(variable, []))
@@ -230,9 +225,7 @@ def _by_name(source: Table, template: Table) -> dict[Item, list[Item]]:
         )
 
     both_graphs = source.root is not None and template.root is not None
-    holders = defaultdict(list)
-    for item in source.items:
-        holders[name_of(item)].append(item)
+    holders = grouped((name_of(item), item) for item in source.items)
     counts = Counter(map(name_of, template.items))
     return {
         item: holders[name]

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from tensorkeep.graph_mapping import builder, optimizers
 from tensorkeep.graph_mapping.builder import VARIABLE, DraftNode
+from tensorkeep.graph_mapping.grouping import grouped
 from tensorkeep.graph_mapping.optimizers import State
 from tensorkeep.graph_mapping.patterns import Pattern
 from tensorkeep.graph_mapping.table import Item, Table
@@ -66,9 +67,7 @@ def _listed_slots(root: DraftNode, items: dict[DraftNode, Item]) -> dict[Item, t
     Only its name ties such a slot to its variable: [Adam/]m/dense/kernel in tf_keras, and
     adam/dense_kernel_momentum in Keras 3.
     """
-    named = defaultdict(list)
-    for item in items.values():
-        named[item.name.replace("/", "_")].append(item)
+    named = grouped((item.name.replace("/", "_"), item) for item in items.values())
     links = {}
     for listed in filter(
         None, (n.children.get("_variables") for n in optimizers.optimizer_nodes(root))

@@ -299,10 +299,7 @@ class Table:
     def check_keys(self) -> None:
         """Raise ValueError if two items have one key, and reset `names`. Call it after a change."""
         self._names = None
-        holders = defaultdict(list)
-        for item in self.items:
-            holders[item.key].append(item)
-        for key, items in holders.items():
+        for key, items in grouped((item.key, item) for item in self.items).items():
             if len(items) > 1 or (key == GRAPH_KEY and self.root is not None):
                 sources = " and ".join(str(item.value or "a leaf") for item in items)
                 raise ValueError(f"{sources} collide at the key {key!r}")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import sys
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
@@ -56,8 +55,3 @@ class Atom(Kind):
 
     def make(self, header: Header, children: Children) -> Any:
         raise NotImplementedError
-
-
-def loaded(module: str, name: str) -> Any:
-    """Return a class of a module that is imported already, or else None."""
-    return getattr(sys.modules.get(module), name, None)

@@ -6,8 +6,8 @@ import copy
 from contextlib import suppress
 from typing import Any
 
-from tensorkeep.lazy import np
-from tensorkeep.records.base import Children, Header, Kind, loaded
+from tensorkeep.lazy import loaded, np
+from tensorkeep.records.base import Children, Header, Kind
 
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 

@@ -10,8 +10,9 @@ import pathlib
 import types
 from typing import Any
 
+from tensorkeep.lazy import loaded
 from tensorkeep.records import classes, generators
-from tensorkeep.records.base import Atom, Children, Header, Kind, loaded
+from tensorkeep.records.base import Atom, Children, Header, Kind
 
 _FACTORIES = {
     each.__name__: each

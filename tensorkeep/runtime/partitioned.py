@@ -52,11 +52,11 @@ class PartitionedVariable:
                 region = Region(tuple(start), sides)
                 label = f"{name}/part_{number}"
                 made.append(Variable(region.view(value), name=label, device=next(places)))
-                made[-1].part_of = (self, region)
+                made[-1]._part_of = (self, region)
                 start[axis] += length
         except BaseException:
             for part in made:
-                part.buffer.reserve(0)
+                part._buffer.reserve(0)
                 if (store := current_store()) is not None:
                     store.remove(part)
             raise
@@ -78,7 +78,7 @@ class PartitionedVariable:
 
     def numpy(self) -> Array:
         """Return a copy of the whole value."""
-        return np.concatenate([part.buffer.read() for part in self.parts], self.axis)
+        return np.concatenate([part._buffer.read() for part in self.parts], self.axis)
 
     def __iter__(self) -> Iterator[Variable]:
         return iter(self.parts)
@@ -95,8 +95,8 @@ def saveable_of(variable: Variable | PartitionedVariable, *, alone: bool = False
     parts = variable.parts if isinstance(variable, PartitionedVariable) else [variable]
     pieces = {}
     for part in parts:
-        place = None if alone and part is variable else part.part_of
+        place = None if alone and part is variable else part._part_of
         whole, region = place or (part, Region.whole(part.shape))
-        pieces[region] = part.buffer
+        pieces[region] = part._buffer
     info = TensorInfo(str(dtypes.dtype_name(whole.dtype)), whole.shape)
     return Saveable(info=info, pieces=pieces, identity=id(variable))

@@ -89,7 +89,7 @@ def replica_device_setter(
     What a variable has already asked for wins; without `merge_devices` it is left as it is.
     Variables go to `worker_device` only if `ps_ops` is given and names no kind of variable.
 
-    Unlike TensorFlow's, this uses the indices that a sparse job has, not to 0, 1 and so on.
+    Unlike TensorFlow's, this uses the indices that a sparse job has, not 0, 1 and so on.
     """
     ps, worker = _parse(ps_device), _parse(worker_device)
     tasks = list(range(validate.integer("ps_tasks", ps_tasks, 0, validate.MAX_COUNT)))

@@ -47,14 +47,14 @@ class Variable:
         self._shape: tuple[int, ...] = value.shape
         self._dtype: np.dtype[Any] = value.dtype
         #: For one part of a partitioned variable: the whole one, and this part's region of it.
-        self.part_of: tuple[Any, Region] | None = None
+        self._part_of: tuple[Any, Region] | None = None
         store = current_store()
         layout = DeviceLayout.of_process("a Variable was made") if store is None else store.layout
         spec = requested_device(device, Request(self._name, value.shape, value.dtype))
-        self.buffer = Buffer.holding(value, layout.choose(spec, value, self._name), self._name)
+        self._buffer = Buffer.holding(value, layout.choose(spec, value, self._name), self._name)
         if store is not None:
             self._name = store.add(self, name)
-        layout.announce(self._name, value, self.buffer.site.device)
+        layout.announce(self._name, value, self._buffer.site.device)
 
     @property
     def name(self) -> str:
@@ -63,7 +63,7 @@ class Variable:
     @property
     def device(self) -> str:
         """The full name of the device, such as /job:localhost/replica:0/task:0/device:CPU:1."""
-        return self.buffer.device
+        return self._buffer.device
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -75,7 +75,7 @@ class Variable:
 
     def numpy(self) -> Array:
         """Return a copy of the value."""
-        return self.buffer.read().copy()
+        return self._buffer.read().copy()
 
     def value(self) -> Any:
         """Return the backend's own array, on its device and without a copy.
@@ -83,7 +83,7 @@ class Variable:
         A torch tensor stays the same one, and changes with the variable. A NumPy array, which is
         read-only, and a JAX array keep the value that they had. A task's value is a NumPy copy.
         """
-        return self.buffer.native()
+        return self._buffer.native()
 
     def assign(self, value: ArrayLike) -> None:
         """Replace the value with a copy of `value`. An array must have this dtype and shape."""
@@ -95,30 +95,29 @@ class Variable:
                 f"Variable {self._name!r} is {self.dtype} of shape {self.shape}, and cannot take "
                 f"{new.dtype} of shape {new.shape}. Cast or reshape the value first."
             )
-        self.buffer.assign(new)
+        self._buffer.assign(new)
 
     def __getstate__(self) -> dict[str, Any]:
-        watchers.notify(self.buffer)
-        state, site = dict(vars(self)), self.buffer.site
-        state["_part_of"], value = state.pop("part_of"), state.pop("buffer").read(announce=False)
+        watchers.notify(self._buffer)
+        state, site = dict(vars(self)), self._buffer.site
+        value = state.pop("_buffer").read(announce=False)
         return {**state, "_site": site, "_value": value, "_device": site.device}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Place a copy on the same device, and what is unpickled in NumPy's memory, unlimited."""
         vars(self).update(state)
-        names = ("_device", "_value", "_site", "_part_of")
-        device, value, site, self.part_of = map(vars(self).pop, names)
+        device, value, site = map(vars(self).pop, ("_device", "_value", "_site"))
         if device.device_type != "CPU" or device.job != "localhost":
             device = Device("CPU", 0)
         site = site or Site(replace(device, memory_limit_bytes=None))
-        self.buffer = Buffer.holding(
+        self._buffer = Buffer.holding(
             value if site.backend is NUMPY else value.copy(), site, self.name
         )
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise InvalidArgumentError("A variable's value can only be had as a copy.")
-        return np.array(self.buffer.read(), dtype)
+        return np.array(self._buffer.read(), dtype)
 
     def __repr__(self) -> str:
         return f"<Variable {self._name!r} {self.dtype} {self.shape} on {self.device}>"

@@ -53,6 +53,6 @@ def rules_of(rules: Rules | None, options: StorageOptions = None) -> list[Rule]:
         raise InvalidTypeError(f"rules must be a path or a list of rules, not {wrong[0]!r:.60}.")
     opener = partial(open_adapter, options=options)
     return [
-        replace(each, opener=opener) if isinstance(each, MergeLora) and not each.opener else each
+        replace(each, _opener=opener) if isinstance(each, MergeLora) and not each._opener else each
         for each in found
     ]

@@ -56,7 +56,11 @@ class Match:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class MapReport:
-    """How a source fills a template. Each of its keys is in `matches`, `open` or `kept`."""
+    """How a source fills a template. Each of its keys is in `matches`, `open` or `kept`.
+
+    An open key has no certain source: `candidates` and `questions` offer rules for those. A kept
+    key needs none. `weak` lists the matches to check by eye, and `unused` the source's other keys.
+    """
 
     source: str
     template: str

@@ -28,9 +28,9 @@ def restore(
     dicts and lists are replaced.
 
     `rules` apply to the checkpoint first. Then every value needs its own key with its own shape and
-    dtype, and every stored weight of a model needs a place. Otherwise this refuses and shows the
-    mapping that it would infer, which `infer` applies. With `partial`, whatever has no certain
-    source stays as it is, and the report lists it.
+    dtype, and every stored weight of a model must have a counterpart in `into`. Otherwise this
+    refuses and shows the mapping that it would infer, which `infer` applies. With `partial`,
+    whatever has no certain source stays as it is, and the report lists it.
 
     `check` is (example, outputs): what the model is known to give for an example, which is as for
     `compare`. If the restored model gives anything else, the restore is undone and raises. With
@@ -40,7 +40,7 @@ def restore(
 
     If `into` has a `PerRank` or is sharded over a job, every process must make this call, and with
     `group` (as for `save`) its processes must. Each reads its own shards, and none changes anything
-    until all have checked theirs. A stored weight then needs a place in one process only.
+    until all have checked theirs. A stored weight then needs a counterpart in only one process.
     """
     if check is not None:
         if group is not None:

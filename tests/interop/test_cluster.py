@@ -175,7 +175,7 @@ def test_a_task_frees_what_is_dropped_and_a_late_variable_is_restored(cluster, t
         root = tk.Checkpoint(a=tk.Variable(0, device=PS[0]))
         root.read(tmp_path / "a")
         root.b = tk.Variable(0, device=PS[0])
-    link = root.a.buffer.handle.link
+    link = root.a._buffer.handle.link
     assert (root.a.numpy(), root.b.numpy(), link.call(count_held)) == (1, 2, 2)
     del root
     gc.collect()
@@ -291,7 +291,7 @@ def test_a_task_lost_during_a_save_loses_nothing(cluster, tmp_path, task, number
         path = tk.Saver().save(sess, tmp_path / "a")
         before = snapshot(tmp_path)
         w.parts[0].assign(np.ones(4))
-        link = w.parts[1].buffer.handle.link
+        link = w.parts[1]._buffer.handle.link
         link.call(signal_after_a_chunk, number)
         link._connection._patience = 2  # Dask's own setting cannot be this low.
         with pytest.raises(tk.FailedPreconditionError, match=r"nothing was saved.*doomed.*lost"):
@@ -321,7 +321,7 @@ def slow_once():
 def test_a_timeout_stops_the_tasks(cluster, tmp_path):
     with session(cluster, operation_timeout_in_ms=300) as sess:
         w = tk.Variable(1, device=PS[0])
-        w.buffer.handle.link.call(slow_once)
+        w._buffer.handle.link.call(slow_once)
         with pytest.raises(tk.DeadlineExceededError, match="Nothing was changed"):
             tk.Saver().save(sess, tmp_path / "a")
         assert w.numpy() == 1

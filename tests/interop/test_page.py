@@ -313,6 +313,38 @@ def test_a_mapping_of_400_keys_is_folded_with_the_open_ones_first(page, tmp_path
     assert browser.value("document.querySelector('#right .linked').title") == "h.73.down.weight"
 
 
+def test_enter_goes_through_folded_blocks_and_offered_rules_can_share_a_file(page, tmp_path):
+    def heads(*names):
+        return {f"{n}/{name}/kernel": np.full((7, 3), n, "f") for n in range(3) for name in names}
+
+    source, template = tmp_path / "old.ckpt", tmp_path / "new.ckpt"
+    tk.save(source, heads("aux", "task"))
+    tk.save(template, heads("colour", "size"))
+    browser = page(source, "--like", template, command="map", status=1)
+    assert browser.texts("#legend > span") == ["open 6"]
+    browser.type("#search", "colour")
+    titles = [browser.press("Enter") or title(browser) for _ in range(3)]
+    assert titles == [f"{n}/colour/kernel" for n in range(3)]
+    rules = browser.texts("#detail code")[1:2]
+    browser.type("#search", "size")
+    rules += browser.texts("#detail code")[2:3]
+    (tmp_path / "rules.toml").write_text("\n".join(rules))
+    assert not tk.infer_mapping(source, template, rules=tmp_path / "rules.toml").open
+
+    browser = page(source, template, command="diff", status=1)
+    assert browser.texts("#legend > span") == ["undecided 6"]
+
+
+def test_the_parts_of_a_changed_fused_tensor_are_not_all_called_changed(page, tmp_path):
+    parts = {f"{name}_proj.weight": np.full((4, 6), n, "f") for n, name in enumerate("qkv")}
+    fused = np.concatenate(list(parts.values()))
+    fused[5] += 1
+    tk.save(tmp_path / "a.pt", parts)
+    tk.save(tmp_path / "b.pt", {"qkv_proj.weight": fused})
+    browser = page(tmp_path / "a.pt", tmp_path / "b.pt", command="diff", status=1)
+    assert browser.texts(".row .flag") == [*["part of changed"] * 3, "changed"]
+
+
 def test_a_diff_shows_the_block_that_changed_apart_from_the_others(page, tmp_path):
     attack = "</script><img src=x>"
     before = blocks(["h.{}.a", "h.{}.b", "h.{}.c", "h.{}.d"], 0, gone=(2,), wider=(2,))

@@ -12,7 +12,7 @@ from tensorkeep import regions
 from tensorkeep.errors import UnsupportedFormatError
 from tensorkeep.formats import limits
 from tensorkeep.formats.reader import damage
-from tensorkeep.regions import Region, Shape
+from tensorkeep.regions import Region, Shape, cells_meeting
 
 #: The HDF5 library takes kilobytes of memory for each chunk that a read selects.
 _BOX_CHUNKS = 1024
@@ -70,7 +70,7 @@ class Dataset:
 
     def _counts(self, region: Region) -> list[int]:
         """Return how many chunks `region` meets along each axis."""
-        return list(map(len, region.cells(self._sides())))
+        return list(map(len, cells_meeting(region, self._sides())))
 
 
 def parent_groups(keys: Iterable[str]) -> set[str]:

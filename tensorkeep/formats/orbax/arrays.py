@@ -26,7 +26,7 @@ from tensorkeep.formats.orbax.stores import FileStore
 from tensorkeep.formats.orbax.tensorstore import reason, tensorstore_for
 from tensorkeep.formats.reader import damage
 from tensorkeep.formats.singlefile.sources import parsing
-from tensorkeep.regions import Region, Shape, grid_shape, slab_shape
+from tensorkeep.regions import Region, Shape, cells_meeting, grid_shape, slab_shape
 from tensorkeep.tensors import TensorInfo
 
 _DRIVERS = {".zarray": "zarr", "zarr.json": "zarr3"}
@@ -219,7 +219,7 @@ class OrbaxArray:
         if not region.size:
             return
         # Not `Region.tiles`, which holds every index of each axis in memory.
-        axes = region.cells(self._zarr.chunk_shape)
+        axes = cells_meeting(region, self._zarr.chunk_shape)
         for number in range(math.prod(map(len, axes))):
             cell = []
             for axis in reversed(axes):

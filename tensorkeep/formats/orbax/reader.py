@@ -21,6 +21,7 @@ from tensorkeep.formats import Index, Origin, Storage
 from tensorkeep.formats.flax.reader import flatten_packed
 from tensorkeep.formats.orbax import locate, structure
 from tensorkeep.formats.orbax.arrays import AbsentChunkLimit, OrbaxArray, ZarrMetadata, new_context
+from tensorkeep.formats.orbax.files import STRINGS_FILE
 from tensorkeep.formats.orbax.stores import FileStore, OcdbtStore
 from tensorkeep.formats.orbax.structure import KeyPath, StoredLeaf
 from tensorkeep.formats.reader import Reader, ReadItem, damage, filling, stream_parts
@@ -29,8 +30,6 @@ from tensorkeep.formats.singlefile.spans import Span, SpanReader
 from tensorkeep.formats.storage import paths
 from tensorkeep.regions import Region
 from tensorkeep.tree import flatten_values
-
-_STRINGS_FILE = "_strings.json"
 
 
 def _parsing(path: str) -> AbstractContextManager[None]:
@@ -112,7 +111,7 @@ class _LeafLoader:
 
     @cached_property
     def _strings(self) -> Any:
-        file = PinnedFile.open(self._storage, paths.join(self._path, _STRINGS_FILE))
+        file = PinnedFile.open(self._storage, paths.join(self._path, STRINGS_FILE))
         with _parsing(file.path):
             return json.loads(file.read_small())
 
@@ -137,7 +136,7 @@ class _LeafLoader:
 
     def _string(self, name: str) -> str:
         node = self._strings
-        with _parsing(paths.join(self._path, _STRINGS_FILE)):
+        with _parsing(paths.join(self._path, STRINGS_FILE)):
             for part in name.split("/"):  # The name is used as a JSON pointer.
                 node = node[part.replace("~1", "/").replace("~0", "~")]
             if not isinstance(node, str):

@@ -9,6 +9,7 @@ from tensorkeep.errors import UnsupportedFormatError
 from tensorkeep.formats import Format, Reader, Storage, diagnosis
 from tensorkeep.formats.singlefile import shards
 from tensorkeep.formats.singlefile.sources import PinnedFile
+from tensorkeep.text import install_hint
 
 #: How much of a file's start `recognises` is given.
 HEAD_BYTES = 4096
@@ -67,8 +68,7 @@ def require_extra(name: str, path: str) -> None:
         importlib.import_module(name)
     except ImportError as error:
         raise UnsupportedFormatError(
-            f"reading {name} needs a package that is not installed ({error}). "
-            f"Run: pip install 'tensorkeep[{name}]'"
+            f"reading {name} needs a package that is not installed ({error}). {install_hint(name)}"
         ).at(path) from error
 
 

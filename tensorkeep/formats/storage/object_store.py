@@ -32,7 +32,7 @@ from tensorkeep.formats.storage import retries
 from tensorkeep.formats.storage.base import Stat
 from tensorkeep.formats.storage.retries import Retries, Setback
 from tensorkeep.formats.storage.url import Url
-from tensorkeep.text import bullets
+from tensorkeep.text import bullets, install_hint
 
 _T = TypeVar("_T")
 
@@ -205,7 +205,7 @@ class ObjectStore(ABC):
         try:
             return self.connect()
         except ImportError as error:
-            advice = f"Run: pip install {self.requirement}" if self.requirement else error
+            advice = install_hint(self.requirement) if self.requirement else error
             raise UnsupportedFormatError(
                 f"{self.url.scheme}:// needs a package that is not installed. {advice}"
             ).at(path) from error

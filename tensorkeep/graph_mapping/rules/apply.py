@@ -50,10 +50,10 @@ def apply_rules(table: Table, rules: Iterable[Rule], where: str) -> None:
                 narrowing.flush()
                 narrowing = None
             if isinstance(rule, Fill):  # These change nothing here, and there can be thousands.
-                rule.apply(table)
+                rule._apply(table)
                 continue
             slot_links.link_slots(table)
-            rule.apply(table)
+            rule._apply(table)
             table.check_keys()
             if not table.items:
                 raise ValueError(_NOTHING_LEFT)
@@ -83,7 +83,7 @@ def _apply_narrowly(rule: Rule, narrowing: Narrowing, prefixes: Sequence[str]) -
     if narrowing.has_orphans or (isinstance(rule, Rename) and narrowing.meets_edges(prefixes)):
         return False
     try:
-        narrowing.apply(rule.apply, prefixes)
+        narrowing.apply(rule._apply, prefixes)
     except NoMatchError:  # The nearest keys may be anywhere.
         return False
     if narrowing.is_empty():

@@ -56,7 +56,7 @@ class Rule(ABC):
         return self.place or repr(self)
 
     @abstractmethod
-    def apply(self, table: Table) -> None:
+    def _apply(self, table: Table) -> None:
         """Change `table`, or raise ValueError with the cause. For `apply_rules` only."""
 
 
@@ -116,7 +116,7 @@ class Select(Rule):
 
     match: str | Sequence[str]
 
-    def apply(self, table: Table) -> None:
+    def _apply(self, table: Table) -> None:
         kept = set(_matching(table, self.match))
         counter = table.root and table.root.children.get(builder.COUNTER)
         table.remove(
@@ -130,7 +130,7 @@ class Drop(Rule):
 
     match: str | Sequence[str]
 
-    def apply(self, table: Table) -> None:
+    def _apply(self, table: Table) -> None:
         items = _matching(table, self.match)
         patterns = list(map(Pattern, [self.match] if isinstance(self.match, str) else self.match))
         for node, path in table.paths().items():
@@ -148,7 +148,7 @@ class Rename(Rule):
     match: str
     to: str
 
-    def apply(self, table: Table) -> None:
+    def _apply(self, table: Table) -> None:
         if not table.rename(Pattern(self.match), self.to):
             raise _no_match(table, self.match)
 
@@ -159,7 +159,7 @@ class Reroot(Rule):
 
     path: str
 
-    def apply(self, table: Table) -> None:
+    def _apply(self, table: Table) -> None:
         path = self.path[:-1] if self.path.endswith(("/", ".")) else self.path
         scopes = (f"{path}/", f"{path}.") if path == self.path else self.path
         node = table.root
@@ -183,7 +183,7 @@ class Transpose(Rule):
     match: str | Sequence[str]
     axes: Sequence[int] | None = None
 
-    def apply(self, table: Table) -> None:
+    def _apply(self, table: Table) -> None:
         items = _matching(table, self.match)
         _transform(table, items, lambda _, v: values.transposed(v, self.axes))
 
@@ -195,7 +195,7 @@ class Reshape(Rule):
     match: str | Sequence[str]
     shape: Sequence[int]
 
-    def apply(self, table: Table) -> None:
+    def _apply(self, table: Table) -> None:
         _transform(table, _matching(table, self.match), lambda _, v: values.reshaped(v, self.shape))
 
 
@@ -207,7 +207,7 @@ class Reorder(Rule):
     order: Sequence[int]
     axis: int = 0
 
-    def apply(self, table: Table) -> None:
+    def _apply(self, table: Table) -> None:
         items = _matching(table, self.match)
         _transform(table, items, lambda _, v: values.reordered(v, self.axis, self.order))
 
@@ -222,7 +222,7 @@ class Cast(Rule):
     dtype: str
     match: str | Sequence[str] | None = None
 
-    def apply(self, table: Table) -> None:
+    def _apply(self, table: Table) -> None:
         if self.dtype not in dtypes.ITEM_SIZES:
             raise ValueError(f"{self.dtype!r} is not one of {', '.join(dtypes.ITEM_SIZES)}")
         if self.match is None:
@@ -250,7 +250,7 @@ class Split(Rule):
     axis: int = 0
     sizes: Sequence[int] | None = None
 
-    def apply(self, table: Table) -> None:
+    def _apply(self, table: Table) -> None:
         def change(found: Sequence[Value]) -> Sequence[Value]:
             return values.split(found[0], self.axis, len(self.into), self.sizes)
 
@@ -266,7 +266,7 @@ class Concatenate(Rule):
     to: str
     axis: int = 0
 
-    def apply(self, table: Table) -> None:
+    def _apply(self, table: Table) -> None:
         def change(found: Sequence[Value]) -> Sequence[Value]:
             return [values.concatenated(found, self.axis)]
 
@@ -282,7 +282,7 @@ class Stack(Rule):
     to: str
     axis: int = 0
 
-    def apply(self, table: Table) -> None:
+    def _apply(self, table: Table) -> None:
         pattern = Pattern(self.match)
         stacks: dict[str, dict[int, Item]] = defaultdict(dict)
         for item, label in _labelled_tensors(table, pattern).items():
@@ -305,7 +305,7 @@ class Unstack(Rule):
     to: str
     axis: int = 0
 
-    def apply(self, table: Table) -> None:
+    def _apply(self, table: Table) -> None:
         def slices(found: Sequence[Value]) -> Sequence[Value]:
             count = found[0].info.shape[values.checked_axis(self.axis, found[0].info)]
             return [values.indexed(found[0], self.axis, n) for n in range(count)]
@@ -325,7 +325,7 @@ class Unstack(Rule):
 class MergeWeights(Rule):
     """Compute each plain weight that torch's weight norm, spectral norm or pruning stands for."""
 
-    def apply(self, table: Table) -> None:
+    def _apply(self, table: Table) -> None:
         layers: dict[tuple[str, ...], dict[str, Item]] = defaultdict(dict)
         for item in table.items:
             if item.value is not None and (found := factors.factor_of(item.key.split("."))):
@@ -345,7 +345,7 @@ class MergeLora(Rule):
 
     adapter: str
     #: Opens it. `rules_of` supplies this, since no file is opened here.
-    opener: Callable[[str], lora.LoraAdapter] | None = field(
+    _opener: Callable[[str], lora.LoraAdapter] | None = field(
         default=None, compare=False, repr=False, kw_only=True
     )
 
@@ -354,9 +354,9 @@ class MergeLora(Rule):
             object.__setattr__(self, "adapter", os.fspath(self.adapter))
         super().__post_init__()
 
-    def apply(self, table: Table) -> None:
-        assert self.opener is not None
-        lora.merge(table, self.opener(self.adapter))
+    def _apply(self, table: Table) -> None:
+        assert self._opener is not None
+        lora.merge(table, self._opener(self.adapter))
 
 
 @dataclass(frozen=True)
@@ -366,7 +366,7 @@ class Fill(Rule):
     target: str
     value: str
 
-    def apply(self, table: Table) -> None:
+    def _apply(self, table: Table) -> None:
         table.fills.append(Filling(self.target, self.value, self.place or "a rule", table.names))
 
 
@@ -374,7 +374,7 @@ class Fill(Rule):
 class StripOptimizer(Rule):
     """Leave out optimizers' slots, counters and settings. Weights and the global step stay."""
 
-    def apply(self, table: Table) -> None:
+    def _apply(self, table: Table) -> None:
         before = len(table.items)
         state = [item for item, purpose in roles.classify(table).items() if purpose.of_optimizer]
         if table.root is not None:
@@ -402,7 +402,7 @@ class StripOptimizer(Rule):
 class UseEma(Rule):
     """Put each variable's moving average in its place, and leave the average's own key out."""
 
-    def apply(self, table: Table) -> None:
+    def _apply(self, table: Table) -> None:
         present = set(table.items)
         found: dict[Item, Item | None] = {
             i: i.owner

@@ -27,7 +27,7 @@ _NUMBERS = re.compile(r"([0-9]+)"), re.compile(r"(_[0-9]+(?=/)|(?<![0-9])(?=/)|[
 
 @dataclass(frozen=True, slots=True)
 class Question:
-    """The open keys of layers that differ only in their blocks' numbers, and share a reason."""
+    """A group of unmatched keys, such as one weight of every block, and rules to fill them."""
 
     #: The main keys of those layers as a pattern, or the key if there is one.
     pattern: str

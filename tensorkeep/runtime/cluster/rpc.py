@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
-import importlib
 import itertools
 import os
 import pickle
@@ -28,6 +27,7 @@ from typing import Any, TypeVar
 
 from tensorkeep.errors import FailedPreconditionError, InvalidArgumentError
 from tensorkeep.executor import Limits, current_limits, limited
+from tensorkeep.lazy import require
 from tensorkeep.runtime.cluster.failures import arisen_in, portable
 
 _T = TypeVar("_T")
@@ -52,13 +52,7 @@ class _StoppedError(FailedPreconditionError):
 
 
 def dask(module: str = "distributed") -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise FailedPreconditionError(
-            f"A cluster needs Dask ({error}), the extra tensorkeep[dask]. "
-            "Run: pip install distributed"
-        ) from error
+    return require(module, "A cluster")
 
 
 def endpoint(address: str) -> tuple[str, str, int]:

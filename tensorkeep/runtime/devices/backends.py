@@ -21,7 +21,8 @@ import numpy as np
 
 from tensorkeep import dtypes, validate
 from tensorkeep.dtypes import Array
-from tensorkeep.errors import FailedPreconditionError, InvalidArgumentError
+from tensorkeep.errors import InvalidArgumentError
+from tensorkeep.lazy import require
 from tensorkeep.regions import Region
 from tensorkeep.runtime.frameworks import arrays, cuda
 
@@ -235,14 +236,7 @@ def backend_named(name: str) -> Backend:
 
 @cache
 def _loaded(name: str) -> Backend:
-    try:
-        module = importlib.import_module(name)
-    except ImportError as error:
-        raise FailedPreconditionError(
-            f"The {name} backend cannot be loaded ({error}). "
-            f"It is the extra tensorkeep[{name}]. Run: pip install {name}"
-        ) from error
-    return _FRAMEWORKS[name](module)
+    return _FRAMEWORKS[name](require(name, "This backend"))
 
 
 @cache

@@ -12,6 +12,7 @@ import numpy as np
 
 from tensorkeep import dtypes
 from tensorkeep.dtypes import Array
+from tensorkeep.lazy import loaded
 from tensorkeep.runtime.frameworks import cuda
 from tensorkeep.tensors import TensorInfo
 
@@ -22,7 +23,7 @@ SEVERAL_PROCESSES = "it is spread over several processes. Gather it first"
 
 def is_instance(value: object, module: str, name: str) -> bool:
     """Tell whether `value` is a `module.name`, which it cannot be unless the module is loaded."""
-    kind = getattr(sys.modules.get(module), name, None)
+    kind = loaded(module, name)
     return kind is not None and isinstance(value, kind)
 
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tensorkeep.dtypes import Array
-from tensorkeep.errors import FailedPreconditionError
+from tensorkeep.lazy import require
 from tensorkeep.origin import RANDOM_KEY, Origin
 from tensorkeep.runtime.frameworks import arrays
 from tensorkeep.runtime.frameworks.jax import JaxAdapter
@@ -25,12 +24,7 @@ ADAPTERS = (KerasAdapter(), TensorFlowAdapter(), TorchAdapter(), JaxAdapter(), R
 
 def array_maker(framework: str) -> Callable[[Array], Any]:
     """Import "torch" or "jax", and return what makes one of its arrays of a NumPy array."""
-    try:
-        importlib.import_module(framework)
-    except ImportError as error:
-        raise FailedPreconditionError(
-            f"{framework} cannot be imported ({error}). Run: pip install {framework}"
-        ) from error
+    require(framework, f"framework={framework!r}")
     return arrays.to_torch if framework == "torch" else arrays.to_jax
 
 

@@ -100,8 +100,8 @@ def diff(
     """Compare two checkpoints of any formats, in bounded memory.
 
     Elements are equal if |a - b| <= atol + rtol * |b|, or if both are NaN. Tensors are paired by
-    key where the two share most of their keys, and otherwise by the mapper, after any `rules` have
-    been applied to `a`; `match` forces either. The filters are those of `inspect`.
+    key where the two share most of their keys, and otherwise as `infer_mapping` would, after any
+    `rules` have been applied to `a`. `match` forces either way. The filters are those of `inspect`.
     """
     for name, tolerance in (("rtol", rtol), ("atol", atol)):
         if not isinstance(tolerance, numbers.Real) or not 0 <= float(tolerance) < math.inf:

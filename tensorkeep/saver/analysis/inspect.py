@@ -33,7 +33,11 @@ Order = Literal["stored", "name", "size"]
 
 @dataclass(frozen=True, slots=True, kw_only=True, repr=False)
 class InspectReport:
-    """What `inspect` found. `path` is the checkpoint that the path resolved to."""
+    """What `inspect` found. `path` is the checkpoint that the path resolved to.
+
+    `tensors` has each key's `info`, `nbytes`, `name`, `path`, `role`, `tied_to` and `stats`.
+    `stored_bytes` is the size of the files, and `size_notes` say why the tensors' differs.
+    """
 
     path: str
     format: str

@@ -6,7 +6,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tensorkeep.errors import CheckpointError, CorruptCheckpointError
@@ -42,7 +42,11 @@ class Damage:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class VerifyReport:
-    """What was checked. `path` is the checkpoint that the path resolved to."""
+    """What was checked. `path` is the checkpoint that the path resolved to.
+
+    `damage` lists each `file`, `problem` and `keys`. `unchecked` says what was not checked, and
+    `checksummed` is false if some values have no checksum.
+    """
 
     path: str
     format: str
@@ -57,7 +61,7 @@ class VerifyReport:
     #: Sentences on what was not checked, such as the other steps of a run.
     unchecked: tuple[str, ...] = ()
     #: Whether any tensor can still be read, so that `skip_damaged` has something to save.
-    is_salvageable: bool = True
+    _is_salvageable: bool = field(default=True, repr=False)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -117,7 +121,7 @@ def verify_share(
         checksummed=reader.checksummed,
         damage=findings([*reader.lost_shards, *scan.errors]),
         outside_graph=tuple(outside),
-        is_salvageable=bool(reader.tensors.keys() - {GRAPH_KEY, *scan.unreadable}),
+        _is_salvageable=bool(reader.tensors.keys() - {GRAPH_KEY, *scan.unreadable}),
         unchecked=(*reader.notices, *_unchecked(*storage_for(path, storage_options), reader)),
     )
 
@@ -216,7 +220,7 @@ def findings(errors: Iterable[CorruptCheckpointError]) -> tuple[Damage, ...]:
 
 def report_error(report: VerifyReport) -> CorruptCheckpointError:
     """Return the error for a report that has damage."""
-    return damage_error(report.path, report.damage, is_salvageable=report.is_salvageable)
+    return damage_error(report.path, report.damage, is_salvageable=report._is_salvageable)
 
 
 def damage_error(

@@ -40,7 +40,12 @@ class LayerComparison(NamedTuple):
 
 @dataclass(frozen=True, slots=True, kw_only=True, repr=False)
 class CompareReport:
-    """What `compare` found. It is true if the outputs are equal, and prints as a table."""
+    """What `compare` found. It is true if the outputs are equal, and prints as a table.
+
+    `first_difference` names the layer where the models diverge, and `cause` and `explanation` say
+    why. Each of `layers` has a `path`, a `shape`, an `error` and a `verdict`. `unproved` lists the
+    weights that the example did not test.
+    """
 
     equal: bool
     #: The largest difference between the outputs, over the largest of the old values.
@@ -106,7 +111,7 @@ def compare(
 ) -> CompareReport:
     """Run two models in inference mode, and report whether their outputs are equal.
 
-    If not, the report names the layer of `new` at which they part for good, and the likely cause.
+    If not, the report names the layer of `new` where they diverge, and the likely cause.
     A model is a torch module, a Keras model, a tf.Module, an NNX module, or a Linen module as
     (module, variables). It may also be a method of one, or (model, function), where the function
     takes the model and the example. `old` may be the path of a `trace`, which has its own example.

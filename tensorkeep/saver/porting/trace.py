@@ -63,7 +63,7 @@ def trace(
     overwrite: bool = False,
     storage_options: StorageOptions = None,
 ) -> None:
-    """Store a model's weights, an example, its outputs and a sketch of each activation.
+    """Store a model's weights, an example, its outputs and a small summary of each activation.
 
     `compare` and `port` take the path in place of `old`, so the two models need not share an
     environment. The model and the example are as for `compare`.

@@ -32,7 +32,11 @@ _MAX_LINES = 20
 
 @dataclass(frozen=True, slots=True, kw_only=True, repr=False)
 class RestoreReport:
-    """What `restore` did. Printed, it is a summary."""
+    """What `restore` did. Printed, it is a summary.
+
+    `restored` has the keys that were set, `kept` those left as they were with the reason, and
+    `unused` the checkpoint's other keys. `mapping` gives each tensor's source and transform.
+    """
 
     #: The checkpoint that the path resolved to.
     path: str

@@ -100,7 +100,7 @@ class DeferredRestore(ABC):
         if buffer not in self._settled:
             matches = self._match(None, None)
             # What is wrong with other variables must not fail the use of this one.
-            if any(each.buffer is buffer for leaf in matches.keys for each in parts_of(leaf)):
+            if any(each._buffer is buffer for leaf in matches.keys for each in parts_of(leaf)):
                 self._take(matches)
 
     def close(self) -> None:
@@ -151,7 +151,7 @@ class DeferredRestore(ABC):
         for leaf, (key,) in matches.keys.items():
             self.matched[leaf] = key
             self.waiting.pop(key, None)
-            self._settled.update(each.buffer for each in parts_of(leaf))
+            self._settled.update(each._buffer for each in parts_of(leaf))
             _RESTORED_BY[leaf] = max(self._number, _RESTORED_BY.get(leaf, -1))
 
     def unmatched(self) -> list[tuple[Leaf, str]]:
@@ -172,7 +172,7 @@ class _NewSlot(Piece):
 
     def __init__(self, module: Module, variable: Leaf, name: str, info: TensorInfo) -> None:
         super().__init__(assign=lambda values: module.add_slot(variable, name, values))
-        self._variable, self._info, first = variable, info, parts_of(variable)[0].buffer
+        self._variable, self._info, first = variable, info, parts_of(variable)[0]._buffer
         self.device, self.limits = first.device, first.limits
 
     def needs(self, values: Array | None) -> list[MemoryNeed]:
@@ -180,8 +180,8 @@ class _NewSlot(Piece):
         parts, size = parts_of(self._variable), self._info.size
         nbytes = (self._info.nbytes or 0) if values is None else size_of(values)
         if self._info.shape != self._variable.shape or not size:
-            return [MemoryNeed(parts[0].buffer.site, nbytes)]
-        return [MemoryNeed(p.buffer.site, nbytes * math.prod(p.shape) // size) for p in parts]
+            return [MemoryNeed(parts[0]._buffer.site, nbytes)]
+        return [MemoryNeed(p._buffer.site, nbytes * math.prod(p.shape) // size) for p in parts]
 
 
 class ByGraph(DeferredRestore):

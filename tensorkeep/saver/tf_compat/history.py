@@ -53,7 +53,7 @@ def latest_checkpoint(
 
     A state file that cannot be parsed, or whose checkpoint is gone, is an error. TensorFlow returns
     None then, which a training script takes for a fresh start. For that reason too, the directory
-    of a `CheckpointManager` gives its newest checkpoint, or a warning if no ledger lists its steps.
+    of a `CheckpointManager` gives its newest checkpoint, or a warning if its list of steps is lost.
     """
     storage, file = _state_file(checkpoint_dir, latest_filename, storage_options)
     if file is not None:

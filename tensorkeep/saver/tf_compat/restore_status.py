@@ -130,5 +130,5 @@ def begin_restore(
         )
         for leaf, _ in left:
             for part in parts_of(leaf):
-                part.buffer.on_read = reminder
+                part._buffer.on_read = reminder
     return RestoreStatus(restore, reminder)

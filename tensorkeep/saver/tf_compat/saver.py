@@ -45,19 +45,19 @@ class BaseSaverBuilder:
     A restore is still all or nothing, so it reads twice: once to check, and once to assign.
     """
 
-    strategy: ClassVar[Strategy] = Strategy(threads=1, staging_bytes=0)
+    _strategy: ClassVar[Strategy] = Strategy(threads=1, staging_bytes=0)
 
 
 class BulkSaverBuilder(BaseSaverBuilder):
     """Moves everything in one batched plan, on all threads. This is the default."""
 
-    strategy = BULK
+    _strategy = BULK
 
 
 def _strategy_of(builder: BaseSaverBuilder | None, default: Strategy) -> Strategy:
     wanted = "BaseSaverBuilder() or BulkSaverBuilder()"
     validate.instance("builder", builder, BaseSaverBuilder | None, wanted)
-    return default if builder is None else builder.strategy
+    return default if builder is None else builder._strategy
 
 
 class Saver:

@@ -36,7 +36,7 @@ def parts_of(entry: object) -> list[Variable]:
 
 
 def whole_of(variable: Variable) -> Variable | PartitionedVariable:
-    return variable.part_of[0] if variable.part_of else variable
+    return variable._part_of[0] if variable._part_of else variable
 
 
 def by_name(var_list: VarList) -> Named:

@@ -30,7 +30,7 @@ def keras_callback(
     those of `CheckpointManager`.
     """
     if (callbacks := sys.modules.get("keras.callbacks")) is None:
-        raise FailedPreconditionError("Import keras first.")
+        raise FailedPreconditionError("This needs Keras 3. Install it, and import it first.")
     made = type("Checkpoints", (_Checkpoints, callbacks.Callback), {})
     return made(directory, policy or StepBasedCheckpoints(1), options)
 

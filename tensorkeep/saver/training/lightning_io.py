@@ -44,7 +44,9 @@ class LightningCheckpointIO:
             sys.modules.get(f"{x}.plugins") for x in ("lightning.fabric", "lightning_fabric")
         ]
         if not any(packages):
-            raise FailedPreconditionError("Import lightning or pytorch_lightning first.")
+            raise FailedPreconditionError(
+                "This needs Lightning. Import lightning or pytorch_lightning first."
+            )
         for package in filter(None, packages):
             package.CheckpointIO.register(LightningCheckpointIO)
 

@@ -18,6 +18,7 @@ from typing import Self
 
 from tensorkeep.errors import FailedPreconditionError
 from tensorkeep.formats.storage import PathLike, storage_for
+from tensorkeep.text import install_hint
 
 _START_SECONDS = 180
 
@@ -47,8 +48,7 @@ class TensorBoard:
         """Start the process, and return once it is serving."""
         if importlib.util.find_spec("tensorboard") is None:
             raise FailedPreconditionError(
-                "TensorBoard, the extra tensorkeep[tensorboard], is not installed. "
-                "Run: pip install tensorboard"
+                f"TensorBoard is not installed. {install_hint('tensorboard')}"
             )
         storage, path = storage_for(log_dir)
         flags = [f"--logdir={storage.absolute(path)}", f"--host={host}", f"--port={port}"]

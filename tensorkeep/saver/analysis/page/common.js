@@ -28,13 +28,16 @@ const counted = (count, noun) => `${grouped(count)} ${noun}${count === 1 ? "" : 
 
 function percent(part, whole) {
   const share = whole ? (100 * part) / whole : 0;
-  return part && share < 0.1 ? "<0.1%" : `${share.toFixed(1)}%`;
+  return part && share < 0.1 ? "<0.1%" : part < whole && share > 99.9 ? ">99.9%" : `${share.toFixed(1)}%`;
 }
+
+// This rounds as Python does, so that the page and the terminal agree.
+const oneDecimal = new Intl.NumberFormat("en-US", { minimumFractionDigits: 1, maximumFractionDigits: 1, roundingMode: "halfEven", useGrouping: false }).format;
 
 function byteSize(bytes) {
   const power = Math.min(4, Math.floor(Math.log2(bytes || 1) / 10));
   const unit = ["B", "KiB", "MiB", "GiB", "TiB"][power];
-  return `${power ? (bytes / 1024 ** power).toFixed(1) : bytes} ${unit}`;
+  return `${power ? oneDecimal(bytes / 1024 ** power) : bytes} ${unit}`;
 }
 
 // The bar of shares in the heading. Each part is its name, its colour, its amount and a label.

@@ -12,17 +12,20 @@ for (const tensor of right.tensors) {
   tensor.links = tensor.sources.map((number) => left.tensors[number]);
   for (const source of tensor.links) source.links.push(tensor);
 }
-for (const tree of trees) {
-  for (const tensor of tree.tensors) {
-    const rank = STATUSES.indexOf(tensor.status);
+for (const tree of trees) tree.order = (a, b) => a.rank - b.rank || b.amount - a.amount;
+
+// Give each scope the statuses of those of `tensors` that lie in it, and the most urgent as its rank.
+function sumUp(tree, tensors) {
+  (function clear(scope) {
+    Object.assign(scope, { statuses: {}, rank: STATUSES.length, amount: 0 }).children.forEach(clear);
+  })(tree.root);
+  for (const tensor of tensors) {
     for (const scope of [tree.root, ...lineage(tensor.scope)]) {
-      scope.statuses ??= {};
       scope.statuses[tensor.status] = (scope.statuses[tensor.status] ?? 0) + 1;
-      scope.rank = Math.min(scope.rank ?? rank, rank);
-      scope.amount = Math.max(scope.amount ?? 0, tensor.amount);
+      scope.rank = Math.min(scope.rank, STATUSES.indexOf(tensor.status));
+      scope.amount = Math.max(scope.amount, tensor.amount);
     }
   }
-  tree.order = (a, b) => a.rank - b.rank || b.amount - a.amount;
 }
 
 const badge = (status, count) => element("span", `flag ${data.statuses[status]}`, count ? `${grouped(count)} ${status}` : status);
@@ -58,7 +61,7 @@ function listed(side, tensors, describe) {
 
 function pairings(side, tensors) {
   return listed(side, tensors, (tensor) => {
-    const others = tensor.links.map(pathOf).join(tensor.status === "open" ? " or " : ", ");
+    const others = tensor.links.map(pathOf).join(["open", "candidate"].includes(tensor.status) ? " or " : ", ");
     const link = others && others !== pathOf(tensor) ? ` ${side ? "←" : "→"} ${others}` : "";
     return `${pathOf(tensor)}${link} (${tensor.note || tensor.status})`;
   });
@@ -75,7 +78,7 @@ function panels(side, scope) {
   const own = panel(pathOf(tensor), [
     ["key", copyable(tensor.key)],
     ["status", badge(tensor.status)],
-    ...findings.map(([term, text]) => [term, term === "to settle it" ? copyable(text) : text]),
+    ...findings.map(([term, text]) => [term, Array.isArray(text) ? copyable(text.join("\n")) : text]),
     ["name", tensor.name],
     ["type", `${tensor.dtype} ${tensor.shape}`],
     pathFacts(tensor)[0],
@@ -101,19 +104,23 @@ function select(side, scope) {
 function applyControls() {
   const [search, status] = [parseSearch(byId("search").value), byId("status").value];
   const test = (tensor) => (!status || tensor.status === status) && (!search || search(tensor));
+  const keeps = (tensor) => test(tensor) || tensor.links.some(test);
   for (const tree of trees) {
     tree.isFolded = byId("fold").checked;
-    tree.filter(search || status ? (tensor) => test(tensor) || tensor.links.some(test) : null);
+    sumUp(tree, tree.tensors.filter(keeps));
+    tree.filter(search || status ? keeps : null);
     tree.view.nextElementSibling.textContent = tree.tally("key");
   }
   const [first, second] = trees.map((tree) => tree.hit());
-  const side = first && (!second || first.rank < second.rank) ? 0 : 1;
+  const side = first && (!second || (isApart(first.tensor) && first.rank < second.rank)) ? 0 : 1;
   select(side, side ? second : first);
 }
 
 const isUrgent = (scope) => !["good", "other"].includes(data.statuses[STATUSES[scope.rank]]);
 document.querySelector("h1").textContent = data.heading;
-const totals = STATUSES.map((status) => [status, [...left.tensors.filter((tensor) => !tensor.links.length), ...right.tensors]
+// A key on the left counts only if no key on the right stands for it.
+const isApart = (tensor) => !tensor.links.length && tensor.status !== "undecided";
+const totals = STATUSES.map((status) => [status, [...left.tensors.filter(isApart), ...right.tensors]
   .filter((tensor) => tensor.status === status).length]).filter(([, count]) => count);
 drawShares(totals.map(([status, count]) => [status, data.statuses[status], count, grouped(count)]));
 byId("status").append(...totals.map(([status]) => element("option", "", status)));
@@ -122,6 +129,7 @@ trees.forEach((tree, side) => {
   tree.view.previousElementSibling.append(data.names[side], element("span", "faint label whole", element("bdi", "", data.sides[side].path)));
   tree.view.setAttribute("aria-label", data.names[side]);
   tree.isFolded = true;
+  sumUp(tree, tree.tensors);
   tree.openFirstScreen((scope) => isUrgent(scope) || !isUrgent(tree.root));
 });
 watchControls(applyControls, () => (left.selected ? left : right));

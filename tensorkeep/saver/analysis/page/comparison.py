@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 #: Each page's statuses, the most urgent first, with their colours in page.css.
 _MAP = {
     "open": "bad",
+    "candidate": "doubtful",
     "weak": "doubtful",
     "unused": "doubtful",
     "matched": "good",
@@ -32,6 +33,7 @@ _DIFF = {
     "reshaped": "bad",
     "undecided": "doubtful",
     "changed": "bad",
+    "part of changed": "doubtful",
     "added": "weights",
     "removed": "tied",
     "identical": "good",
@@ -46,8 +48,8 @@ class _Row:
 
     status: str
     sources: Sequence[str] = ()
-    #: Terms and texts for its details. A few words of them may go in its row, as the `note`.
-    facts: Sequence[tuple[str, str]] = ()
+    #: Terms and texts, or lines to copy, for its details. A few words may go in its row as `note`.
+    facts: Sequence[tuple[str, str | Sequence[str]]] = ()
     note: str = ""
     #: Blocks are folded together only if this agrees too, apart from its numbers.
     pattern: str = ""
@@ -59,8 +61,7 @@ def map_page(mapped: Mapped, source: InspectReport, template: InspectReport) -> 
     """Return the page for a mapping, given descriptions of its two checkpoints."""
     report, right = mapped.report, dict[str, _Row]()
     for question in report.questions:
-        rules = [", ".join(fill_rule(*rule)[1:]) for rule in question.rules]
-        offers = [("to settle it", f"rule = [{{ {rule} }}]") for rule in rules]
+        offers = [("to settle it", fill_rule(*rule)) for rule in question.rules]
         for key in question.keys:
             problem = mapped.mismatches[key]
             sources = () if problem.kind == "missing" else problem.keys
@@ -113,8 +114,8 @@ def diff_page(
         right[key] = paired("changed", key, facts=facts, note=note, amount=amount)
     for key, infos in report.reshaped.items():
         told = " → ".join(f"{info.tf_dtype or info.dtype} {list(info.shape)}" for info in infos)
-        facts = [("changed", told), *(right[key].facts if key in right else ())]
-        right[key] = paired("reshaped", key, facts=facts)
+        values = right[key].facts if key in right else ()
+        right[key] = paired("reshaped", key, facts=[("changed", told), *values])
     for key, (old, new) in report.values.items():
         facts = [
             ("value", " → ".join("absent" if x is None else f"{x!r:.200}" for x in (old, new)))
@@ -129,7 +130,8 @@ def diff_page(
     for side, found, others in () if is_filtered else ((a, left, taken), (b, right, set())):
         for key in side.tensors.keys() - found.keys() - others:
             why = report.ignored.get(key, "it is not known which tensor of B it is")
-            found[key] = _Row("not compared", facts=[("why", why)])
+            status = "not compared" if key in report.ignored else "undecided"
+            found[key] = _Row(status, facts=[("why", why)])
     heading = f"The checkpoints {'are equal' if report.equal else 'differ'}"
     heading += " in what the filters chose" * is_filtered
     return _page(heading, {"A": (a, left), "B": (b, right)}, _DIFF, ())
@@ -148,7 +150,7 @@ def _page(
         source: min((right[key] for key in keys), key=lambda found: order.index(found.status))
         for source, keys in users.items()
     }
-    left = {k: _Row(x.status, amount=x.amount) for k, x in mirrored.items()} | dict(left)
+    left = {k: _Row(_as_source(x), amount=x.amount) for k, x in mirrored.items()} | dict(left)
     ours, theirs = _rows(first, left), _rows(second, right)
     numbers = {key: number for number, key in enumerate(ours)}
 
@@ -177,6 +179,13 @@ def _page(
         "notes": list(notes),
     }
     return document("comparison", f"{first.path} → {second.path}", data)
+
+
+def _as_source(row: _Row) -> str:
+    """Return the status on the left of a key from which `row` comes, or may come."""
+    if row.status == "changed" and len(row.sources) > 1:  # Its own values may all be the same.
+        return "part of changed"
+    return "candidate" if row.status == "open" else row.status
 
 
 def _rows(report: InspectReport, findings: Mapping[str, _Row]) -> dict[str, TensorReport]:

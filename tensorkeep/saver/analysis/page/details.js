@@ -56,7 +56,7 @@ function histogram(tensor, className) {
 function binsOf({ stats }) {
   const { start, width, counts } = stats.histogram;
   const digits = digitsFor(stats);
-  const edge = (at) => number(start + at * width, digits);
+  const edge = (at) => number(Math.min(2 * (start / 2 + at * (width / 2)), Number.MAX_VALUE), digits);
   const isOneValue = stats.min === stats.max || (typeof stats.min === "string" && width === 1);
   const range = (at) => (stats.min === stats.max ? number(stats.min, digits) : isOneValue ? String(start + at) : `${edge(at)} to ${edge(at + 1)}`);
   return counts.map((count, at) => ({ count, range: range(at), ends: isOneValue ? [range(at), range(at)] : [edge(at), edge(at + 1)] }));

@@ -4,9 +4,9 @@
 const plain = (text) => text.toLowerCase().replace(/[./]+/g, "/");
 
 function searchTexts(tensor) {
-  const { key, path, name, dtype, shape, role, status, flags = [], tiedTo = [], otherPaths = [] } = tensor;
+  const { key, path, name, dtype, shape, status, flags = [], tiedTo = [], otherPaths = [] } = tensor;
   const words = flags.map((flag) => (flag === "inf" ? "infinity infinite" : flag));
-  const texts = [key, path, name, dtype, shape.replaceAll(" ", ""), role, status, ...words, ...tiedTo, ...otherPaths];
+  const texts = [key, path, name, dtype, shape.replaceAll(" ", ""), status, ...words, ...tiedTo, ...otherPaths];
   return texts.filter(Boolean).map(plain);
 }
 
@@ -32,6 +32,8 @@ function parseSearch(typed) {
     .map((each) => plain(each).split("*")));
   return words.length ? (tensor) => {
     tensor.texts ??= searchTexts(tensor);
-    return spellings.every((word) => word.some((parts) => tensor.texts.some((text) => hasInOrder(text, parts))));
+    return spellings.every((word, at) =>
+      // Only a whole word finds a role, or "weight" would find every bias.
+      words[at] === tensor.role || word.some((parts) => tensor.texts.some((text) => hasInOrder(text, parts))));
   } : null;
 }

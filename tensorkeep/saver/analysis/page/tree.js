@@ -97,8 +97,8 @@ class Tree {
     const canOpen = !this.isFlat && scope.children.length > 0;
     const isWholeFold = members.length === scope.fold?.members.length && scope.fold.title.length < 32;
     const name = this.isFlat ? pathOf(tensor) : isWholeFold ? scope.fold.title : scope.name;
-    const label = element("span", this.isFlat ? "label whole" : "label", element("bdi", "", name));
-    if (members.length > 1) label.append(faint(isWholeFold ? `×${members.length}, showing ${scope.name}` : `and ${members.length - 1} alike`));
+    const label = element("span", this.isFlat ? "label whole" : "label", element("bdi", "", name.trim() ? name : `"${name}"`));
+    if (members.length > 1) label.append(faint(isWholeFold ? `×${members.length}, block ${scope.name} shown` : `and ${members.length - 1} alike`));
     if (tensor?.tiedTo && !this.isFlat) label.append(faint(`= ${tensor.tiedTo.slice(0, 3).join(" = ")}`));
     if (tensor?.name && !this.isFlat) label.append(faint(tensor.name));
     const arrow = element("span", "arrow", canOpen ? (this.isOpen(scope) ? "▾" : "▸") : "");
@@ -147,7 +147,7 @@ class Tree {
   // The first hit in the rows' order or, with `step`, the one that far from the selection.
   hit(step = 0) {
     const found = new Set(this.found);
-    const below = (scope) => this.shown(scope).flatMap((child) => [child, ...below(child)]);
+    const below = (scope) => this.shown(scope).flatMap((child) => this.members.get(child)).flatMap((child) => [child, ...below(child)]);
     const scopes = (this.isFlat ? this.rows : below(this.root)).filter((scope) => found.has(scope.tensor));
     const at = step ? scopes.indexOf(this.selected) : -1;
     return scopes.at(at < 0 ? 0 : (at + step) % scopes.length);
