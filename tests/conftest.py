@@ -17,6 +17,11 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# The tests start many processes, on cores that are already busy. Each would compile the package
+# again, and start threads that only spin.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 # A server that a test has stopped would be asked again for a minute.
 os.environ["TENSORKEEP_RETRY_SECONDS"] = "2"
 
