@@ -54,6 +54,7 @@ def test_the_links_of_a_page_lead_somewhere(page):
 
 
 @pytest.mark.parametrize("page", PAGES)
+@pytest.mark.slow
 def test_the_examples_of_a_page_run(page, tmp_path):
     run_examples(page, tmp_path, ["python"])
 

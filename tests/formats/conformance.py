@@ -81,6 +81,7 @@ class ReaderConformance:
                 assert reader.read(key, out=out) is out
                 assert_same(out, whole)
 
+    @pytest.mark.slow
     def test_reads_from_several_threads(self, sample):
         expected = tensors_at(sample.path)
         with tk.open(sample.path) as checkpoint, ThreadPoolExecutor(4) as pool:

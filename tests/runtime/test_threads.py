@@ -53,6 +53,7 @@ def saved(tmp_path, small_blocks):
 
 @pytest.mark.parametrize("method", ["read", "write"])
 @pytest.mark.parametrize(("inter", "intra"), [(1, 1), (1, 3), (4, 1), (2, 3), (-1, 0)])
+@pytest.mark.slow
 def test_peak_concurrency_follows_a_sessions_settings(saved, monkeypatch, method, inter, intra):
     THREADING.set_inter_op_parallelism_threads(5)
     config = tk.SessionConfig(
@@ -70,6 +71,7 @@ def test_peak_concurrency_follows_a_sessions_settings(saved, monkeypatch, method
 
 @pytest.mark.parametrize("call", ["save", "load", "convert"])
 @pytest.mark.parametrize(("inter", "intra"), [(1, 1), (1, 3), (3, 1), (3, 3)])
+@pytest.mark.slow
 def test_the_process_settings_bound_every_call(saved, monkeypatch, call, inter, intra):
     THREADING.set_inter_op_parallelism_threads(inter)
     THREADING.set_intra_op_parallelism_threads(intra)

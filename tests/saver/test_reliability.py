@@ -49,6 +49,7 @@ def strikes(kind, start, save):
 
 @pytest.mark.usefixtures("quick")
 @pytest.mark.parametrize("kind", Fault.KINDS)
+@pytest.mark.slow
 def test_an_overwrite_struck_at_any_operation_leaves_the_old_or_the_new(tmp_path, kind):
     tk.save(tmp_path / "start", state(1))
     seen = set()

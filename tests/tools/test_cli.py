@@ -191,6 +191,7 @@ main()
         (signal.SIGTERM, ["convert", OBJECTS.path, "m.ckpt"]),
     ],
 )
+@pytest.mark.slow
 def test_an_interruption_leaves_nothing_half_written(tmp_path, number, arguments):
     tk.save(tmp_path / "old", {"w": np.ones(1)})
     before = snapshot(tmp_path)

@@ -27,6 +27,7 @@ def as_json(*arguments, **options):
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.filterwarnings("default:.*the average has NaN")
 @partly_written
+@pytest.mark.slow
 def test_every_command_on_every_format(name, tmp_path):
     sample = case(name)
     path, tensors = sample.path, sample.expected["tensors"]

@@ -31,6 +31,7 @@ def verify_all(path, status=0):
 
 
 @pytest.mark.parametrize("format", RUN_FILES)
+@pytest.mark.slow
 def test_only_all_checks_the_older_steps_of_a_run(tmp_path, format):
     train(tmp_path, [1, 2, 3], format=format)
     steps = [f"step-{n}/{RUN_FILES[format]}".rstrip("/") for n in (1, 2, 3)]

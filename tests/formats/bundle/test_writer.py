@@ -29,6 +29,7 @@ for step in itertools.count():
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs fork and signals")
+@pytest.mark.slow
 def test_an_overwrite_killed_at_any_step_leaves_the_old_or_the_new(tmp_path):
     result = run_python("-c", KILLED_AT_EVERY_STEP, cwd=tmp_path)
     assert result.returncode == 0, result.stderr

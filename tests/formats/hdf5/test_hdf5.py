@@ -260,6 +260,7 @@ class TestWorker:
         assert caught.value.keys == ("w",)
         assert_same(tk.load(good), {"w": W})
 
+    @pytest.mark.slow
     def test_a_heap_that_can_hang_the_library_is_damage(self, path, good):
         with h5py.File(path, "w") as file:
             file.attrs["note"] = "bfloat16"

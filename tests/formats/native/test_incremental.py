@@ -155,6 +155,7 @@ def test_a_base_or_a_format_that_cannot_serve_is_refused(tmp_path):
 
 @pytest.mark.parametrize("kind", Fault.KINDS)
 @pytest.mark.filterwarnings("ignore::tensorkeep.CheckpointWarning")
+@pytest.mark.slow
 def test_a_failure_at_any_step_harms_neither_checkpoint(tmp_path, kind):
     tk.save(base := tmp_path / "base", state(1))
     before = snapshot(base)

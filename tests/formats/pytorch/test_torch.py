@@ -209,6 +209,7 @@ HOSTILE = {
 
 
 @pytest.mark.parametrize("name", HOSTILE)
+@pytest.mark.slow
 def test_hostile_pickle_is_refused_on_opening(name, written):
     path = written(zip_file(HOSTILE[name], zipfile.ZIP_DEFLATED))
     with pytest.raises(tk.CheckpointError) as caught:

@@ -98,6 +98,7 @@ except tk.StorageError:
         assert (done.returncode, done.stdout) == (0, "refused\n"), done.stderr
         assert snapshot(tmp_path) == before
 
+    @pytest.mark.slow
     def test_a_conversion_holds_no_whole_tensor(self, tmp_path, name, monkeypatch):
         monkeypatch.setattr("tensorkeep.regions.BLOCK_BYTES", 1 << 16)
         monkeypatch.setattr("tensorkeep.formats.singlefile.zips._STEP_BYTES", 1 << 16)
@@ -147,6 +148,7 @@ def damaged_copies(data, count):
 
 
 @pytest.mark.parametrize("name", ["m.safetensors", "m.npz"])
+@pytest.mark.slow
 def test_damage_to_our_files_never_gives_a_wrong_result(tmp_path, name):
     path = tmp_path / name
     tk.save(path, TREE, metadata=METADATA)
@@ -262,6 +264,7 @@ class TestShards:
             tk.save(path, self.arrays(0))
 
     @pytest.mark.parametrize("old_size", [50, None])
+    @pytest.mark.slow
     def test_a_failure_at_any_step_leaves_the_old_or_the_new(self, path, monkeypatch, old_size):
         calls, fail_at = itertools.count(), None
 

@@ -177,6 +177,7 @@ def test_no_flipped_bit_goes_unnoticed(tmp_path):
 
 @settings(max_examples=300)
 @given(sharded=st.booleans(), data=st.data())
+@pytest.mark.slow
 def test_altered_records_under_right_checksums(sharded, data, tmp_path):
     records = records_of(SHARDED.path / "model.ckpt-50-00000-of-00002" if sharded else SINGLE.path)
     key = data.draw(st.just(b"") | st.sampled_from(list(records)))

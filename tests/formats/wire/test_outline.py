@@ -19,6 +19,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("build", MODELS.values(), ids=MODELS)
+@pytest.mark.slow
 def test_a_large_array_stays_in_the_file(tmp_path, build):
     (tmp_path / "small").write_bytes(build(bytes(4)))
     tk.load(tmp_path / "small")  # Its imports would count otherwise.

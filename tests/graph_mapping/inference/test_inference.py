@@ -58,6 +58,7 @@ def test_any_habit_to_any_other(old, new):
 
 
 @pytest.mark.parametrize(("old", "new"), [*itertools.product(FRAMEWORKS, repeat=2)])
+@pytest.mark.slow
 def test_names_outweigh_a_shuffled_order(old, new):
     random = np.random.default_rng([FRAMEWORKS.index(old), FRAMEWORKS.index(new), 1])
     for _ in range(8):

@@ -53,6 +53,7 @@ def outcome(keys, kind, rules, few):
         max_size=12,
     ),
 )
+@pytest.mark.slow
 def test_narrowing_changes_no_result_and_no_error(kind, has_orphan, rules):
     keys, good = KEYS + ["e/w/Adam"] * has_orphan, []
     for rule in rules:

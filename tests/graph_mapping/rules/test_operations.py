@@ -132,6 +132,7 @@ def test_a_cast_may_round_and_nothing_else(value, dtype, fits):
             dtypes.cast(np.array(value), dtype)
 
 
+@pytest.mark.slow
 def test_a_cast_from_a_bundle_streams(tmp_path):
     huge = np.broadcast_to(np.arange(4096, dtype=np.float32), (20_000, 4096))
     tk.save(tmp_path / "a.ckpt", {"w": huge})

@@ -118,6 +118,7 @@ PARTS += [
 
 
 @given(st.sets(st.lists(st.sampled_from(PARTS), min_size=1, max_size=3).map("/".join), min_size=1))
+@pytest.mark.slow
 def test_names_to_objects_and_back_loses_nothing(tmp_path, names):
     names |= {
         f"{name}/{slot}" for name in sorted(names)[:2] for slot in ("Adam", "Adam/Adam", "adam_m")

@@ -183,6 +183,7 @@ def test_a_later_save_clears_up_after_one_killed_at_any_moment(tmp_path, ending,
 
 
 @pytest.mark.parametrize(("old", "killed"), [({}, SHARDED), (SHARDED, {}), (SHARDED, SHARDED)])
+@pytest.mark.slow
 def test_it_does_so_when_the_number_of_shards_changes_and_spares_neighbours(tmp_path, old, killed):
     tk.save(tmp_path / "start" / "m.safetensors", state(1), **old)
     tk.save(tmp_path / "start" / "m-best.safetensors", state(9), **SHARDED)
@@ -196,6 +197,7 @@ def test_it_does_so_when_the_number_of_shards_changes_and_spares_neighbours(tmp_
 
 
 @pytest.mark.parametrize("name", ["m", "m.ckpt", "m.safetensors", "m" * 60 + ".ckpt"])
+@pytest.mark.slow
 def test_a_saver_clears_up_after_a_killed_save_of_another_step(tmp_path, name):
     def save(folder, step=1):
         tk.Saver({"w": tk.Variable(np.arange(3))}).save(None, folder / name, step)

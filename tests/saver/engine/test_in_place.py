@@ -64,6 +64,7 @@ def peak_of(action):
 
 @pytest.mark.parametrize("name", FILES)
 @pytest.mark.usefixtures("_both_ways")
+@pytest.mark.slow
 def test_no_copy_is_held_and_files_that_go_after_the_check_are_still_read(
     tmp_path, monkeypatch, name
 ):

@@ -40,6 +40,7 @@ def save_in_shares(path, arrays, owners, withheld=None):
 
 @pytest.mark.parametrize("name", ["model", "model.ckpt"])
 @given(data=st.data())
+@pytest.mark.slow
 def test_any_pieces_among_any_processes_make_the_checkpoint(tmp_path, small_blocks, name, data):
     arrays, owners = {}, {}
     for number in range(data.draw(st.integers(1, 3))):

@@ -76,6 +76,7 @@ def test_the_first_ranks_clock_and_metrics_count_for_all(tmp_path, asynchronous)
 @pytest.mark.parametrize("asks_first", [False, True])
 @pytest.mark.parametrize("seer", [0, 1])
 @pytest.mark.parametrize("shared_above", [0, 1 << 30])
+@pytest.mark.slow
 def test_damage_that_one_rank_alone_sees_sends_all_back(
     tmp_path, monkeypatch, seer, asks_first, shared_above
 ):
@@ -165,6 +166,7 @@ def test_sigterm_to_one_rank_stops_all_at_one_step(tmp_path, signalled, asynchro
     assert tk.load(tmp_path).tolist() == [[7]] * 3
 
 
+@pytest.mark.slow
 def test_background_saves_of_several_managers_go_on_beside_other_calls(tmp_path):
     @on_ranks(2)
     def _(group):

@@ -59,6 +59,7 @@ def harms(size, seed):
 @pytest.mark.parametrize(
     "options", [*({"format": name} for name in RUN_FILES), {"compression": "zstd"}], ids=str
 )
+@pytest.mark.slow
 def test_any_damage_to_a_step_gives_the_step_before_it_or_does_no_harm(tmp_path, options):
     train(tmp_path, [1, 2], **options)
     for file in sorted(p for p in (tmp_path / "step-2").rglob("*") if p.is_file()):
@@ -85,6 +86,7 @@ STAND_INS = {
 @pytest.mark.parametrize("format", RUN_FILES)
 @pytest.mark.parametrize("stand_in", STAND_INS)
 @pytest.mark.parametrize("size", [3, 300_000])
+@pytest.mark.slow
 def test_what_is_no_file_in_a_files_place_gives_the_step_before(tmp_path, format, stand_in, size):
     run = tmp_path / "run"
     with tk.CheckpointManager(run, KEEP_ALL, format=format) as manager:
@@ -275,6 +277,7 @@ def test_a_pin_at_any_moment_of_a_save_is_either_honoured_or_refused(tmp_path, m
 
 
 @pytest.mark.parametrize("format", RUN_FILES)
+@pytest.mark.slow
 def test_a_reader_gets_one_whole_save_while_the_trainer_replaces_it(tmp_path, format):
     with tk.CheckpointManager(tmp_path, KEEP_ONE, format=format) as trainer:
         trainer.save(1, state(0))
