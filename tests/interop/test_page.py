@@ -328,7 +328,7 @@ def test_enter_goes_through_folded_blocks_and_offered_rules_can_share_a_file(pag
     rules = browser.texts("#detail code")[1:2]
     browser.type("#search", "size")
     rules += browser.texts("#detail code")[2:3]
-    (tmp_path / "rules.toml").write_text("\n".join(rules))
+    (tmp_path / "rules.toml").write_text("".join(rules))
     assert not tk.infer_mapping(source, template, rules=tmp_path / "rules.toml").open
 
     browser = page(source, template, command="diff", status=1)

@@ -78,7 +78,7 @@ function panels(side, scope) {
   const own = panel(pathOf(tensor), [
     ["key", copyable(tensor.key)],
     ["status", badge(tensor.status)],
-    ...findings.map(([term, text]) => [term, Array.isArray(text) ? copyable(text.join("\n")) : text]),
+    ...findings.map(([term, text]) => [term, Array.isArray(text) ? copyable(`${text.join("\n")}\n`) : text]),
     ["name", tensor.name],
     ["type", `${tensor.dtype} ${tensor.shape}`],
     pathFacts(tensor)[0],
