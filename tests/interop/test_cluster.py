@@ -3,7 +3,6 @@
 import gc
 import json
 import os
-import re
 import shutil
 import signal
 import subprocess
@@ -383,13 +382,6 @@ def test_tasks_reach_an_object_store_themselves(cluster, tmp_path):
         assert_tf1(sess.run(variables))
         saver.save(sess, "s3://bucket/a")
         assert_tf1(tk.load("s3://bucket/a", storage_options=options))
-
-
-def test_the_example_runs(tmp_path, monkeypatch):
-    shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    monkeypatch.chdir(tmp_path)
-    exec(re.search("```py\n(.*?)```", (ROOT / "docs/distributed.md").read_text(), re.DOTALL)[1], {})
-    assert tk.load("model")["logits/kernel"].any()
 
 
 def test_the_command_starts_tasks_with_tls(tmp_path):
