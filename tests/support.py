@@ -128,9 +128,9 @@ def snapshot(folder):
     return {p.relative_to(folder): p.is_file() and p.read_bytes() for p in folder.rglob("*")}
 
 
-def run_python(*arguments, **options):
+def run_python(*arguments, timeout=120, **options):
     command = [sys.executable, *map(str, arguments)]
     environment = {**os.environ, "PYTHONPATH": str(ROOT), **options.pop("env", {})}
     return subprocess.run(
-        command, capture_output=True, text=True, timeout=120, env=environment, **options
+        command, capture_output=True, text=True, timeout=timeout, env=environment, **options
     )

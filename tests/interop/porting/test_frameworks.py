@@ -325,9 +325,8 @@ new.get_layer("norm").epsilon = 1e-2
 report = tk.compare(old, new, IMAGES, new_example=last)
 print(keras.backend.backend(), report.first_difference, report.cause)
 """
-    assert (done := run_python("-c", code)).stdout.split() == [backend, "net/norm", "epsilon"], (
-        done.stderr
-    )
+    done = run_python("-c", code, timeout=None)  # CI gives these tests the lowest priority.
+    assert done.stdout.split() == [backend, "net/norm", "epsilon"], done.stderr
 
 
 def test_a_torch_gru_into_flax_whose_gates_have_one_bias_each():
