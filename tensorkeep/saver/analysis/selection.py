@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
 
 from tensorkeep.errors import InvalidArgumentError
 from tensorkeep.graph_mapping.patterns import Pattern
@@ -22,7 +21,7 @@ class Selection:
             self._exclude = list(map(Pattern, _listed(exclude)))
         except ValueError as error:
             raise InvalidArgumentError(f"{error}. Mend the pattern.") from error
-        #: The patterns that select no scope, path or name, and so are tried on keys and all paths.
+        #: The patterns that select no scope, path or name, and so are matched against raw keys.
         self._by_key: set[Pattern] = set()
         self._roles = _listed(role) or ROLES
         if not set(self._roles) <= set(ROLES):
@@ -35,7 +34,7 @@ class Selection:
         """
         self._by_key = {p for p in self._include + self._exclude if not self._matches([p], entries)}
         for pattern in self._include:
-            if not self._matches([pattern], entries):
+            if not self._includes(pattern, entries):
                 known = {text for e in entries for text in (e.path, e.name, *e.tied_to) if text}
                 hint = nearest_hint(pattern.text, known)
                 raise InvalidArgumentError(
@@ -45,25 +44,31 @@ class Selection:
 
     def _matches(self, patterns: Sequence[Pattern], entries: Sequence[TensorEntry]) -> bool:
         return any(
-            any(map(p.matches, (e.key, *e.other_paths)))
-            if p in self._by_key
-            else p.selects(e.key, e.path, e.name)
+            p.matches(e.key) if p in self._by_key else p.selects(e.key, e.path, e.name)
             for p in patterns
             for e in entries
         )
+
+    def _includes(self, pattern: Pattern, entries: Sequence[TensorEntry]) -> bool:
+        """Match as `_matches` does, or by a tied path, or as a last resort by any other path.
+
+        `exclude` must not: an optimizer lists every weight, and a diff would then compare none.
+        """
+        paths = (
+            path
+            for entry in entries
+            for path in entry.other_paths
+            if pattern in self._by_key or path in entry.tied_to
+        )
+        return self._matches([pattern], entries) or any(map(pattern.matches, paths))
 
     def takes(self, *entries: TensorEntry) -> bool:
         """Tell whether a tensor is chosen. In a diff, pass its entry from each checkpoint."""
         return (
             any(entry.role in self._roles for entry in entries)
             and not self._matches(self._exclude, entries)
-            and (not self._include or self._matches(self._include, [*entries, *_tied(entries)]))
+            and (not self._include or any(self._includes(p, entries) for p in self._include))
         )
-
-
-def _tied(entries: Sequence[TensorEntry]) -> Iterator[TensorEntry]:
-    """Give each entry again under the object paths that it is tied to, which have no keys."""
-    return (replace(e, path=path) for e in entries if e.other_paths for path in e.tied_to)
 
 
 def _listed(texts: Patterns) -> Sequence[str]:

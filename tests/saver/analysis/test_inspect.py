@@ -158,6 +158,8 @@ def test_a_frameworks_own_lists_are_paths_but_no_ties():
     )
     assert tk.inspect(path, include="optimizer").parameters == 0
     assert tk.inspect(path, exclude="optimizer").parameters == 26
+    assert tk.inspect(path, exclude="model/optimizer").parameters == 26
+    assert list(tk.inspect(path, include=kernel.other_paths[1]).tensors) == [kernel.key]
 
 
 def test_a_graph_with_countless_paths_says_that_some_are_not_listed(tmp_path):
