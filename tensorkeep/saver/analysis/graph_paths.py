@@ -43,12 +43,8 @@ class ObjectTree:
 
 def edges_towards(root: DraftNode, wanted: Iterable[DraftNode]) -> Edges:
     """Return the edges of each object, without those from which none of `wanted` is reached."""
-    nodes = [root]
-    parents = defaultdict(list)
-    for node in nodes:
-        for child in node.children.values():
-            nodes += [child] * (child not in parents and child is not root)
-            parents[child].append(node)
+    nodes = builder.edge_paths(root)
+    parents = grouped((child, node) for node in nodes for child in node.children.values())
     kept = builder.leading_to(wanted, parents)
     return {node: {e: c for e, c in node.children.items() if c in kept} for node in nodes}
 

@@ -36,7 +36,7 @@ class InspectReport:
     """What `inspect` found. `path` is the checkpoint that the path resolved to.
 
     `tensors` has each key's `info`, `nbytes`, `name`, `path`, `role`, `tied_to` and `stats`.
-    `stored_bytes` is the size of the files, and `size_notes` say why the tensors' differs.
+    `stored_bytes` is the size of the files, and `size_notes` explain any gap from the total.
     """
 
     path: str
