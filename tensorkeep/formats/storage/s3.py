@@ -266,22 +266,40 @@ class S3Store(ObjectStore):
         guarantee = "compare_and_swap" if expected else "exclusive_create"
         if expected != ANY and getattr(self.guarantees, guarantee):
             condition = {"IfMatch": expected.tag} if expected else {"IfNoneMatch": "*"}
-            try:
-                self.send(partial(self._request, method, **arguments, **condition))
+            request = partial(self._request, method, **arguments, **condition)
+            if self._send_conditional(key, expected, request):
                 return
+            self.give_up(guarantee)
+        self.require(key, expected)
+        self._call(method, **arguments)
+
+    def _send_conditional(
+        self, key: str, expected: Stat | None, request: Callable[[], object]
+    ) -> bool:
+        """Make a conditional write, or return False if the service cannot check the condition.
+
+        Some services refuse every If-Match, since they compare it without its quotes. One refusal
+        does not show that: an ETag is a hash, so a file that rivals changed and changed back seems
+        untouched. Each write has its own mark, so it takes a second refusal under the same mark.
+        """
+        marks = set()
+        for _ in range(2):
+            try:
+                self.send(request)
+                return True
             except NotImplementedError:
-                pass
+                return False
             except FileNotFoundError as error:
                 if _code(error) != "NoSuchKey":
                     raise
                 raise FileExistsError(key) from None
             except FileExistsError:
-                # Some services refuse every If-Match, since they compare it without its quotes.
                 if not expected or self.stat(key) != expected:
                     raise
-            self.give_up(guarantee)
-        self.require(key, expected)
-        self._call(method, **arguments)
+                marks.add(self.mark_of(key))
+                if len(marks) > 1:
+                    raise
+        return False
 
     def copy(self, source: str, key: str) -> bool:
         name, origin = self._name(key), {"Bucket": self._bucket, "Key": self._name(source)}

@@ -130,6 +130,35 @@ def test_a_condition_that_is_turned_down_is_said_once(root, proxy, header, answe
     assert [lack in str(w.message) for w in caught if w.category is tk.CheckpointWarning] == [True]
 
 
+@pytest.mark.parametrize(
+    ("arrays", "times"), [(ARRAYS, 1), (ARRAYS, 2), (ARRAYS, 3), (LARGE, 1), (LARGE, 2)]
+)
+def test_a_file_that_changes_and_changes_back_costs_no_guarantee(root, port, proxy, arrays, times):
+    """S3's ETag is a hash and its times are whole seconds, so such a file seems untouched."""
+
+    def rival(step):
+        tk.save(url, state(step), overwrite=True, storage_options=servers.s3_options(port))
+
+    def overtake(request):
+        rival(2)
+        answers.append(request.forward())
+        rival(1)
+        return answers[-1]
+
+    def within_one_second(request):
+        answer = race(request) or request.forward()
+        answer.headers["Last-Modified"] = "Thu, 01 Jan 2026 00:00:00 GMT"
+        return answer
+
+    url, answers, race = f"{root}/m.safetensors", [], first(times, is_conditional, overtake)
+    rival(1)
+    proxy.reset(within_one_second)
+    tk.save(url, arrays, overwrite=True)
+    assert [answer.status for answer in answers] == [412] * times
+    assert all(is_conditional(request) for request in proxy.requests if written(request))
+    assert_same(tk.load(url), arrays)
+
+
 def test_any_page_may_be_empty_and_truncated(root, proxy):
     def page(request):
         if is_listing(request) and request.query.get("continuation-token") is None:
