@@ -117,3 +117,15 @@ def test_a_live_model_that_its_configuration_may_not_describe_is_refused(tmp_pat
     for tree in (keras.Sequential([inputs, Custom(2)]), twice, {"m": mlp(keras)}, mlp(tf_keras)):
         with pytest.raises(tk.InvalidArgumentError, match="--like"):
             tk.save(tmp_path / "a.keras", tree)
+
+
+def test_one_model_in_two_formats_has_nothing_added_or_removed(tmp_path):
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(8), keras.layers.Dense(2)])
+    model.compile("adam", "mse")
+    model.optimizer.build(model.trainable_variables)
+    paths = [tmp_path / "m.h5", tmp_path / "m.keras"]
+    for path in paths:
+        model.save(path)
+    for report in (tk.diff(*paths), tk.diff(*paths[::-1])):
+        assert (report.added, report.removed, report.changed) == ({}, {}, {})
+        assert len(report.unchanged) + len(report.undecided) == 3 * len(model.weights)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from tensorkeep.formats import Reader
 from tensorkeep.graph_mapping import ObjectGraph
+from tensorkeep.graph_mapping.grouping import grouped
 from tensorkeep.graph_mapping.match import match_keys
 from tensorkeep.graph_mapping.names import keys_by_name, object_path
 from tensorkeep.graph_mapping.values import Stored
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 #: What saving by object adds to a model.
 _OF_OBJECTS = re.compile(r"save_counter|.*/\.ATTRIBUTES/OBJECT_CONFIG_JSON", re.DOTALL)
 _ONE_SIDED = "bookkeeping that only one of them has"
+_UNPLACED = "A has optimizer state of this size too, but not all state could be traced to a weight"
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +65,8 @@ class Counterparts:
     added: list[str] = field(default_factory=list)
     removed: list[str] = field(default_factory=list)
     undecided: dict[str, str] = field(default_factory=dict)
+    #: For each undecided key, the old side's keys that may be its counterpart.
+    candidates: dict[str, list[str]] = field(default_factory=dict)
     ignored: dict[str, str] = field(default_factory=dict)
 
 
@@ -133,7 +137,6 @@ def _by_mapper(old: DiffSide, new: DiffSide, rules: Rules | None, found: Counter
             found.pairs.setdefault(key, Pair(mapped.reader, key, match.sources))
     if rules is None and any(each.kind == "ambiguous" for each in mapped.mismatches.values()):
         _pair_backwards(old, new, found)
-    doubted = set[str]()
     for key, problem in mapped.mismatches.items():
         keys = [each for each in problem.keys if each in old.entries]
         if key in found.pairs or key not in new.entries or problem.kind == "missing" or not keys:
@@ -142,14 +145,14 @@ def _by_mapper(old: DiffSide, new: DiffSide, rules: Rules | None, found: Counter
         if misfit and old.entries[keys[0]].info.shape != new.entries[key].info.shape:
             found.pairs[key] = _stored(old, keys[0])
         else:
-            found.undecided[key] = problem.message
-            doubted.update(keys)
-    _list_the_rest(old, new, found, doubted)
+            found.undecided[key], found.candidates[key] = problem.message, keys
+    _list_the_rest(old, new, found)
     found.ignored |= {k: why for k, why in mapped.report.kept.items() if k in found.added}
+    _doubt_optimizer_state(old, new, found)
 
 
-def _list_the_rest(old: DiffSide, new: DiffSide, found: Counterparts, doubted: set[str]) -> None:
-    taken = Counter[str]()
+def _list_the_rest(old: DiffSide, new: DiffSide, found: Counterparts) -> None:
+    taken, doubted = Counter[str](), set[str]().union(*found.candidates.values())
     for pair in found.pairs.values():
         taken.update(dict.fromkeys(pair.sources, pair.info.size))
     for key, entry in old.entries.items():
@@ -162,6 +165,25 @@ def _list_the_rest(old: DiffSide, new: DiffSide, found: Counterparts, doubted: s
     for side, keys in ((old, found.removed), (new, found.added)):
         own = [key for key in keys if side.entries[key].is_bookkeeping]
         found.ignored |= dict.fromkeys(own, _ONE_SIDED)
+
+
+def _doubt_optimizer_state(old: DiffSide, new: DiffSide, found: Counterparts) -> None:
+    """Call optimizer state that is left on both sides undecided, unless its weights are known."""
+
+    def state(side: DiffSide, keys: list[str]) -> list[TensorEntry]:
+        entries = (side.entries[key] for key in keys if key not in found.ignored)
+        return [entry for entry in entries if entry.role == "optimizer"]
+
+    removed, added = state(old, found.removed), state(new, found.added)
+    if all(entry.slot_of for entry in removed + added):
+        return
+    by_size = grouped((entry.info.size, entry.key) for entry in removed)
+    for entry in (each for each in added if each.info.size in by_size):
+        found.undecided[entry.key] = _UNPLACED
+        found.candidates[entry.key] = by_size[entry.info.size]
+    doubted = {key for size in {entry.info.size for entry in added} for key in by_size[size]}
+    found.added = [key for key in found.added if key not in found.undecided]
+    found.removed = [key for key in found.removed if key not in doubted]
 
 
 def _is_copy(mapped: Mapped, key: str) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from functools import partial
+from itertools import islice
 from typing import TYPE_CHECKING, Any, Literal
 
 from tensorkeep import validate
@@ -150,12 +151,24 @@ def diff(
         reshaped=reshaped,
         changed=changed,
         unchanged=tuple(key for key in comparable if key not in changed and key not in reshaped),
-        undecided={k: why for k, why in found.undecided.items() if selection.takes(new.entries[k])}
-        | unlike,
+        undecided=_undecided(found, old, new, selection) | unlike,
         values={key: both for key, both in values.items() if selection.takes(_leaf(key))},
         matched={key: pair.sources for key, pair in pairs.items() if pair.sources != (key,)},
         ignored=found.ignored,
     )
+
+
+def _undecided(
+    found: Counterparts, old: DiffSide, new: DiffSide, selection: Selection
+) -> dict[str, str]:
+    """Return the undecided keys that the filters choose, by their own entry or a candidate's."""
+    chosen = {key for key, entry in old.entries.items() if selection.takes(entry)}
+
+    def is_chosen(key: str) -> bool:
+        candidates = (old.entries[each] for each in found.candidates[key] if each in chosen)
+        return selection.takes(new.entries[key], *islice(candidates, 1))
+
+    return {key: why for key, why in found.undecided.items() if is_chosen(key)}
 
 
 def _leaf(key: str) -> TensorEntry:

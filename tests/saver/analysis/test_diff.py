@@ -114,6 +114,35 @@ def test_a_doubtful_counterpart_is_never_equal(compare):
     assert (report.equal, report.unchanged) == (False, ())
 
 
+@pytest.mark.parametrize(
+    ("filters", "undecided"),
+    [
+        ({"include": "left"}, {"up", "down"}),
+        ({"include": "up"}, {"up"}),
+        ({"include": "left", "exclude": "up"}, {"down"}),
+        ({"exclude": "left"}, {"up", "down"}),
+    ],
+)
+def test_a_filter_on_either_side_finds_a_doubtful_counterpart(compare, filters, undecided):
+    square = np.ones((3, 3), np.float32)
+    a, b = {"left": square, "right": square}, {"up": 2 * square, "down": 3 * square}
+    assert compare(a, b, **filters).undecided.keys() == undecided
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_optimizer_state_of_unknown_weights_is_neither_added_nor_removed(compare, step):
+    """These are the keys of one Keras model as .h5 and as .keras, less a few."""
+    slots = [f"optimizer_weights/adam/sequential_a_kernel_{x}" for x in ("momentum", "velocity")]
+    old = ["model_weights/a/sequential/a/kernel", *slots]
+    new = ["layers/dense/vars/0", "optimizer/vars/2", "optimizer/vars/3"]
+    a, b = ({key: np.ones((3, 2), np.float32) for key in keys} for keys in (old, new))
+    b["optimizer/vars/4"] = np.ones(5, np.float32)
+    report = compare(*(a, b)[::step])
+    assert (len(report.unchanged), len(report.undecided)) == (1, 2)
+    assert [*report.added, *report.removed] == ["optimizer/vars/4"]
+    assert not compare(*(a, b)[::step], include=slots[0]).equal
+
+
 def test_rules_say_what_was_renamed(compare):
     a, b = {"w": ONE, "old": 2 * ONE}, {"w": ONE, "new": 2 * ONE}
     assert not compare(a, b).equal
