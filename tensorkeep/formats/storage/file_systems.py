@@ -30,8 +30,8 @@ _T = TypeVar("_T")
 
 _TIME_FIELDS = ("mtime", "LastModified", "last_modified", "updated", "created")
 _TAG_FIELDS = ("ETag", "etag", "generation", "md5Hash", "blob_id", "ino", "CRC", *_TIME_FIELDS)
-#: A small file that several writers keep replacing can change during one read after another.
-_READ_TRIES = 10
+#: Other writers can replace a small file, or remove an empty folder, during one try after another.
+_TRIES = 10
 
 #: By process, since a forked child may inherit a lock that is held.
 _process_locks: dict[int, threading.RLock] = {}
@@ -91,7 +91,7 @@ class FileSystemStore(ObjectStore):
 
     def get(self, key: str, start: int, stop: int, seen: Stat | None = None) -> tuple[bytes, Stat]:
         before = seen or self.stat(key)
-        for _ in range(_READ_TRIES):
+        for _ in range(_TRIES):
             if before is None or before.kind != "file":
                 raise FileNotFoundError(key)
             end = min(stop, before.size)
@@ -120,14 +120,14 @@ class FileSystemStore(ObjectStore):
             raise
 
     def put_unlisted(self, key: str, data: Content) -> None:
-        for is_last in (False, False, True):
+        for _ in range(_TRIES):
             try:
                 self._make_folder(posixpath.dirname(key))
                 self.ask(partial(self._write, key, data))
                 return
-            except (FileNotFoundError, FileExistsError):  # Another has removed the empty folder.
-                if is_last:
-                    raise OSError("its folder cannot be made") from None
+            except (FileNotFoundError, FileExistsError, NotADirectoryError) as error:
+                cause = str(error)
+        raise OSError(f"its folder cannot be made ({cause})")
 
     def _make_folder(self, key: str) -> None:
         self.ask(partial(self.client.makedirs, key, exist_ok=True))
@@ -164,11 +164,19 @@ class SftpStore(FileSystemStore):
         with nullcontext() if self.client.async_impl else _process_lock():
             return super().ask(request)
 
+    def meaning(self, error: Exception) -> Exception:
+        # asyncssh has no code for this, and also says it of a folder that has just been removed.
+        is_no_folder = str(error).endswith(" is not a directory")
+        return NotADirectoryError(str(error)) if is_no_folder else error
+
     def _make_folder(self, key: str) -> None:
         # Another writer may make each level just before us, and SFTP has no code for that failure.
         for _ in key.split("/"):
-            with suppress(OSError):
+            try:
                 return super()._make_folder(key)
+            except OSError as error:
+                if type(error) is not OSError:
+                    raise
         return super()._make_folder(key)
 
     def _range(self, key: str, start: int, stop: int) -> bytes:

@@ -1,6 +1,9 @@
 """Both SFTP clients against a server on loopback. sshfs is asynchronous, yet writes in place."""
 
 import asyncio
+import os
+from pathlib import Path
+from urllib.parse import urlsplit
 
 import asyncssh
 import fsspec
@@ -108,6 +111,31 @@ def test_another_writer_may_make_each_folder_first(root, monkeypatch):
     monkeypatch.setattr(Files, "mkdir", mkdir)
     tk.save(f"{root}/a/b/c/d/native", ARRAYS)
     assert_same(tk.load(f"{root}/a/b/c/d/native"), ARRAYS)
+
+
+@pytest.mark.parametrize("answers", ["F", "S", "SF", "FSSFSFFS"])
+def test_another_writer_may_remove_the_empty_folder_at_any_time(root, monkeypatch, answers):
+    """The journals' folder is gone just after mkdir has failed (F) on it, or succeeded (S)."""
+
+    def mkdir(self, path, attrs):
+        asyncssh.SFTPServer.mkdir(self, path, attrs)
+        if path.endswith(b"0" * 16) and waiting:
+            os.rmdir(path)
+            if waiting.pop(0) == "F":
+                raise asyncssh.SFTPFailure("Failure")
+
+    waiting = list(answers)
+    monkeypatch.setattr(Files, "mkdir", mkdir)
+    tk.save(f"{root}/m.ckpt", ARRAYS)
+    assert not waiting
+    assert_same(tk.load(f"{root}/m.ckpt"), ARRAYS)
+
+
+def test_a_file_in_the_place_of_a_folder_is_kept(root):
+    (file := Path(urlsplit(root).path, "a")).write_text("mine")
+    with pytest.raises(tk.StorageError, match="folder cannot be made"):
+        tk.save(f"{root}/a/b/m.npz", ARRAYS)
+    assert file.read_text() == "mine"
 
 
 def test_both_ends_of_a_conversion_may_share_a_connection(root):
