@@ -1,7 +1,8 @@
 """What every remote storage that can be written must do, beyond the suites of the formats."""
 
-import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -71,17 +72,18 @@ class StoreConformance:
         def keep_saving(n):
             for _ in range(4):
                 arrays = {"a": np.full(40_000, n), "b": np.full(2, n)}
-                tk.save(f"{root}/{name}", arrays, overwrite=True)
-            finished.append(n)
+                with suppress(() if is_promised else tk.StorageError):
+                    tk.save(url, arrays, overwrite=True)
+                    saved.append(n)
 
-        finished = []
-        threads = [threading.Thread(target=keep_saving, args=(n,)) for n in range(3)]
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
-        assert len(finished) == 3
-        assert len(np.unique(np.concatenate(list(tk.load(f"{root}/{name}").values())))) == 1
+        url, saved = f"{root}/{name}", []
+        # With no compare-and-swap, bundles may delete each other's data, but never give a mixture.
+        is_promised = name != "m.ckpt" or storage_for(url)[0]._objects.guarantees.compare_and_swap
+        with ThreadPoolExecutor(3) as pool:
+            list(pool.map(keep_saving, range(3)))
+        assert saved
+        with suppress(() if is_promised else tk.CorruptCheckpointError):
+            assert len(np.unique(np.concatenate(list(tk.load(url).values())))) == 1
 
     @every_commit
     def test_a_reader_that_was_overtaken_never_gives_the_new_values(self, root, name):
