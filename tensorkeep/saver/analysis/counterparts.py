@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from tensorkeep.formats import Reader
 from tensorkeep.graph_mapping import ObjectGraph
-from tensorkeep.graph_mapping.grouping import grouped
+from tensorkeep.graph_mapping.grouping import grouped_sides
 from tensorkeep.graph_mapping.match import match_keys
 from tensorkeep.graph_mapping.names import keys_by_name, object_path
 from tensorkeep.graph_mapping.values import Stored
@@ -177,11 +177,12 @@ def _doubt_optimizer_state(old: DiffSide, new: DiffSide, found: Counterparts) ->
     removed, added = state(old, found.removed), state(new, found.added)
     if all(entry.slot_of for entry in removed + added):
         return
-    by_size = grouped((entry.info.size, entry.key) for entry in removed)
-    for entry in (each for each in added if each.info.size in by_size):
-        found.undecided[entry.key] = _UNPLACED
-        found.candidates[entry.key] = by_size[entry.info.size]
-    doubted = {key for size in {entry.info.size for entry in added} for key in by_size[size]}
+    doubted = set[str]()
+    for ours, theirs in grouped_sides((removed, added), lambda entry: entry.info.size).values():
+        if len(ours) == len(theirs):  # Otherwise some state really was added or removed.
+            doubted.update(keys := [entry.key for entry in ours])
+            for entry in theirs:
+                found.undecided[entry.key], found.candidates[entry.key] = _UNPLACED, keys
     found.added = [key for key in found.added if key not in found.undecided]
     found.removed = [key for key in found.removed if key not in doubted]
 

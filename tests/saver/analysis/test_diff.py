@@ -143,6 +143,14 @@ def test_optimizer_state_of_unknown_weights_is_neither_added_nor_removed(compare
     assert not compare(*(a, b)[::step], include=slots[0]).equal
 
 
+def test_optimizer_state_that_must_be_gone_is_not_excluded_with_the_rest(compare):
+    slots = [f"optimizer_weights/adam/sequential_a_kernel_{x}" for x in ("momentum", "velocity")]
+    old = ["model_weights/a/sequential/a/kernel", *slots]
+    new = ["layers/dense/vars/0", "optimizer/vars/2"]
+    a, b = ({key: np.ones((3, 2), np.float32) for key in keys} for keys in (old, new))
+    assert list(compare(a, b, exclude="optimizer/vars/2").removed) == slots
+
+
 def test_rules_say_what_was_renamed(compare):
     a, b = {"w": ONE, "old": 2 * ONE}, {"w": ONE, "new": 2 * ONE}
     assert not compare(a, b).equal
