@@ -175,7 +175,7 @@ class SftpStore(FileSystemStore):
             try:
                 return super()._make_folder(key)
             except OSError as error:
-                if type(error) is not OSError:
+                if type(error) is not OSError:  # A subclass means that it had a code.
                     raise
         return super()._make_folder(key)
 

@@ -7,7 +7,7 @@ import numbers
 from collections.abc import Iterable, Mapping
 from contextlib import closing
 from dataclasses import asdict, dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -162,10 +162,10 @@ def _undecided(
     found: Counterparts, old: DiffSide, new: DiffSide, selection: Selection
 ) -> dict[str, str]:
     """Return the undecided keys that the filters choose, by their own entry or a candidate's."""
-    chosen = {key for key, entry in old.entries.items() if selection.takes(entry)}
+    takes_old = cache(lambda key: selection.takes(old.entries[key]))
 
     def is_chosen(key: str) -> bool:
-        candidates = (old.entries[each] for each in found.candidates[key] if each in chosen)
+        candidates = (old.entries[each] for each in found.candidates[key] if takes_old(each))
         return selection.takes(new.entries[key], *islice(candidates, 1))
 
     return {key: why for key, why in found.undecided.items() if is_chosen(key)}
