@@ -8,7 +8,6 @@ from collections.abc import Iterable, Mapping
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from functools import cache, partial
-from itertools import islice
 from typing import TYPE_CHECKING, Any, Literal
 
 from tensorkeep import validate
@@ -18,6 +17,7 @@ from tensorkeep.executor import Executor, Progress
 from tensorkeep.formats import Index, Reader
 from tensorkeep.formats.discovery.resolve import open_reader
 from tensorkeep.formats.storage import PathLike, StorageOptions
+from tensorkeep.graph_mapping.grouping import grouped
 from tensorkeep.graph_mapping.values import Computed, Stored
 from tensorkeep.regions import Region
 from tensorkeep.saver.analysis.counterparts import Counterparts, DiffSide, find_counterparts
@@ -163,12 +163,17 @@ def _undecided(
 ) -> dict[str, str]:
     """Return the undecided keys that the filters choose, by their own entry or a candidate's."""
     takes_old = cache(lambda key: selection.takes(old.entries[key]))
-
-    def is_chosen(key: str) -> bool:
-        candidates = (old.entries[each] for each in found.candidates[key] if takes_old(each))
-        return selection.takes(new.entries[key], *islice(candidates, 1))
-
-    return {key: why for key, why in found.undecided.items() if is_chosen(key)}
+    paired = {source for pair in found.pairs.values() for source in pair.sources}
+    rivals = grouped((frozenset(found.candidates[key]), key) for key in found.undecided)
+    chosen = set[str]()
+    for candidates, keys in rivals.items():
+        wanted = [old.entries[each] for each in candidates if takes_old(each)]
+        taken = [key for key in keys if selection.takes(new.entries[key], *wanted[:1])]
+        # Excluded keys excuse only as much of A as they hold. The rest is gone, whichever it is.
+        unpaired = sum(entry.info.size for entry in wanted if entry.key not in paired)
+        has_surplus = unpaired > sum(new.entries[key].info.size for key in keys)
+        chosen.update(keys if has_surplus and not taken else taken)
+    return {key: why for key, why in found.undecided.items() if key in chosen}
 
 
 def _leaf(key: str) -> TensorEntry:

@@ -129,6 +129,23 @@ def test_a_filter_on_either_side_finds_a_doubtful_counterpart(compare, filters, 
     assert compare(a, b, **filters).undecided.keys() == undecided
 
 
+@pytest.mark.parametrize(
+    ("a", "b", "exclude", "undecided"),
+    [
+        ("left right", "up", "up", "up"),
+        ("left right mid", "up down", "up down", "up down"),
+        ("left right mid", "up down", "up", "down"),
+        ("left right mid", "up down", "up down mid", ""),
+        ("left right", "up down", "up down", ""),
+    ],
+)
+def test_excluded_keys_excuse_no_more_tensors_than_they_are(compare, a, b, exclude, undecided):
+    a, b = ({key: np.ones((3, 3), np.float32) for key in keys.split()} for keys in (a, b))
+    report = compare(a, b, exclude=exclude.split())
+    assert report.undecided.keys() == set(undecided.split())
+    assert report.equal == (not undecided)
+
+
 @pytest.mark.parametrize("step", [1, -1])
 def test_optimizer_state_of_unknown_weights_is_neither_added_nor_removed(compare, step):
     """These are the keys of one Keras model as .h5 and as .keras, less a few."""
