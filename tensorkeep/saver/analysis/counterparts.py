@@ -69,6 +69,14 @@ class Counterparts:
     candidates: dict[str, list[str]] = field(default_factory=dict)
     ignored: dict[str, str] = field(default_factory=dict)
 
+    def paired_sources(self) -> set[str]:
+        """Return the old side's keys that are part of a pair."""
+        return {source for pair in self.pairs.values() for source in pair.sources}
+
+    def doubted_sources(self) -> set[str]:
+        """Return the old side's keys that may be the counterpart of an undecided key."""
+        return set[str]().union(*self.candidates.values())
+
 
 def find_counterparts(
     old: DiffSide, new: DiffSide, match: str, rules: Rules | None
@@ -126,7 +134,7 @@ def _by_name(old: DiffSide, new: DiffSide) -> dict[str, Pair]:
 
 def _by_mapper(old: DiffSide, new: DiffSide, rules: Rules | None, found: Counterparts) -> None:
     mapped = _mapped(old, new, rules)
-    settled = {source for pair in found.pairs.values() for source in pair.sources}
+    settled = found.paired_sources()
     for key, match in mapped.report.matches.items():
         if key not in new.entries or not all(each in old.entries for each in match.sources):
             continue  # A leaf that is not a tensor.
@@ -152,7 +160,7 @@ def _by_mapper(old: DiffSide, new: DiffSide, rules: Rules | None, found: Counter
 
 
 def _list_the_rest(old: DiffSide, new: DiffSide, found: Counterparts) -> None:
-    taken, doubted = Counter[str](), set[str]().union(*found.candidates.values())
+    taken, doubted = Counter[str](), found.doubted_sources()
     for pair in found.pairs.values():
         taken.update(dict.fromkeys(pair.sources, pair.info.size))
     for key, entry in old.entries.items():
@@ -177,12 +185,12 @@ def _doubt_optimizer_state(old: DiffSide, new: DiffSide, found: Counterparts) ->
     removed, added = state(old, found.removed), state(new, found.added)
     if all(entry.slot_of for entry in removed + added):
         return
-    doubted = set[str]()
     for ours, theirs in grouped_sides((removed, added), lambda entry: entry.info.size).values():
         if len(ours) == len(theirs):  # Otherwise some state really was added or removed.
-            doubted.update(keys := [entry.key for entry in ours])
+            keys = [entry.key for entry in ours]
             for entry in theirs:
                 found.undecided[entry.key], found.candidates[entry.key] = _UNPLACED, keys
+    doubted = found.doubted_sources()
     found.added = [key for key in found.added if key not in found.undecided]
     found.removed = [key for key in found.removed if key not in doubted]
 
@@ -194,7 +202,7 @@ def _is_copy(mapped: Mapped, key: str) -> bool:
 def _pair_backwards(old: DiffSide, new: DiffSide, found: Counterparts) -> None:
     """Add the pairs that only a mapping from the new side to the old can settle."""
     mapped = _mapped(new, old, None)
-    used = {source for pair in found.pairs.values() for source in pair.sources}
+    used = found.paired_sources()
     for key, match in mapped.report.matches.items():
         if key in old.entries and key not in used and _is_copy(mapped, key):
             found.pairs.setdefault(match.sources[0], _stored(old, key))

@@ -163,7 +163,7 @@ def _undecided(
 ) -> dict[str, str]:
     """Return the undecided keys that the filters choose, by their own entry or a candidate's."""
     takes_old = cache(lambda key: selection.takes(old.entries[key]))
-    paired = {source for pair in found.pairs.values() for source in pair.sources}
+    paired = found.paired_sources()
     rivals = grouped((frozenset(found.candidates[key]), key) for key in found.undecided)
     chosen = set[str]()
     for candidates, keys in rivals.items():
